@@ -2,20 +2,23 @@
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 LAB := e2e/as-root $(TARGET)/debug/lab
 SCRIPTS := .ci/run deploy/dist deploy/image/* e2e/as-root e2e/build-test-image e2e/in-guest \
-	e2e/setup e2e/setup-windows e2e/test-runner
+	e2e/ovn-prefix e2e/setup e2e/setup-windows e2e/test-runner e2e/unpack-ovn
 TEST := cargo test --workspace --locked --no-fail-fast \
 	--config 'target."cfg(unix)".runner = ["$(CURDIR)/e2e/test-runner"]'
 BENCH_BUILD := cargo build --release --workspace --features ovnkube-bench/driver --locked
 WINDOWS := --target x86_64-pc-windows-gnu --locked -p ovnkube-rs -p ovnkube-cni -p ovnkube-windows-stand-in
 FOR_WINDOWS := flags=$$(e2e/setup-windows) && CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="$$flags"
 
-.PHONY: help setup build build-windows demo lab-up lab-down lint
+.PHONY: help setup setup-lab build build-windows demo lab-up lab-down lint
 .PHONY: test test-windows test-kernel test-deploy bench bench-node bench-micro dist
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
-setup: ## Install the servers and tools that are missing
+setup: ## Install the servers and tools that `make test` lacks
+	@e2e/setup lint windows tests
+
+setup-lab:
 	@e2e/setup
 
 build: ## Build everything, unoptimised
@@ -24,10 +27,10 @@ build: ## Build everything, unoptimised
 build-windows: setup ## Build the Windows programs, unoptimised
 	$(FOR_WINDOWS) cargo build $(WINDOWS)
 
-demo: setup build ## Show a web app on a real two-node cluster, then remove it
+demo: setup-lab build ## Show a web app on a real two-node cluster, then remove it
 	@$(LAB) demo $(LAB_FLAGS)
 
-lab-up: setup build ## Start such a cluster and keep it
+lab-up: setup-lab build ## Start such a cluster and keep it
 	@$(LAB) up $(LAB_FLAGS)
 
 lab-down: ## Remove that cluster
@@ -49,23 +52,25 @@ test: setup lint build build-windows ## Run every lint and every test
 test-windows: build build-windows ## Run only the tests under Wine
 	$(TEST) --test windows
 
-test-kernel: setup ## Run the gateway's packet tests on the kernel datapath, in QEMU
+test-kernel: ## Run the packet tests on the kernel datapath, in QEMU
+	@e2e/setup guest
 	e2e/in-guest
 
 test-deploy: build ## Build the image, and install, upgrade and remove the chart in labs
-	@e2e/setup --for-image
+	@e2e/setup image
 	e2e/as-root e2e/build-test-image $(or $(OVNKUBE_BIN_DIR),$(TARGET)/debug) $(TARGET)/tmp/image
 	$(TEST) --test deploy -- --test-threads=1
 
-bench: setup ## Measure the controller at scale; BENCH_FLAGS shapes the run
+bench: setup-lab ## Measure the controller at scale; BENCH_FLAGS shapes the run
 	$(BENCH_BUILD) && $(TARGET)/release/scale controller $(BENCH_FLAGS)
 
-bench-node: setup ## Measure the agent and the CNI plugin in the lab
+bench-node: setup-lab ## Measure the agent and the CNI plugin in the lab
 	$(BENCH_BUILD) && e2e/as-root $(TARGET)/release/scale node
 
-bench-micro: setup ## Run the criterion benchmarks, and the OVSDB client beside others
+bench-micro: setup-lab ## Run the criterion benchmarks, and the OVSDB client beside others
 	cargo bench --workspace --bench ovsdb --bench peers --bench planning --locked \
 		--features ovnkube-bench/driver,ovnkube-bench/internals,ovnkube-bench/peers
 
-dist: setup ## Build the Linux and Windows archives in target/dist
+dist: ## Build the Linux and Windows archives in target/dist
+	@e2e/setup windows
 	deploy/dist $(TARGET)

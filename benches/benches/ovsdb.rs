@@ -5,10 +5,8 @@ mod ports;
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
 
 use criterion::{BatchSize, Criterion, SamplingMode, Throughput};
-use ovnkube_e2e::Databases;
 use ovnkube_ovsdb::internals::{Snapshot, frame};
 use ovnkube_ovsdb::{Index, Monitor, Replica, Schema, TableRequest};
 use serde_json::json;
@@ -57,7 +55,7 @@ fn framing(criterion: &mut Criterion, result: &str) {
 }
 
 fn applying(criterion: &mut Criterion, result: String) {
-    let schema = fs::read(Path::new(Databases::SCHEMAS).join("ovn-nb.ovsschema")).unwrap();
+    let schema = fs::read(ovnkube_e2e::schema("ovn-nb").unwrap()).unwrap();
     let schema: Schema = serde_json::from_slice(&schema).unwrap();
     let request = TableRequest::records(TABLE, port(0).map(|(column, _)| column));
     let monitor = Monitor::new(DATABASE).table(request.index(Index::column("name")));

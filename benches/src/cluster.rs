@@ -32,7 +32,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn start(store: &Path, workload: Workload, schemas: &Path) -> Result<Self> {
+    pub fn start(store: &Path, workload: Workload) -> Result<Self> {
         let server = ApiServer::restore(store, &[])?;
         for kind in [
             Kind::POD,
@@ -53,7 +53,7 @@ impl Cluster {
         // Go ovnkube does not make it.
         server.api.create(&namespace("ovn-kubernetes"))?;
         wait_until_idle(&Usage::of(&server.process))?;
-        let databases = Databases::with_schemas(schemas)?;
+        let databases = Databases::start()?;
         let (sender, northbound) = (Sender::new(&server.api)?, databases.ovn().nb);
         Ok(Self {
             workload,

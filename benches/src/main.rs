@@ -19,7 +19,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::{Args, Parser, ValueEnum};
 use ovnkube_e2e::workload::Workload;
-use ovnkube_e2e::{Daemon, Databases, product};
+use ovnkube_e2e::{Daemon, product};
 
 use cluster::Cluster;
 use controller::Controller;
@@ -57,9 +57,6 @@ struct Settings {
     /// Another controller to measure: its command line, less the flags that name the cluster
     #[arg(long, value_name = "NAME=COMMAND", value_parser = Contender::parse)]
     peer: Vec<Contender>,
-    /// The folder of ovn-nb.ovsschema and ovn-sb.ovsschema
-    #[arg(long, default_value = Databases::SCHEMAS)]
-    schemas: PathBuf,
     /// Run ovn-northd, and measure it too
     #[arg(long)]
     northd: bool,
@@ -160,7 +157,7 @@ fn compare(settings: &Settings) -> Result<()> {
         return Ok(());
     }
     let cluster = || {
-        let cluster = Cluster::start(&store, workload, &settings.schemas)?;
+        let cluster = Cluster::start(&store, workload)?;
         if settings.no_node_ports {
             cluster.remove_node_ports()?;
         }

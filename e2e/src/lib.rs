@@ -30,7 +30,7 @@ pub use daemon::Daemon;
 pub use families::Families;
 pub use ovn::{Dump, Ovn, Trace, Tracer, Verdict, members};
 pub use probe::{http_get, scrape};
-pub use programs::{Run, product, program};
+pub use programs::{Run, product, program, schema};
 pub use relay::Relay;
 pub use scratch::{Port, scratch_dir};
 pub use usage::Usage;

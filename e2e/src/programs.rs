@@ -7,15 +7,47 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-/// `PATH`, then the folders that an ordinary user's `PATH` lacks, then where set-up puts Kubernetes.
+/// Where set-up puts what it does not install.
+fn cache() -> PathBuf {
+    let home = || env::home_dir().unwrap_or_default().join(".cache");
+    let cache = env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from);
+    cache.join("ovnkube-rs")
+}
+
+/// The install prefix of the OVN that `$OVNKUBE_OVN` selects, as `e2e/ovn-prefix` prints it.
+fn ovn_prefix() -> PathBuf {
+    let chosen = env::var("OVNKUBE_OVN").ok();
+    match chosen.as_deref().unwrap_or_default() {
+        "" => cache().join("ovn-25.03"),
+        prefix if prefix.starts_with('/') => prefix.into(),
+        version => cache().join(format!("ovn-{version}")),
+    }
+}
+
+/// The chosen OVN, `PATH`, the folders that an ordinary user's `PATH` lacks, and then Kubernetes.
 pub(crate) fn search_path() -> Vec<PathBuf> {
-    let cache = env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(env::home_dir()?.join(".cache")));
-    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+    let path = env::var_os("PATH").unwrap_or_default();
+    (["bin", "sbin"].map(|folder| ovn_prefix().join(folder)))
+        .into_iter()
+        .chain(env::split_paths(&path))
         .chain(["/usr/sbin", "/sbin"].map(PathBuf::from))
-        .chain(cache.map(|cache| cache.join("ovnkube-rs/kubernetes/bin")))
+        .chain([cache().join("kubernetes/bin")])
         .collect()
+}
+
+/// The path of the chosen OVN's schema `ovn-nb`, `ovn-sb` or `vswitch`.
+pub fn schema(name: &str) -> Result<String> {
+    let project = match name {
+        "vswitch" => "openvswitch",
+        _ => "ovn",
+    };
+    let path = ovn_prefix().join(format!("share/{project}/{name}.ovsschema"));
+    ensure!(
+        path.is_file(),
+        "{} is missing: run `make setup`, or see OVNKUBE_OVN in docs/testing.md",
+        path.display()
+    );
+    Ok(path.display().to_string())
 }
 
 /// The path of an installed server or tool.

@@ -2,13 +2,13 @@
 
 use std::fs;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
 use tempfile::TempDir;
 
-use crate::{Daemon, Ovn, Run, program, scratch_dir};
+use crate::{Daemon, Ovn, Run, program, schema, scratch_dir};
 
 /// An empty northbound and southbound database, each on a unix socket.
 pub struct Databases {
@@ -19,30 +19,19 @@ pub struct Databases {
     /// The southbound server.
     pub sb: Daemon,
     dir: TempDir,
-    schemas: PathBuf,
 }
 
 impl Databases {
-    /// The folder of the installed OVN's schemas.
-    pub const SCHEMAS: &str = "/usr/share/ovn";
-
     /// Starts both, with the one global row that `ovn-ctl` would give each.
     pub fn start() -> Result<Self> {
-        let schemas = std::env::var_os("OVNKUBE_SCHEMAS").unwrap_or(Self::SCHEMAS.into());
-        Self::with_schemas(schemas.as_ref())
-    }
-
-    /// Like [`Databases::start`], with `ovn-nb.ovsschema` and `ovn-sb.ovsschema` from a folder.
-    pub fn with_schemas(schemas: &Path) -> Result<Self> {
         let dir = scratch_dir()?;
-        let nb = serve(dir.path(), schemas, "nb")?;
-        let sb = serve(dir.path(), schemas, "sb")?;
+        let nb = serve(dir.path(), "nb")?;
+        let sb = serve(dir.path(), "sb")?;
         let databases = Self {
             northd: None,
             nb,
             sb,
             dir,
-            schemas: schemas.to_owned(),
         };
         databases.ovn().nbctl(&["init"])?;
         databases.ovn().sbctl(&["init"])?;
@@ -70,24 +59,24 @@ impl Databases {
         fs::remove_file(dir.join("nb.db"))?;
         match backup {
             Some(backup) => fs::write(dir.join("nb.db"), fs::read(backup)?)?,
-            None => create(dir, &self.schemas, "nb")?,
+            None => create(dir, "nb")?,
         }
         self.nb.restart()?;
         wait_for_socket(&mut self.nb, dir, "nb")
     }
 }
 
-fn create(dir: &Path, schemas: &Path, name: &str) -> Result<()> {
+fn create(dir: &Path, name: &str) -> Result<()> {
     Command::new(program("ovsdb-tool")?)
         .arg("create")
         .arg(dir.join(format!("{name}.db")))
-        .arg(schemas.join(format!("ovn-{name}.ovsschema")))
+        .arg(schema(&format!("ovn-{name}"))?)
         .run()
         .map(drop)
 }
 
-fn serve(dir: &Path, schemas: &Path, name: &str) -> Result<Daemon> {
-    create(dir, schemas, name)?;
+fn serve(dir: &Path, name: &str) -> Result<Daemon> {
+    create(dir, name)?;
     let flags = [
         format!("{}/{name}.db", dir.display()),
         format!("--remote=punix:ovn{name}_db.sock"),

@@ -96,6 +96,22 @@ impl Netns {
         eventually("an answer", || self.ask(protocol, to))
     }
 
+    /// Succeeds if one probe times out or is refused, and fails on any other error.
+    pub fn ensure_denied(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> Result<()> {
+        use io::ErrorKind::{
+            ConnectionRefused, HostUnreachable, PermissionDenied, TimedOut, WouldBlock,
+        };
+        match self.ask(protocol, to) {
+            Ok(answer) => bail!("{} answered", answer.server),
+            Err(error) => match error.downcast_ref().map(io::Error::kind) {
+                Some(
+                    ConnectionRefused | HostUnreachable | PermissionDenied | TimedOut | WouldBlock,
+                ) => Ok(()),
+                _ => Err(error),
+            },
+        }
+    }
+
     /// Succeeds if one probe is turned away with a reset or an ICMP error, rather than lost.
     pub fn ensure_refused(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> Result<()> {
         use io::ErrorKind::{ConnectionRefused, HostUnreachable, PermissionDenied};

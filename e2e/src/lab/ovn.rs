@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use anyhow::Result;
 
 use super::{Datapath, Host, Lab, Uplink, underlay};
-use crate::Ovn;
+use crate::{Ovn, Run, schema};
 
 pub(super) const NB_PORT: u16 = 6641;
 pub(super) const SB_PORT: u16 = 6642;
@@ -15,9 +15,7 @@ impl Lab {
     pub fn start_databases(&self, host: &Host) -> Result<()> {
         for (name, port) in [("nb", NB_PORT), ("sb", SB_PORT)] {
             let file = format!("/var/lib/ovn/ovn{name}_db.db");
-            host.sh(&format!(
-                "ovsdb-tool create {file} /usr/share/ovn/ovn-{name}.ovsschema"
-            ))?;
+            create_database(host, &file, &format!("ovn-{name}"))?;
             let mut argv = vec![
                 "ovsdb-server".to_owned(),
                 file,
@@ -59,9 +57,7 @@ impl Ovn {
 /// Starts Open vSwitch and ovn-controller, which is idle until the agent says where OVN is.
 pub(super) fn start_on_node(lab: &Lab, node: &Host) -> Result<()> {
     let file = "/var/lib/openvswitch/conf.db";
-    node.sh(&format!(
-        "ovsdb-tool create {file} /usr/share/openvswitch/vswitch.ovsschema"
-    ))?;
+    create_database(node, file, "vswitch")?;
     let remote = "--remote=punix:/run/openvswitch/db.sock";
     node.daemon("ovsdb-server")
         .create(["ovsdb-server", file, remote, "--pidfile"])?;
@@ -79,6 +75,11 @@ pub(super) fn start_on_node(lab: &Lab, node: &Host) -> Result<()> {
     }
     node.daemon("ovn-controller")
         .create(["ovn-controller", "--pidfile"])
+}
+
+fn create_database(host: &Host, file: &str, schema_name: &str) -> Result<()> {
+    let args = ["create", file, &schema(schema_name)?];
+    host.command("ovsdb-tool")?.args(args).run().map(drop)
 }
 
 fn move_to_bridge(lab: &Lab, node: &Host) -> Result<()> {

@@ -25,7 +25,7 @@ impl Raft {
         } else {
             "sb"
         };
-        let schema = format!("/usr/share/ovn/ovn-{short}.ovsschema");
+        let schema = ovnkube_e2e::schema(&format!("ovn-{short}"))?;
         let founder = format!("unix:{}", raft.path(0, "raft"));
         for (member, flags) in flags.iter().enumerate() {
             let (file, own) = (

@@ -42,9 +42,13 @@ async fn tcp_reaches_names_and_addresses() {
 
 #[tokio::test]
 async fn the_northbound_schema_is_understood() {
-    let file = "/usr/share/ovn/ovn-nb.ovsschema";
-    let text = std::fs::read(file).expect("install OVN (on Debian: ovn-central)");
-    let server = Server::with(file, &[]).await;
+    let path = std::env::var_os("PATH").unwrap();
+    let file = std::env::split_paths(&path)
+        .map(|bin| bin.join("../share/ovn/ovn-nb.ovsschema"))
+        .find(|file| file.exists())
+        .expect("install OVN (on Debian: ovn-central)");
+    let text = std::fs::read(&file).unwrap();
+    let server = Server::with(file.to_str().unwrap(), &[]).await;
     let client = server.client().await;
     let schema = client.get_schema("OVN_Northbound").await.unwrap();
     assert_eq!(schema, serde_json::from_slice(&text).unwrap());
