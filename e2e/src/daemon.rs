@@ -2,22 +2,32 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::{background, eventually, program};
 
+/// The exit code of a Rust program that has panicked.
+const PANIC_CODE: i32 = 101;
+
 /// A running program. It dies when this value is dropped, or with the test process.
+///
+/// Dropping it panics if any of its runs ended in a panic, or by a signal that we did not send.
 #[derive(Debug)]
 pub struct Daemon {
     argv: Vec<OsString>,
     log: PathBuf,
     child: Child,
+    /// The signals that this run has been sent.
+    sent: Vec<i32>,
+    /// The report of the first run that crashed.
+    crash: Option<String>,
 }
 
 impl Daemon {
@@ -30,13 +40,20 @@ impl Daemon {
         let mut argv = vec![program.into()];
         argv.extend(args.into_iter().map(Into::into));
         let child = launch(&argv, &log)?;
-        Ok(Self { argv, log, child })
+        Ok(Self {
+            argv,
+            log,
+            child,
+            sent: Vec::new(),
+            crash: None,
+        })
     }
 
     /// Starts it again with the same arguments, killing it first if it still runs.
     pub fn restart(&mut self) -> Result<()> {
         self.kill()?;
         self.child = launch(&self.argv, &self.log)?;
+        self.sent.clear();
         Ok(())
     }
 
@@ -48,9 +65,12 @@ impl Daemon {
 
     /// Ends it with SIGKILL.
     pub fn kill(&mut self) -> Result<()> {
-        self.child.kill()?;
-        self.child.wait()?;
-        Ok(())
+        if self.exit_status()?.is_none() {
+            self.sent.push(Signal::SIGKILL as i32);
+            self.child.kill()?;
+            self.child.wait()?;
+        }
+        self.exit_status().map(drop)
     }
 
     /// Freezes it, leaving its connections open.
@@ -66,13 +86,13 @@ impl Daemon {
     /// Waits for it to end by itself.
     pub fn wait(&mut self) -> Result<ExitStatus> {
         eventually(&format!("{:?} to exit", self.argv[0]), || {
-            self.child.try_wait()?.context("it still runs")
+            self.exit_status()?.context("it still runs")
         })
     }
 
     /// Fails, with the end of its log, if it has ended.
     pub fn ensure_running(&mut self) -> Result<()> {
-        match self.child.try_wait()? {
+        match self.exit_status()? {
             None => Ok(()),
             Some(status) => bail!(
                 "{:?} ended with {status}\n{}",
@@ -111,7 +131,20 @@ impl Daemon {
     fn signal(&mut self, signal: Signal) -> Result<()> {
         // Once the child has been reaped, its id may be someone else's.
         self.ensure_running()?;
+        self.sent.push(signal as i32);
         Ok(kill(Pid::from_raw(self.pid().cast_signed()), signal)?)
+    }
+
+    /// How it ended, if it has. A crash is remembered.
+    fn exit_status(&mut self) -> Result<Option<ExitStatus>> {
+        let status = self.child.try_wait()?;
+        if let Some(status) = status.filter(|&status| is_crash(status, &self.sent)) {
+            self.crash.get_or_insert_with(|| {
+                let (program, log) = (&self.argv[0], tail(&self.log));
+                format!("{program:?} crashed, with {status}\n{log}")
+            });
+        }
+        Ok(status)
     }
 }
 
@@ -122,7 +155,21 @@ impl Drop for Daemon {
         if !QUIET.load(Ordering::Relaxed) {
             eprintln!("{}", tail(&self.log));
         }
+        if let Some(crash) = self.crash.take() {
+            fail_test(&anyhow!(crash));
+        }
     }
+}
+
+/// Whether a process panicked, or died of a signal other than those that it was `sent`.
+pub(crate) fn is_crash(status: ExitStatus, sent: &[i32]) -> bool {
+    status.code() == Some(PANIC_CODE) || status.signal().is_some_and(|got| !sent.contains(&got))
+}
+
+/// Fails the running test from a destructor. A second panic would abort every other test too.
+pub(crate) fn fail_test(error: &anyhow::Error) {
+    assert!(std::thread::panicking(), "{error:#}");
+    eprintln!("{error:#}");
 }
 
 static QUIET: AtomicBool = AtomicBool::new(false);

@@ -4,6 +4,7 @@
 
 mod cgroup;
 mod cni;
+mod crash;
 mod daemon;
 mod filesystem;
 mod host;
@@ -42,11 +43,14 @@ pub use product::{OVNKUBE, Role};
 pub use shared::Turn;
 pub use state::{DIR_VARIABLE, down};
 
+use crate::daemon::fail_test;
 use crate::pki::Pki;
 use crate::{Api, Ovn, Relay, eventually, scratch_dir};
 
 /// A running lab. One that this process started is taken down when it is dropped, or when the
 /// process ends in any way, unless [`Lab::keep`] was called.
+///
+/// Dropping it panics if any of its daemons has ended without being asked to.
 pub struct Lab {
     /// How it was built.
     pub options: Options,
@@ -69,7 +73,12 @@ impl Lab {
         let janitor = state::create(dir, &options)?;
         let mut lab = Self::attach(dir)?;
         lab.janitor = Some(janitor);
-        lab.bring_up()?;
+        if let Err(error) = lab.bring_up() {
+            return Err(match lab.take_down() {
+                Ok(()) => error,
+                Err(crash) => error.context(format!("{crash:#}")),
+            });
+        }
         Ok(lab)
     }
 
@@ -92,6 +101,11 @@ impl Lab {
         if let Some(janitor) = self.janitor.take() {
             janitor.dismiss();
         }
+    }
+
+    /// Like dropping it, but a daemon that has crashed is an error instead of a panic.
+    pub fn take_down(mut self) -> Result<()> {
+        self.end()
     }
 
     /// The host `underlay`, `ext`, `cp`, or a node: `n1`, `n2` and so on.
@@ -153,13 +167,33 @@ impl Lab {
     }
 
     fn daemons(&self) -> Result<Vec<HostDaemon>> {
-        let hosts = [self.host("ext"), self.host("cp")]
-            .into_iter()
-            .chain(self.nodes());
+        let hosts = self.hosts()?.into_iter();
         Ok(hosts
             .map(|host| host.daemons())
             .collect::<Result<Vec<_>>>()?
             .concat())
+    }
+
+    /// Every host that has been booted.
+    fn hosts(&self) -> Result<Vec<Host>> {
+        let mut hosts = Vec::new();
+        for entry in std::fs::read_dir(&self.dir)? {
+            hosts.push(self.host(&entry?.file_name().to_string_lossy()));
+        }
+        hosts.retain(|host| host.dir().join(init::SOCKET).exists());
+        Ok(hosts)
+    }
+
+    fn end(&mut self) -> Result<()> {
+        let Some(janitor) = self.janitor.take() else {
+            return Ok(());
+        };
+        let verdict = self.ensure_no_crash_since(&[]);
+        if let Err(error) = down(&self.dir) {
+            eprintln!("taking the lab down: {error:#}");
+        }
+        janitor.dismiss();
+        verdict
     }
 
     fn pki(&self) -> Pki {
@@ -238,15 +272,8 @@ impl Lab {
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        if let Some(janitor) = self.janitor.take() {
-            // A daemon that crashed is the likeliest cause of a test's failure.
-            for daemon in self.daemons().unwrap_or_default() {
-                let _ = daemon.ensure_running().map_err(|end| eprintln!("{end:#}"));
-            }
-            if let Err(error) = down(&self.dir) {
-                eprintln!("taking the lab down: {error:#}");
-            }
-            janitor.dismiss();
+        if let Err(crash) = self.end() {
+            fail_test(&crash);
         }
     }
 }

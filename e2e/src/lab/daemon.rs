@@ -8,10 +8,13 @@ use nix::sys::signal::Signal;
 
 use super::Host;
 use super::init::{Process, Request};
-use crate::daemon::{read_log, tail};
+use crate::daemon::{is_crash, read_log, tail};
 use crate::eventually;
 
 /// A daemon on a lab host, by name. Nothing restarts it unless a test does.
+///
+/// If it ends without being stopped or killed, the test fails when it lets go of the lab, unless
+/// it has called [`HostDaemon::expect_exit`].
 #[derive(Clone, Debug)]
 pub struct HostDaemon {
     host: Host,
@@ -71,6 +74,19 @@ impl HostDaemon {
     /// Undoes [`HostDaemon::pause`].
     pub fn resume(&self) -> Result<()> {
         self.signal(Signal::SIGCONT)
+    }
+
+    /// Waits for it to exit by itself, and returns its exit code. That one exit then does not fail
+    /// the test. A panic or a fatal signal still does.
+    pub fn expect_exit(&self) -> Result<i32> {
+        self.wait_for_end()?;
+        let mut crashes = self.host.crashes()?.into_iter();
+        let end = crashes.rfind(|crash| crash.daemon == self.name);
+        let end = end.with_context(|| format!("{} did not exit by itself", self.name))?;
+        let code = end.status().code().filter(|_| !is_crash(end.status(), &[]));
+        let code = code.context(end.report)?;
+        fs::remove_file(end.file)?;
+        Ok(code)
     }
 
     /// Fails, with the end of its log, if it has ended.
@@ -138,6 +154,10 @@ impl HostDaemon {
 
     fn end(&self, signal: Signal) -> Result<()> {
         self.signal(signal)?;
+        self.wait_for_end()
+    }
+
+    fn wait_for_end(&self) -> Result<()> {
         eventually(
             &format!("{} to end on {}", self.name, self.host.name()),
             || {

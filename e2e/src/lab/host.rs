@@ -13,7 +13,7 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Pid;
 
 use super::init::{self, Processes, Request};
-use super::{HostDaemon, Netns, cgroup};
+use super::{HostDaemon, Netns, cgroup, crash};
 use crate::daemon::{read_log, tail};
 use crate::programs::{built, search_path};
 use crate::{Run, eventually, program};
@@ -85,8 +85,9 @@ impl Host {
     /// Starts the host. Only one that will run containers needs cgroups of its own.
     pub(super) fn boot(&self, cgroups: bool) -> Result<()> {
         let dir = self.dir();
-        fs::create_dir_all(dir.join("daemons"))?;
-        fs::create_dir_all(dir.join("log"))?;
+        for folder in ["daemons", "log", crash::FOLDER] {
+            fs::create_dir_all(dir.join(folder))?;
+        }
         if cgroups {
             cgroup::create(&dir)?;
         }

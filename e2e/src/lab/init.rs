@@ -1,12 +1,14 @@
-//! PID 1 of a host. It starts and signals daemons on request, and reaps every orphan.
+//! PID 1 of a host. It starts and signals daemons on request, records those that crash, and reaps
+//! every orphan.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::sys::signal::{Signal, kill};
@@ -15,7 +17,9 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::crash::Crash;
 use super::{filesystem, state};
+use crate::daemon::is_crash;
 
 pub(super) const SOCKET: &str = "init.sock";
 
@@ -34,6 +38,16 @@ pub(super) struct Process {
     /// In the host's PID namespace.
     pub pid: i32,
     pub argv: Vec<String>,
+    /// The signals that it has been sent on request.
+    sent: Vec<i32>,
+}
+
+impl Process {
+    /// After SIGTERM, some servers exit with a code other than 0.
+    fn ended_as_asked(&self, status: ExitStatus) -> bool {
+        let asked = status.signal().is_some() || self.sent.contains(&(Signal::SIGTERM as i32));
+        asked && !is_crash(status, &self.sent)
+    }
 }
 
 pub(super) fn ask(mut socket: UnixStream, request: &Request) -> Result<Processes> {
@@ -76,6 +90,7 @@ async fn serve(dir: &Path, listener: UnixListener) -> Result<()> {
         tokio::select! {
             _ = exits.recv() => reap(dir, &mut processes)?,
             client = listener.accept() => {
+                reap(dir, &mut processes)?;
                 // A client that only wanted our process id has left without a word.
                 answer(dir, client?.0.into_std()?, &mut processes).ok();
             }
@@ -87,13 +102,15 @@ fn reap(dir: &Path, processes: &mut Processes) -> Result<()> {
     while let Ok(exit) = waitpid(None, Some(WaitPidFlag::WNOHANG))
         && let Some(pid) = exit.pid()
     {
-        let mut ended = processes.extract_if(.., |_, process| process.pid == pid.as_raw());
-        // As a node's service manager would: Open vSwitch 3.1.0's userspace datapath can abort.
-        if let Some((name, Process { argv, .. })) = ended.next()
-            && name == "ovs-vswitchd"
-            && matches!(exit, WaitStatus::Signaled(_, Signal::SIGABRT, _))
-        {
-            obey(dir, Request::Spawn { name, argv }, processes)?;
+        let status = ExitStatus::from_raw(match exit {
+            WaitStatus::Exited(_, code) => code << 8,
+            WaitStatus::Signaled(_, signal, _) => signal as i32,
+            _ => continue,
+        });
+        for (name, process) in processes.extract_if(.., |_, process| process.pid == pid.as_raw()) {
+            if !process.ended_as_asked(status) {
+                Crash::record(dir, &name, status)?;
+            }
         }
     }
     Ok(())
@@ -129,11 +146,13 @@ fn obey(dir: &Path, request: Request, processes: &mut Processes) -> Result<()> {
                 Process {
                     pid: child.id().cast_signed(),
                     argv,
+                    sent: Vec::new(),
                 },
             );
         }
         Request::Signal { name, signal } => {
-            if let Some(process) = processes.get(&name) {
+            if let Some(process) = processes.get_mut(&name) {
+                process.sent.push(signal);
                 kill(Pid::from_raw(process.pid), Signal::try_from(signal)?)?;
             }
         }

@@ -57,17 +57,11 @@ pub(super) fn start_agent(lab: &Lab, node: &Host) -> Result<()> {
     )
 }
 
-/// Prints the end of each log of the product, and why an ovs-vswitchd aborted.
+/// Prints the end of each log of the product.
 pub(super) fn show_logs(lab: &Lab) {
     daemons(lab)
         .iter()
         .for_each(|daemon| eprintln!("{}", daemon.tail()));
-    for node in lab.nodes() {
-        let log = node.daemon("ovs-vswitchd").log().unwrap_or_default();
-        for line in log.lines().filter(|line| line.contains("|EMER|")) {
-            eprintln!("ovs-vswitchd of {}: {line}", node.name());
-        }
-    }
 }
 
 impl Lab {

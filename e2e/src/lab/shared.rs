@@ -7,7 +7,9 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow};
 
+use super::crash::Crash;
 use super::{DIR_VARIABLE, Lab, Options, product};
+use crate::daemon::fail_test;
 
 static SHARED: LazyLock<Result<Lab>> = LazyLock::new(|| {
     let Some(dir) = env::var_os(DIR_VARIABLE) else {
@@ -19,10 +21,11 @@ static SHARED: LazyLock<Result<Lab>> = LazyLock::new(|| {
     Ok(lab)
 });
 
-/// A test's use of the shared lab.
+/// A test's use of the shared lab. Dropping it panics if a daemon has crashed meanwhile.
 pub struct Turn {
     lab: &'static Lab,
     alone: bool,
+    earlier_crashes: Vec<Crash>,
     _lock: File,
 }
 
@@ -57,8 +60,14 @@ impl Turn {
             .as_ref()
             .map_err(|error| anyhow!("starting the lab: {error:#}"))?;
         let _lock = lock(lab, alone)?;
+        let earlier_crashes = lab.crashes()?;
         lab.ensure_running()?;
-        Ok(Self { lab, alone, _lock })
+        Ok(Self {
+            lab,
+            alone,
+            earlier_crashes,
+            _lock,
+        })
     }
 }
 
@@ -78,6 +87,9 @@ impl Drop for Turn {
             && let Err(error) = self.lab.restore()
         {
             eprintln!("restoring the lab's daemons: {error:#}");
+        }
+        if let Err(crash) = self.lab.ensure_no_crash_since(&self.earlier_crashes) {
+            fail_test(&crash);
         }
     }
 }

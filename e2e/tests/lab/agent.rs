@@ -260,9 +260,7 @@ fn the_pod_mtu_follows_the_tunnel_interface_and_a_misfit_is_refused() -> Result<
         &node,
         "tunnel interface br-ex has MTU 1400 and encapsulation takes 58",
     )?;
-    eventually_eq("the agent to end", true, || {
-        Ok(agent.ensure_running().is_err())
-    })?;
+    assert_ne!(agent.expect_exit()?, 0);
 
     agent.restart_with(&["--mtu=1300"])?;
     eventually_eq("the annotation to go", Value::Null, || {

@@ -7,6 +7,7 @@ mod cluster_ip;
 mod cni;
 mod cni_ordering;
 mod cni_runtime;
+mod crashes;
 mod demo;
 mod gateway;
 mod hosts;

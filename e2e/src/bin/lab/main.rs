@@ -91,7 +91,9 @@ fn run(verb: Verb, dir: &Path) -> Result<()> {
         Verb::Demo(options) => {
             // A folder of its own lets it run beside a kept lab.
             let dir = env::temp_dir().join(format!("ovnkube-demo-{}", std::process::id()));
-            demo::show(&start(&dir, options)?)?;
+            let lab = start(&dir, options)?;
+            let shown = demo::show(&lab);
+            lab.take_down().and(shown)?;
             println!("\nThe lab has been removed. `make lab-up` starts one that stays.");
             Ok(())
         }

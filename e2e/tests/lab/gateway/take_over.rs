@@ -141,14 +141,11 @@ pub fn from_every_state(lab: &Lab) -> Result<()> {
         steps[1]
     ))?;
     agent.restart()?;
-    eventually("the agent to give up", || {
-        ensure!(
-            agent.ensure_running().is_err() && agent.log()?.contains("cannot take over eth0"),
-            "{}",
-            agent.tail()
-        );
-        Ok(())
-    })?;
+    ensure!(
+        agent.expect_exit()? != 0 && agent.log()?.contains("cannot take over eth0"),
+        "{}",
+        agent.tail()
+    );
     ensure!(node.sh("ovs-vsctl list-br")?.trim() == "br-int");
     expect_on("eth0").map(drop)
 }
