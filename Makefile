@@ -61,6 +61,10 @@ test-deploy: build ## Build the image, and install, upgrade and remove the chart
 	e2e/as-root e2e/build-test-image $(or $(OVNKUBE_BIN_DIR),$(TARGET)/debug) $(TARGET)/tmp/image
 	$(TEST) --test deploy -- --test-threads=1
 
+.PHONY: record-release
+record-release: setup-lab build ## Record what this commit stores, for the upgrade test in `make test`
+	$(TARGET)/debug/record-release $(or $(COMMIT),$$(git rev-parse --short HEAD))
+
 bench: setup-lab ## Measure the controller at scale; BENCH_FLAGS shapes the run
 	$(BENCH_BUILD) && $(TARGET)/release/scale controller $(BENCH_FLAGS)
 

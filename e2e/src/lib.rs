@@ -17,6 +17,7 @@ mod pki;
 pub mod policy;
 mod probe;
 mod programs;
+pub mod recording;
 mod relay;
 mod scratch;
 mod usage;

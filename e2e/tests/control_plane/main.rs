@@ -22,4 +22,5 @@ mod reachability;
 mod repair;
 mod scenery;
 mod take_over;
+mod upgrade;
 mod zones;
