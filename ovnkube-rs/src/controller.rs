@@ -89,7 +89,7 @@ async fn serve(
             None => standby.await_lease(candidate, config).await?,
         };
         info!("{name} is the leader");
-        let (term, renewing) = candidate.hold(won.asked);
+        let (term, renewing) = candidate.hold(won);
         // In a task of its own, so that no amount of planning delays a renewal.
         let (config, api) = (config.clone(), api.clone());
         let leading = AbortOnDropHandle::new(tokio::spawn(async move {

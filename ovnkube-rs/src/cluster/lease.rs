@@ -1,9 +1,12 @@
 //! Leader election on the Lease that Go ovnkube uses, so that the two never lead together.
 
+mod elector;
+#[cfg(test)]
+mod tests;
+
 use std::time::Duration;
 
-use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -11,19 +14,17 @@ use smol_str::SmolStr;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::error::Elapsed;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::api::{Api, ApiError};
 use crate::backoff::Backoff;
 use crate::config::Election;
 use crate::report::Report;
+use elector::Elector;
 
 /// A standby asks rather than watches, because Go ovnkube's role may not watch leases.
 const STANDBY_PERIOD: Duration = Duration::from_millis(400);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
-/// Repeats the renewal time. Go ovnkube changes that and keeps this, so the two differ whenever it
-/// wrote last, even under our name.
-const STAMP: &str = "k8s.ovn.org/renewed-by-ovnkube-rs";
 
 /// The lease of a zone's controller, or else of the cluster manager.
 pub(crate) fn name(zone: Option<&SmolStr>) -> String {
@@ -40,18 +41,14 @@ pub(crate) struct Candidate {
     timing: Election,
     namespace: SmolStr,
     name: String,
-    identity: SmolStr,
-    /// The last record seen, and since when. Its own times are from another machine's clock.
-    observed: Option<(Option<LeaseSpec>, Instant)>,
-    /// When we acquired the lease, which tells us from another process of the same name.
-    acquired: Option<MicroTime>,
+    elector: Elector,
 }
 
 /// A lease just taken or renewed.
 #[derive(Clone, Copy)]
 pub(crate) struct Victory {
-    /// When it was asked for, which is when it starts to run out.
-    pub asked: Instant,
+    /// When its holder must stop leading, unless it is renewed first.
+    pub valid_until: Instant,
     /// Whether anyone has held it before.
     pub has_predecessor: bool,
 }
@@ -66,9 +63,23 @@ struct Renewed {
     confirmations: mpsc::UnboundedSender<oneshot::Sender<()>>,
 }
 
+/// Each is answered after a renewal that began after it was made.
+pub(crate) type Confirmations = mpsc::UnboundedReceiver<oneshot::Sender<()>>;
+
 impl Term {
     /// The term of a controller that can have no rival, and so needs no lease.
     pub const UNCONTESTED: Self = Self(None);
+
+    /// A term, the means to extend it, and its requests for [`Self::confirm`].
+    pub fn until(deadline: Instant) -> (Self, watch::Sender<Instant>, Confirmations) {
+        let (extend, valid_until) = watch::channel(deadline);
+        let (confirmations, requests) = mpsc::unbounded_channel();
+        let renewed = Renewed {
+            valid_until,
+            confirmations,
+        };
+        (Self(Some(renewed)), extend, requests)
+    }
 
     /// False from the moment that a standby could take over, also after a pause of this process.
     pub fn is_valid(&self) -> bool {
@@ -105,9 +116,7 @@ impl Candidate {
             timing,
             namespace,
             name,
-            identity,
-            observed: None,
-            acquired: None,
+            elector: Elector::new(timing, identity),
         }
     }
 
@@ -133,7 +142,7 @@ impl Candidate {
         loop {
             let outcome = timeout(self.attempt_timeout(), self.read()).await;
             match self.unless_failed(outcome) {
-                Some(lease) if self.may_take(&lease) => return,
+                Some(lease) if self.elector.may_take(&lease, Instant::now()) => return,
                 Some(_) => {
                     backoff.reset();
                     sleep(STANDBY_PERIOD).await;
@@ -169,10 +178,9 @@ impl Candidate {
             / 3
     }
 
-    /// Starts the term that was won at `asked`. The future renews the lease, and ends when it is lost.
-    pub fn hold(&mut self, asked: Instant) -> (Term, impl Future<Output = ()>) {
-        let (extend, valid_until) = watch::channel(asked + self.timing.renew_deadline);
-        let (confirmations, mut requests) = mpsc::unbounded_channel();
+    /// Starts the term that was `won`. The future renews the lease, and ends when it is lost.
+    pub fn hold(&mut self, won: Victory) -> (Term, impl Future<Output = ()>) {
+        let (term, extend, mut requests) = Term::until(won.valid_until);
         let renewing = async move {
             loop {
                 let request: Option<oneshot::Sender<()>> =
@@ -189,72 +197,36 @@ impl Candidate {
                         None
                     }
                 };
-                let Ok(Some(Victory { asked, .. })) = timeout_at(deadline, renewal).await else {
+                let Ok(Some(renewed)) = timeout_at(deadline, renewal).await else {
                     return;
                 };
-                extend.send_replace(asked + self.timing.renew_deadline);
+                extend.send_replace(renewed.valid_until);
                 if let Some(request) = request {
                     let _ = request.send(());
                 }
             }
         };
-        (
-            Term(Some(Renewed {
-                valid_until,
-                confirmations,
-            })),
-            renewing,
-        )
+        (term, renewing)
     }
 
     /// Lets a standby take over at once.
     pub async fn release(&mut self) {
         let release = async {
-            let mut lease = self.read().await?;
-            if self.is_own(&lease)
-                && let Some(spec) = &mut lease.spec
-            {
-                spec.holder_identity = Some(String::new());
-                spec.lease_duration_seconds = Some(1);
+            if let Some(lease) = self.elector.release(self.read().await?) {
                 self.api
                     .replace::<IgnoredAny>(&self.path(), &json!(lease))
                     .await?;
             }
             Ok::<(), ApiError>(())
         };
-        if self.acquired.is_some() && !matches!(timeout(RELEASE_TIMEOUT, release).await, Ok(Ok(())))
+        if self.elector.has_claimed()
+            && !matches!(timeout(RELEASE_TIMEOUT, release).await, Ok(Ok(())))
         {
             warn!(
                 "could not release lease {}/{}; a standby will wait until it runs out",
                 self.namespace, self.name
             );
         }
-    }
-
-    /// Whether an ovnkube-rs of our name wrote it last.
-    fn is_namesakes(&self, lease: &Lease) -> bool {
-        let stamp = lease
-            .metadata
-            .annotations
-            .as_ref()
-            .and_then(|all| all.get(STAMP));
-        lease.spec.as_ref().is_some_and(|spec| {
-            let renewed = spec.renew_time.as_ref().map(|time| time.0.to_string());
-            spec.holder_identity.as_deref() == Some(&self.identity)
-                && renewed.is_some_and(|renewed| Some(&renewed) == stamp)
-        })
-    }
-
-    fn is_own(&self, lease: &Lease) -> bool {
-        let acquired = lease.spec.as_ref().map(|spec| &spec.acquire_time);
-        self.is_namesakes(lease) && acquired == Some(&self.acquired)
-    }
-
-    fn may_take(&mut self, lease: &Lease) -> bool {
-        // At start, a lease in our own name is that of our previous life.
-        self.is_own(lease)
-            || (self.observed.is_none() && self.is_namesakes(lease))
-            || self.is_free(&lease.spec.clone().unwrap_or_default())
     }
 
     async fn read(&self) -> Result<Lease, ApiError> {
@@ -266,35 +238,11 @@ impl Candidate {
 
     async fn attempt(&mut self) -> Result<Option<Victory>, ApiError> {
         let asked = Instant::now();
-        let mut lease = self.read().await?;
-        if !self.may_take(&lease) {
+        let lease = self.read().await?;
+        let has_predecessor = lease.spec.is_some();
+        let Some(lease) = self.elector.claim(lease, Instant::now(), Timestamp::now()) else {
             return Ok(None);
-        }
-        let (renews, has_predecessor) = (self.is_own(&lease), lease.spec.is_some());
-        let held = lease.spec.take().unwrap_or_default();
-        let now = MicroTime(
-            Timestamp::from_microsecond(Timestamp::now().as_microsecond()).unwrap_or_default(),
-        );
-        let annotations = lease.metadata.annotations.get_or_insert_default();
-        annotations.insert(STAMP.to_owned(), now.0.to_string());
-        // Rounded down, it could end before our own deadline does.
-        let seconds = self.timing.lease_duration.as_millis().div_ceil(1000);
-        let mut spec = LeaseSpec {
-            holder_identity: Some(self.identity.to_string()),
-            lease_duration_seconds: Some(seconds.try_into().unwrap_or(i32::MAX)),
-            renew_time: Some(now.clone()),
-            ..held.clone()
         };
-        if !renews {
-            // Noted first: a write whose answer is lost may still have made us the holder.
-            self.acquired = Some(now);
-            spec.acquire_time = self.acquired.clone();
-            spec.lease_transitions = Some(
-                held.lease_transitions
-                    .map_or(0, |count| count.saturating_add(1)),
-            );
-        }
-        lease.spec = Some(spec);
         match lease.metadata.resource_version {
             Some(_) => self
                 .api
@@ -303,32 +251,10 @@ impl Candidate {
                 .map(drop)?,
             None => self.create(lease).await?,
         }
-        self.observed = Some((None, Instant::now()));
         Ok(Some(Victory {
-            asked,
+            valid_until: self.elector.claimed(asked, Instant::now()),
             has_predecessor,
         }))
-    }
-
-    fn is_free(&mut self, held: &LeaseSpec) -> bool {
-        let holder = held.holder_identity.as_deref().unwrap_or_default();
-        let since = match &self.observed {
-            Some((Some(seen), since)) if seen == held => *since,
-            previous => {
-                let previous_holder = previous
-                    .as_ref()
-                    .and_then(|(seen, _)| seen.as_ref()?.holder_identity.as_deref());
-                if !holder.is_empty() && previous_holder != Some(holder) {
-                    info!("{holder} is the leader; standing by");
-                }
-                self.observed.insert((Some(held.clone()), Instant::now())).1
-            }
-        };
-        let duration = held
-            .lease_duration_seconds
-            .and_then(|seconds| seconds.try_into().ok());
-        holder.is_empty()
-            || since.elapsed() >= duration.map_or(self.timing.lease_duration, Duration::from_secs)
     }
 
     async fn create(&self, mut lease: Lease) -> Result<(), ApiError> {
