@@ -5,6 +5,8 @@ mod leader;
 mod observer;
 mod patches;
 mod standby;
+#[cfg(test)]
+mod tests;
 mod warnings;
 
 use std::sync::Arc;

@@ -1,10 +1,15 @@
 //! What unit tests share.
 
+mod committed;
+#[cfg(target_os = "linux")]
+mod database;
 pub mod objects;
 mod simulation;
 
 use proptest::test_runner::{Config, RngSeed};
 
+#[cfg(target_os = "linux")]
+pub use database::{TestDatabase, patiently, runtime};
 pub use simulation::Simulation;
 
 /// The same `cases` on every run.

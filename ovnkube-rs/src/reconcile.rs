@@ -11,6 +11,8 @@ mod diff;
 mod preview;
 mod queue;
 mod strays;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
 mod wanted;
 
 use std::collections::BTreeSet;

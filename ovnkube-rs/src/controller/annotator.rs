@@ -1,5 +1,8 @@
 //! Sends patches to the API server: a bounded number at once, and one for each version of an object.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::VecDeque;
 use std::time::Duration;
 

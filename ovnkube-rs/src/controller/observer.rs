@@ -1,5 +1,8 @@
 //! Turns what the leader sees and does into metrics, at a fixed cost for each event.
 
+#[cfg(test)]
+mod tests;
+
 use std::future::pending;
 use std::time::Duration;
 

@@ -1,5 +1,8 @@
 //! The writes that record allocations in Pods and Nodes.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};

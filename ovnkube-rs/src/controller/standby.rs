@@ -1,5 +1,8 @@
 //! A controller that keeps its view of the cluster and the database warm, and writes nothing.
 
+#[cfg(test)]
+mod tests;
+
 use std::pin::pin;
 use std::sync::Arc;
 

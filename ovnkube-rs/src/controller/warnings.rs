@@ -1,5 +1,8 @@
 //! Logs each object's problems and publishes them as Events, once for as long as they last.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 

@@ -1,5 +1,7 @@
 //! The full plan defines what is right; these hold the incremental path to it.
 
+mod addresses;
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -262,10 +264,11 @@ proptest! {
                 }
                 step.apply(&mut cluster);
             }
-            cluster.settle();
-            let fresh = cluster.restarted();
-            for owner in cluster.plans.keys().chain(fresh.plans.keys()) {
-                prop_assert_eq!(cluster.plans.get(owner), fresh.plans.get(owner), "{}", owner);
+            cluster.settle_with_database();
+            for fresh in [cluster.restarted(), cluster.restarted_with_database()] {
+                for owner in cluster.plans.keys().chain(fresh.plans.keys()) {
+                    prop_assert_eq!(cluster.plans.get(owner), fresh.plans.get(owner), "{}", owner);
+                }
             }
         }
     }

@@ -1,0 +1,77 @@
+//! Which requests are started, and when. These tests never yield, so none is sent.
+
+use std::cell::RefCell;
+use std::convert::Infallible;
+use std::future::pending;
+
+use serde_json::Value;
+
+use super::*;
+
+fn annotator(concurrency: usize) -> Annotator {
+    type Answer = Result<http::Response<kube::client::Body>, Infallible>;
+    let nowhere = tower::service_fn(|_: http::Request<kube::client::Body>| pending::<Answer>());
+    Annotator::new(Api::new(kube::Client::new(nowhere, "default")), concurrency)
+}
+
+fn pod(name: &str) -> Owner {
+    Owner::Pod(ObjectKey::new("a", name))
+}
+
+/// Dispatches with every object at `version`, and returns the owners that were looked at.
+fn dispatch(annotator: &mut Annotator, version: Option<&str>) -> Vec<Owner> {
+    let asked = RefCell::new(Vec::new());
+    annotator.dispatch(|owner| {
+        asked.borrow_mut().push(owner.clone());
+        Some(Patch {
+            path: String::new(),
+            resource_version: version?.into(),
+            body: Value::Null,
+        })
+    });
+    asked.into_inner()
+}
+
+/// The one request under way succeeds.
+fn answer(annotator: &mut Annotator, owner: Owner) {
+    assert_eq!(std::mem::take(&mut annotator.requests).len(), 1);
+    annotator.conclude(owner, Ok(()));
+}
+
+#[tokio::test]
+async fn nodes_go_first_and_only_so_many_requests_are_under_way() {
+    let mut annotator = annotator(2);
+    let node = Owner::Node("node0".into());
+    for owner in [pod("1"), pod("2"), pod("1"), node.clone()] {
+        annotator.consider(owner);
+    }
+    assert_eq!(dispatch(&mut annotator, Some("1")), [node, pod("1")]);
+    assert_eq!(annotator.backlog(), 3);
+}
+
+#[tokio::test]
+async fn each_version_of_an_object_is_patched_once_and_then_the_object_is_forgotten() {
+    let mut annotator = annotator(8);
+    let changed = ClusterChange::Pod(Change::Listed(Vec::new()));
+    annotator.consider(pod("p"));
+    for version in ["1", "2"] {
+        dispatch(&mut annotator, Some(version));
+        annotator.consider(pod("p"));
+        assert_eq!(
+            dispatch(&mut annotator, Some("9")),
+            [],
+            "a request is under way"
+        );
+        answer(&mut annotator, pod("p"));
+        dispatch(&mut annotator, Some(version));
+        assert_eq!(
+            annotator.backlog(),
+            0,
+            "the watch has not yet shown the patch"
+        );
+        annotator.observe(&changed);
+    }
+    assert_eq!(dispatch(&mut annotator, None), [pod("p")]);
+    annotator.observe(&changed);
+    assert_eq!(annotator.backlog(), 0);
+}

@@ -1,0 +1,68 @@
+use prometheus::core::Collector;
+use serde_json::Value;
+
+use super::*;
+use crate::fixtures::Simulation;
+use crate::fixtures::objects::{node, pod};
+use crate::telemetry::{Health, Registrar};
+
+fn observer(cluster: &Simulation) -> Observer {
+    let mut registrar = Registrar::new(prometheus::Registry::new());
+    let metrics =
+        ControllerMetrics::new(cluster.inputs().config, &mut registrar, &Health::default());
+    Observer::new(metrics.unwrap())
+}
+
+#[test]
+fn a_new_pods_port_and_annotation_are_each_timed_once() {
+    let mut cluster = Simulation::new("", [node(0)]);
+    let mut observer = observer(&cluster);
+    let mut see = |pod: Value, cluster: &Simulation, settled| {
+        let change = ClusterChange::applied(&pod).unwrap().unwrap();
+        observer.observe(&change, cluster.inputs().cluster);
+        observer.planned(
+            &Owner::Pod(ObjectKey::new("a", "p")),
+            cluster.inputs(),
+            settled,
+        );
+        let metrics = &observer.metrics;
+        [&metrics.port_created, &metrics.pod_annotated].map(|times| times.get_sample_count())
+    };
+    let annotated = cluster
+        .put(pod("a/p", "node0"))
+        .settle()
+        .object("Pod", "a/p");
+    assert_eq!(see(pod("a/p", "node0"), &cluster, false), [0, 0]);
+    for (version, counts) in [(pod("a/p", "node0"), [1, 0]), (annotated.unwrap(), [1, 1])] {
+        assert_eq!(see(version.clone(), &cluster, true), counts);
+        assert_eq!(see(version, &cluster, true), counts);
+    }
+}
+
+#[test]
+fn a_cured_reason_reads_zero_and_a_deleted_node_has_no_gauge() {
+    let mut cluster = Simulation::new("", [node(0), pod("a/p", "node0")]);
+    let mut observer = observer(&cluster);
+    let metrics = observer.metrics.clone();
+    let stuck = || metrics.stuck.with_label_values(&["Full"]).get();
+    observer.survey(cluster.inputs(), ["Full", "Full"].into_iter());
+    assert_eq!(stuck(), 2);
+    assert_eq!(
+        metrics
+            .addresses_allocated
+            .with_label_values(&["node0"])
+            .get(),
+        1
+    );
+
+    observer.survey(
+        cluster.delete("Node", "node0").settle().inputs(),
+        [].into_iter(),
+    );
+    assert_eq!(stuck(), 0);
+    assert!(
+        metrics.addresses_allocated.collect()[0]
+            .get_metric()
+            .is_empty()
+    );
+}
