@@ -101,7 +101,8 @@ impl Reconciler {
             self.suspects = vec![Suspect::Everything];
         }
         // A standby keeps no list of what changed: it will look at everything when it leads.
-        let follow = !replaces && !self.wanted.is_empty();
+        let is_standby = self.wanted.is_empty() && self.awaits_full_survey();
+        let follow = !replaces && !is_standby;
         let Self {
             actual,
             wanted,
@@ -137,6 +138,23 @@ impl Reconciler {
         Ok(())
     }
 
+    fn awaits_full_survey(&self) -> bool {
+        matches!(self.suspects.first(), Some(Suspect::Everything))
+    }
+
+    /// Nobody examines the sets of a row that is waiting to be deleted. If a plan comes to want that
+    /// row, the addresses or ACLs of its earlier use must not stay in it.
+    fn suspect_adopted_rows(&mut self, plan: &Plan) {
+        if self.awaits_full_survey() {
+            return;
+        }
+        let keys = plan.rows.iter().map(|row| &row.key);
+        for key in keys.filter(|key| self.wanted.owner(key).is_none()) {
+            let existing = self.actual.uuids(key).iter();
+            (self.suspects).extend(existing.map(|&uuid| Suspect::NewRow(key.table, uuid)));
+        }
+    }
+
     pub fn mark_stale(&mut self, owner: Owner) {
         self.stale.insert(owner);
     }
@@ -148,6 +166,7 @@ impl Reconciler {
 
     /// Replaces what `owner` wants. Returns whether the database already holds all of it.
     pub fn want(&mut self, owner: Owner, plan: Plan) -> bool {
+        self.suspect_adopted_rows(&plan);
         let dropped = self.wanted.replace(&owner, &plan);
         let disturbed = self.tally.disturbed.remove(&owner);
         let source = Source::Owner(owner);

@@ -93,6 +93,31 @@ async fn a_member_stays_until_its_last_owner_lets_go() {
 }
 
 #[tokio::test]
+async fn a_stray_that_is_wanted_again_before_its_deletion_loses_its_old_members() {
+    let (server, mut cluster) = (Server::start().await, Cluster::small());
+    server.database.nbctl(
+        r#"create Address_Set name=our-peers addresses=192.0.2.1
+           --id=@a create ACL direction=to-lport action=allow external_ids:"k8s.ovn.org/id"=our-old
+           create Port_Group name=our-allow acls=@a"#,
+    );
+    cluster.policy = None;
+    let mut driver = Driver::start(&server, &cluster).await;
+    assert!(driver.step(Fate::RequestLost).await);
+    driver.change_to(&Cluster::small());
+    assert_eq!(driver.run().await, 1);
+    driver.assert_in_sync().await;
+}
+
+#[tokio::test]
+async fn a_stray_is_removed_even_while_nothing_is_wanted() {
+    let server = Server::start().await;
+    let mut driver = in_sync(&server, &Cluster::default()).await;
+    server.database.nbctl("ls-add our-stray");
+    driver.run().await;
+    driver.assert_in_sync().await;
+}
+
+#[tokio::test]
 async fn a_refused_owner_is_named_and_waits_alone_for_its_retry() {
     let (server, mut cluster) = (Server::start().await, Cluster::small());
     cluster.pods[0].as_mut().unwrap().invalid = true;
