@@ -6,6 +6,8 @@ mod cgroup;
 mod cni;
 mod crash;
 mod daemon;
+mod dhcp;
+mod dns;
 mod filesystem;
 mod host;
 mod hybrid;
@@ -18,6 +20,7 @@ mod ovn;
 mod ping;
 mod pods;
 mod product;
+mod reboot;
 mod shared;
 mod state;
 mod underlay;
@@ -31,6 +34,7 @@ use tempfile::TempDir;
 
 pub use cni::Sandbox;
 pub use daemon::HostDaemon;
+pub use dns::CLUSTER_DOMAIN;
 pub use host::Host;
 pub use hybrid::HybridNode;
 pub use image::{IMAGE, PORT};
@@ -69,7 +73,10 @@ impl Lab {
     }
 
     /// Starts a lab whose state is in `dir`, which must not exist yet.
-    pub fn start_in(dir: &Path, options: Options) -> Result<Self> {
+    pub fn start_in(dir: &Path, mut options: Options) -> Result<Self> {
+        options.validate()?;
+        // The server is a pod, and reaches the API server through its node's gateway.
+        options.dns &= options.kubelets && !options.gateway_mode.is_empty();
         let janitor = state::create(dir, &options)?;
         let mut lab = Self::attach(dir)?;
         lab.janitor = Some(janitor);
@@ -119,21 +126,13 @@ impl Lab {
         nodes.take_while(|node| node.dir().exists()).collect()
     }
 
-    /// A host's addresses on the underlay, IPv4 first.
-    pub fn addresses(&self, host: &Host) -> Result<Vec<IpAddr>> {
-        Ok(underlay::networks(self, host)?
-            .iter()
-            .map(|network| network.ip())
-            .collect())
-    }
-
     /// An administrator's connection to the API server.
     pub fn api(&self) -> Result<&Api> {
         if let Some((api, ..)) = self.api.get() {
             return Ok(api);
         }
         // No route leads into the lab, so the way in is a unix socket.
-        let socket = self.host("cp").path(kubernetes::API_SOCKET)?;
+        let socket = kubernetes::api_socket(self);
         let relay = Relay::before(&format!("unix:{}", socket.display()))?;
         let dir = scratch_dir()?;
         let kubeconfig = dir.path().join("kubeconfig");
@@ -151,11 +150,13 @@ impl Lab {
         Ok(node)
     }
 
-    /// Waits until `ready` succeeds, but gives up at once if any daemon of the lab has ended.
+    /// Waits until `ready` succeeds, but gives up at once if a crash has left a daemon down.
     fn wait_until<T>(&self, what: &str, mut ready: impl FnMut() -> Result<T>) -> Result<T> {
-        let outcome = eventually(what, || match self.ensure_running() {
-            Ok(()) => ready().map(Ok),
-            Err(ended) => Ok(Err(ended)),
+        let outcome = eventually(what, || {
+            match self.ensure_no_daemon_is_down_after_a_crash() {
+                Ok(()) => ready().map(Ok),
+                Err(ended) => Ok(Err(ended)),
+            }
         });
         outcome.inspect_err(|_| product::show_logs(self))?
     }
@@ -216,7 +217,7 @@ impl Lab {
         underlay::create(self)?;
         let mut addresses = self.addresses(&self.host("cp"))?;
         addresses.push(Ipv4Addr::LOCALHOST.into());
-        addresses.extend(kubernetes::api_service_addresses(self)?);
+        addresses.extend(kubernetes::service_addresses(self, 1)?);
         Pki::create(&self.dir.join("pki"), &addresses)?;
         kubernetes::start_api_server(self)?;
         if self.options.ovn && !self.options.zones {
@@ -228,11 +229,18 @@ impl Lab {
             .map(|_| self.boot_node())
             .collect::<Result<_>>()?;
 
-        self.wait_until("the API server", || self.api()?.ensure_ready())?;
+        kubernetes::wait_for_api_server(self)?;
         kubernetes::start_controllers(self)?;
         product::start_master(self)?;
         nodes.iter().try_for_each(|node| self.join(node))?;
-        nodes.iter().try_for_each(|node| self.wait_for_node(node))
+        nodes.iter().try_for_each(|node| self.wait_for_node(node))?;
+        if self.options.dns {
+            dns::deploy(self)?;
+        }
+        if self.options.dns && self.options.product {
+            dns::wait_until_it_answers(self)?;
+        }
+        Ok(())
     }
 
     fn boot_node(&self) -> Result<Host> {
@@ -248,6 +256,7 @@ impl Lab {
         if self.options.ovn {
             ovn::start_on_node(self, &node)?;
         }
+        dhcp::start_on_node(self, &node)?;
         Ok(node)
     }
 

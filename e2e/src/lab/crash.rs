@@ -9,7 +9,7 @@ use std::time::UNIX_EPOCH;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::init::Request;
+use super::init::{self, Request};
 use super::{Host, Lab};
 use crate::daemon::tail;
 
@@ -69,6 +69,20 @@ impl Lab {
             crashes.extend(host.crashes()?);
         }
         Ok(crashes)
+    }
+
+    /// Crashes from before a host's last boot do not count: its daemons may just not have started yet.
+    pub(super) fn ensure_no_daemon_is_down_after_a_crash(&self) -> Result<()> {
+        let written = |file: &Path| file.metadata()?.modified();
+        for host in self.hosts()? {
+            let booted = written(&host.dir().join(init::SOCKET))?;
+            for crash in host.crashes()? {
+                let daemon = host.daemon(&crash.daemon);
+                let counts = written(&crash.file)? >= booted && daemon.exists();
+                ensure!(!counts || daemon.ensure_running().is_ok(), crash.report);
+            }
+        }
+        Ok(())
     }
 
     /// Fails with the report of every crash that is not among the `earlier` ones.

@@ -29,6 +29,16 @@ impl HostDaemon {
         }
     }
 
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether it has been created, and not removed.
+    pub fn exists(&self) -> bool {
+        self.argv_file().exists()
+    }
+
     /// Starts a new daemon, and remembers `argv` as its usual command line.
     pub fn create(&self, argv: impl IntoIterator<Item = impl Into<String>>) -> Result<()> {
         let argv: Vec<String> = argv.into_iter().map(Into::into).collect();

@@ -2,14 +2,21 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
-use super::cgroup;
+use super::{Host, cgroup};
+use crate::Run;
 
 /// The folders in which a host's writes are its own.
 pub(super) const PRIVATE: [&str; 5] = ["/etc", "/opt", "/run", "/var/lib", "/var/log"];
+
+/// In the folder of a host that has been powered off: its changes to `/etc` and `/opt`.
+const SAVED: &str = "overlays.tar";
+/// overlayfs marks a replaced folder with an extended attribute.
+const TAR_FLAGS: [&str; 3] = ["--xattrs", "--xattrs-include=*", "--directory"];
 
 /// No namespace holds these, and kubelet sets them: it would make the machine reboot on an oops.
 const MACHINE_SYSCTLS: [&str; 6] = [
@@ -34,6 +41,14 @@ pub(super) fn make_private(dir: &Path, name: &str) -> Result<()> {
     // An overlay's upper layer cannot be on every kind of file system, but it can be on tmpfs.
     let memory = dir.join("memory");
     mount_new("tmpfs", &memory, "mode=755")?;
+    let first_boot = !dir.join(SAVED).exists();
+    if !first_boot {
+        let mut tar = Command::new("tar");
+        tar.args(TAR_FLAGS).arg(&memory);
+        tar.args(["--extract", "--file"])
+            .arg(dir.join(SAVED))
+            .run()?;
+    }
     for folder in ["etc", "opt"] {
         let [upper, work] = ["upper", "work"].map(|layer| memory.join(folder).join(layer));
         fs::create_dir_all(&upper)?;
@@ -68,6 +83,24 @@ pub(super) fn make_private(dir: &Path, name: &str) -> Result<()> {
         fs::write(&stand_in, fs::read(&real)?)?;
         bind(&stand_in, &real)?;
     }
+    if first_boot {
+        write_identity(name)?;
+    }
+
+    // Pods with mount propagation need this. The machine's mounts are not peers of these.
+    let shared = MsFlags::MS_REC | MsFlags::MS_SHARED;
+    mount(None::<&str>, "/", None::<&str>, shared, None::<&str>).context("sharing /")
+}
+
+/// Saves the host's `/etc` and `/opt`, which are in its memory, for its next boot.
+pub(super) fn save_overlays(host: &Host) -> Result<()> {
+    let mut tar = host.command("tar")?;
+    tar.args(TAR_FLAGS).arg(host.dir().join("memory"));
+    tar.args(["--create", "--file"]).arg(host.dir().join(SAVED));
+    tar.args(["etc/upper", "opt/upper"]).run().map(drop)
+}
+
+fn write_identity(name: &str) -> Result<()> {
     for (file, text) in [
         ("resolv.conf", String::new()),
         (
@@ -80,10 +113,7 @@ pub(super) fn make_private(dir: &Path, name: &str) -> Result<()> {
         fs::write("/etc/.new", text)?;
         fs::rename("/etc/.new", Path::new("/etc").join(file))?;
     }
-
-    // Pods with mount propagation need this. The machine's mounts are not peers of these.
-    let shared = MsFlags::MS_REC | MsFlags::MS_SHARED;
-    mount(None::<&str>, "/", None::<&str>, shared, None::<&str>).context("sharing /")
+    Ok(())
 }
 
 pub(super) fn mount_new(kind: &str, target: impl AsRef<Path>, options: &str) -> Result<()> {

@@ -13,7 +13,7 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Pid;
 
 use super::init::{self, Processes, Request};
-use super::{HostDaemon, Netns, cgroup, crash};
+use super::{HostDaemon, Netns, cgroup, crash, filesystem};
 use crate::daemon::{read_log, tail};
 use crate::programs::{built, search_path};
 use crate::{Run, eventually, program};
@@ -36,6 +36,10 @@ impl Host {
     /// Its host name, which is also the name of its Node.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub(super) fn is_node(&self) -> bool {
+        self.name.starts_with('n')
     }
 
     /// Its folder, which has the same path inside and outside.
@@ -127,6 +131,16 @@ impl Host {
         cgroup::remove(&self.dir())
     }
 
+    /// Ends it, and keeps what a disk would for the next [`Host::boot`].
+    pub(super) fn power_off(&self) -> Result<()> {
+        // Init records the daemons that have crashed before it answers.
+        self.ask(&Request::List)?;
+        filesystem::save_overlays(self)?;
+        self.destroy()?;
+        fs::remove_dir_all(self.dir().join("run"))?;
+        Ok(fs::remove_file(self.dir().join(init::SOCKET))?)
+    }
+
     pub(super) fn ask(&self, request: &Request) -> Result<Processes> {
         init::ask(self.connect()?, request).with_context(|| format!("on {}", self.name))
     }
@@ -152,7 +166,9 @@ impl Host {
         command
             .env_clear()
             .env("PATH", env::join_paths(search_path())?)
-            .env("HOME", self.dir());
+            .env("HOME", self.dir())
+            // Kubernetes' servers then spend less CPU on collecting garbage, for some more memory.
+            .env("GOGC", "400");
         Ok(command)
     }
 }

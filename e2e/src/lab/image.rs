@@ -1,6 +1,7 @@
 //! The one container image of the lab, made from the machine's own files: there is no registry.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -37,18 +38,25 @@ pub(super) fn build(lab: &Lab) -> Result<()> {
         return Ok(());
     }
     fs::copy(program("busybox")?, dir.join("root/bin/busybox"))?;
+    let applets = Command::new(program("busybox")?).arg("--list").run()?;
+    for applet in applets.lines().filter(|&applet| applet != "busybox") {
+        symlink("busybox", dir.join("root/bin").join(applet))?;
+    }
+    // The image has the libraries of these. The DNS pod mounts `lab` itself.
+    let mut programs = vec![whoami(lab)];
+    if lab.options.dns {
+        programs.push(built("lab")?);
+    }
     let sh = |script| {
         Command::new("sh")
-            .args(["-ec", script])
+            .args(["-ec", script, "sh"])
+            .args(&programs)
             .current_dir(&dir)
             .run()
     };
     let digest = sh("
         mkdir root/tmp
-        for applet in $(root/bin/busybox --list); do
-            [ -e root/bin/$applet ] || ln -s busybox root/bin/$applet
-        done
-        cp --dereference --parents $(ldd root/bin/lab-whoami | grep -o '/[^ ]*') root
+        cp --dereference --parents $(ldd \"$@\" | grep -v ':$' | grep -o '/[^ ]*' | sort -u) root
         tar --create --file layer.tar --directory root .
         sha256sum layer.tar | cut -c 1-64")?;
     let config = json!({

@@ -2,41 +2,37 @@
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
 
-use super::{Host, IMAGE, Lab, image};
+use super::{CLUSTER_DOMAIN, Host, IMAGE, Lab, dns, image};
 use crate::objects::{With, named};
 use crate::{Kind, members};
-
-/// On `cp`. It leads to the API server.
-pub(super) const API_SOCKET: &str = "/run/kube-apiserver.sock";
 
 /// Each controller costs CPU at start and when idle, so only these run.
 const CONTROLLERS: &str = "endpointslice,endpointslicemirroring,garbagecollector,namespace,\
     serviceaccount,root-ca-cert-publisher";
 const WORKLOAD_CONTROLLERS: &str = "daemonset,deployment,job,nodelifecycle,replicaset,statefulset";
 
-/// The addresses that the Service `kubernetes` may have.
-pub(super) fn api_service_addresses(lab: &Lab) -> Result<Vec<IpAddr>> {
-    let first = |range: &str| match range.parse()? {
-        IpNetwork::V4(range) => range
-            .nth(1)
-            .map(IpAddr::from)
-            .context("the range is too small"),
-        IpNetwork::V6(range) => range
-            .nth(1)
-            .map(IpAddr::from)
-            .context("the range is too small"),
+/// The address at `offset` in each range of Services. The Service `kubernetes` has the first.
+pub(super) fn service_addresses(lab: &Lab, offset: u8) -> Result<Vec<IpAddr>> {
+    let nth = |range: &str| {
+        let address = match range.parse()? {
+            IpNetwork::V4(range) => range.nth(offset.into()).map(IpAddr::from),
+            IpNetwork::V6(range) => range.nth(offset.into()).map(IpAddr::from),
+        };
+        address.context("the range is too small")
     };
-    lab.options
-        .families
-        .service_cidrs()
-        .split(',')
-        .map(first)
-        .collect()
+    let ranges = lab.options.families.service_cidrs();
+    ranges.split(',').map(nth).collect()
+}
+
+/// A unix socket that leads to the API server, as seen from outside the lab.
+pub(super) fn api_socket(lab: &Lab) -> PathBuf {
+    lab.host("cp").dir().join("run/kube-apiserver.sock")
 }
 
 /// The kubeconfig of `user`, for use inside the lab.
@@ -80,9 +76,13 @@ pub(super) fn start_api_server(lab: &Lab) -> Result<()> {
     ];
     cp.daemon("kube-apiserver")
         .create(argv.into_iter().chain(pki.api_server_flags()))?;
-    let listen = format!("UNIX-LISTEN:{API_SOCKET},backlog=128,fork,unlink-early");
+    let listen = "UNIX-LISTEN:/run/kube-apiserver.sock,backlog=128,fork,unlink-early";
     cp.daemon("api-socket")
-        .create(["socat", &listen, &format!("TCP:{address},nodelay")])
+        .create(["socat", listen, &format!("TCP:{address},nodelay")])
+}
+
+pub(super) fn wait_for_api_server(lab: &Lab) -> Result<()> {
+    lab.wait_until("the API server", || lab.api()?.ensure_ready())
 }
 
 pub(super) fn start_controllers(lab: &Lab) -> Result<()> {
@@ -122,10 +122,13 @@ conf_dir = "/etc/cni/net.d"
     node.sh("cp /usr/lib/cni/loopback /opt/cni/bin/")?;
     node.daemon("containerd")
         .create(["containerd", "--config=/etc/containerd.toml"])?;
-    lab.wait_until("containerd", || {
-        node.sh("test -S /run/containerd/containerd.sock")
-    })?;
+    wait_for_containerd(lab, node)?;
     node.import_image(&image::archive(lab))
+}
+
+pub(super) fn wait_for_containerd(lab: &Lab, node: &Host) -> Result<()> {
+    let socket = node.dir().join("run/containerd/containerd.sock");
+    lab.wait_until("containerd", || Ok(socket.metadata().map(drop)?))
 }
 
 /// Gives the node its Node object: through its kubelet, or else as that would have.
@@ -137,15 +140,28 @@ pub(super) fn register(lab: &Lab, node: &Host) -> Result<()> {
             .wait_until("the kubelet to register", || api.get(Kind::NODE, name))
             .map(drop);
     }
-    let addresses: Value = addresses
-        .iter()
-        .map(|ip| json!({"type": "InternalIP", "address": ip}))
-        .collect();
+    let addresses = internal_ips(&addresses);
     api.create(&named(Kind::NODE, name).with(json!({
         "metadata": {"labels": {"kubernetes.io/os": "linux", "kubernetes.io/hostname": name}},
         "status": {"addresses": addresses, "conditions": [{"type": "Ready", "status": "True"}]},
     })))
     .map(drop)
+}
+
+/// Tells Kubernetes of a node's new addresses, as its operator would.
+pub(super) fn follow_addresses(lab: &Lab, node: &Host) -> Result<()> {
+    let addresses = lab.addresses(node)?;
+    if lab.options.kubelets {
+        node.daemon("kubelet").kill()?;
+        return start_kubelet(lab, node, &addresses);
+    }
+    let status = json!({"addresses": internal_ips(&addresses)});
+    (lab.api()?.patch_status(Kind::NODE, node.name(), &status)).map(drop)
+}
+
+fn internal_ips(addresses: &[IpAddr]) -> Value {
+    let entry = |ip| json!({"type": "InternalIP", "address": ip});
+    addresses.iter().map(entry).collect()
 }
 
 fn start_kubelet(lab: &Lab, node: &Host, addresses: &[IpAddr]) -> Result<()> {
@@ -156,7 +172,7 @@ fn start_kubelet(lab: &Lab, node: &Host, addresses: &[IpAddr]) -> Result<()> {
         addresses,
     )?;
     pki.write_kubeconfig(kubeconfig(lab, name).as_ref(), name, api_address(lab)?)?;
-    let config = json!({
+    let mut config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "authentication": {"x509": {"clientCAFile": pki.file("ca.crt")}},
@@ -176,6 +192,10 @@ fn start_kubelet(lab: &Lab, node: &Host, addresses: &[IpAddr]) -> Result<()> {
         "evictionHard": {"memory.available": "100Mi"},
         "localStorageCapacityIsolation": false,
     });
+    if lab.options.dns {
+        config["clusterDNS"] = json!(dns::addresses(lab)?);
+        config["clusterDomain"] = CLUSTER_DOMAIN.into();
+    }
     fs::create_dir_all(node.path("/etc/kubernetes/manifests")?)?;
     fs::write(
         node.path("/etc/kubernetes/kubelet.json")?,

@@ -70,9 +70,7 @@ pub(super) fn start_on_node(lab: &Lab, node: &Host) -> Result<()> {
     lab.wait_until("the OVS database", || node.sh(&init))?;
     node.daemon("ovs-vswitchd")
         .create(["ovs-vswitchd", "--pidfile"])?;
-    if lab.options.uplink == Uplink::Bridge {
-        move_to_bridge(lab, node)?;
-    }
+    set_up_uplink(lab, node)?;
     node.daemon("ovn-controller")
         .create(["ovn-controller", "--pidfile"])
 }
@@ -82,20 +80,38 @@ fn create_database(host: &Host, file: &str, schema_name: &str) -> Result<()> {
     host.command("ovsdb-tool")?.args(args).run().map(drop)
 }
 
-fn move_to_bridge(lab: &Lab, node: &Host) -> Result<()> {
+/// What `ovs-ctl --delete-transient-ports` does at boot, before ovs-vswitchd starts.
+pub(super) fn delete_transient_ports(lab: &Lab, node: &Host) -> Result<()> {
+    let find = "ovs-vsctl --bare --columns=name find Port other_config:transient=true";
+    let ports = lab.wait_until("the OVS database", || node.sh(find))?;
+    ports.split_whitespace().try_for_each(|port| {
+        let delete = ["--no-wait", "del-port", port];
+        node.command("ovs-vsctl")?.args(delete).run().map(drop)
+    })
+}
+
+/// Moves the node's addresses to `br-ex`, if the lab has that. After a reboot its rows exist.
+pub(super) fn set_up_uplink(lab: &Lab, node: &Host) -> Result<()> {
+    if lab.options.uplink != Uplink::Bridge {
+        return Ok(());
+    }
     let userspace = lab.options.datapath == Datapath::Userspace;
     let datapath = if userspace { "netdev" } else { "system" };
-    let mac = underlay::mac(node)?;
+    let mac = underlay::ETH0.mac(node)?;
     node.sh(&format!(
-        "ovs-vsctl --timeout=120 add-br br-ex -- add-port br-ex eth0 \
+        "ovs-vsctl --timeout=120 --may-exist add-br br-ex -- --may-exist add-port br-ex eth0 \
             -- set Bridge br-ex datapath_type={datapath} other_config:hwaddr={mac}
          ip -6 route flush dev eth0
          ip address flush dev eth0"
     ))?;
+    // ovs-vsctl waits for ovs-vswitchd only if it has changed something.
+    lab.wait_until("br-ex", || {
+        node.sh(&format!("ip link show br-ex | grep {mac}"))
+    })?;
     if userspace {
         // OVS reads only a copy of each frame, and the node's own stack would answer the original.
         node.sh("nft 'add table netdev lab
             add chain netdev lab eth0 { type filter hook ingress device eth0 priority 0; policy drop; }'")?;
     }
-    underlay::configure(lab, node, "br-ex")
+    underlay::configure(lab, node, underlay::ETH0, "br-ex")
 }

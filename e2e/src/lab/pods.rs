@@ -15,6 +15,9 @@ use super::{Host, HostDaemon, IMAGE, Lab, Netns, PORT, Protocol, Sandbox};
 use crate::objects::{self, With, key_of};
 use crate::{Kind, eventually, members};
 
+/// Starts the name of the daemon of each pod that runs with no kubelet.
+pub(super) const BARE_POD_PREFIX: &str = "pod-";
+
 /// A running pod.
 #[derive(Clone, Debug)]
 pub struct Pod {
@@ -76,21 +79,21 @@ impl Lab {
     /// Waits until a kubelet reports the pod `key` ready.
     pub fn wait_for_pod(&self, key: &str) -> Result<Pod> {
         let api = self.api()?;
-        let object = eventually(&format!("the pod {key} to be ready"), || {
+        let ready = eventually(&format!("the pod {key} to be ready"), || {
             let pod = api.get(Kind::POD, key)?;
             ensure!(
                 is_ready(&pod) && pod["status"]["podIP"].is_string(),
                 "{}",
                 pod["status"]
             );
-            Ok(pod)
+            let netns = find_netns(&self.node_of(&pod)?, &pod)?;
+            Ok((pod, netns))
         });
-        let object = object.map_err(|error| {
+        let (object, netns) = ready.map_err(|error| {
             let events = api.events(Kind::POD, key).unwrap_or_default();
             let messages: Vec<_> = events.iter().map(|event| &event["message"]).collect();
             anyhow!("{error:#}\nevents: {messages:#?}")
         })?;
-        let netns = find_netns(&self.node_of(&object)?, &object)?;
         Pod::new(object, netns)
     }
 
@@ -206,7 +209,7 @@ impl Namespace<'_> {
             .map(|ip| Ok(address(ip)?.ip().to_string()));
         let status = objects::running(&ips.collect::<Result<Vec<_>>>()?);
 
-        let server = node.daemon(&format!("pod-{}", key.replace('/', "_")));
+        let server = node.daemon(&format!("{BARE_POD_PREFIX}{}", key.replace('/', "_")));
         server.create([
             "nsenter",
             &format!("--net={}", sandbox.file()),
@@ -224,6 +227,10 @@ impl Namespace<'_> {
 
     fn stop_bare(&self, chosen: impl Fn(&str) -> bool) -> Result<()> {
         for (_, sandbox, server) in self.bare().extract_if(.., |(key, ..)| chosen(key)) {
+            // A reboot has removed both, and the agent collects what the sandbox left.
+            if !server.exists() {
+                continue;
+            }
             server.remove()?;
             sandbox.cni("DEL")?;
             sandbox.remove()?;
@@ -288,13 +295,17 @@ fn find_netns(node: &Host, pod: &Value) -> Result<Netns> {
     let proc = node.path("/proc")?;
     let pids = fs::read_dir(&proc)?
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok());
-    let in_pod = |pid: &u32| {
-        fs::read_to_string(proc.join(format!("{pid}/cgroup")))
-            .is_ok_and(|groups| groups.contains(&group))
-    };
-    let pid = pids
-        .filter(in_pod)
-        .min()
-        .with_context(|| format!("{} has no process", key_of(pod)))?;
+    let groups = |pid| fs::read_to_string(proc.join(format!("{pid}/cgroup"))).unwrap_or_default();
+    let mut in_pod: Vec<_> = pids.map(|pid| (pid, groups(pid))).collect();
+    in_pod.retain(|(_, groups)| groups.contains(&group));
+    // Just after a reboot, the status is still that of containers which no longer run.
+    for status in members(&pod["status"]["containerStatuses"]) {
+        let id = status["containerID"].as_str().unwrap_or_default();
+        let id = id.trim_start_matches("containerd://");
+        let runs = in_pod.iter().any(|(_, groups)| groups.contains(id));
+        ensure!(runs, "the container {} does not run", status["name"]);
+    }
+    let oldest = in_pod.iter().min();
+    let (pid, _) = oldest.with_context(|| format!("{} has no process", key_of(pod)))?;
     Ok(Netns(proc.join(format!("{pid}/ns/net"))))
 }

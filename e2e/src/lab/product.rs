@@ -110,12 +110,7 @@ impl Lab {
                 ("nodeport", "true".into()),
             ]);
         }
-        let flags: Vec<&str> = options
-            .flags
-            .iter()
-            .map(String::as_str)
-            .chain(flags.iter().copied())
-            .collect();
+        let flags = [&options.flags_of(host.name()), flags].concat();
         Ok(flags_with_overrides(&defaults, &flags))
     }
 

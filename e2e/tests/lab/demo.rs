@@ -15,6 +15,7 @@ fn the_demo_crosses_nodes_and_cleans_up() -> Result<()> {
         "on n2 saw fd00:",
         "http://172.30.",
         " x web-",
+        ".svc.cluster.local  web-",
         "DENIED: isolated by",
         "matches the port, but not the source",
     ] {

@@ -9,6 +9,7 @@ mod cni_ordering;
 mod cni_runtime;
 mod crashes;
 mod demo;
+mod equipment;
 mod gateway;
 mod hosts;
 mod hybrid;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use ovnkube_e2e::lab::{IMAGE, Lab, Namespace, PORT, Pod, Protocol};
+use ovnkube_e2e::lab::{CLUSTER_DOMAIN, IMAGE, Lab, Namespace, PORT, Pod, Protocol};
 use ovnkube_e2e::objects::{With, app, key_of, named, network_policy};
 use ovnkube_e2e::{Kind, Run, eventually, product};
 use serde_json::{Value, json};
@@ -71,7 +71,18 @@ pub fn show(lab: &Lab) -> Result<()> {
             .collect();
         println!("{:<36} {}", format!("http://{address}"), counts.join(", "));
     }
+    if lab.options.dns {
+        call_by_name(lab, &demo)?;
+    }
     show_policy(lab, &demo, &client, &servers[0])
+}
+
+fn call_by_name(lab: &Lab, demo: &Namespace) -> Result<()> {
+    println!("\n== The client calls the Service by name. Cluster DNS is behind a Service too");
+    let url = format!("http://web.{}.svc.{CLUSTER_DOMAIN}", demo.name);
+    print!("{url}  ");
+    let call = format!("exec client --namespace={} -- wget -qO- {url}", demo.name);
+    eventually("an answer", || kubectl(lab, &call))
 }
 
 fn show_policy(lab: &Lab, demo: &Namespace, client: &Pod, server: &Pod) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The lab from the command line.
 
 mod demo;
+mod dns;
 
 use std::env;
 use std::os::unix::process::CommandExt;
@@ -48,11 +49,23 @@ enum Verb {
     /// Kill a daemon, and leave it stopped
     Kill { host: String, daemon: String },
     /// Start a daemon again
-    Restart { host: String, daemon: String },
+    Restart {
+        host: String,
+        daemon: String,
+        /// More flags, for this run alone
+        #[arg(last = true)]
+        flags: Vec<String>,
+    },
+    /// Cut a host's power, and boot it again
+    Reboot { host: String },
+    /// Have the DHCP server give a node addresses that end in another number
+    Renumber { node: String, number: u8 },
     /// Switch the lab to the binaries that were built last
     Reload,
     #[command(hide = true)]
     Init { dir: PathBuf },
+    #[command(hide = true)]
+    Dns,
 }
 
 #[derive(Args)]
@@ -119,9 +132,25 @@ fn run(verb: Verb, dir: &Path) -> Result<()> {
             )?)
         }
         Verb::Kill { host, daemon: name } => daemon(&host, &name)?.kill(),
-        Verb::Restart { host, daemon: name } => daemon(&host, &name)?.restart(),
+        Verb::Restart {
+            host,
+            daemon: name,
+            flags,
+        } => {
+            let flags: Vec<_> = flags.iter().map(String::as_str).collect();
+            daemon(&host, &name)?.restart_with(&flags)
+        }
+        Verb::Reboot { host } => {
+            let lab = Lab::attach(dir)?;
+            lab.reboot(&lab.host(&host))
+        }
+        Verb::Renumber { node, number } => {
+            let lab = Lab::attach(dir)?;
+            lab.renumber(&lab.host(&node), number)
+        }
         Verb::Reload => Lab::attach(dir)?.reload(),
         Verb::Init { dir } => lab::be_init(&dir),
+        Verb::Dns => dns::serve(),
     }
 }
 
