@@ -6,7 +6,7 @@
 mod tests;
 
 use std::collections::BTreeSet;
-use std::mem::take;
+use std::mem::{replace, take};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use crate::cluster::{EndpointSlice, NetworkPolicy, Node, ObjectKey, Pod};
 use crate::config::Config;
 use crate::ipam::{ExistingPorts, NodeAllocator, PodAllocator};
 use crate::placement::Placement;
-use crate::plan::{Index, Inputs, Owner, depends_on_nodes};
+use crate::plan::{Index, Inputs, OvnRelease, Owner, depends_on_nodes};
 
 #[derive(Debug)]
 pub(crate) struct Model {
@@ -28,6 +28,7 @@ pub(crate) struct Model {
     nodes: NodeAllocator,
     pods: PodAllocator,
     index: Index,
+    ovn: OvnRelease,
     changed_nodes: BTreeSet<SmolStr>,
     changed_pods: BTreeSet<ObjectKey>,
     /// The Services whose plans a change to a node can change.
@@ -45,6 +46,7 @@ impl Model {
             config,
             cluster,
             index: Index::default(),
+            ovn: OvnRelease::default(),
             changed_nodes: BTreeSet::new(),
             changed_pods: BTreeSet::new(),
             services_on_nodes: BTreeSet::new(),
@@ -64,6 +66,16 @@ impl Model {
             nodes: &self.nodes,
             pods: &self.pods,
             index: &self.index,
+            ovn: self.ovn,
+        }
+    }
+
+    /// OVN can be upgraded under a running controller.
+    pub fn set_ovn_release(&mut self, ovn: OvnRelease) {
+        if replace(&mut self.ovn, ovn) != ovn {
+            let nodes = self.index.local_nodes.iter().cloned().map(Owner::Node);
+            let services = self.services_on_nodes.iter().cloned().map(Owner::Service);
+            self.stale.extend(nodes.chain(services));
         }
     }
 

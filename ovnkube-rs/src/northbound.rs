@@ -12,6 +12,7 @@ use std::net::IpAddr;
 use crate::config::Network;
 use crate::connection::{AddressError, Connection, Kind};
 use crate::ipam::ExistingPorts;
+use crate::plan::OvnRelease;
 use crate::plan::tables::{NORTHBOUND, NorthboundGlobal};
 use addresses::{Mentions, Ports};
 use unsupported::Unsupported;
@@ -51,6 +52,11 @@ impl Northbound {
             unsupported::check(&features.await?)?;
             Ok(zone::check(&identity.await?, &zone)?)
         }
+    }
+
+    /// Known once the database has been connected to.
+    pub fn ovn_release(&self) -> OvnRelease {
+        OvnRelease::of_northbound_schema(self.reconciler.actual().schema_version())
     }
 
     pub fn ports(&self) -> impl ExistingPorts {

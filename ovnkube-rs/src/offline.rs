@@ -16,7 +16,7 @@ use crate::cluster::watch::Change;
 use crate::config::Config;
 use crate::ipam::{ExistingPorts, NoPorts};
 use crate::model::Model;
-use crate::plan::{Inputs, Owner, Plan};
+use crate::plan::{Inputs, OvnRelease, Owner, Plan};
 
 /// A model whose nodes are given at once the annotations that a controller would write.
 #[derive(Debug)]
@@ -26,11 +26,17 @@ pub(crate) struct Projection {
 }
 
 impl Projection {
-    pub fn new(config: Config, cluster: Cluster, ports: &impl ExistingPorts) -> Self {
+    pub fn new(
+        config: Config,
+        cluster: Cluster,
+        ports: &impl ExistingPorts,
+        ovn: OvnRelease,
+    ) -> Self {
         let mut projection = Self {
             model: Model::new(Arc::new(config), cluster),
             owners: BTreeSet::new(),
         };
+        projection.model.set_ovn_release(ovn);
         projection.settle(ports);
         projection
     }

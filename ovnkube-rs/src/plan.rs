@@ -4,6 +4,7 @@ mod gateway;
 mod hybrid;
 mod index;
 mod node;
+mod ovn_release;
 mod pod;
 mod policy;
 pub(crate) mod rows;
@@ -28,6 +29,7 @@ use crate::ipam::{NodeAllocation, NodeAllocator, PodAllocator};
 use crate::net::Family;
 use crate::placement::Placement;
 pub(crate) use index::Index;
+pub(crate) use ovn_release::OvnRelease;
 pub(crate) use pod::pod_network;
 use policy::Group;
 use rows::{Element, Member, Row, RowKey, SetKey};
@@ -137,6 +139,7 @@ pub(crate) struct Inputs<'a> {
     pub nodes: &'a NodeAllocator,
     pub pods: &'a PodAllocator,
     pub index: &'a Index,
+    pub ovn: OvnRelease,
 }
 
 impl<'a> Inputs<'a> {

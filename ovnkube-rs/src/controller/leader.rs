@@ -128,6 +128,7 @@ impl Leader {
             return self.annotate(&NoPorts);
         };
         while northbound.is_writable() {
+            self.model.set_ovn_release(northbound.ovn_release());
             for address in northbound.take_released() {
                 self.model.address_released(address);
             }

@@ -68,7 +68,12 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     match databases::within_time(northbound.vet(&config.network)).await? {
         Err(refusal) => answer.refusal = Some(Report(&refusal).to_string()),
         Ok(()) => {
-            let projection = Projection::new(config, cluster, &northbound.ports());
+            let projection = Projection::new(
+                config,
+                cluster,
+                &northbound.ports(),
+                northbound.ovn_release(),
+            );
             for (owner, plan) in projection.plans() {
                 northbound.reconciler.want(owner.clone(), plan);
             }

@@ -14,6 +14,7 @@ use crate::cluster::ObjectKey;
 use crate::cluster::state::{Cluster, ClusterChange};
 use crate::config::{Config, FoundRanges};
 use crate::ipam::NoPorts;
+use crate::plan::OvnRelease;
 use crate::plan::rows::{Member, Row};
 
 /// Gives the addresses and the northbound rows that a controller would, and does no I/O.
@@ -82,7 +83,8 @@ impl Planner {
     pub(crate) fn of(config: &Config, cluster: Cluster) -> Result<Self, PlannerError> {
         let config = config.with_ranges(&FoundRanges::default());
         let config = config.map_err(|error| PlannerError(error.to_string()))?;
-        Ok(Self(Projection::new(config, cluster, &NoPorts)))
+        let ovn = OvnRelease::default();
+        Ok(Self(Projection::new(config, cluster, &NoPorts, ovn)))
     }
 
     /// IPv4 first. Empty for a node that is unknown, or for which none is left.

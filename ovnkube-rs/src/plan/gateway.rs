@@ -123,8 +123,10 @@ impl<'a> Gateway<'a> {
         plan.add_to(Router::ports(self.router()), port);
         plan.add_to(Switch::ports(JOIN_SWITCH), switch_port(&link));
 
-        // OVN 23.03 releases a packet that waited for a neighbour without its NAT. The cluster
-        // router's MAC follows from its address, so it need never be waited for.
+        if !self.inputs.ovn.buffered_packets_lose_nat() {
+            return;
+        }
+        // The cluster router's MAC follows from its address, so no packet need wait for it.
         let network = &self.inputs.config.network;
         let mac = Mac::of_port(
             network

@@ -37,9 +37,10 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
     for protocol in Protocol::ALL {
         let layout = Layout::new(inputs, service, protocol);
         for (scope, balancer) in layout.balancers() {
-            // Before OVN 23.09, a remembered session ignores `skip_snat`. On the userspace datapath,
-            // the connection that starts one never completes.
-            let can_remember = !balancer.keeps_client_address && !layout.userspace;
+            let hides_client =
+                balancer.keeps_client_address && inputs.ovn.sessions_ignore_skip_snat();
+            // On the userspace datapath, the connection that starts a session never completes.
+            let can_remember = !hides_client && !layout.userspace;
             let key = plan.add(row(
                 inputs,
                 service,

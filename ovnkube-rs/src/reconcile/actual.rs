@@ -49,6 +49,11 @@ impl Actual {
         self.schema = Some(schema);
     }
 
+    /// Empty until the first connection.
+    pub fn schema_version(&self) -> &str {
+        self.schema.as_ref().map_or("", |schema| &schema.version)
+    }
+
     /// Applies `update`, and reports each change with its table, if that is one of ours, and its key.
     /// A wanted row keeps its key when its name is damaged, so that it is mended in place.
     pub(super) fn apply(

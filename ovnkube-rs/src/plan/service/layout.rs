@@ -190,13 +190,15 @@ impl<'a> Layout<'a> {
             external_local,
             ..
         } = *self.service;
+        let shallow_datapath =
+            self.userspace && self.inputs.ovn.userspace_recirculation_is_shallow();
         let varies = match (entrance, side) {
             (Entrance::ClusterIp, Side::Switch) => internal_local,
             (Entrance::External, Side::Switch) => false,
             (Entrance::NodePort, _) if external_local => true,
-            // On a switch, each address and backend costs every node a hairpin flow, and pods reach node
-            // ports through their router anyway. But for the userspace datapath that is too long a way.
-            (Entrance::NodePort, Side::Switch) if !self.userspace => {
+            // On a switch, each address and backend costs every node a hairpin flow, and pods reach
+            // node ports through their gateway router anyway, if the datapath recirculates enough.
+            (Entrance::NodePort, Side::Switch) if !shallow_datapath => {
                 return Presence::Absent;
             }
             (Entrance::NodePort, Side::Switch) => false,
@@ -234,7 +236,11 @@ impl<'a> Layout<'a> {
 
     /// The nodes that can share a row.
     fn classes(&self, side: Side) -> BTreeMap<Class<'a>, Vec<Site<'a>>> {
-        let local = self.service.external_local;
+        let Service {
+            internal_local,
+            external_local: local,
+            ..
+        } = *self.service;
         let by_address = self.presence(Entrance::NodePort, side) == Presence::ByNode
             && self
                 .targets
@@ -248,9 +254,11 @@ impl<'a> Layout<'a> {
         {
             let name = site.name();
             let apart = match side {
-                // An ovn-controller older than March 2025 does not hairpin for a row that reaches its
-                // switch after another. So a switch that may need to gets a new row.
-                Side::Switch => self.running.contains(name),
+                // A switch with a backend needs hairpin flows, which a new row is sure to get.
+                Side::Switch => {
+                    self.running.contains(name)
+                        && (internal_local || self.inputs.ovn.misses_late_hairpin_flows())
+                }
                 Side::Router => {
                     self.serving_on_host.contains(name) || (local && self.running.contains(name))
                 }

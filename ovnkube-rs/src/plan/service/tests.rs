@@ -10,7 +10,7 @@ use crate::fixtures::Simulation;
 use crate::fixtures::objects::{annotated, endpoint_slice, node, service};
 use crate::plan::rows::Element;
 use crate::plan::tables::LoadBalancer;
-use crate::plan::{Owner, Plan};
+use crate::plan::{OvnRelease, Owner, Plan};
 
 const FLAGS: &str = "--cluster-subnets=10.128.0.0/14/23 --k8s-service-cidrs=172.30.0.0/16 --gateway-mode=shared --nodeport";
 
@@ -85,14 +85,18 @@ fn a_plain_node_port_costs_one_row_however_many_nodes_there_are() {
     assert_eq!((large.rows.len(), large.members.len()), (2, 2));
 }
 
+fn node_with_gateway(field: &str, value: Value) -> Value {
+    let text = node(0)["metadata"]["annotations"][GATEWAY_CONFIG].clone();
+    let mut gateway: Value = serde_json::from_str(text.as_str().unwrap()).unwrap();
+    gateway["default"][field] = value;
+    annotated(node(0), GATEWAY_CONFIG, gateway)
+}
+
 #[test]
-fn node_ports_follow_the_gateways_mode_and_datapath() {
-    let with = |field: &str, value: Value| {
-        let text = node(0)["metadata"]["annotations"][GATEWAY_CONFIG].clone();
-        let mut gateway: Value = serde_json::from_str(text.as_str().unwrap()).unwrap();
-        gateway["default"][field] = value;
+fn node_ports_follow_the_gateways_mode() {
+    let with = |field, value| {
         layout(&cluster(
-            [annotated(node(0), GATEWAY_CONFIG, gateway)],
+            [node_with_gateway(field, value)],
             node_port(),
             one_pod(),
         ))
@@ -100,12 +104,43 @@ fn node_ports_follow_the_gateways_mode_and_datapath() {
     let cluster_ip_alone = ["cluster on clusterLBGroup: 172.30.0.9:80>10.128.0.5:8080"];
     assert_eq!(with("mode", "local".into()), cluster_ip_alone);
     assert_eq!(with("node-port-enable", "false".into()), cluster_ip_alone);
+}
+
+#[test]
+fn the_userspace_datapath_gets_the_kernels_node_ports_unless_it_is_old() {
+    let userspace = node_with_gateway("userspace-datapath", true.into());
+    let mut on_userspace = cluster([userspace], node_port(), one_pod());
+    let mut on_kernel = cluster([node(0)], node_port(), one_pod());
+    assert_eq!(on_userspace.plans, on_kernel.plans);
+
+    let usual = layout(&on_kernel);
+    assert_eq!(layout(on_kernel.on_ovn(OvnRelease::V23_03)), usual);
     assert_eq!(
-        with("userspace-datapath", true.into()),
+        layout(on_userspace.on_ovn(OvnRelease::V23_03)),
         [
             "cluster on clusterLBGroup: 172.18.0.10:30080>10.128.0.5:8080 172.30.0.9:80>10.128.0.5:8080"
         ]
     );
+}
+
+#[test]
+fn affinity_under_the_local_policy_has_a_timeout_once_sessions_keep_the_client() {
+    let service = web(json!({
+        "ports": [{"port": 80, "nodePort": 30080}],
+        "externalTrafficPolicy": "Local",
+        "sessionAffinity": "ClientIP",
+    }));
+    let mut cluster = cluster([node(0)], service, one_pod());
+    let options = LoadBalancer::TABLE.column_index("options").unwrap();
+    for (release, has_timeout) in [(OvnRelease::V23_03, false), (OvnRelease::V23_09, true)] {
+        let rows = plan_of(cluster.on_ovn(release)).rows;
+        let row = rows.iter().find(|row| row.key.id.contains("local_router"));
+        let mut keys = row.unwrap().values[options].pairs().iter();
+        assert_eq!(
+            keys.any(|(key, _)| key.as_str() == Some("affinity_timeout")),
+            has_timeout
+        );
+    }
 }
 
 #[test]
@@ -142,10 +177,16 @@ fn hints_cost_a_row_for_each_zone_and_each_switch_that_may_hairpin() {
         "zone_router_west on GR_node3: 172.30.0.9:80>10.128.6.5:8080",
         "zone_switch_east on node1 node2: 172.30.0.9:80>10.128.0.5:8080",
     ];
-    assert_eq!(
-        layout(&cluster((0..4).map(zoned), web(json!({})), endpoints)),
-        expected
-    );
+    let mut cluster = cluster((0..4).map(zoned), web(json!({})), endpoints);
+    assert_eq!(layout(&cluster), expected);
+
+    let by_zone_alone = [
+        expected[2],
+        expected[3],
+        "zone_switch_east on node0 node1 node2: 172.30.0.9:80>10.128.0.5:8080",
+        "zone_switch_west on node3: 172.30.0.9:80>10.128.6.5:8080",
+    ];
+    assert_eq!(layout(cluster.on_ovn(OvnRelease::V25_09)), by_zone_alone);
 }
 
 #[test]

@@ -1,0 +1,81 @@
+//! Which OVN the rows are for, so that a work-around is planned only where it is needed.
+
+/// A release of OVN, as far as the planners tell them apart. Each variant covers the releases up
+/// to the next one.
+///
+/// It is read from the northbound schema, which is upgraded together with ovn-northd. OVN requires
+/// every ovn-controller to be at least as new as that.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum OvnRelease {
+    V23_03,
+    V23_09,
+    V24_03,
+    /// Assumed where there is no database to ask. OVN 25.03 is planned for in the same way.
+    #[default]
+    V24_09,
+    V25_09,
+}
+
+impl OvnRelease {
+    /// A version that cannot be read gets every work-around, since those are right on all releases.
+    pub fn of_northbound_schema(version: &str) -> Self {
+        let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
+        let [major, minor] = [(); 2].map(|()| numbers.next().flatten());
+        match major.zip(minor).unwrap_or_default() {
+            (8.., _) | (7, 12..) => Self::V25_09,
+            (7, 6..) => Self::V24_09,
+            (7, 3..) => Self::V24_03,
+            (7, 1..) => Self::V23_09,
+            _ => Self::V23_03,
+        }
+    }
+
+    /// Whether a load balancer's `skip_snat` is ignored for a client that has an affinity session.
+    pub fn sessions_ignore_skip_snat(self) -> bool {
+        self < Self::V23_09
+    }
+
+    /// Whether the userspace datapath of its Open vSwitch (before 3.3) drops a packet at the
+    /// seventh recirculation rather than at the ninth.
+    pub fn userspace_recirculation_is_shallow(self) -> bool {
+        self < Self::V24_03
+    }
+
+    /// Whether a packet that waited for ARP or neighbour discovery is sent on without its NAT.
+    pub fn buffered_packets_lose_nat(self) -> bool {
+        self < Self::V24_09
+    }
+
+    /// Whether ovn-controller writes no hairpin flows when an existing load balancer is attached
+    /// to one more switch.
+    pub fn misses_late_hairpin_flows(self) -> bool {
+        self < Self::V25_09
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::OvnRelease::{self, *};
+
+    #[test]
+    fn each_release_is_known_by_its_schema() {
+        for (schema, release) in [
+            ("7.0.0", V23_03),
+            ("7.0.4", V23_03),
+            ("7.1.0", V23_09),
+            ("7.3.0", V24_03),
+            ("7.6.0", V24_09),
+            ("7.11.0", V24_09),
+            ("7.12.0", V25_09),
+            ("8.0.0", V25_09),
+            ("6.3.0", V23_03),
+            ("", V23_03),
+        ] {
+            assert_eq!(
+                OvnRelease::of_northbound_schema(schema),
+                release,
+                "{schema}"
+            );
+        }
+    }
+}
