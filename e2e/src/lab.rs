@@ -39,7 +39,7 @@ pub use host::Host;
 pub use hybrid::HybridNode;
 pub use image::{IMAGE, PORT};
 pub use init::be_init;
-pub use netns::{Answer, Netns, Protocol};
+pub use netns::{Answer, Netns, Protocol, is_refusal, is_timeout};
 pub use options::{Datapath, Options, Uplink};
 pub use ping::{Loss, Ping};
 pub use pods::{Namespace, Pod};

@@ -50,6 +50,16 @@ pub fn schema(name: &str) -> Result<String> {
     Ok(path.display().to_string())
 }
 
+/// The chosen OVN's year and month, such as `(25, 3)`.
+pub fn ovn_version() -> Result<(u32, u32)> {
+    let banner = Command::new(program("ovn-northd")?)
+        .arg("--version")
+        .run()?;
+    let numbers = banner.split_whitespace().nth(1).unwrap_or_default();
+    let mut numbers = numbers.split('.').map_while(|number| number.parse().ok());
+    (numbers.next().zip(numbers.next())).with_context(|| format!("no version in {banner:?}"))
+}
+
 /// The path of an installed server or tool.
 pub fn program(name: &str) -> Result<PathBuf> {
     search_path()

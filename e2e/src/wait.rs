@@ -1,10 +1,10 @@
 //! Waiting for a condition.
 
 use std::fmt::Debug;
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 /// Long enough for a busy machine. Only a failing test waits this long.
 /// `OVNKUBE_PATIENCE` gives another number of seconds, as an emulated machine needs.
@@ -28,11 +28,25 @@ where
     T: PartialEq<W> + Debug,
     W: Debug,
 {
-    eventually(what, || {
-        let found = read()?;
-        ensure!(found == wanted, "found {found:#?}, wanted {wanted:#?}");
-        Ok(())
+    eventually(what, || ensure_eq(read()?, &wanted))
+}
+
+/// Repeats `read` until it gives `wanted` again, for less than half of the 120 s between the agent's
+/// periodic checks. Of two repairs in a row, one must then have been set off by a notification.
+pub fn repaired<T, W>(damage: &str, wanted: W, mut read: impl FnMut() -> Result<T>) -> Result<()>
+where
+    T: PartialEq<W> + Debug,
+    W: Debug,
+{
+    let what = format!("the repair of `{damage}`");
+    within(Duration::from_secs(45), &what, || {
+        ensure_eq(read()?, &wanted)
     })
+}
+
+fn ensure_eq<T: PartialEq<W> + Debug, W: Debug>(found: T, wanted: &W) -> Result<()> {
+    ensure!(found == *wanted, "found {found:#?}, wanted {wanted:#?}");
+    Ok(())
 }
 
 /// Like [`eventually`], with a deadline of the caller's choice.
@@ -50,4 +64,24 @@ pub fn within<T>(limit: Duration, what: &str, mut attempt: impl FnMut() -> Resul
             ),
         }
     }
+}
+
+/// Runs `check` on every item at once, for checks that mostly wait. Every failure is reported.
+pub fn side_by_side<T: Send>(
+    items: impl IntoIterator<Item = T>,
+    check: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    let failures: Vec<_> = thread::scope(|scope| {
+        let started = Vec::from_iter(items.into_iter().map(|item| scope.spawn(|| check(item))));
+        let outcomes = started.into_iter().map(|thread| {
+            thread
+                .join()
+                .unwrap_or_else(|_| Err(anyhow!("a check panicked")))
+        });
+        outcomes
+            .filter_map(|outcome| Some(format!("{:#}", outcome.err()?)))
+            .collect()
+    });
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
 }

@@ -1,16 +1,18 @@
 //! Probes sent from inside a network namespace, by a thread of the test itself.
 
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sched::{CloneFlags, setns};
 use socket2::{Domain, Socket, Type};
 
@@ -18,20 +20,27 @@ use crate::{Run, eventually, program};
 
 /// How long one probe waits. It outlasts the first two retransmissions of a SYN.
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a probe that should be denied waits. It outlasts the first retransmission of a SYN.
+const SILENCE: Duration = Duration::from_secs(2);
 /// Above every server of the lab, and below the node ports.
 const SOURCE_PORTS: Range<u16> = 11_000..30_000;
+
+/// Every probe that has been answered, by its namespace, protocol and destination.
+static ANSWERED: Mutex<BTreeSet<(PathBuf, Protocol, SocketAddr)>> = Mutex::new(BTreeSet::new());
 
 /// The network namespace of a pod or a host.
 #[derive(Clone, Debug)]
 pub struct Netns(pub(super) PathBuf);
 
 /// How a probe travels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protocol {
     /// An HTTP request.
     Tcp,
     /// One datagram each way.
     Udp,
+    /// An HTTP request over SCTP, which `lab-whoami` does not serve.
+    Sctp,
 }
 
 /// What `lab-whoami` said.
@@ -73,21 +82,26 @@ impl Netns {
 
     /// Sends one probe, from a new port. A failure on the wire downcasts to [`io::Error`].
     pub fn ask(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> Result<Answer> {
-        let to = to.into();
-        let reply = self.enter(|| match protocol {
-            Protocol::Tcp => Ok(over_tcp(to)?),
-            Protocol::Udp => Ok(over_udp(to)?),
-        });
+        self.ask_within(TIMEOUT, protocol, to.into())
+    }
+
+    fn ask_within(&self, limit: Duration, protocol: Protocol, to: SocketAddr) -> Result<Answer> {
+        // Only what happens once the socket is ready says anything about the network.
+        let socket = self.enter(|| Ok(on_a_new_port(protocol, to)?));
+        let socket = socket.map_err(|error| anyhow!("opening a probe's socket: {error:#}"))?;
+        let reply = match protocol {
+            Protocol::Tcp | Protocol::Sctp => over_stream(socket, to, limit),
+            Protocol::Udp => over_udp(socket.into(), to, limit),
+        };
         let reply = reply.with_context(|| format!("{protocol:?} to {to}"))?;
         let words = reply
             .lines()
             .last()
             .and_then(|line| line.trim().split_once(" saw "));
         let (server, client) = words.with_context(|| format!("{to} answered {reply:?}"))?;
-        Ok(Answer {
-            server: server.to_owned(),
-            client: client.parse()?,
-        })
+        let (server, client) = (server.to_owned(), client.parse()?);
+        answered().insert((self.0.clone(), protocol, to));
+        Ok(Answer { server, client })
     }
 
     /// Sends probes until one is answered.
@@ -96,38 +110,54 @@ impl Netns {
         eventually("an answer", || self.ask(protocol, to))
     }
 
-    /// Succeeds if one probe times out or is refused, and fails on any other error.
+    /// Succeeds if one probe times out or is refused. The same probe must have been answered
+    /// before, or a wrong address or a missing route would pass for a denial.
     pub fn ensure_denied(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> Result<()> {
-        use io::ErrorKind::{
-            ConnectionRefused, HostUnreachable, PermissionDenied, TimedOut, WouldBlock,
-        };
-        match self.ask(protocol, to) {
-            Ok(answer) => bail!("{} answered", answer.server),
-            Err(error) => match error.downcast_ref().map(io::Error::kind) {
-                Some(
-                    ConnectionRefused | HostUnreachable | PermissionDenied | TimedOut | WouldBlock,
-                ) => Ok(()),
-                _ => Err(error),
-            },
+        let to = to.into();
+        ensure!(
+            answered().contains(&(self.0.clone(), protocol, to)),
+            "{protocol:?} to {to} has never been answered, so its failure would show nothing"
+        );
+        match self.ask_within(SILENCE, protocol, to) {
+            Ok(answer) => bail!("{} answered {protocol:?} at {to}", answer.server),
+            Err(error) if is_timeout(&error) || is_refusal(&error) => Ok(()),
+            Err(error) => Err(error),
         }
     }
 
     /// Succeeds if one probe is turned away with a reset or an ICMP error, rather than lost.
     pub fn ensure_refused(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> Result<()> {
-        use io::ErrorKind::{ConnectionRefused, HostUnreachable, PermissionDenied};
         match self.ask(protocol, to) {
             Ok(answer) => bail!("{} answered", answer.server),
-            Err(error) => match error.downcast_ref().map(io::Error::kind) {
-                Some(ConnectionRefused | HostUnreachable | PermissionDenied) => Ok(()),
-                _ => Err(error),
-            },
+            Err(error) if is_refusal(&error) => Ok(()),
+            Err(error) => Err(error),
         }
     }
 }
 
-/// The kernel's random ports repeat, and before 3.1.3 Open vSwitch's userspace datapath aborts on a
-/// packet that matches a connection which has expired but is not yet swept away.
-fn on_a_new_port(to: SocketAddr, kind: Type) -> io::Result<Socket> {
+/// Whether a socket gave up waiting for its peer.
+pub fn is_timeout(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(io::Error::kind);
+    matches!(kind, Some(ErrorKind::TimedOut | ErrorKind::WouldBlock))
+}
+
+/// Whether a socket was turned away with a reset or an ICMP error.
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    use ErrorKind::{ConnectionRefused, HostUnreachable, PermissionDenied};
+    let kind = error.downcast_ref().map(io::Error::kind);
+    matches!(
+        kind,
+        Some(ConnectionRefused | HostUnreachable | PermissionDenied)
+    )
+}
+
+fn answered() -> MutexGuard<'static, BTreeSet<(PathBuf, Protocol, SocketAddr)>> {
+    ANSWERED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The kernel's random ports repeat, and a probe that met the tracked connection of an earlier one
+/// would get that one's backend and verdict.
+fn on_a_new_port(protocol: Protocol, to: SocketAddr) -> io::Result<Socket> {
     static USED: AtomicUsize = AtomicUsize::new(0);
     let turn = USED.fetch_add(1, Ordering::Relaxed) + std::process::id() as usize * 1000;
     let port = SOURCE_PORTS.start + (turn % SOURCE_PORTS.len()) as u16;
@@ -136,25 +166,33 @@ fn on_a_new_port(to: SocketAddr, kind: Type) -> io::Result<Socket> {
     } else {
         Ipv6Addr::UNSPECIFIED.into()
     };
-    let socket = Socket::new(Domain::for_address(to), kind, None)?;
+    let (kind, number) = match protocol {
+        Protocol::Tcp => (Type::STREAM, socket2::Protocol::TCP),
+        Protocol::Udp => (Type::DGRAM, socket2::Protocol::UDP),
+        Protocol::Sctp => (Type::STREAM, socket2::Protocol::SCTP),
+    };
+    let socket = Socket::new(Domain::for_address(to), kind, Some(number))?;
+    if protocol == Protocol::Tcp {
+        // Or a connection that a new policy cuts would go on sending until it had expired.
+        socket.set_tcp_user_timeout(Some(TIMEOUT))?;
+    }
     socket.bind(&SocketAddr::new(any, port).into())?;
     Ok(socket)
 }
 
-fn over_tcp(to: SocketAddr) -> io::Result<String> {
-    let socket = on_a_new_port(to, Type::STREAM)?;
-    // Or a connection that a new policy cuts would go on sending until it had expired.
-    socket.set_tcp_user_timeout(Some(TIMEOUT))?;
-    socket.connect_timeout(&to.into(), TIMEOUT)?;
+fn over_stream(socket: Socket, to: SocketAddr, limit: Duration) -> Result<String> {
+    socket.connect_timeout(&to.into(), limit)?;
     let mut stream = TcpStream::from(socket);
     stream.set_read_timeout(Some(TIMEOUT))?;
-    stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
-    io::read_to_string(stream)
+    let reply = stream
+        .write_all(b"GET / HTTP/1.0\r\n\r\n")
+        .and_then(|()| io::read_to_string(stream));
+    // The handshake got through, so whatever follows is neither silence nor a refusal.
+    reply.map_err(|error| anyhow!("connected, and then: {error}"))
 }
 
-fn over_udp(to: SocketAddr) -> io::Result<String> {
-    let socket = UdpSocket::from(on_a_new_port(to, Type::DGRAM)?);
-    socket.set_read_timeout(Some(TIMEOUT))?;
+fn over_udp(socket: UdpSocket, to: SocketAddr, limit: Duration) -> Result<String> {
+    socket.set_read_timeout(Some(limit))?;
     socket.connect(to)?;
     socket.send(b"?")?;
     let mut reply = [0; 512];

@@ -1,4 +1,4 @@
-//! The one lab that the tests of a process share.
+//! Labs that the tests of a process share, since starting one costs seconds of CPU.
 
 use std::env;
 use std::fs::File;
@@ -33,13 +33,13 @@ impl Lab {
     /// The shared lab, beside other tests: the kept one that `$OVNKUBE_LAB` names, else a new one
     /// with the default options.
     pub fn shared() -> Result<Turn> {
-        Turn::take(false)
+        Turn::take(&SHARED, false)
     }
 
     /// The shared lab with no other test on it, for a test that stops daemons.
     /// Afterwards every daemon runs with its usual command line again.
     pub fn alone() -> Result<Turn> {
-        Turn::take(true)
+        Turn::take(&SHARED, true)
     }
 
     fn restore(&self) -> Result<()> {
@@ -55,8 +55,9 @@ impl Lab {
 }
 
 impl Turn {
-    fn take(alone: bool) -> Result<Self> {
-        let lab = SHARED
+    /// Like [`Lab::shared`] or [`Lab::alone`], on a lab that the caller keeps for its own tests.
+    pub fn take(lab: &'static Result<Lab>, alone: bool) -> Result<Self> {
+        let lab = lab
             .as_ref()
             .map_err(|error| anyhow!("starting the lab: {error:#}"))?;
         let _lock = lock(lab, alone)?;

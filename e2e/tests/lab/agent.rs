@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::lab::{Host, Lab, OVNKUBE, Options, Uplink};
-use ovnkube_e2e::{Kind, Run, eventually, eventually_eq};
+use ovnkube_e2e::{Kind, Run, eventually, eventually_eq, repaired};
 use serde_json::{Value, json};
 
 use crate::cni_runtime::{
-    BarePod, addresses, bare_lab, bare_options, call_node, deliver, reach, shared_bare_lab,
+    BarePod, addresses, bare_options, call_node, deliver, idle_bare_lab, reach, shared_bare_lab,
 };
 
 fn setting(node: &Host, key: &str) -> Result<String> {
@@ -61,9 +61,9 @@ fn the_node_is_pointed_at_ovn_and_describes_itself() -> Result<()> {
             r#"{"ipv4":"172.18.0.11/24","ipv6":"fd00:18::11/64"}"#,
         ),
     ] {
-        eventually_eq(key, value, || annotation(lab, key))?;
+        eventually_eq(key, value, || annotation(&lab, key))?;
     }
-    assert_eq!(annotation(lab, "node-pod-mtu")?, Value::Null);
+    assert_eq!(annotation(&lab, "node-pod-mtu")?, Value::Null);
 
     let usual = std::fs::read_to_string(node.daemon(OVNKUBE).proc_dir()?.join("cmdline"))?;
     let second = node
@@ -80,7 +80,7 @@ fn the_node_is_pointed_at_ovn_and_describes_itself() -> Result<()> {
 
 #[test]
 fn what_the_agent_set_up_is_put_back() -> Result<()> {
-    let lab = bare_lab(1)?;
+    let lab = idle_bare_lab()?;
     let (node, namespace) = (lab.host("n1"), lab.namespace("repair")?);
     let pod = BarePod::create(&lab, &namespace, "a", "n1")?;
     let result = pod.add()?;
@@ -101,7 +101,7 @@ fn what_the_agent_set_up_is_put_back() -> Result<()> {
         "ovs-vsctl remove Open_vSwitch . external_ids ovn-remote",
     ] {
         node.sh(damage)?;
-        eventually_eq(damage, before.as_str(), || node.sh(state))?;
+        repaired(damage, before.as_str(), || node.sh(state))?;
     }
     node.daemon("ovsdb-server").kill()?;
     eventually("STATUS to fail", || {
@@ -125,12 +125,13 @@ fn what_the_agent_set_up_is_put_back() -> Result<()> {
     node.sh(&format!(
         "ip address show ovn-k8s-mp0 | grep 'inet {source}/'"
     ))?;
+    node.sh("ip address delete 172.18.0.99/24 dev br-ex")?;
     reach(&pod, &result)
 }
 
 #[test]
 fn a_restart_keeps_running_pods_and_collects_orphans() -> Result<()> {
-    let lab = bare_lab(1)?;
+    let lab = idle_bare_lab()?;
     let (node, namespace) = (lab.host("n1"), lab.namespace("restart")?);
     let create = |name| BarePod::create(&lab, &namespace, name, "n1");
     let (live, no_veth) = (create("live")?, create("no-veth")?);
@@ -192,10 +193,7 @@ fn a_restart_keeps_running_pods_and_collects_orphans() -> Result<()> {
 #[test]
 fn a_stuck_add_names_the_missing_stage_central_only() -> Result<()> {
     // A zone's controller shares the agent's process, and cannot be stopped alone.
-    let lab = Lab::start(Options {
-        zones: false,
-        ..bare_options(1)
-    })?;
+    let lab = idle_bare_lab()?;
     let namespace = lab.namespace("stuck")?;
     for (host, daemon, words) in [
         ("cp", OVNKUBE, "the controller (--init-master) has not"),
@@ -274,7 +272,7 @@ fn the_pod_mtu_follows_the_tunnel_interface_and_a_misfit_is_refused() -> Result<
 
 #[test]
 fn tunnel_and_tls_flags_reach_ovn() -> Result<()> {
-    let lab = bare_lab(2)?;
+    let lab = Lab::start(bare_options(2))?;
     let node = lab.host("n1");
     // The datapath knows its peer before any pod has sent a packet.
     eventually("the peer's MAC", || {

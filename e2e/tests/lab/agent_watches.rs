@@ -4,12 +4,12 @@ use anyhow::Result;
 use ovnkube_e2e::lab::OVNKUBE;
 use ovnkube_e2e::{Kind, eventually_eq};
 
-use crate::cni_runtime::{BarePod, bare_lab};
+use crate::cni_runtime::{BarePod, idle_bare_lab};
 
 #[test]
 fn an_agent_hears_only_of_its_own_nodes_pods_central_only() -> Result<()> {
     const CHANGES: u8 = 20;
-    let lab = bare_lab(2)?;
+    let lab = idle_bare_lab()?;
     let (api, namespace) = (lab.api()?, lab.namespace("watches")?);
     for node in ["n1", "n2"] {
         BarePod::create(&lab, &namespace, node, node)?.add()?;

@@ -5,14 +5,14 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 use ovnkube_e2e::lab::Host;
-use ovnkube_e2e::{Kind, members};
+use ovnkube_e2e::{Kind, eventually, members};
 use serde_json::{Value, json};
 
 use crate::cni_runtime::{BarePod, Call, addresses, call_node, deliver, reach, shared_bare_lab};
 
 #[test]
 fn add_sets_up_what_the_annotation_says_in_every_version() -> Result<()> {
-    let lab = shared_bare_lab()?;
+    let lab = &shared_bare_lab()?;
     let namespace = lab.namespace("versions")?;
     let versions = call_node(&lab.host("n1"), "VERSION", json!({}))?.result()?;
     assert_eq!(
@@ -60,7 +60,7 @@ fn add_sets_up_what_the_annotation_says_in_every_version() -> Result<()> {
 
 #[test]
 fn a_chained_add_keeps_the_earlier_result_and_check_finds_each_fault() -> Result<()> {
-    let lab = shared_bare_lab()?;
+    let lab = &shared_bare_lab()?;
     let namespace = lab.namespace("check")?;
     let pod = BarePod::create(lab, &namespace, "a", "n1")?;
     let earlier = json!({
@@ -92,7 +92,7 @@ fn a_chained_add_keeps_the_earlier_result_and_check_finds_each_fault() -> Result
 
 #[test]
 fn gc_removes_all_but_the_valid_attachments() -> Result<()> {
-    let lab = shared_bare_lab()?;
+    let lab = &shared_bare_lab()?;
     let namespace = lab.namespace("gc")?;
     let kept = BarePod::create(lab, &namespace, "kept", "n2")?;
     let stale = BarePod::create(lab, &namespace, "stale", "n2")?;
@@ -112,7 +112,7 @@ fn gc_removes_all_but_the_valid_attachments() -> Result<()> {
 
 #[test]
 fn a_bad_namespace_or_a_taken_name_is_refused_and_changes_nothing() -> Result<()> {
-    let lab = shared_bare_lab()?;
+    let lab = &shared_bare_lab()?;
     let namespace = lab.namespace("refused")?;
     let pod = BarePod::create(lab, &namespace, "a", "n1")?;
     let add_with = |variable: &str, value: &str| {
@@ -137,7 +137,7 @@ fn a_bad_namespace_or_a_taken_name_is_refused_and_changes_nothing() -> Result<()
 
 #[test]
 fn a_pod_cannot_reach_its_node_around_ovn() -> Result<()> {
-    let lab = shared_bare_lab()?;
+    let lab = &shared_bare_lab()?;
     let namespace = lab.namespace("around")?;
     let pod = BarePod::create(lab, &namespace, "a", "n1")?;
     let result = pod.add()?;
@@ -145,10 +145,15 @@ fn a_pod_cannot_reach_its_node_around_ovn() -> Result<()> {
         &pod.node.netns()?,
         (&pod.sandbox.netns()?, addresses(&result)?[0]),
     )?;
+    eventually("a ping", || pod.sh(&format!("ping -c 1 -W 1 {management}")))?;
     // With its port out of OVN, only the host's own stack could answer.
     pod.node.sh(&format!("ovs-vsctl del-port {}", pod.port()))?;
     pod.sh("ip neighbour flush all")?;
-    assert!(pod.sh(&format!("ping -c 1 -W 1 {management}")).is_err());
+    let report = pod.sh(&format!("ping -c 1 -W 1 {management} || true"))?;
+    assert!(
+        report.contains("1 packets transmitted, 0 received"),
+        "{report}"
+    );
     let learned = pod.sh(&format!("ip neighbour show {management}"))?;
     assert!(!learned.contains("lladdr"), "{learned}");
     Ok(())
@@ -168,7 +173,8 @@ fn post(node: &Host, path: &str, length: usize, body: &str) -> Result<(String, V
 
 #[test]
 fn the_socket_is_roots_alone_and_speaks_go_ovnkubes_protocol() -> Result<()> {
-    let node = shared_bare_lab()?.host("n1");
+    let lab = shared_bare_lab()?;
+    let node = lab.host("n1");
     let modes = node.sh("cd /run/ovn-kubernetes/cni; stat -c %a . ovn-cni-server.sock")?;
     assert_eq!(modes, "700\n600");
 

@@ -10,11 +10,11 @@ use ovnkube_e2e::objects::With;
 use ovnkube_e2e::{Kind, eventually_eq};
 use serde_json::json;
 
-use crate::cni_runtime::{BarePod, Call, bare_lab, reach, shared_bare_lab};
+use crate::cni_runtime::{BarePod, Call, idle_bare_lab, reach, shared_bare_lab};
 
 #[test]
 fn a_late_or_repeated_del_spares_the_pods_successor() -> Result<()> {
-    let lab = shared_bare_lab()?;
+    let lab = &shared_bare_lab()?;
     let namespace = lab.namespace("late")?;
     let old = BarePod::create(lab, &namespace, "web-0", "n1")?;
     old.add()?;
@@ -43,7 +43,7 @@ fn a_late_or_repeated_del_spares_the_pods_successor() -> Result<()> {
 
 #[test]
 fn a_static_pod_binds_as_its_mirror_and_other_mismatches_are_refused() -> Result<()> {
-    let lab = shared_bare_lab()?;
+    let lab = &shared_bare_lab()?;
     let (namespace, node) = (lab.namespace("static")?, lab.host("n1"));
     let mut manifest = namespace.pod("a", "n1");
     manifest["metadata"]["annotations"] = json!({"kubernetes.io/config.mirror": "5a71c"});
@@ -75,7 +75,7 @@ fn a_static_pod_binds_as_its_mirror_and_other_mismatches_are_refused() -> Result
 
 #[test]
 fn odd_names_and_ids_get_interfaces_of_their_own() -> Result<()> {
-    let lab = shared_bare_lab()?;
+    let lab = &shared_bare_lab()?;
     let namespace = lab.namespace(&"n".repeat(56))?;
     let long = "x".repeat(252);
     let names = [
@@ -104,7 +104,7 @@ fn odd_names_and_ids_get_interfaces_of_their_own() -> Result<()> {
 
 #[test]
 fn a_waiting_add_ends_and_undoes_its_work_when_it_has_no_more_point() -> Result<()> {
-    let lab = bare_lab(1)?;
+    let lab = idle_bare_lab()?;
     let (api, namespace) = (lab.api()?, lab.namespace("undo")?);
     lab.host("n1").daemon("ovn-controller").pause()?;
     let waiting = |name| -> Result<_> {
@@ -140,7 +140,7 @@ fn a_waiting_add_ends_and_undoes_its_work_when_it_has_no_more_point() -> Result<
 
 #[test]
 fn fifty_adds_overlap() -> Result<()> {
-    let lab = bare_lab(1)?;
+    let lab = idle_bare_lab()?;
     let (node, namespace) = (lab.host("n1"), lab.namespace("fifty")?);
     let create = |index| BarePod::create(&lab, &namespace, &format!("p{index}"), "n1");
     let pods: Vec<_> = (0..50).map(create).collect::<Result<_>>()?;

@@ -6,17 +6,14 @@ use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use ipnetwork::IpNetwork;
-use ovnkube_e2e::lab::{Host, Lab, Namespace, Netns, Options, Sandbox};
+use ovnkube_e2e::lab::{Host, Lab, Namespace, Netns, Options, Sandbox, Turn};
 use ovnkube_e2e::objects::With;
 use ovnkube_e2e::{eventually, eventually_eq, members};
 use serde_json::{Value, json};
 
-/// A lab of its own, for a test that stops daemons.
-pub fn bare_lab(nodes: u8) -> Result<Lab> {
-    Lab::start(bare_options(nodes))
-}
+use crate::agent::wait_until_ready;
 
 pub fn bare_options(nodes: u8) -> Options {
     Options {
@@ -27,10 +24,26 @@ pub fn bare_options(nodes: u8) -> Options {
     }
 }
 
+static LAB: LazyLock<Result<Lab>> = LazyLock::new(|| Lab::start(bare_options(2)));
+
 /// Tests share `n1`. `n2` is for the one test that collects all of a node's sandboxes.
-pub fn shared_bare_lab() -> Result<&'static Lab> {
-    static LAB: LazyLock<Result<Lab>> = LazyLock::new(|| bare_lab(2));
-    LAB.as_ref().map_err(|error| anyhow!("{error:#}"))
+pub fn shared_bare_lab() -> Result<Turn> {
+    once_ready(Turn::take(&LAB, false)?)
+}
+
+/// The same lab with no other test and no sandbox on it, for a test that stops daemons.
+pub fn idle_bare_lab() -> Result<Turn> {
+    let lab = once_ready(Turn::take(&LAB, true)?)?;
+    for node in lab.nodes() {
+        call_node(&node, "GC", json!({"cni.dev/valid-attachments": []}))?.result()?;
+    }
+    Ok(lab)
+}
+
+/// The test before may have restarted the agents.
+fn once_ready(lab: Turn) -> Result<Turn> {
+    lab.nodes().iter().try_for_each(wait_until_ready)?;
+    Ok(lab)
 }
 
 /// A run of the plugin that may not have ended yet.

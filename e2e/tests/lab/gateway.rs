@@ -4,19 +4,22 @@
 //! `make test-kernel` runs `essentials_in_both_modes` with `OVNKUBE_DATAPATH=kernel`.
 
 mod changes;
+mod datapath;
 mod host_ports;
+mod network_policy;
 mod outside;
 mod policies;
 mod reach;
 mod scene;
+mod sctp;
 mod take_over;
 mod udp;
 
-use std::{env, thread};
+use std::env;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use ovnkube_e2e::Families;
+use anyhow::{Context, Result};
 use ovnkube_e2e::lab::{Datapath, Lab, Options, PORT, Uplink};
+use ovnkube_e2e::{Families, side_by_side};
 
 use self::scene::Scene;
 
@@ -29,9 +32,11 @@ macro_rules! checks {
 const ESSENTIALS: &[Check] = checks![
     outside::pods_leave_with_their_nodes_address,
     outside::oversized_packets_get_an_icmp_answer,
+    reach::pods_reach_each_other_in_the_clusters_families,
     reach::every_client_reaches_every_kind_of_backend,
     reach::the_api_server_is_reached_through_its_service,
     policies::external_local_keeps_the_client_and_the_node,
+    network_policy::guards_a_backend_behind_its_services,
     udp::flows_follow_a_replaced_backend,
     udp::flows_that_began_before_their_service_are_served,
     host_ports::lead_to_the_pod_until_it_goes,
@@ -56,6 +61,7 @@ const KERNEL_ONLY: &[Check] = checks![
     policies::affinity_holds,
     policies::affinity_ends_after_its_timeout,
     reach::a_service_without_backends_refuses,
+    sctp::is_balanced_and_policed,
 ];
 
 fn options(families: Families, mode: &str) -> Options {
@@ -89,23 +95,8 @@ fn on_lab(options: Options, work: impl FnOnce(&Lab) -> Result<()>) -> Result<()>
     work(&lab).inspect_err(|_| lab.show_logs())
 }
 
-/// The checks mostly wait, so they run side by side. Every failure is reported.
 fn run(scene: &Scene, checks: &[Check]) -> Result<()> {
-    let failures: Vec<_> = thread::scope(|scope| {
-        let started: Vec<_> = checks
-            .iter()
-            .map(|(name, check)| (name, scope.spawn(|| check(scene))))
-            .collect();
-        let ended = started.into_iter().filter_map(|(name, thread)| {
-            let outcome = thread
-                .join()
-                .unwrap_or_else(|_| Err(anyhow!("it panicked")));
-            outcome.err().map(|error| format!("{name}: {error:#}"))
-        });
-        ended.collect()
-    });
-    ensure!(failures.is_empty(), "{}", failures.join("\n"));
-    Ok(())
+    side_by_side(checks, |(name, check)| check(scene).context(*name))
 }
 
 #[test]
@@ -136,6 +127,7 @@ fn ipv4_alone_and_as_the_network_changes() -> Result<()> {
     on_lab(options, |lab| {
         let scene = Scene::set_up(lab)?;
         run(&scene, ESSENTIALS)?;
+        datapath::the_first_connection_of_an_affinity_session_fails(&scene)?;
         changes::a_restarted_agent_drops_nothing(&scene)?;
         changes::the_next_hops_new_mac_is_learnt(&scene)?;
         changes::a_given_next_hop_and_vlan_are_used(&scene)?;

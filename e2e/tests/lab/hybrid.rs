@@ -1,14 +1,13 @@
 //! The hybrid overlay, against a host whose kernel speaks VXLAN in place of Windows.
 
-use std::io::ErrorKind::{TimedOut, WouldBlock};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::lab::Protocol::{Tcp, Udp};
 use ovnkube_e2e::lab::{Host, HybridNode, Lab, Namespace, Netns, OVNKUBE, Options, PORT, Pod};
 use ovnkube_e2e::objects::{self, With};
-use ovnkube_e2e::{Kind, eventually, eventually_eq};
+use ovnkube_e2e::{Kind, eventually, eventually_eq, repaired};
 use serde_json::{Value, json};
 
 const NODE_PORT: u16 = 30_080;
@@ -169,7 +168,7 @@ impl<'a> Mixed<'a> {
             "ovs-vsctl del-br br-ext -- del-port int",
         ] {
             n1.sh(damage)?;
-            eventually_eq(damage, right.clone(), flows)?;
+            repaired(damage, right.clone(), flows)?;
         }
         expect(&pod.netns, (self.web.ips[0], PORT), "web", pod.ips[0])
     }
@@ -183,9 +182,10 @@ impl<'a> Mixed<'a> {
         };
         let rules =
             json!({"ingress": [{"from": [app("web")]}], "egress": [{"to": [app("other")]}]});
+        expect(&other.netns, (pod.ips[0], PORT), &pod.name, other.ips[0])?;
         policy("linux", app("linux").with(rules))?;
-        wait_until_dropped(&other.netns, (pod.ips[0], PORT))?;
-        wait_until_dropped(&pod.netns, (web.ips[0], PORT))?;
+        wait_until_denied(&other.netns, (pod.ips[0], PORT))?;
+        wait_until_denied(&pod.netns, (web.ips[0], PORT))?;
         expect(&web.netns, (pod.ips[0], PORT), &pod.name, web.ips[0])?;
         expect(&pod.netns, (other.ips[0], PORT), "other", pod.ips[0])?;
 
@@ -214,14 +214,8 @@ fn expect(from: &Netns, to: (IpAddr, u16), server: &str, client: IpAddr) -> Resu
     Ok(())
 }
 
-fn wait_until_dropped(from: &Netns, to: impl Into<SocketAddr> + Copy) -> Result<()> {
-    eventually("a probe to be dropped", || match from.ask(Tcp, to) {
-        Ok(answer) => bail!("{} answered", answer.server),
-        Err(error) => match error.downcast_ref().map(std::io::Error::kind) {
-            Some(TimedOut | WouldBlock) => Ok(()),
-            _ => Err(error),
-        },
-    })
+fn wait_until_denied(from: &Netns, to: (IpAddr, u16)) -> Result<()> {
+    eventually("a probe to be denied", || from.ensure_denied(Tcp, to))
 }
 
 fn wait_for_event(lab: &Lab, kind: Kind, key: &str, reason: &str) -> Result<()> {

@@ -3,7 +3,9 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use ovnkube_e2e::lab::{Host, HostDaemon, Lab, OVNKUBE, Options, PORT, Protocol, Uplink};
+use ovnkube_e2e::lab::{
+    Host, HostDaemon, Lab, OVNKUBE, Options, PORT, Protocol, Uplink, is_timeout,
+};
 use ovnkube_e2e::objects::{self, With};
 use ovnkube_e2e::{Families, Kind, eventually, product};
 use serde_json::json;
@@ -109,11 +111,8 @@ fn the_two_linux_lines_make_a_working_cluster_central_only() -> Result<()> {
     let by_node_port = outside.reach(Protocol::Tcp, ([172, 18, 0, 11], node_port))?;
     assert_eq!(by_node_port.server, "web");
     // As the documentation says of a master with no agent.
-    assert!(
-        cp.netns()?
-            .ask(Protocol::Tcp, (pods[1].ips[0], PORT))
-            .is_err()
-    );
+    let silence = cp.netns()?.ask(Protocol::Tcp, (pods[1].ips[0], PORT));
+    assert!(silence.as_ref().is_err_and(is_timeout), "{silence:?}");
 
     master.restart()?;
     wait_for_log(&master, "something answers at 172.18.0.2:6631")?;

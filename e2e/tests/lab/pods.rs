@@ -4,9 +4,9 @@ use std::fs;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use ovnkube_e2e::lab::{Answer, Lab, Options, PORT, Pod, Protocol};
+use ovnkube_e2e::lab::{Answer, Lab, PORT, Pod, Protocol};
 use ovnkube_e2e::objects::key_of;
-use ovnkube_e2e::{Families, Kind, eventually, eventually_eq};
+use ovnkube_e2e::{Kind, eventually, eventually_eq};
 use serde_json::json;
 
 /// Each pod reaches every other, in every family and protocol, and is seen under its own address.
@@ -135,56 +135,6 @@ fn a_deleted_pod_leaves_no_port_behind() -> Result<()> {
         );
         Ok(())
     })
-}
-
-#[test]
-fn a_single_stack_cluster_carries_pod_and_service_traffic() -> Result<()> {
-    for family in [Families::V4, Families::V6] {
-        let lab = Lab::start(Options {
-            families: family,
-            kubelets: false,
-            ..Options::default()
-        })?;
-        let ns = lab.namespace("single")?;
-        let cluster_ips = ns.expose(&ns.service("web"))?;
-        let pods = ns.run([ns.pod("client", "n1"), ns.pod("web", "n2")])?;
-        assert_eq!(families(&pods[0]), family.pick(4, 6));
-        assert_full_mesh(&pods)?;
-        assert_eq!(
-            pods[0]
-                .netns
-                .reach(Protocol::Tcp, (cluster_ips[0], 80))?
-                .server,
-            "web"
-        );
-    }
-    Ok(())
-}
-
-#[test]
-fn a_node_that_joins_later_is_reachable() -> Result<()> {
-    let lab = Lab::start(Options {
-        nodes: 1,
-        kubelets: false,
-        ..Options::default()
-    })?;
-    let ns = lab.namespace("late")?;
-    let [early] = ns.run([ns.pod("early", "n1")])?;
-    let node = lab.add_node()?;
-    let [late] = ns.run([ns.pod("late", node.name())])?;
-    assert_full_mesh(&[early, late])?;
-
-    lab.serve(&node, PORT)?;
-    for ip in lab.addresses(&node)? {
-        assert_eq!(
-            lab.host("ext")
-                .netns()?
-                .reach(Protocol::Tcp, (ip, PORT))?
-                .server,
-            "n2"
-        );
-    }
-    Ok(())
 }
 
 fn families(pod: &Pod) -> Vec<u8> {

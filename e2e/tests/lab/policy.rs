@@ -1,12 +1,11 @@
 //! NetworkPolicy, with real packets.
 
 use std::net::{IpAddr, SocketAddr};
-use std::thread;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::lab::{Lab, Netns, PORT, Protocol};
 use ovnkube_e2e::objects::{With, app, network_policy};
-use ovnkube_e2e::{Kind, eventually};
+use ovnkube_e2e::{Kind, eventually, side_by_side};
 use serde_json::{Value, json};
 
 /// Who sends what to whom, and whether an answer should come.
@@ -21,27 +20,21 @@ struct Probe<'a> {
 /// Waits until all of `probes`, sent at once, fare as they should.
 fn expect(what: &str, probes: &[Probe]) -> Result<()> {
     eventually(what, || {
-        thread::scope(|scope| {
-            let send = |probe| scope.spawn(move || fares_right(probe));
-            let mut wrong = Vec::new();
-            for (probe, thread) in probes.iter().zip(Vec::from_iter(probes.iter().map(send))) {
-                if !thread.join().map_err(|_| anyhow!("a probe panicked"))? {
-                    wrong.push(format!(
-                        "{} {:?} {}: {}",
-                        probe.label, probe.protocol, probe.to, probe.answered
-                    ));
-                }
-            }
-            ensure!(wrong.is_empty(), "these are not so: {wrong:#?}");
-            Ok(())
+        side_by_side(probes, |probe| {
+            probe.check().with_context(|| probe.label.clone())
         })
     })
 }
 
-/// A lost datagram is not sent again, so one that should be answered gets three tries.
-fn fares_right(probe: &Probe) -> bool {
-    let tries = if probe.answered { 3 } else { 1 };
-    (0..tries).any(|_| probe.from.ask(probe.protocol, probe.to).is_ok()) == probe.answered
+impl Probe<'_> {
+    fn check(&self) -> Result<()> {
+        if !self.answered {
+            return self.from.ensure_denied(self.protocol, self.to);
+        }
+        // A lost datagram is not sent again, so it gets three tries.
+        let ask = || self.from.ask(self.protocol, self.to).map(drop);
+        ask().or_else(|_| ask()).or_else(|_| ask())
+    }
 }
 
 /// A pod of the matrix: the letter of its namespace, and its name.
@@ -73,7 +66,9 @@ fn the_classic_cases_hold_among_three_pods_in_each_of_three_namespaces() -> Resu
         .iter()
         .map(|&ip| all_but(if ip.is_ipv4() { "0.0.0.0/0" } else { "::/0" }, ip));
     const A: Place = ('x', 'a');
-    let cases: [(&str, Value, Truth); 8] = [
+    let cases: [(&str, Value, Truth); 9] = [
+        // This comes first, so that every probe has been answered before any is denied.
+        ("allow all", json!({"ingress": [{}]}), |_, _, _| true),
         (
             "deny all ingress",
             json!({"policyTypes": ["Ingress"]}),
@@ -168,8 +163,6 @@ fn isolation_spares_probes_and_hairpins_and_judges_a_service_by_its_backend() ->
         });
         expect(what, &Vec::from_iter(probes))
     };
-    verdicts("only the hairpin", false)?;
-
     let ingress =
         json!({"podSelector": app("web"), "ingress": [{"from": [{"podSelector": app("client")}]}]});
     api.create(&network_policy(&namespace.key("in"), ingress))?;
@@ -184,6 +177,12 @@ fn isolation_spares_probes_and_hairpins_and_judges_a_service_by_its_backend() ->
     verdicts("the backend's port to count", true)?;
     api.patch(Kind::NETWORK_POLICY, &namespace.key("out"), &egress(80))?;
     verdicts("the Service's port not to count", false)?;
+    api.patch(Kind::NETWORK_POLICY, &namespace.key("out"), &egress(PORT))?;
+    verdicts("the backend's port to count again", true)?;
+    for name in ["in", "out"] {
+        api.delete(Kind::NETWORK_POLICY, &namespace.key(name))?;
+    }
+    verdicts("only the hairpin", false)?;
 
     let name = &namespace.name;
     eventually("the verdicts in ovn-controller's log", || {

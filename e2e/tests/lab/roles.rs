@@ -1,18 +1,15 @@
 //! The controller and an agent in one process.
 
 use anyhow::Result;
-use ovnkube_e2e::lab::{Lab, OVNKUBE, Options};
+use ovnkube_e2e::lab::OVNKUBE;
 
 use crate::agent::wait_until_ready;
-use crate::cni_runtime::bare_options;
+use crate::cni_runtime::idle_bare_lab;
 use crate::pods::assert_full_mesh;
 
 #[test]
 fn one_process_can_be_master_and_node_central_only() -> Result<()> {
-    let lab = Lab::start(Options {
-        zones: false,
-        ..bare_options(2)
-    })?;
+    let lab = idle_bare_lab()?;
     lab.host("cp").daemon(OVNKUBE).stop()?;
     lab.host("n1")
         .daemon(OVNKUBE)

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ovnkube_e2e::lab::{Host, OVNKUBE, PORT, Protocol};
-use ovnkube_e2e::{Kind, eventually, eventually_eq};
+use ovnkube_e2e::{Kind, eventually, repaired};
 use serde_json::json;
 
 use super::scene::{Party, Scene, Service};
 use super::take_over;
 
-fn gateway_bridge(node: &Host) -> Result<String> {
+pub fn gateway_bridge(node: &Host) -> Result<String> {
     let mapping = node.sh("ovs-vsctl get Open_vSwitch . external_ids:ovn-bridge-mappings")?;
     Ok(mapping
         .trim()
@@ -46,26 +46,41 @@ pub fn flows_and_rules_return(scene: &Scene) -> Result<()> {
     );
     ensure_served(scene, &service)?;
     let bridge = gateway_bridge(&node)?;
-    let flows = || {
+    let state = || {
         node.sh(&format!(
-            "ovs-ofctl -O OpenFlow13 --no-stats --no-names dump-flows {bridge} | grep -c ."
+            "ovs-ofctl -O OpenFlow13 --no-stats --no-names dump-flows {bridge} | grep -c .
+             nft --stateless list table inet ovnkube-rs-gateway | sort
+             ip route show 172.30.0.0/16; ip -6 route show fd00:172:30::/112"
         ))
     };
-    let before = flows()?;
+    // The earlier checks' last changes may still be on their way.
+    let mut last = String::new();
+    let before = eventually("the node to come to rest", || {
+        thread::sleep(Duration::from_secs(1));
+        ensure!(
+            std::mem::replace(&mut last, state()?) == last,
+            "it is still changing"
+        );
+        Ok(last.clone())
+    })?;
+    let no_flows = format!("ovs-ofctl del-flows {bridge}");
     for damage in [
-        &format!("ovs-ofctl del-flows {bridge}"),
+        // Twice, since a periodic check could explain one repair.
+        &no_flows,
+        &no_flows,
         "nft delete table inet ovnkube-rs-gateway",
         "nft flush chain inet ovnkube-rs-gateway entrances",
         // The second blow falls while the first is being mended.
         "nft delete table inet ovnkube-rs-gateway
-         timeout 300 sh -c 'until nft flush chain inet ovnkube-rs-gateway entrances; do :; done'",
+         timeout 45 sh -c 'until nft flush chain inet ovnkube-rs-gateway entrances; do :; done'",
         "ip route flush 172.30.0.0/16; ip -6 route flush fd00:172:30::/112",
     ] {
         node.sh(damage)?;
+        repaired(damage, before.as_str(), state)?;
         ensure_served(scene, &service).with_context(|| format!("after {damage}"))?;
     }
     node.daemon("ovs-vswitchd").restart()?;
-    eventually_eq("the flows after ovs-vswitchd restarted", before, flows)?;
+    repaired("a restart of ovs-vswitchd", before, state)?;
     ensure_served(scene, &service)
 }
 
@@ -121,7 +136,11 @@ pub fn a_late_node_serves_what_was_there_before(scene: &Scene) -> Result<()> {
         &late,
         &[plain.cluster_ips.clone(), hinted.cluster_ips].concat(),
     )?;
-    ext.reaches(&late, &plain.node_port(&Party::of_host(lab, node.name())?)?)?;
+    let host = Party::of_host(lab, node.name())?;
+    ext.reaches(&host, &host.at(PORT))?;
+    ext.reaches(&late, &plain.node_port(&host)?)?;
+    near.reaches_as(Some(&near.ips), &late, &late.at(PORT))?;
+    late.reaches_as(Some(&late.ips), near, &near.at(PORT))?;
 
     // A node that leaves takes its rows along, and ovn-northd goes on.
     node.daemon(OVNKUBE).remove()?;

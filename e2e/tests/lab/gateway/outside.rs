@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ovnkube_e2e::eventually;
-use ovnkube_e2e::lab::{Datapath, PORT};
+use ovnkube_e2e::lab::{Datapath, PORT, is_timeout};
 use serde_json::json;
 
+use super::changes::gateway_bridge;
 use super::scene::Scene;
 use super::udp::Flow;
 
@@ -34,13 +35,34 @@ pub fn pods_leave_with_their_nodes_address(scene: &Scene) -> Result<()> {
     })
 }
 
+/// One way only, since an underlay that filters sources would hide the answer to a probe.
 pub fn a_route_through_a_node_does_not_lead_to_its_pods(scene: &Scene) -> Result<()> {
     let Scene { near, n1, cp, .. } = scene;
-    for (pod, node) in near.ips.iter().zip(&n1.ips) {
-        cp.netns.sh(&format!("ip route add {pod} via {node}"))?;
+    let node = scene.host(n1);
+    let bridge = gateway_bridge(&node)?;
+    for ((&pod, via), source) in near.ips.iter().zip(&n1.ips).zip(&cp.ips) {
+        cp.netns.sh(&format!("ip route add {pod} via {via}"))?;
+        let deliver = || {
+            let server = near.netns.enter(|| Ok(UdpSocket::bind((pod, 0))?))?;
+            server.set_read_timeout(Some(Duration::from_secs(2)))?;
+            Flow::open(cp, server.local_addr()?)?.socket.send(b"?")?;
+            anyhow::Ok(server.recv(&mut [0]).map_err(anyhow::Error::from))
+        };
+        // With a hole in the bridge's flows it arrives, so they are what stops it.
+        let ip = if pod.is_ipv4() { "ip" } else { "ipv6" };
+        let hole = format!("priority=71,{ip},{ip}_src={source},{ip}_dst={pod}");
+        eventually("a datagram through a hole", || {
+            node.sh(&format!("ovs-ofctl add-flow {bridge} {hole},actions=LOCAL"))?;
+            deliver()?
+        })?;
+        node.sh(&format!("ovs-ofctl --strict del-flows {bridge} {hole}"))?;
+        eventually("the datagram to be dropped", || match deliver()? {
+            Ok(_) => bail!("it reached {pod}"),
+            Err(error) if is_timeout(&error) => Ok(()),
+            Err(error) => Err(error),
+        })?;
     }
-    n1.reaches(near, &near.at(PORT))?;
-    cp.gets_no_answer(&near.at(PORT))
+    Ok(())
 }
 
 pub fn oversized_packets_get_an_icmp_answer(scene: &Scene) -> Result<()> {

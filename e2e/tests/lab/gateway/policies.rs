@@ -33,7 +33,7 @@ pub fn external_local_keeps_the_client_and_the_node(scene: &Scene) -> Result<()>
     } = scene;
     let on_pods = scene.service("local-pods", external_local(), &[near, far])?;
     let on_hosts = scene.service("local-hosts", external_local(), &[n1, n2])?;
-    let elsewhere = scene.service("local-elsewhere", external_local(), &[far])?;
+    let elsewhere = scene.service("local-elsewhere", external_local(), &[near])?;
     let portless =
         json!({"externalTrafficPolicy": "Local", "allocateLoadBalancerNodePorts": false});
     let portless = scene.service("local-portless", portless, &[client, near, far])?;
@@ -47,11 +47,13 @@ pub fn external_local_keeps_the_client_and_the_node(scene: &Scene) -> Result<()>
     ext.spreads_over(&[client, near], &portless.outer)?;
     assert!(internet.contains(&ext.netns.reach(Protocol::Tcp, portless.outer[0])?.client));
 
+    ext.reaches(near, &elsewhere.entrances(scene)?)?;
+    scene.set_backends(&elsewhere, &[far])?;
     // The policy is for outsiders alone.
     for insider in [client, n1] {
         insider.reaches(far, &elsewhere.entrances(scene)?)?;
     }
-    ext.gets_no_answer(&elsewhere.entrances(scene)?)
+    ext.is_denied(&elsewhere.entrances(scene)?)
 }
 
 pub fn health_checks_count_ready_local_endpoints(scene: &Scene) -> Result<()> {

@@ -4,11 +4,27 @@ use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::Duration;
 
 use anyhow::Result;
+use ovnkube_e2e::lab::PORT;
 use ovnkube_e2e::objects::With;
-use ovnkube_e2e::{Kind, eventually};
+use ovnkube_e2e::{Kind, eventually, side_by_side};
 use serde_json::{Value, json};
 
-use super::scene::{Scene, Service, at};
+use super::scene::{Scene, at};
+
+pub fn pods_reach_each_other_in_the_clusters_families(scene: &Scene) -> Result<()> {
+    let pods = [&scene.client, &scene.near, &scene.far];
+    let families = scene.lab.options.families.pick(true, false);
+    for from in pods {
+        assert_eq!(
+            Vec::from_iter(from.ips.iter().map(IpAddr::is_ipv4)),
+            families
+        );
+        for to in pods {
+            from.reaches_as(Some(&from.ips), to, &to.at(PORT))?;
+        }
+    }
+    Ok(())
+}
 
 /// A hostNetwork pod is its host, as a client and as a backend.
 pub fn every_client_reaches_every_kind_of_backend(scene: &Scene) -> Result<()> {
@@ -99,18 +115,19 @@ pub fn source_ranges_admit_only_their_clients(scene: &Scene) -> Result<()> {
     } = scene;
     let alone = |ip: &IpAddr| format!("{ip}/{}", if ip.is_ipv4() { 32 } else { 128 });
     let ranges: Value = scene.internet.iter().chain(&near.ips).map(alone).collect();
-    let service = scene.service(
-        "ranges",
-        json!({"loadBalancerSourceRanges": ranges}),
-        &[far],
-    )?;
+    let service = scene.service("ranges", json!({}), &[far])?;
+    for party in [ext, near, cp, client, n1] {
+        party.reaches(far, &service.outer)?;
+    }
+    let narrowed = json!({"spec": {"loadBalancerSourceRanges": ranges}});
+    scene.api.patch(Kind::SERVICE, &service.key, &narrowed)?;
+    side_by_side([cp, client, n1], |stranger| {
+        stranger.is_denied(&service.outer)
+    })?;
     for admitted in [ext, near] {
         admitted.reaches(far, &service.outer)?;
     }
-    cp.reaches(far, &service.node_port(n1)?)?;
-    [cp, client, n1]
-        .into_iter()
-        .try_for_each(|stranger| stranger.gets_no_answer(&service.outer))
+    cp.reaches(far, &service.node_port(n1)?)
 }
 
 pub fn what_is_not_ours_is_left_alone(scene: &Scene) -> Result<()> {
@@ -123,9 +140,10 @@ pub fn what_is_not_ours_is_left_alone(scene: &Scene) -> Result<()> {
     } = scene;
     let proxied = scene.service("proxied", json!({}), &[near])?;
     let foreign = scene.service("foreign", json!({}), &[near])?;
-    for Service { outer, .. } in [&proxied, &foreign] {
-        ext.reaches(near, outer)?;
-    }
+    let public = [proxied.outer.clone(), foreign.entrances(scene)?].concat();
+    let internal = [public.clone(), foreign.cluster_ips].concat();
+    ext.reaches(near, &public)?;
+    client.reaches(near, &internal)?;
     let ingress: Value = proxied
         .outer
         .iter()
@@ -140,15 +158,8 @@ pub fn what_is_not_ours_is_left_alone(scene: &Scene) -> Result<()> {
         json!({"metadata": {"labels": {"service.kubernetes.io/service-proxy-name": "other"}}});
     api.patch(Kind::SERVICE, &foreign.key, &label)?;
 
-    let closed = [
-        proxied.outer.clone(),
-        foreign.entrances(scene)?,
-        foreign.cluster_ips,
-    ]
-    .concat();
-    for party in [ext, client] {
-        eventually("the addresses to close", || party.gets_no_answer(&closed))?;
-    }
+    ext.is_denied(&public)?;
+    client.is_denied(&internal)?;
     ext.reaches(near, &proxied.node_port(&scene.n1)?)
 }
 

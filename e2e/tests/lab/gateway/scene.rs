@@ -3,13 +3,12 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::thread;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use http::Method;
 use ovnkube_e2e::lab::{Answer, Host, Lab, Namespace, Netns, PORT, Pod, Protocol};
 use ovnkube_e2e::objects::{self, With};
-use ovnkube_e2e::{Api, Kind, eventually, eventually_eq};
+use ovnkube_e2e::{Api, Kind, eventually, eventually_eq, side_by_side};
 use serde_json::{Value, json};
 
 pub const PROTOCOLS: [Protocol; 2] = [Protocol::Tcp, Protocol::Udp];
@@ -127,16 +126,12 @@ impl Party {
         })
     }
 
-    /// Succeeds if no call is answered. The calls wait side by side.
-    pub fn gets_no_answer(&self, addresses: &[SocketAddr]) -> Result<()> {
-        thread::scope(|scope| {
-            let ask = |(protocol, to)| (to, scope.spawn(move || self.netns.ask(protocol, to)));
-            for (to, call) in calls(addresses).map(ask).collect::<Vec<_>>() {
-                if let Ok(Ok(answer)) = call.join() {
-                    bail!("{} answered {} at {to}", answer.server, self.name);
-                }
-            }
-            Ok(())
+    /// Waits until every call times out or is refused. Each must have been answered before.
+    pub fn is_denied(&self, addresses: &[SocketAddr]) -> Result<()> {
+        eventually(&format!("{} to be denied", self.name), || {
+            side_by_side(calls(addresses), |(protocol, to)| {
+                self.netns.ensure_denied(protocol, to)
+            })
         })
     }
 
@@ -198,6 +193,10 @@ impl<'a> Scene<'a> {
             internet: families.pick("198.51.100.1".parse()?, "2001:db8::1".parse()?),
             outer_addresses_used: AtomicU8::new(0),
         };
+        // A node that does not serve an address yet redirects the caller to `ext`, for minutes.
+        let deaf = "sysctl -qw net.ipv4.conf.eth0.accept_redirects=0 net.ipv4.conf.all.accept_redirects=0 \
+            net.ipv6.conf.eth0.accept_redirects=0";
+        scene.cp.netns.sh(deaf)?;
         let ranges = families.pick("203.0.113.0/24", "2001:db8:1::/64");
         for ((range, via), source) in ranges.iter().zip(&scene.n1.ips).zip(&scene.internet) {
             scene

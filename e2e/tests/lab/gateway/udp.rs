@@ -3,12 +3,13 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Result};
-use ovnkube_e2e::{eventually, eventually_eq};
+use anyhow::{Context, Result, bail};
+use ovnkube_e2e::lab::{is_refusal, is_timeout};
+use ovnkube_e2e::{eventually, eventually_eq, ovn_version, side_by_side};
 use serde_json::json;
 
 use super::policies::external_local;
-use super::scene::{Party, Scene, Service, at};
+use super::scene::{Party, Scene, at};
 
 pub struct Flow {
     pub socket: UdpSocket,
@@ -47,6 +48,14 @@ impl Flow {
             .context("an empty answer")?
             .to_owned())
     }
+
+    fn ensure_unanswered(&self) -> Result<()> {
+        match self.ask(1) {
+            Ok(server) => bail!("{server} answered {}", self.name),
+            Err(error) if is_timeout(&error) || is_refusal(&error) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
 }
 
 /// Every flow keeps sending meanwhile, so none can get there by timing out.
@@ -74,7 +83,6 @@ pub fn flows_follow_a_replaced_backend(scene: &Scene) -> Result<()> {
         ext,
         ..
     } = scene;
-    let to_n1 = scene.service("dns-neighbour", json!({}), &[n1])?;
     let service = scene.service("dns", json!({}), &[near])?;
     ext.reaches(near, &service.entrances(scene)?)?;
     let mut flows = Flow::open_all(client, &service.cluster_ips)?;
@@ -85,8 +93,8 @@ pub fn flows_follow_a_replaced_backend(scene: &Scene) -> Result<()> {
     )?);
     // The old backends stay alive, so a flow that stuck would be seen to.
     for backend in [near, far, n1, near] {
-        if backend.name == n1.name {
-            renew_neighbour(scene, &to_n1)?;
+        if backend.name == n1.name && ovn_version()? < (24, 9) {
+            renew_neighbour(scene)?;
         }
         scene.set_backends(&service, &[backend])?;
         wait_for(&flows, backend)?;
@@ -94,10 +102,11 @@ pub fn flows_follow_a_replaced_backend(scene: &Scene) -> Result<()> {
     Ok(())
 }
 
-/// OVN 23.03 spoils a flow whose first packet has to wait for a neighbour, as n1 is to n2's router.
+/// Before 24.09, OVN spoils a flow whose first packet has to wait for a neighbour, as n1 is to n2's router.
 /// Traffic does not keep one from expiring, so this gives it a whole lifetime.
-fn renew_neighbour(scene: &Scene, to_n1: &Service) -> Result<()> {
+fn renew_neighbour(scene: &Scene) -> Result<()> {
     let Scene { lab, n1, n2, .. } = scene;
+    let to_n1 = scene.service("dns-neighbour", json!({}), &[n1])?;
     let (ovn, port) = (
         lab.ovn_of(&n2.name),
         format!("logical_port=rtoe-GR_{}", n2.name),
@@ -132,9 +141,7 @@ pub fn flows_that_began_before_their_service_are_served(scene: &Scene) -> Result
     let addresses = scene.outer_addresses();
     let mut flows = Flow::open_all(client, &at(&addresses, 80))?;
     flows.extend(Flow::open_all(ext, &at(&addresses, 80))?);
-    for flow in &flows {
-        assert!(flow.ask(1).is_err());
-    }
+    side_by_side(&flows, Flow::ensure_unanswered)?;
     scene.service("late", json!({"externalIPs": addresses}), &[far])?;
     wait_for(&flows, far)
 }
@@ -150,9 +157,7 @@ pub fn flows_follow_local_backends(scene: &Scene) -> Result<()> {
     // It sends before the Service exists, so the node first tracks it as leading nowhere.
     let port = 30_002;
     let mut flows = Flow::open_all(ext, &n1.at(port))?;
-    for flow in &flows {
-        assert!(flow.ask(1).is_err());
-    }
+    side_by_side(&flows, Flow::ensure_unanswered)?;
     let ports = ["TCP", "UDP"].map(|protocol| {
         let name = if protocol == "TCP" { "http" } else { "udp" };
         json!({"name": name, "protocol": protocol, "port": 80, "nodePort": port})
