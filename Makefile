@@ -1,15 +1,18 @@
 # LAB_FLAGS shapes the cluster of `demo` and `lab-up`: see docs/lab.md.
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 LAB := e2e/as-root $(TARGET)/debug/lab
-SCRIPTS := .ci/run deploy/dist deploy/image/* e2e/as-root e2e/build-test-image e2e/in-guest \
-	e2e/ovn-prefix e2e/setup e2e/setup-windows e2e/test-runner e2e/unpack-ovn
-TEST := cargo test --workspace --locked --no-fail-fast \
+SCRIPTS = $(shell grep -lsE '^\#!/bin/(ba)?sh' .ci/* deploy/* deploy/image/* e2e/*)
+# Every build and test below has the same features and wrapper, so that Cargo compiles nothing twice.
+export RUSTC_WORKSPACE_WRAPPER
+lint test test-windows build-tests build-windows: RUSTC_WORKSPACE_WRAPPER := $(CURDIR)/e2e/clippy-rustc
+ALL := --workspace --locked --features ovnkube-bench/driver,ovnkube-bench/internals
+TEST := cargo test $(ALL) --no-fail-fast \
 	--config 'target."cfg(unix)".runner = ["$(CURDIR)/e2e/test-runner"]'
 BENCH_BUILD := cargo build --release --workspace --features ovnkube-bench/driver --locked
 WINDOWS := --target x86_64-pc-windows-gnu --locked -p ovnkube-rs -p ovnkube-cni -p ovnkube-windows-stand-in
 FOR_WINDOWS := flags=$$(e2e/setup-windows) && CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="$$flags"
 
-.PHONY: help setup setup-lab build build-windows demo lab-up lab-down lint
+.PHONY: help setup setup-lab build build-tests build-windows format-check demo lab-up lab-down lint
 .PHONY: test test-windows test-kernel test-deploy bench bench-node bench-micro dist
 
 help: ## List these targets
@@ -37,19 +40,20 @@ lab-down: ## Remove that cluster
 	@test -x $(lastword $(LAB)) || $(MAKE) build
 	@$(LAB) down
 
-lint: setup ## Run rustfmt, clippy and shellcheck
+build-tests: setup
+	cargo build $(ALL) --all-targets --test deploy
+
+format-check: setup
 	cargo fmt --all --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
-	cargo clippy --workspace --all-targets --test deploy --locked \
-		--features ovnkube-bench/driver,ovnkube-bench/internals -- -D warnings
-	$(FOR_WINDOWS) cargo clippy $(WINDOWS) -- -D warnings
 	shellcheck $(SCRIPTS)
 
-test: setup lint build build-windows ## Run every lint and every test
-	$(TEST)
-	OVNKUBE_LAB_ZONES=1 $(TEST) --test lab -- --skip central_only --skip zones:: --skip hosts::
+lint: format-check build-tests build-windows ## Run rustfmt, shellcheck and clippy
 
-test-windows: build build-windows ## Run only the tests under Wine
+test: lint ## Run every lint and every test
+	e2e/run-tests $(TEST)
+
+test-windows: build-tests build-windows ## Run only the tests under Wine
 	$(TEST) --test windows
 
 test-kernel: ## Run the packet tests on the kernel datapath, in QEMU
