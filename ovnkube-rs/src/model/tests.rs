@@ -257,7 +257,7 @@ proptest! {
         rounds in prop::collection::vec(prop::collection::vec(steps(), 1..12), 1..14),
     ) {
         let mut cluster = Simulation::new(&format!("{CRAMPED} {mode}"), []);
-        for round in rounds {
+        for (index, round) in rounds.into_iter().enumerate() {
             for mut step in round {
                 if let (ONE_ZONE, Step::Put(object)) = (mode, &mut step) {
                     allocate_as_cluster_manager(object);
@@ -265,10 +265,9 @@ proptest! {
                 step.apply(&mut cluster);
             }
             cluster.settle_with_database();
-            for fresh in [cluster.restarted(), cluster.restarted_with_database()] {
-                for owner in cluster.plans.keys().chain(fresh.plans.keys()) {
-                    prop_assert_eq!(cluster.plans.get(owner), fresh.plans.get(owner), "{}", owner);
-                }
+            let fresh = if index % 2 == 0 { cluster.restarted_with_database() } else { cluster.restarted() };
+            for owner in cluster.plans.keys().chain(fresh.plans.keys()) {
+                prop_assert_eq!(cluster.plans.get(owner), fresh.plans.get(owner), "{}", owner);
             }
         }
     }

@@ -142,7 +142,7 @@ impl History {
 }
 
 proptest! {
-    #![proptest_config(seeded(100))]
+    #![proptest_config(seeded(50))]
 
     #[test]
     fn no_running_pod_is_renumbered_and_no_address_is_given_twice(

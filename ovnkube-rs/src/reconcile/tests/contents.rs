@@ -107,15 +107,34 @@ impl Contents {
         rows.any(|row| row.name == name)
     }
 
-    /// Every line about a row, each with whether it is ours to keep right.
-    fn facts(&self, row: &Stored) -> Vec<(bool, String)> {
+    fn lacks(&self, reference: &Atom) -> bool {
+        reference
+            .as_uuid()
+            .is_some_and(|uuid| self.get(uuid).is_none())
+    }
+
+    /// ovsdb-server leaves a weak reference behind if one transaction both changes its row and
+    /// garbage-collects its target.
+    pub fn has_dangling_reference(&self) -> bool {
+        let values = self.0.iter().flat_map(|row| row.columns.values());
+        values.flat_map(Datum::atoms).any(|atom| self.lacks(atom))
+    }
+
+    /// Every line about a row, each with whether it is ours to keep right. A port group's references
+    /// are weak, so only those count whose ports are in `latest`.
+    fn facts(&self, row: &Stored, latest: &Self) -> Vec<(bool, String)> {
         let mut facts = Vec::new();
         for (column, value) in &row.columns {
             let name_of = |atom: &Atom| match atom.as_uuid() {
                 Some(uuid) => self.get(uuid).unwrap().name.as_str().into(),
                 None => atom.clone(),
             };
-            let atoms = value.atoms().iter().map(|it| Datum::from(name_of(it)));
+            let is_weak = row.table == PortGroup::TABLE && column == "ports";
+            let atoms = value
+                .atoms()
+                .iter()
+                .filter(|it| !(is_weak && latest.lacks(it)));
+            let atoms = atoms.map(|it| Datum::from(name_of(it)));
             let pairs = value.pairs().iter().map(|it| Datum::map([it.clone()]));
             for part in atoms.chain(pairs) {
                 let fact = value_facts(row.table, &row.name, column, &part).remove(0);
@@ -130,7 +149,7 @@ impl Contents {
 
     /// The sorted lines of all that is ours. A duplicate row repeats some.
     pub fn ours(&self) -> Vec<String> {
-        let facts = self.0.iter().flat_map(|row| self.facts(row));
+        let facts = self.0.iter().flat_map(|row| self.facts(row, self));
         let mut ours = Vec::from_iter(facts.filter_map(|(is_ours, fact)| is_ours.then_some(fact)));
         ours.sort();
         ours
@@ -148,8 +167,12 @@ impl Contents {
                 );
                 continue;
             };
-            let kept = after.facts(now);
-            for fact in self.facts(row).iter().filter(|(is_ours, _)| !is_ours) {
+            let kept = after.facts(now, after);
+            for fact in self
+                .facts(row, after)
+                .iter()
+                .filter(|(is_ours, _)| !is_ours)
+            {
                 assert!(kept.contains(fact), "{} was removed", fact.1);
             }
         }

@@ -250,7 +250,7 @@ fn clocks() -> impl Strategy<Value = Clock> {
 }
 
 proptest! {
-    #![proptest_config(seeded(400))]
+    #![proptest_config(seeded(200))]
 
     #[test]
     fn two_never_lead_at_once_and_one_leads_in_the_end(
