@@ -2,7 +2,8 @@
 
 mod addresses;
 mod ownership;
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 mod tests;
 mod unsupported;
 mod zone;

@@ -11,7 +11,8 @@ mod diff;
 mod preview;
 mod queue;
 mod strays;
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 mod tests;
 mod wanted;
 
