@@ -4,7 +4,8 @@ LAB := e2e/as-root $(TARGET)/debug/lab
 SCRIPTS = $(shell grep -lsE '^\#!/bin/(ba)?sh' .ci/* deploy/* deploy/image/* e2e/*)
 # Every build and test below has the same features and wrapper, so that Cargo compiles nothing twice.
 export RUSTC_WORKSPACE_WRAPPER
-lint test test-windows build-tests build-windows: RUSTC_WORKSPACE_WRAPPER := $(CURDIR)/e2e/clippy-rustc
+LINTED := lint test test-windows test-kernel test-deploy test-upgrade build-tests build-windows
+$(LINTED): RUSTC_WORKSPACE_WRAPPER := $(CURDIR)/e2e/clippy-rustc
 ALL := --workspace --locked --features ovnkube-bench/driver,ovnkube-bench/internals
 TEST := cargo test $(ALL) --no-fail-fast \
 	--config 'target."cfg(unix)".runner = ["$(CURDIR)/e2e/test-runner"]'
@@ -56,14 +57,23 @@ test: lint ## Run every lint and every test
 test-windows: build-tests build-windows ## Run only the tests under Wine
 	$(TEST) --test windows
 
-test-kernel: ## Run the packet tests on the kernel datapath, in QEMU
+test-kernel: build-tests ## Run the packet tests on the kernel datapath, in QEMU; ONLY names other tests
 	@e2e/setup guest
-	e2e/in-guest
+	e2e/in-guest "$$($(TEST) --test lab --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))/\1/p')" $(ONLY)
 
-test-deploy: build ## Build the image, and install, upgrade and remove the chart in labs
+test-deploy: build-tests ## Build the image, and install, upgrade and remove the chart in labs
 	@e2e/setup image
 	e2e/as-root e2e/build-test-image $(or $(OVNKUBE_BIN_DIR),$(TARGET)/debug) $(TARGET)/tmp/image
-	$(TEST) --test deploy -- --test-threads=1
+	$(TEST) --test deploy -- --test-threads=1 --skip from_release::
+
+# RELEASE_BIN_DIR names a folder with that release's programs, if they are built already.
+RELEASE := c9f2380
+.PHONY: test-upgrade
+test-upgrade: build-tests ## Upgrade from the last release under traffic, in labs; ONLY picks tests
+	@e2e/setup image
+	RUSTC_WORKSPACE_WRAPPER= e2e/build-release $(RELEASE) $(TARGET)/tmp/release $(RELEASE_BIN_DIR)
+	e2e/as-root e2e/build-test-image $(or $(OVNKUBE_BIN_DIR),$(TARGET)/debug) $(TARGET)/tmp/image
+	$(TEST) --test deploy -- --test-threads=1 --nocapture from_release::$(ONLY)
 
 .PHONY: record-release
 record-release: setup-lab build ## Record what this commit stores, for the upgrade test in `make test`

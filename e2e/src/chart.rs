@@ -1,6 +1,6 @@
-//! The Helm chart of this checkout, on some cluster.
+//! The Helm chart, on some cluster.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -16,6 +16,9 @@ impl Chart {
     /// Where it is installed.
     pub const NAMESPACE: &str = "ovn-kubernetes";
 
+    /// This checkout's chart.
+    pub const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
+
     /// Installs nothing yet.
     pub fn on(api: &Api) -> Self {
         let kubeconfig = api.kubeconfig().to_owned();
@@ -27,11 +30,17 @@ impl Chart {
         format!("{}/{name}", Self::NAMESPACE)
     }
 
-    /// Installs or upgrades it. Each of `values` is a `--set`, over those of earlier calls.
+    /// Installs this checkout's chart, or upgrades to it. Each of `values` is a `--set`, over those
+    /// of earlier calls.
     pub fn apply(&self, values: &[&str]) -> Result<String> {
-        let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
+        self.apply_from(Self::FOLDER.as_ref(), values)
+    }
+
+    /// Like [`Chart::apply`], with the chart in `folder`.
+    pub fn apply_from(&self, folder: &Path, values: &[&str]) -> Result<String> {
         self.command("helm")?
-            .args(["upgrade", "--install", "ovnkube-rs", chart])
+            .args(["upgrade", "--install", "ovnkube-rs"])
+            .arg(folder)
             .args(["--create-namespace", "--reset-then-reuse-values"])
             .args(values.iter().map(|value| format!("--set={value}")))
             .run()

@@ -67,8 +67,17 @@
 
 {{- define "ovs.image" -}}
 {{- $image := include "image" . }}
-{{- range lookup "apps/v1" "DaemonSet" .Release.Namespace "ovnkube-ovs" | dig "spec" "template" "spec" "containers" list }}
+{{- $running := lookup "apps/v1" "DaemonSet" .Release.Namespace "ovnkube-ovs" }}
+{{- range dig "spec" "template" "spec" "containers" list $running }}
   {{- if eq .name "ovs" }}{{ $image = .image }}{{ end }}
+{{- end }}
+{{- /*
+OVN 25.03 takes seven recirculations to open a connection to a node port, and the userspace datapath
+of Open vSwitch 3.1 allows six. Keeping it and restarting it both do harm, so the user must choose.
+*/}}
+{{- $chosenFor := dig "metadata" "annotations" "k8s.ovn.org/chosen-for-ovn" "" $running }}
+{{- if and $running (not $chosenFor) (not .Values.ovs.image) (eq .Values.ovs.datapath "userspace") }}
+  {{- fail (printf "Open vSwitch runs %s, whose userspace datapath drops new connections to node ports under OVN 25.03. Restarting it breaks established connections: when you can afford that, add --set ovs.image=%s" $image (include "image" .)) }}
 {{- end }}
 {{- .Values.ovs.image | default $image }}
 {{- end }}

@@ -10,6 +10,8 @@ metadata:
   annotations:
     # Removing it would cut off each node whose uplink is still in a bridge.
     helm.sh/resource-policy: keep
+    # An upgrade reads this to tell whether the image can be kept.
+    k8s.ovn.org/chosen-for-ovn: "25.03"
 spec:
   selector:
     matchLabels: {{- include "labels" "ovs" | nindent 6 }}

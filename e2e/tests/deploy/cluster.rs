@@ -10,9 +10,11 @@ use ovnkube_e2e::{Api, Chart, Kind, eventually, members, within};
 use serde_json::{Value, json};
 
 /// Written by `e2e/build-test-image`.
-const ARCHIVE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/image/image.tar");
+pub const ARCHIVE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/image/image.tar");
 const REPOSITORY: &str = "lab.invalid/ovnkube-rs";
-/// The same image under a second tag.
+/// The image that is installed.
+pub const FIRST_IMAGE: &str = "lab.invalid/ovnkube-rs:1";
+/// What `image.tag=2` names.
 pub const NEXT_IMAGE: &str = "lab.invalid/ovnkube-rs:2";
 
 /// Unlike the product's default, so that only reading it from the cluster can give it.
@@ -24,9 +26,15 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Sets no value that a user would not have to, but for the datapath.
+    /// Installs this checkout's chart and image. [`NEXT_IMAGE`] is that image under a second tag.
     pub fn install(nodes: u8, values: &[&str]) -> Result<Self> {
         ensure!(Path::new(ARCHIVE).exists(), "run `make test-deploy`");
+        Self::install_from(Chart::FOLDER.as_ref(), ARCHIVE.as_ref(), nodes, values)
+    }
+
+    /// Installs the chart in `folder` with the image in `archive`. [`NEXT_IMAGE`] is this checkout's.
+    /// Sets no value that a user would not have to, but for the datapath.
+    pub fn install_from(folder: &Path, archive: &Path, nodes: u8, values: &[&str]) -> Result<Self> {
         let lab = Lab::start(Options {
             nodes,
             product: false,
@@ -36,8 +44,12 @@ impl Cluster {
         for node in lab.nodes() {
             node.import_image(ARCHIVE.as_ref())?;
             node.sh(&format!(
-                "ctr --namespace=k8s.io images tag {REPOSITORY}:1 {NEXT_IMAGE}"
+                "ctr --namespace=k8s.io images tag {FIRST_IMAGE} {NEXT_IMAGE}"
             ))?;
+            // Every archive has the tag 1, which goes to the one that is imported last.
+            if archive != ARCHIVE {
+                node.import_image(archive)?;
+            }
         }
         let services = lab.options.families.service_cidrs();
         let kubeadm =
@@ -50,7 +62,9 @@ impl Cluster {
         let chart = Chart::on(lab.api()?);
         let cluster = Self { lab, chart };
         let image = format!("image.repository={REPOSITORY},image.tag=1");
-        cluster.apply(&[&[&*image, "ovs.datapath=userspace"], values].concat())?;
+        let values = [&[&*image, "ovs.datapath=userspace"], values].concat();
+        cluster.chart.apply_from(folder, &values)?;
+        cluster.settle()?;
         (cluster.chart).kubectl(&[
             "wait",
             "--for=condition=Ready",

@@ -1,6 +1,8 @@
 //! The image and the chart, on labs whose nodes have only a kubelet and containerd.
 
 mod cluster;
+mod connections;
+mod from_release;
 mod traffic;
 
 use anyhow::{Result, ensure};

@@ -1,5 +1,5 @@
 //! The tables and columns that are ours. A column that the server's schema lacks is left
-//! out of every transaction, so planners need not know OVN's version.
+//! out of every transaction.
 
 use smol_str::SmolStr;
 

@@ -4,8 +4,8 @@
 //! Connection tracking remembers which of the two a connection belongs to. Between themselves they
 //! use addresses of the masquerade subnet, since each would take the shared address for its own.
 //!
-//! OVS 3.1's userspace datapath drops a packet at its seventh recirculation, and OVN takes six for a
-//! new connection to a Service. So on that path, `ct` here never names a table.
+//! Before OVS 3.3 the userspace datapath drops a packet at its seventh recirculation, and OVN 23.03
+//! takes six for a new connection to a Service. So on that path, `ct` here never names a table.
 
 use std::fmt::{Display, Write};
 use std::net::IpAddr;
@@ -236,8 +236,8 @@ impl<'a> Writer<'a> {
                 format_args!("{from_router},{ip},{ip}_src={range}"),
                 &undo,
             );
-            // OVN 23.03 sends a packet that waited for a neighbour without its NAT. If it got out,
-            // the answer could reset the connection; dropped, it is sent again.
+            // Before 24.09, OVN sends a packet that waited for a neighbour without its NAT. If it got
+            // out, the answer could reset the connection; dropped, it is sent again.
             flows.add(OUTBOUND, 100, format_args!("{ip},{ip}_src={range}"), "drop");
         }
         flows.add(OUTBOUND, 0, ip, &to_outside);

@@ -263,7 +263,8 @@ impl Uplink {
 }
 
 /// The bridge copies the answers to the gateway router, which learns from them. It then seldom holds
-/// a packet back to ask for itself, which OVN 23.03 does badly, and it follows a router that changes.
+/// a packet back to ask for itself, which before OVN 24.09 loses its NAT, and it follows a router
+/// that changes.
 async fn probe_next_hops(end: HostEnd) {
     let probes = Netlink::run(move |netlink| {
         end.next_hops
