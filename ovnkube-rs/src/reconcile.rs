@@ -281,8 +281,27 @@ impl Reconciler {
         (self.tally).concluded(sources.filter_map(Source::owner), failed);
     }
 
+    /// Our own commit raises suspects too. They are cleared before the plans change again, or a pod
+    /// that is deleted right after its port was made would count as a repair.
+    fn clear_expected_suspects(&mut self) {
+        if self.awaits_full_survey() {
+            return;
+        }
+        let survey = strays::Survey {
+            actual: &self.actual,
+            wanted: &self.wanted,
+            is_ours: self.is_ours,
+        };
+        self.suspects.retain(|suspect| {
+            let mut findings = Queue::default();
+            survey.examine(suspect.clone(), &mut findings);
+            findings.len() > 0
+        });
+    }
+
     pub fn committed(&mut self) {
         self.tally_batch(false);
+        self.clear_expected_suspects();
         self.job_limit = (self.job_limit * 2).min(MOST_JOBS);
         for (source, _) in take(&mut self.in_flight) {
             match source {

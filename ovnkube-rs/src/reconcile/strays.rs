@@ -9,7 +9,7 @@ use crate::plan::rows::{Member, SetKey, Share, Table};
 use crate::plan::{Owner, Stage};
 
 /// A part of the database to hold against the plans, once they are all up to date.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) enum Suspect {
     Everything,
     /// A row with all its sets.

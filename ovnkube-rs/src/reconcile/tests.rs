@@ -66,6 +66,19 @@ async fn rows_are_changed_moved_and_repaired_in_place() {
 }
 
 #[tokio::test]
+async fn a_pod_that_goes_right_after_its_commit_is_no_repair() {
+    let (server, mut cluster) = (Server::start().await, Cluster::small());
+    let mut driver = in_sync(&server, &cluster).await;
+    cluster.pods[2] = Some(Pod::default());
+    driver.change_to(&cluster);
+    assert!(driver.step(Fate::Answered).await);
+    driver.change_to(&Cluster::small());
+    driver.run().await;
+    driver.assert_in_sync().await;
+    assert_eq!(driver.reconciler.take_activity().repairs, 0);
+}
+
+#[tokio::test]
 async fn of_two_switches_with_one_name_the_one_with_the_ports_stays() {
     let server = Server::start().await;
     in_sync(&server, &Cluster::small()).await;
