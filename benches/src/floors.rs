@@ -18,8 +18,14 @@ pub fn measure(cluster: &Cluster) -> Result<Column> {
         workload, sender, ..
     } = cluster;
     let annotate = |pod| {
-        let patch =
-            json!({"metadata": {"annotations": {POD_NETWORKS: workload.pod_networks(pod)}}});
+        // As long as what the controller writes.
+        let message = format!("{:17} {}; pod UID {:36}", "", workload.pod_address(pod), "");
+        let assigned =
+            json!({"type": "k8s.ovn.org/AddressesAssigned", "status": "True", "message": message});
+        let patch = json!({
+            "metadata": {"annotations": {POD_NETWORKS: workload.pod_networks(pod)}},
+            "status": {"conditions": [assigned]},
+        });
         patch_status(Kind::POD, &workload.pod_key(pod), &patch)
     };
     let mark = |pod| Mark::Annotation(workload.pod_key(pod));

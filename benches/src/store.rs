@@ -4,10 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use ovnkube_e2e::ApiServer;
+use indicatif::ProgressBar;
 use ovnkube_e2e::workload::Workload;
+use ovnkube_e2e::{ApiServer, Kind};
+use serde_json::json;
 
-use crate::requests::{Sender, create, progress};
+use crate::requests::{Sender, create, patch_status, progress};
 
 pub fn describe(workload: Workload) -> String {
     let Workload {
@@ -37,6 +39,13 @@ pub fn loaded(stores: &Path, workload: Workload) -> Result<PathBuf> {
     let bar = progress("Loading", workload.namespaces + workload.objects().count())?;
     sender.send_all(workload.namespace_objects().map(create), &bar)?;
     sender.send_all(workload.objects().map(create), &bar)?;
+    // A zone believes the addresses of another's pods only once their status has them.
+    let remote = (0..workload.pods).filter(|&pod| !workload.is_local(pod));
+    let report = |pod| {
+        let status = json!({"status": {"podIP": workload.pod_address(pod)}});
+        patch_status(Kind::POD, &workload.pod_key(pod), &status)
+    };
+    sender.send_all(remote.map(report), &ProgressBar::hidden())?;
 
     // A copy that was interrupted must not pass for a store.
     let partial = store.with_extension(std::process::id().to_string());

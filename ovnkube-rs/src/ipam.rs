@@ -1,13 +1,15 @@
 //! Hands out node subnets, node ids and pod addresses.
 //!
-//! Annotations are the record. What one holds is *recorded*; what has been chosen but not yet seen
-//! in one is only *offered*, and gives way to any record.
+//! A Node's annotations and a Pod's status are the record. What one holds is *recorded*; what has
+//! been chosen but not yet seen in one is only *offered*, and gives way to any record.
 
 mod allocation;
 mod existing;
 mod ledger;
 mod nodes;
 mod pods;
+#[cfg(test)]
+mod tenant_tests;
 #[cfg(test)]
 mod tests;
 

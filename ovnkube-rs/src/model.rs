@@ -111,17 +111,15 @@ impl Model {
                 .pods
                 .on_node(node)
                 .filter_map(|key| self.cluster.pods.get(key));
-            let recorded = pods.filter_map(|pod| pod.recorded.as_ref().ok()?.as_ref());
-            recorded
-                .flat_map(|addresses| addresses.ips.iter().copied())
-                .collect()
+            let on_pod_network = pods.filter(|pod| pod.annotated_addresses().is_some());
+            on_pod_network.flat_map(Pod::proven_ips).copied().collect()
         };
         for node in self.nodes.update(
             take(&mut self.changed_nodes),
             &self.cluster,
             recorded_addresses,
         ) {
-            self.pods.reset_node(&node);
+            self.pods.reset_node(&node, self.nodes.get(&node).is_none());
             pods.extend(self.pods.on_node(&node).cloned());
             reviewed.insert(node.clone());
             self.stale.insert(Owner::Node(node));

@@ -23,14 +23,14 @@ use smol_str::SmolStr;
 use crate::cluster::events::Warning;
 use crate::cluster::network_policy::Direction;
 use crate::cluster::state::Cluster;
-use crate::cluster::{Node, ObjectKey, Pod, PodAddresses};
+use crate::cluster::{Node, ObjectKey, Pod};
 use crate::config::Config;
 use crate::ipam::{NodeAllocation, NodeAllocator, PodAllocator};
 use crate::net::Family;
 use crate::placement::Placement;
 pub(crate) use index::Index;
 pub(crate) use ovn_release::OvnRelease;
-pub(crate) use pod::pod_network;
+pub(crate) use pod::{pod_network, pod_refusal};
 use policy::Group;
 use rows::{Element, Member, Row, RowKey, SetKey};
 pub(crate) use service::depends_on_nodes;
@@ -166,21 +166,21 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    /// A pod's addresses: those that it has here, or that its own zone has recorded.
-    pub fn pod_addresses(self, pod: &'a Pod) -> Option<&'a PodAddresses> {
+    /// A pod's addresses: those that it has here, or that its status vouches for in another zone.
+    pub fn pod_ips(self, pod: &'a Pod) -> &'a [IpAddr] {
         if let Some(outcome) = self.pods.outcome(&pod.key) {
-            return outcome
-                .as_ref()
-                .ok()
-                .map(|assignment| &assignment.addresses);
+            return outcome.as_ref().map_or(&[][..], |it| &it.addresses.ips);
         }
-        // Whoever creates a pod can write its annotation, and must not admit an outside host by it.
+        // A pod that another network plugin has connected runs with an address outside the ranges.
         let in_cluster = |&ip: &IpAddr| {
             let mut ranges = self.config.network.pod_ranges(Family::of(ip)).peekable();
             ranges.peek().is_none() || ranges.any(|range| range.contains(ip))
         };
-        let recorded = pod.recorded.as_ref().ok()?.as_ref();
-        recorded.filter(|recorded| pod.is_on_pod_network() && recorded.ips.iter().all(in_cluster))
+        let ips = pod.proven_ips();
+        match pod.is_on_pod_network() && ips.iter().all(in_cluster) {
+            true => ips,
+            false => &[],
+        }
     }
 
     /// Whether it is for this controller, of all the zones', to raise this warning of `owner`'s.

@@ -22,5 +22,6 @@ mod reachability;
 mod repair;
 mod scenery;
 mod take_over;
+mod tenants;
 mod upgrade;
 mod zones;

@@ -15,8 +15,6 @@ mod sctp;
 mod take_over;
 mod udp;
 
-use std::env;
-
 use anyhow::{Context, Result};
 use ovnkube_e2e::lab::{Datapath, Lab, Options, PORT, Uplink};
 use ovnkube_e2e::{Families, side_by_side};
@@ -65,16 +63,10 @@ const KERNEL_ONLY: &[Check] = checks![
 ];
 
 fn options(families: Families, mode: &str) -> Options {
-    let kernel = env::var("OVNKUBE_DATAPATH").is_ok_and(|name| name == "kernel");
     Options {
         families,
         gateway_mode: mode.to_owned(),
         kubelets: false,
-        datapath: if kernel {
-            Datapath::Kernel
-        } else {
-            Datapath::Userspace
-        },
         ..Options::default()
     }
 }

@@ -7,6 +7,7 @@ mod cluster_ip;
 mod cni;
 mod cni_ordering;
 mod cni_runtime;
+mod cni_trust;
 mod crashes;
 mod demo;
 mod equipment;

@@ -102,7 +102,27 @@ fn a_static_pod_joins_the_pod_network() -> Result<()> {
     let [peer] = ns.run([ns.pod("peer", "n2")])?;
     let fixed = lab.wait_for_pod(&ns.key("fixed-n1"))?;
     let key = key_of(&fixed.object);
-    assert_full_mesh(&[fixed, peer])?;
+    let pods = [fixed, peer];
+    assert_full_mesh(&pods)?;
+    // Kubelet has written the status since the controller did, and has kept its condition.
+    let conditions = pods[0].object["status"]["conditions"].to_string();
+    assert!(conditions.contains("AddressesAssigned"), "{conditions}");
+
+    lab.api()?.delete(Kind::POD, &key)?;
+    let mirror = lab.wait_for_pod(&key)?.object;
+    assert_ne!(mirror["metadata"]["uid"], pods[0].object["metadata"]["uid"]);
+    let version = format!("options:iface-id-ver={}", mirror["metadata"]["uid"]);
+    eventually_eq("the new mirror's port to be bound", "true", || {
+        let query = [
+            "--bare",
+            "--columns=up",
+            "find",
+            "Logical_Switch_Port",
+            &version,
+        ];
+        lab.ovn_of("n1").nbctl(&query)
+    })?;
+    assert_full_mesh(&pods)?;
 
     fs::remove_file(file)?;
     eventually_eq("the mirror pod to go", None, || {

@@ -75,7 +75,14 @@ impl Cluster {
         let annotations = json!({"k8s.ovn.org/pod-networks": networks.to_string()});
         let pod = objects::pod(&format!("default/{name}"), NODE);
         let pod = pod.with(json!({"metadata": {"annotations": annotations}}));
-        self.plane.api.create(&pod).map(drop)
+        let uid = text(&self.plane.api.create(&pod)?["metadata"]["uid"]);
+        let message = format!("0a:58:0a:80:02:{host:02x} 10.128.2.{host}; pod UID {uid}");
+        let assigned =
+            json!({"type": "k8s.ovn.org/AddressesAssigned", "status": "True", "message": message});
+        let (key, status) = (format!("default/{name}"), json!({"conditions": [assigned]}));
+        (self.plane.api)
+            .patch_status(Kind::POD, &key, &status)
+            .map(drop)
     }
 
     /// `default/web` at 172.30.0.80:80 and node port 30080.

@@ -1,15 +1,16 @@
 //! What the controller keeps of a Pod.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 use serde::Deserialize;
-use smallvec::SmallVec;
+use serde::de::IgnoredAny;
 use smol_str::SmolStr;
 
 use super::annotations::{Malformed, OtherNetworks, POD_NETWORKS, PodNetwork};
 use super::network_policy::PortName;
+use super::pod_status::{AddressCondition, PodAddresses, PodIps, PodStatus};
 use super::{Labels, Meta, ObjectKey, Revision, kind};
-use crate::net::{Mac, Protocol};
+use crate::net::Protocol;
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(from = "Wire")]
@@ -23,11 +24,14 @@ pub(crate) struct Pod {
     /// Succeeded or failed: its sandbox is gone, though its annotation stays.
     pub finished: bool,
     pub named_ports: Box<[NamedPort]>,
-    /// What its annotation records.
+    /// What its annotation says, which its author may have written.
     pub recorded: Result<Option<PodAddresses>, Box<Malformed>>,
     pub other_networks: OtherNetworks,
-    /// The address that it runs with though it has no annotation, as under Go ovnkube on Windows.
-    pub unrecorded_ip: Option<Ipv4Addr>,
+    pub address_condition: Option<AddressCondition>,
+    /// What kubelet has reported for its sandbox. Empty for a `hostNetwork` pod.
+    pub running_ips: PodIps,
+    /// It stands for a static pod, whose sandbox outlives it.
+    is_mirror: bool,
 }
 
 kind!(
@@ -49,18 +53,40 @@ impl Pod {
         !self.node.is_empty() && !self.host_network && !self.finished
     }
 
+    pub fn annotated_addresses(&self) -> Option<&PodAddresses> {
+        self.recorded.as_ref().ok()?.as_ref()
+    }
+
+    /// What a controller has assigned. A new mirror is assigned addresses before kubelet reports
+    /// that its sandbox has others, and those count.
+    pub fn assigned_addresses(&self) -> Option<&PodAddresses> {
+        let assigned = self.address_condition.as_ref()?.assigned()?;
+        let running = &self.running_ips;
+        (!self.is_mirror || running.is_empty() || assigned.has_ips(running)).then_some(assigned)
+    }
+
+    /// The addresses that its status vouches for; none for a pod that still waits for them.
+    pub fn proven_ips(&self) -> &[IpAddr] {
+        self.assigned_addresses()
+            .map_or(&self.running_ips, |assigned| &assigned.ips)
+    }
+
+    /// For objects that a user hands to a planner, where an annotation is meant as given.
+    pub fn trust_annotation(&mut self) {
+        if self.proven_ips().is_empty() {
+            self.address_condition = self
+                .annotated_addresses()
+                .cloned()
+                .map(AddressCondition::Assigned);
+        }
+    }
+
     /// Where two containers use one name, the first counts, as for a Service's target port.
     pub fn port_number(&self, wanted: &PortName) -> Option<u16> {
         let mut ports = self.named_ports.iter();
         let port = ports.find(|port| port.name == wanted.name && port.protocol == wanted.protocol);
         port.map(|port| port.port)
     }
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub(crate) struct PodAddresses {
-    pub ips: SmallVec<[IpAddr; 2]>,
-    pub mac: Mac,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -75,13 +101,15 @@ pub(crate) struct NamedPort {
 struct Wire {
     metadata: Meta<Annotations>,
     spec: Spec,
-    status: Status,
+    status: PodStatus,
 }
 
 #[derive(Default, Deserialize)]
 struct Annotations {
     #[serde(rename = "k8s.ovn.org/pod-networks")]
     networks: Option<String>,
+    #[serde(rename = "kubernetes.io/config.mirror")]
+    mirror: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -109,14 +137,6 @@ struct ContainerPort {
     protocol: Protocol,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    phase: SmolStr,
-    #[serde(rename = "podIP")]
-    pod_ip: SmolStr,
-}
-
 impl From<Wire> for Pod {
     fn from(
         Wire {
@@ -141,7 +161,7 @@ impl From<Wire> for Pod {
         let annotation = metadata.annotations.networks.as_deref();
         let (recorded, other_networks) =
             match OtherNetworks::split::<PodNetwork>(POD_NETWORKS, annotation) {
-                Ok((network, others)) => (Ok(network.map(PodAddresses::from)), others),
+                Ok((network, others)) => (Ok(network.as_ref().map(PodAddresses::from)), others),
                 Err(malformed) => (Err(Box::new(malformed)), OtherNetworks::default()),
             };
         Self {
@@ -150,26 +170,16 @@ impl From<Wire> for Pod {
             labels: metadata.labels,
             node: spec.node_name,
             host_network: spec.host_network,
-            finished: matches!(status.phase.as_str(), "Succeeded" | "Failed"),
+            finished: status.is_finished(),
             named_ports: named_ports.collect(),
-            unrecorded_ip: (recorded == Ok(None) && !spec.host_network)
-                .then(|| status.pod_ip.parse().ok())
-                .flatten(),
+            address_condition: status.address_condition(&metadata.uid),
+            running_ips: match spec.host_network {
+                true => PodIps::new(),
+                false => status.running_ips(),
+            },
+            is_mirror: metadata.annotations.mirror.is_some(),
             recorded,
             other_networks,
-        }
-    }
-}
-
-impl From<PodNetwork> for PodAddresses {
-    fn from(network: PodNetwork) -> Self {
-        Self {
-            ips: network
-                .addresses
-                .iter()
-                .map(|address| address.ip())
-                .collect(),
-            mac: network.mac,
         }
     }
 }

@@ -37,7 +37,7 @@ pub(super) struct Observer {
 }
 
 fn awaits_address(pod: &Pod) -> bool {
-    pod.is_on_pod_network() && pod.recorded == Ok(None)
+    pod.is_on_pod_network() && pod.recorded.is_ok() && pod.proven_ips().is_empty()
 }
 
 impl Observer {

@@ -12,12 +12,12 @@ use crate::cluster::annotations::{
     HYBRID_ROUTER_IP, HYBRID_ROUTER_MAC, HYBRID_SUBNET, NODE_ID, NODE_SUBNETS, POD_NETWORKS,
     TRANSIT_ADDRESSES, by_family,
 };
-use crate::cluster::{Kind, Node, Pod, Revision};
+use crate::cluster::{AddressCondition, Kind, Node, Pod, Revision};
 use crate::config::Config;
 use crate::ipam::{ExistingPorts, NodeAllocation};
 use crate::net::{Mac, Subnet};
 use crate::placement::Placement;
-use crate::plan::{Inputs, Owner, pod_network};
+use crate::plan::{Inputs, Owner, pod_network, pod_refusal};
 
 /// Set by a new leader on the nodes and hybrid pods that await their allocation, and removed with it.
 pub(super) const ALLOCATION_EPOCH: &str = "k8s.ovn.org/allocation-epoch";
@@ -67,12 +67,8 @@ pub(super) fn may_be_due(owner: &Owner, inputs: Inputs, rows_committed: bool) ->
     match owner {
         Owner::Node(_) => true,
         Owner::Pod(key) => {
-            rows_committed
-                && inputs
-                    .cluster
-                    .pods
-                    .get(key)
-                    .is_some_and(|pod| pod.recorded == Ok(None))
+            let pod = inputs.cluster.pods.get(key);
+            rows_committed && pod.is_some_and(|pod| due_condition(pod, inputs).is_some())
         }
         _ => false,
     }
@@ -90,23 +86,44 @@ pub(crate) fn patch_for(
     }
 }
 
+/// What `pod` should be told, if its annotation or its status says otherwise.
+fn due_condition(pod: &Pod, inputs: Inputs) -> Option<AddressCondition> {
+    let node = inputs.cluster.node(&pod.node)?;
+    if !Placement::of(node, inputs.config).addresses_pods(inputs.config) || pod.recorded.is_err() {
+        return None;
+    }
+    if let Some(cause) = pod_refusal(inputs, pod) {
+        let refused = AddressCondition::Refused(cause.into());
+        return (pod.address_condition.as_ref() != Some(&refused)).then_some(refused);
+    }
+    let addresses = &inputs.pods.outcome_of(pod)?.as_ref().ok()?.addresses;
+    let is_vouched_for = match &pod.address_condition {
+        Some(condition) => condition.assigned() == Some(addresses),
+        // A take-over or an upgrade need not write to every running pod.
+        None => addresses.has_ips(&pod.running_ips),
+    };
+    let is_told = is_vouched_for && pod.annotated_addresses() == Some(addresses);
+    (!is_told).then(|| AddressCondition::Assigned(addresses.clone()))
+}
+
 /// Port first, then annotation: a pod is told only what its port already holds, so that whoever
 /// leads next finds the address either way. A hybrid node's pods have no ports.
 fn pod_patch(pod: &Pod, inputs: Inputs, ports: &impl ExistingPorts) -> Option<Patch> {
-    let assignment = inputs.pods.get(&pod.key)?;
-    let is_hybrid = inputs.nodes.is_hybrid(&pod.node);
-    let has_its_port = ports.port(&pod.key).is_some_and(|port| {
-        port.pod_uid.is_none_or(|uid| uid == pod.revision.uid)
-            && port.addresses == assignment.addresses
-    });
-    if pod.recorded != Ok(None) || !(has_its_port || is_hybrid) {
-        return None;
+    let condition = due_condition(pod, inputs)?;
+    let mut annotations = json!({});
+    if let Some(addresses) = condition.assigned() {
+        let has_its_port = ports.port(&pod.key).is_some_and(|port| {
+            port.pod_uid.is_none_or(|uid| uid == pod.revision.uid) && port.addresses == *addresses
+        });
+        if !has_its_port && !inputs.nodes.is_hybrid(&pod.node) {
+            return None;
+        }
+        let annotation = pod.other_networks.with_default(pod_network(inputs, pod)?);
+        annotations = json!({POD_NETWORKS: annotation, ALLOCATION_EPOCH: null});
     }
-    let annotation = pod.other_networks.with_default(pod_network(inputs, pod)?);
-    Some(Patch::new(
-        pod,
-        json!({POD_NETWORKS: annotation, ALLOCATION_EPOCH: null}),
-    ))
+    let mut patch = Patch::new(pod, annotations);
+    patch.body["status"] = condition.to_status(&pod.revision.uid);
+    Some(patch)
 }
 
 fn node_patch(node: &Node, inputs: Inputs, ports: &impl ExistingPorts) -> Option<Patch> {

@@ -202,7 +202,7 @@ fn contested_nodes(cluster: &Cluster, config: &Arc<Config>) -> Vec<String> {
 fn contested_pods(cluster: &Cluster, config: &Config) -> impl Iterator<Item = String> {
     let is_hybrid = |node: &Node| Placement::of(node, config) == Placement::Hybrid;
     (cluster.pods.iter())
-        .filter(|pod| pod.is_on_pod_network() && pod.recorded == Ok(None))
+        .filter(|pod| pod.is_on_pod_network() && pod.proven_ips().is_empty())
         .filter(move |pod| cluster.node(&pod.node).is_some_and(is_hybrid))
         .map(|pod| Pod::path(&pod.key))
 }

@@ -1,5 +1,6 @@
 //! Pod addresses.
 
+mod evidence;
 mod overlay;
 
 use std::collections::BTreeSet;
@@ -10,13 +11,14 @@ use foldhash::HashMap;
 use ipnetwork::IpNetwork;
 use smol_str::SmolStr;
 
+use self::evidence::{Evidence, Precedence};
 use self::overlay::Overlay;
 use super::ledger::{Ledger, Pool, Span};
 use super::{ExistingPorts, NodeAllocator, Usage};
 use crate::cluster::state::Cluster;
 use crate::cluster::{Node, ObjectKey, Pod, PodAddresses};
 use crate::config::Config;
-use crate::net::{Family, Mac, PerFamily, Subnet, numeric};
+use crate::net::{Family, PerFamily, Subnet, numeric};
 use crate::placement::Placement;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -37,11 +39,9 @@ pub(crate) enum PodProblem {
         "no address is free in {0}, its node's subnet; it gets one as soon as another pod there ends"
     )]
     Exhausted(IpNetwork),
-    #[error("its annotated address {0} belongs to {kind} {1}; delete this pod to get a free one", kind = if .1.namespace.is_empty() { "node" } else { "pod" })]
+    #[error("its address {0} belongs to {kind} {1}; delete this pod to get a free one", kind = if .1.namespace.is_empty() { "node" } else { "pod" })]
     Taken(IpAddr, Box<ObjectKey>),
-    #[error(
-        "its annotated address {0} is not a pod address of its node's subnet; delete the pod to get one"
-    )]
+    #[error("its address {0} is not a pod address of its node's subnet; delete the pod to get one")]
     OutsideSubnet(IpAddr),
 }
 
@@ -85,6 +85,20 @@ impl<P> Context<'_, P> {
     }
 }
 
+impl<P: ExistingPorts> Context<'_, P> {
+    fn evidence<'a>(
+        &self,
+        pod: &'a Pod,
+        previous: Option<Assignment>,
+        cluster: &Cluster,
+    ) -> Evidence<'a> {
+        let management_mac = cluster
+            .node(&pod.node)
+            .and_then(|node| *node.management_mac.as_ref().ok()?);
+        Evidence::new(pod, previous, self.ports.port(&pod.key), management_mac)
+    }
+}
+
 /// All of a subnet but its first three addresses and, in IPv4, its last.
 fn pod_addresses(subnet: IpNetwork) -> Span {
     let whole = Span::from(subnet);
@@ -119,6 +133,12 @@ impl PodAllocator {
     /// `None` for a pod that is not on the pod network, or not followed.
     pub fn outcome(&self, pod: &ObjectKey) -> Option<&Result<Assignment, PodProblem>> {
         self.pods.get(pod).map(|entry| &entry.outcome)
+    }
+
+    /// `None` also where `pod` has replaced another of its name since the last update.
+    pub fn outcome_of(&self, pod: &Pod) -> Option<&Result<Assignment, PodProblem>> {
+        let entry = self.pods.get(&pod.key)?;
+        (entry.uid == pod.revision.uid && entry.node == pod.node).then_some(&entry.outcome)
     }
 
     pub fn get(&self, pod: &ObjectKey) -> Option<&Assignment> {
@@ -205,11 +225,19 @@ impl PodAllocator {
         }
     }
 
-    /// Forgets where the search stood in a node's old subnets.
-    pub fn reset_node(&mut self, node: &str) {
-        if self.nodes.get(node).is_some_and(|pods| pods.all.is_empty()) {
-            self.nodes.remove(node);
+    /// Forgets where the search stood in a node's old subnets. That of a node that is gone must go
+    /// even while it has pods, or nothing would remove its entry after the last of them.
+    pub fn reset_node(&mut self, node: &str, is_gone: bool) {
+        match self.nodes.get_mut(node) {
+            Some(pods) if pods.all.is_empty() => drop(self.nodes.remove(node)),
+            Some(pods) if is_gone => pods.pools = PerFamily::default(),
+            _ => {}
         }
+    }
+
+    #[cfg(test)]
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
     }
 
     /// Gives each of the `changed` pods, which have been enrolled, its addresses or its problem.
@@ -230,22 +258,18 @@ impl PodAllocator {
                 continue;
             }
             let previous = self.take_assignment(&pod.key);
-            match &pod.recorded {
-                Ok(Some(addresses)) => {
-                    let (precedence, assignment) =
-                        recorded_assignment(pod, addresses, previous, ports);
-                    recorded.push((precedence, pod, assignment));
-                }
-                _ if self.addresses_pods_of(cluster.node(&pod.node)) => {
-                    unrecorded.push((pod, previous))
-                }
-                _ => {}
+            let evidence = context.evidence(pod, previous, cluster);
+            if let Some((precedence, assignment)) = evidence.record() {
+                recorded.push((precedence, pod, assignment));
+            } else if self.addresses_pods_of(cluster.node(&pod.node)) {
+                unrecorded.push((pod, evidence));
             }
         }
 
-        // The overlay takes no address from a running pod, and a new pod none from the overlay.
+        // The overlay takes no address from a pod with a port, and a new pod none from the overlay.
+        recorded.sort_by_key(|(precedence, ..)| *precedence);
         let (in_use, new) = (recorded.into_iter())
-            .partition::<Vec<_>, _>(|(precedence, ..)| *precedence == Precedence::InUse);
+            .partition::<Vec<_>, _>(|(precedence, ..)| *precedence == Precedence::HasPort);
         let mut displaced = Vec::new();
         for (_, pod, assignment) in in_use {
             displaced.extend(self.record(pod, assignment, &context));
@@ -259,7 +283,7 @@ impl PodAllocator {
                 Some(pod) => {
                     // A pod may have lost an address in each family.
                     if self.take_assignment(&key).is_some() {
-                        unrecorded.push((pod, None));
+                        unrecorded.push((pod, context.evidence(pod, None, cluster)));
                         changed.insert(key);
                     }
                 }
@@ -268,7 +292,8 @@ impl PodAllocator {
         }
 
         // Every pod that has been told an address keeps it, before any is told a new one.
-        unrecorded.retain(|(pod, previous)| !self.resume(pod, previous.clone(), &context));
+        unrecorded.sort_by_key(|(pod, _)| pod.running_ips.is_empty());
+        unrecorded.retain(|(pod, evidence)| !self.resume(pod, evidence, &context));
         for claim in &claims {
             self.offer_overlay(claim, &context);
         }
@@ -278,7 +303,7 @@ impl PodAllocator {
         }
     }
 
-    /// Enters what `pod`'s annotation holds, and returns the holders of the offers that gave way.
+    /// Enters what `pod`'s status vouches for, and returns the holders of the offers that gave way.
     fn record<P>(
         &mut self,
         pod: &Pod,
@@ -337,39 +362,11 @@ impl PodAllocator {
     }
 
     /// Gives `pod` the addresses that it runs with or had, or that the port with its UID has, if they are free.
-    fn resume(
-        &mut self,
-        pod: &Pod,
-        previous: Option<Assignment>,
-        context: &Context<impl ExistingPorts>,
-    ) -> bool {
-        let adopted = || {
-            let port = context.ports.port(&pod.key)?;
-            let assignment = Assignment {
-                addresses: port.addresses,
-                port_bears_uid: true,
-            };
-            (port.pod_uid? == pod.revision.uid).then_some(assignment)
-        };
-        let is_hybrid = context.nodes.is_hybrid(&pod.node);
-        let running = pod
-            .unrecorded_ip
-            .filter(|_| is_hybrid)
-            .map(|ip| Assignment {
-                addresses: PodAddresses {
-                    ips: [IpAddr::V4(ip)].into_iter().collect(),
-                    mac: Mac::derived_from(ip.into()),
-                },
-                port_bears_uid: true,
-            });
+    fn resume<P>(&mut self, pod: &Pod, evidence: &Evidence, context: &Context<P>) -> bool {
         let is_free = |&ip: &IpAddr| self.addresses[Family::of(ip)].holder(ip.into()).is_none();
-        let usable =
-            running
-                .or(previous)
-                .or_else(adopted)
-                .filter(|Assignment { addresses, .. }| {
-                    addresses.ips.iter().all(is_free) && self.check(pod, addresses, context).is_ok()
-                });
+        let usable = evidence.candidates().find(|Assignment { addresses, .. }| {
+            addresses.ips.iter().all(is_free) && self.check(pod, addresses, context).is_ok()
+        });
         usable
             .map(|assignment| self.offer(pod, Ok(assignment)))
             .is_some()
@@ -388,16 +385,15 @@ impl PodAllocator {
             .nodes
             .get(&pod.node)
             .ok_or(PodProblem::NodeNotReady)?;
-        let mut ips = smallvec::SmallVec::new();
+        let mut ips = Vec::new();
         let subnets =
             (context.nodes.families_of(node).iter()).map(|&family| context.subnet(pod, family));
         for subnet in subnets.collect::<Result<Vec<_>, _>>()? {
             let free = self.next_free(&pod.node, subnet, context.ports);
             ips.push(free.ok_or(PodProblem::Exhausted(subnet))?);
         }
-        let mac = Mac::of_port(ips.iter().copied()).ok_or(PodProblem::NodeNotReady)?;
         Ok(Assignment {
-            addresses: PodAddresses { ips, mac },
+            addresses: PodAddresses::derived(&ips).ok_or(PodProblem::NodeNotReady)?,
             port_bears_uid: true,
         })
     }
@@ -435,38 +431,4 @@ impl PodAllocator {
             entry.outcome = outcome;
         }
     }
-}
-
-/// Where two annotations hold one address, the pod that is already using it goes first.
-#[derive(Clone, Copy, PartialEq)]
-enum Precedence {
-    InUse,
-    New,
-}
-
-fn recorded_assignment(
-    pod: &Pod,
-    addresses: &PodAddresses,
-    previous: Option<Assignment>,
-    ports: &impl ExistingPorts,
-) -> (Precedence, Assignment) {
-    if let Some(previous) = previous.filter(|previous| previous.addresses == *addresses) {
-        return (Precedence::InUse, previous);
-    }
-    let port = ports
-        .port(&pod.key)
-        .filter(|port| port.addresses == *addresses);
-    let precedence = if port.is_some() {
-        Precedence::InUse
-    } else {
-        Precedence::New
-    };
-    let port_bears_uid = port.is_none_or(|port| port.pod_uid.is_some());
-    (
-        precedence,
-        Assignment {
-            addresses: addresses.clone(),
-            port_bears_uid,
-        },
-    )
 }

@@ -101,7 +101,11 @@ pub(super) async fn run(
     let serve = async {
         // No ADD may be half done while veths without a port are swept up.
         server.backend().sweep().await;
-        tokio::join!(listener.serve(&server), sandbox::collect_orphans(&server));
+        tokio::join!(
+            listener.serve(&server),
+            sandbox::collect_orphans(&server),
+            sandbox::follow_mirror_pods(&agent)
+        );
         Ok(())
     };
     let encap_port = async {

@@ -13,7 +13,9 @@ use super::changed;
 use crate::cluster::annotations::{Malformed, OtherNetworks, POD_NETWORKS, PodNetwork};
 use crate::cluster::api::Api;
 use crate::cluster::watch::{Change, Scope, Watch};
-use crate::cluster::{Kind, Meta, ObjectKey, Revision, kind};
+use crate::cluster::{
+    AddressCondition, Kind, Meta, ObjectKey, PodAddresses, PodStatus, Revision, kind,
+};
 use crate::net::Protocol;
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -25,8 +27,14 @@ pub(super) struct Pod {
     /// On the mirror of a static pod: the UID that kubelet and the runtime know it by.
     static_uid: Option<SmolStr>,
     terminating: bool,
+    /// What its annotation says, unless the controller has assigned it other addresses.
     pub network: Result<Option<PodNetwork>, Malformed>,
-    /// Empty once it has finished, since its address may then be another pod's.
+    /// Whether its status vouches for `network`. If not, the pod's author may have written that, or
+    /// a controller that writes no condition.
+    pub is_confirmed: bool,
+    /// Why the controller gives it no addresses.
+    pub refusal: Option<SmolStr>,
+    /// Empty until it is confirmed and once it has finished, since its address may be another pod's.
     pub host_ports: Vec<HostPort>,
 }
 
@@ -48,7 +56,7 @@ kind!(Pod, "Pod", "v1", "pods");
 struct Wire {
     metadata: Metadata,
     spec: Spec,
-    status: Status,
+    status: PodStatus,
 }
 
 #[derive(Default, Deserialize)]
@@ -82,12 +90,6 @@ struct Container {
     restart_policy: SmolStr,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    phase: SmolStr,
-}
-
 impl From<Wire> for Pod {
     fn from(
         Wire {
@@ -96,7 +98,6 @@ impl From<Wire> for Pod {
             status,
         }: Wire,
     ) -> Self {
-        let finished = matches!(status.phase.as_str(), "Succeeded" | "Failed");
         let sidecars = spec
             .init_containers
             .into_iter()
@@ -108,21 +109,43 @@ impl From<Wire> for Pod {
             .flat_map(|container| container.ports);
         let annotations = &metadata.common.annotations;
         let networks = OtherNetworks::split(POD_NETWORKS, annotations.networks.as_deref());
+        let mut network = networks.map(|(network, _): (Option<PodNetwork>, _)| network);
+        let annotated = network.iter().flatten().next().map(PodAddresses::from);
+        let runs_with_them = annotated
+            .as_ref()
+            .is_some_and(|it| it.has_ips(&status.running_ips()));
+        let (is_confirmed, refusal) = match status.address_condition(&metadata.common.uid) {
+            Some(AddressCondition::Assigned(assigned)) => {
+                let is_confirmed = annotated == Some(assigned);
+                network = network.map(|network| network.filter(|_| is_confirmed));
+                (is_confirmed, None)
+            }
+            Some(AddressCondition::Refused(cause)) => (false, Some(cause)),
+            None => (runs_with_them, None),
+        };
+        let has_addresses = is_confirmed && !status.is_finished();
         Self {
             key: metadata.common.key(),
             revision: metadata.common.revision(),
             node: spec.node_name,
             static_uid: annotations.mirror.clone(),
             terminating: metadata.deletion_timestamp.is_some(),
-            network: networks.map(|(network, _)| network),
+            network,
+            is_confirmed,
+            refusal,
             host_ports: ports
-                .filter(|port| port.host_port != 0 && !finished)
+                .filter(|port| port.host_port != 0 && has_addresses)
                 .collect(),
         }
     }
 }
 
 impl Pod {
+    #[cfg(target_os = "linux")]
+    pub fn is_mirror(&self) -> bool {
+        self.static_uid.is_some()
+    }
+
     fn owns(&self, sandbox: &Sandbox) -> bool {
         let is_mine = |uid| uid == self.revision.uid || Some(uid) == self.static_uid.as_deref();
         sandbox.uid.as_deref().is_none_or(is_mine)
@@ -190,8 +213,11 @@ impl Pods {
             match self.of(sandbox) {
                 Some(pod) if pod.terminating => return Err(unknown(sandbox, "is being deleted")),
                 Some(pod) => match pod.network.clone() {
-                    Ok(Some(network)) => return Ok((pod, network)),
-                    Ok(None) => changed(&mut known).await,
+                    // On Linux, ADD can check an unconfirmed annotation against the logical port.
+                    Ok(Some(network)) if pod.is_confirmed || cfg!(target_os = "linux") => {
+                        return Ok((pod, network));
+                    }
+                    Ok(_) => changed(&mut known).await,
                     Err(malformed) => return Err(Error::new(Code::UNDECODABLE, malformed)),
                 },
                 // Either the watch is behind, or there is no such pod.
@@ -201,6 +227,12 @@ impl Pods {
                 },
             }
         }
+    }
+
+    /// Why the controller gives the sandbox's pod no addresses, if it has said.
+    pub fn refusal(&self, sandbox: &Sandbox) -> Option<String> {
+        let cause = self.of(sandbox)?.refusal.clone()?;
+        Some(format!("the pod gets no address: {cause}"))
     }
 
     /// Waits until `pod` is deleted or replaced, or gets other addresses.

@@ -12,7 +12,6 @@ use crate::cluster::watch::Change;
 use crate::cluster::{Node, ObjectKey, Pod, PodAddresses};
 use crate::config::Config;
 use crate::ipam::Assignment;
-use crate::net::Mac;
 
 const NAMESPACE: &str = "default";
 
@@ -101,14 +100,15 @@ impl Allocator {
         let metadata = json!({"namespace": NAMESPACE, "name": name});
         let pod = Pod::deserialize(json!({"metadata": metadata, "spec": {"nodeName": node}}));
         let mut pod = pod.map_err(AllocationError::new)?;
-        let ips = held.into();
-        pod.recorded = Ok(Mac::of_port(held.iter().copied()).map(|mac| PodAddresses { ips, mac }));
+        pod.recorded = Ok(PodAddresses::derived(held));
+        pod.trust_annotation();
         let key = pod.key.clone();
         self.0.0.apply(Change::Applied(pod.clone()));
         let problem = match self.0.0.inputs().pods.outcome(&key).cloned() {
             Some(Ok(Assignment { addresses, .. })) => {
                 // What is only offered would give way to another pod's claim.
                 pod.recorded = Ok(Some(addresses.clone()));
+                pod.trust_annotation();
                 self.0.0.apply(Change::Applied(pod));
                 return Ok(addresses.ips.to_vec());
             }

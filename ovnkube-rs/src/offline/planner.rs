@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::Projection;
 use crate::cluster::ObjectKey;
 use crate::cluster::state::{Cluster, ClusterChange};
+use crate::cluster::watch::Change;
 use crate::config::{Config, FoundRanges};
 use crate::ipam::NoPorts;
 use crate::plan::OvnRelease;
@@ -80,7 +81,15 @@ impl Planner {
         Self::of(config, cluster)
     }
 
-    pub(crate) fn of(config: &Config, cluster: Cluster) -> Result<Self, PlannerError> {
+    pub(crate) fn of(config: &Config, mut cluster: Cluster) -> Result<Self, PlannerError> {
+        let unproven = cluster
+            .pods
+            .iter()
+            .filter(|pod| pod.proven_ips().is_empty());
+        for mut pod in Vec::from_iter(unproven.cloned()) {
+            pod.trust_annotation();
+            cluster.apply(Change::Applied(pod).into());
+        }
         let config = config.with_ranges(&FoundRanges::default());
         let config = config.map_err(|error| PlannerError(error.to_string()))?;
         let ovn = OvnRelease::default();

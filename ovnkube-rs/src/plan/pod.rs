@@ -13,6 +13,8 @@ use crate::ipam::{Assignment, PodProblem};
 use crate::names;
 use crate::net::{Family, Masquerade, Subnet};
 
+const RESERVED_NAME: &str = "its port would have the name of a node's gateway port; rename the pod";
+
 pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
     // Also when the pod is gone: its address is not free until its port is.
     let mut plan = Plan::at(Stage::Pod);
@@ -24,17 +26,16 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
         return plan;
     };
     match &pod.recorded {
-        Ok(Some(_)) => {}
-        Ok(None) => plan.stage = Stage::NewPod,
+        Ok(Some(_)) if !pod.proven_ips().is_empty() => {}
+        Ok(_) => plan.stage = Stage::NewPod,
         Err(malformed) => plan
             .warnings
             .push(Warning::about(pod, "MalformedAnnotation", malformed)),
     }
     match outcome {
         Ok(_) if is_named_like_a_gateway_port(inputs, pod) => {
-            let message = "its port would have the name of a node's gateway port; rename the pod";
             plan.warnings
-                .push(Warning::about(pod, "ReservedPodName", message));
+                .push(Warning::about(pod, "ReservedPodName", RESERVED_NAME));
         }
         Ok(assignment) => {
             let port = add_port(&mut plan, inputs, pod, assignment);
@@ -53,6 +54,15 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
         Err(PodProblem::NodeNotReady | PodProblem::Unreadable) => {}
     }
     plan
+}
+
+/// Why `pod` gets no port, where the cause is its own and its node's agent cannot see it.
+pub(crate) fn pod_refusal(inputs: Inputs, pod: &Pod) -> Option<String> {
+    match inputs.pods.outcome_of(pod)? {
+        Ok(_) => is_named_like_a_gateway_port(inputs, pod).then(|| RESERVED_NAME.to_owned()),
+        Err(PodProblem::NodeNotReady | PodProblem::Unreadable) => None,
+        Err(problem) => Some(problem.to_string()),
+    }
 }
 
 /// `<bridge>_<node>` has the same form as `<namespace>_<pod>`.
@@ -100,6 +110,8 @@ pub(crate) fn pod_network(inputs: Inputs, pod: &Pod) -> Option<PodNetwork> {
     for &ip in &assigned.ips {
         let family = Family::of(ip);
         let Some(subnet) = node.subnet(family) else {
+            // The cluster has dropped this family, and the pod keeps the address that it runs with.
+            annotation.addresses.push(ip.into());
             continue;
         };
         let gateway = subnet.router_address();

@@ -95,9 +95,10 @@ pub(super) fn add_node_rows(
 
 /// A pod in another zone has no `port` here, and is only ever a peer.
 pub(super) fn add_memberships(plan: &mut Plan, inputs: Inputs, pod: &Pod, port: Option<RowKey>) {
-    let Some(addresses) = inputs.pod_addresses(pod) else {
+    let ips = inputs.pod_ips(pod);
+    if ips.is_empty() {
         return;
-    };
+    }
     let mut groups = Vec::new();
     for (selection, group) in inputs.index.policies.groups_of(pod, inputs.cluster) {
         match selection.role {
@@ -106,11 +107,7 @@ pub(super) fn add_memberships(plan: &mut Plan, inputs: Inputs, pod: &Pod, port: 
             }
             Role::Subject => groups.push(group.port_group()),
             Role::Peer => {
-                let admitted = addresses
-                    .ips
-                    .iter()
-                    .copied()
-                    .filter(|&ip| selection.admits(ip));
+                let admitted = ips.iter().copied().filter(|&ip| selection.admits(ip));
                 join_address_sets(plan, inputs, group, admitted);
             }
         }

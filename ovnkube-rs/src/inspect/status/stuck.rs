@@ -177,7 +177,10 @@ impl Progress<'_> {
         first_lack([
             (self.has_subnet(node), NO_SUBNET),
             (self.programmed, NOT_PROGRAMMED),
-            (pod.recorded != Ok(None), NO_ANNOTATION),
+            (
+                pod.recorded != Ok(None) && !pod.proven_ips().is_empty(),
+                NO_ANNOTATION,
+            ),
             (binding != Some(None), NO_BINDING),
             (binding != Some(Some(&false)), NOT_BOUND),
         ])

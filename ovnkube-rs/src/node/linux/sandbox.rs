@@ -2,6 +2,7 @@
 //! has nothing to load and serves the pods of any earlier one.
 
 mod add;
+mod mirrors;
 mod orphans;
 mod port;
 mod veth;
@@ -12,6 +13,7 @@ use ovnkube_cni::{Attachment, Code, Error, Expected, Reply, Sandbox};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
+pub(super) use self::mirrors::follow_mirror_pods;
 pub(super) use self::orphans::collect_orphans;
 use self::port::PodPort;
 use super::Agent;

@@ -1,8 +1,9 @@
 //! The agent's rare business with the southbound database, each time on a new connection.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
-use ovnkube_ovsdb::{Client, Condition, Datum, Mutation, Outcome, Transaction};
+use ovnkube_ovsdb::{Atom, Client, Condition, Datum, Mutation, Outcome, Transaction};
 use tracing::warn;
 
 use super::Agent;
@@ -20,21 +21,26 @@ const ENCAP_RECHECK: Duration = Duration::from_secs(60);
 #[error("the southbound database does not answer at {0}")]
 pub(super) struct Unreachable(String);
 
-/// Whether ovn-northd has made the binding of this incarnation of a pod's port.
-pub(super) async fn has_binding(
+/// The addresses of this incarnation of a pod's port, if ovn-northd has made its binding.
+pub(super) async fn bound_addresses(
     database: &Database,
     port: &str,
     uid: &str,
-) -> Result<bool, Unreachable> {
+) -> Result<Option<Vec<IpAddr>>, Unreachable> {
     let mut query = Transaction::new(DATABASE);
     let row = [Condition::equal("logical_port", port)];
-    query.select("Port_Binding", &row, &["options"]);
+    query.select("Port_Binding", &row, &["options", "mac"]);
     let Some(Outcome::Rows(rows)) = transact(database, query).await?.pop() else {
-        return Ok(false);
+        return Ok(None);
     };
-    Ok(rows.iter().any(|row| {
+    let binding = rows.iter().find(|row| {
         let version = row.get("options").and_then(|it| it.get("iface-id-ver"));
         version.is_none_or(|version| version.as_str() == Some(uid))
+    });
+    Ok(binding.and_then(|row| row.get("mac")).map(|entries| {
+        let entries = entries.atoms().iter().filter_map(Atom::as_str);
+        let words = entries.flat_map(str::split_whitespace);
+        words.filter_map(|word| word.parse().ok()).collect()
     }))
 }
 

@@ -148,7 +148,9 @@ impl Sandboxes {
             Ok(_) if is_lost => {
                 "the overlay network is gone and is not back yet; see the Node's Events".to_owned()
             }
-            Ok(_) => format!("the controller has not written {POD_NETWORKS}; is it running?"),
+            Ok(_) => self.0.pods.refusal(sandbox).unwrap_or_else(|| {
+                format!("the controller has not written {POD_NETWORKS}; is it running?")
+            }),
         };
         let seconds = sandbox.timeout.as_secs();
         Error::new(Code::TRY_AGAIN, format!("after {seconds} s: {reason}"))

@@ -110,7 +110,7 @@ fn a_host_port_needs_a_running_pod_and_a_readable_address() {
         let mut pod = pod_at("a/p", "here", "10.128.0.5/23");
         pod["spec"]["containers"] =
             json!([{"ports": [{"containerPort": 80, "hostPort": 8080, "hostIP": host_ip}]}]);
-        pod["status"] = json!({"phase": phase});
+        pod["status"]["phase"] = phase.into();
         let mut known = known("shared", vec![], vec![]);
         known.set_pods(Some(vec![Arc::new(from_value(pod).unwrap())]));
         (known.entrances().len(), known.pod_warnings().count())

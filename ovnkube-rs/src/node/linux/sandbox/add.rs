@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{Sandboxes, open_namespace, port, veth};
+use crate::cluster::PodAddresses;
 use crate::cluster::annotations::{POD_NETWORKS, PodNetwork};
 use crate::cluster::events::Warning;
 use crate::names;
@@ -76,6 +77,9 @@ pub(super) async fn add(
         plug.await?;
         let plugged = Instant::now();
         add.wait(Stage::Flows(&pod), add.installed(&pod)).await?;
+        if !pod.is_confirmed {
+            add.compare_with_binding(&pod, &network).await?;
+        }
         Ok(plugged)
     };
     match connected.await {
@@ -140,6 +144,22 @@ impl Add<'_> {
         }
     }
 
+    /// The controller replaces an annotation that a pod came with, but writes the port first. A
+    /// sandbox that started in between would run with the addresses that the pod's author chose.
+    async fn compare_with_binding(&self, pod: &Pod, network: &PodNetwork) -> Result<(), Error> {
+        let (database, port) = (&self.agent.config.southbound, names::pod_port(&pod.key));
+        let problem = match southbound::bound_addresses(database, &port, &pod.revision.uid).await {
+            Ok(Some(ips)) if PodAddresses::from(network).has_ips(&ips) => return Ok(()),
+            Ok(_) => "its logical port has others".to_owned(),
+            Err(unreachable) => unreachable.to_string(),
+        };
+        let message = format!(
+            "the addresses in pod {}'s {POD_NETWORKS} are unconfirmed: {problem}",
+            pod.key
+        );
+        Err(Error::new(Code::TRY_AGAIN, message))
+    }
+
     async fn wait<T>(
         &self,
         stage: Stage<'_>,
@@ -169,6 +189,9 @@ impl Add<'_> {
     }
 
     async fn explain(&self, stage: Stage<'_>) -> String {
+        if let Some(refusal) = self.agent.pods.refusal(self.sandbox) {
+            return refusal;
+        }
         match stage {
             Stage::Node => match &*self.agent.readiness.borrow() {
                 Readiness::NotReady(reason) => format!("the node is not set up: {reason}"),
@@ -199,12 +222,16 @@ impl Add<'_> {
             return format!("ovs-vswitchd has not opened port {name}; {cause}");
         }
         let port = names::pod_port(&pod.key);
-        match southbound::has_binding(&config.southbound, &port, &pod.revision.uid).await {
-            Ok(false) => format!(
+        match southbound::bound_addresses(&config.southbound, &port, &pod.revision.uid).await {
+            Ok(None) if !pod.is_confirmed => format!(
+                "the controller (--init-master) has not confirmed the pod's {POD_NETWORKS}, and port \
+                 {port} is not in the southbound database; `ovnkube-rs status` names the missing step"
+            ),
+            Ok(None) => format!(
                 "ovn-northd has not copied port {port} to the southbound database; check that it \
                  is running and connected to both databases"
             ),
-            Ok(true) => format!(
+            Ok(Some(_)) => format!(
                 "ovn-controller on node {} has not installed port {port}, which is in the \
                  southbound database; check that it is running and connected",
                 self.agent.name

@@ -14,6 +14,7 @@ use crate::node::pods::Pod;
 
 const SANDBOX: &str = "sandbox";
 pub(super) const LOGICAL_PORT: &str = "iface-id";
+pub(super) const POD_UID: &str = "iface-id-ver";
 const INTERFACE_NAME: &str = "pod-if-name";
 const MAC: &str = "attached_mac";
 const ADDRESSES: &str = "ip_addresses";
@@ -109,7 +110,7 @@ pub(super) fn plan_addition(
     let addresses: Vec<_> = network.addresses.iter().map(ToString::to_string).collect();
     let ids = Datum::map([
         (LOGICAL_PORT, logical_port.as_str()),
-        ("iface-id-ver", &pod.revision.uid),
+        (POD_UID, &pod.revision.uid),
         (MAC, &network.mac.to_string()),
         (ADDRESSES, &addresses.join(",")),
         (SANDBOX, container),

@@ -1,0 +1,109 @@
+//! Which addresses a pod can show to be its own. Its annotation alone shows nothing, since the pod's
+//! author can write that, and a pod that is restored from a backup brings an old one.
+
+use std::net::IpAddr;
+
+use super::Assignment;
+use crate::cluster::{Pod, PodAddresses};
+use crate::ipam::ExistingPort;
+use crate::net::Mac;
+
+/// Where two pods have proof of one address, the first in this order keeps it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Precedence {
+    HasPort,
+    Running,
+    New,
+}
+
+pub(super) struct Evidence<'a> {
+    pod: &'a Pod,
+    /// What this controller has given the pod so far.
+    previous: Option<Assignment>,
+    /// What the logical port with the pod's name holds, if it is this pod's port.
+    port: Option<Assignment>,
+    management_mac: Option<Mac>,
+}
+
+impl<'a> Evidence<'a> {
+    pub fn new(
+        pod: &'a Pod,
+        previous: Option<Assignment>,
+        port: Option<ExistingPort>,
+        management_mac: Option<Mac>,
+    ) -> Self {
+        let own_port = port.filter(|port| match &port.pod_uid {
+            Some(uid) => *uid == pod.revision.uid,
+            None => pod.annotated_addresses() == Some(&port.addresses),
+        });
+        Self {
+            pod,
+            previous,
+            port: own_port.map(|port| Assignment {
+                addresses: port.addresses,
+                port_bears_uid: port.pod_uid.is_some(),
+            }),
+            management_mac,
+        }
+    }
+
+    /// The addresses that the pod's status vouches for, if its annotation has been told them.
+    pub fn record(&self) -> Option<(Precedence, Assignment)> {
+        let running = &self.pod.running_ips;
+        let addresses = match self.pod.assigned_addresses() {
+            Some(assigned) => assigned.clone(),
+            None if self.pod.annotated_addresses()?.has_ips(running) => self.with_mac(running)?,
+            None => return None,
+        };
+        let precedence = match self.known(&addresses) {
+            Some(_) => Precedence::HasPort,
+            None if running.is_empty() => Precedence::New,
+            None => Precedence::Running,
+        };
+        Some((precedence, self.assignment(addresses)))
+    }
+
+    /// What a pod with no record should get if it is free, best first.
+    pub fn candidates(&self) -> impl Iterator<Item = Assignment> {
+        let earlier = self.earlier().map(|it| &it.addresses.ips);
+        let lists = [&self.pod.running_ips].into_iter().chain(earlier);
+        lists.filter_map(|ips| Some(self.assignment(self.with_mac(ips)?)))
+    }
+
+    fn earlier(&self) -> impl Iterator<Item = &Assignment> {
+        self.previous.iter().chain(&self.port)
+    }
+
+    fn known(&self, addresses: &PodAddresses) -> Option<&Assignment> {
+        self.earlier().find(|it| it.addresses == *addresses)
+    }
+
+    fn assignment(&self, addresses: PodAddresses) -> Assignment {
+        Assignment {
+            port_bears_uid: self.known(&addresses).is_none_or(|it| it.port_bears_uid),
+            addresses,
+        }
+    }
+
+    /// Kubelet reports no MAC, and old releases of Go ovnkube did not derive it from the address.
+    /// `None` unless there is one address in each of the pod's families.
+    fn with_mac(&self, ips: &[IpAddr]) -> Option<PodAddresses> {
+        match ips {
+            [_] => {}
+            [first, second] if first.is_ipv4() != second.is_ipv4() => {}
+            _ => return None,
+        }
+        let earlier = self.earlier().map(|it| &it.addresses);
+        let mut seen = earlier.chain(self.pod.annotated_addresses());
+        let found = seen.find(|it| it.has_ips(ips) && self.is_harmless(it));
+        found.cloned().or_else(|| PodAddresses::derived(ips))
+    }
+
+    /// Whether the MAC cannot be that of the router, the host or a neighbour with a derived one.
+    fn is_harmless(&self, PodAddresses { ips, mac }: &PodAddresses) -> bool {
+        match mac.0 {
+            [0x0a, 0x58, ..] => ips.iter().any(|&ip| Mac::derived_from(ip) == *mac),
+            [first, ..] => first & 1 == 0 && Some(*mac) != self.management_mac,
+        }
+    }
+}
