@@ -63,6 +63,8 @@ pub(crate) struct Unreadable {
 enum Purpose {
     Fence,
     Batch,
+    /// Operations that are no owner's, from [`Connection::commit_with`].
+    Cleanup,
 }
 
 pub(crate) struct Connection<O = ()> {
@@ -271,6 +273,14 @@ impl<O: Observer> Connection<O> {
                 );
                 self.fence.failed();
             }
+            (Purpose::Cleanup, Ok(())) => {}
+            (Purpose::Cleanup, Err(ref failure @ TransactionError::Failed { operation, .. }))
+                if operation != Some(fence::OPERATION) =>
+            {
+                let label = self.kind.label;
+                warn!("the {label} database refused a clean-up: {failure}; will retry");
+            }
+            (Purpose::Cleanup, Err(_)) => self.fence.drop_epoch(),
             (Purpose::Batch, Ok(())) => self.reconciler.committed(),
             (
                 Purpose::Batch,
@@ -304,6 +314,11 @@ impl<O: Observer> Connection<O> {
         self.connected
     }
 
+    /// Whether every server has failed since the last good connection began.
+    pub fn has_failed(&self) -> bool {
+        self.complaints.0.len() >= self.endpoints.len()
+    }
+
     fn is_idle(&self) -> bool {
         self.connected && self.in_flight.is_none()
     }
@@ -330,6 +345,19 @@ impl<O: Observer> Connection<O> {
             );
             self.submit(Purpose::Batch, transaction);
         }
+    }
+
+    /// Sends the operations that `write` adds, behind the fence, and says whether there were any.
+    pub fn commit_with(&mut self, write: impl FnOnce(&Actual, &mut Transaction)) -> bool {
+        let mut transaction = Transaction::new(self.kind.name);
+        self.fence.guard(&mut transaction);
+        let guard_only = transaction.len();
+        write(self.reconciler.actual(), &mut transaction);
+        let has_operations = transaction.len() > guard_only;
+        if has_operations {
+            self.submit(Purpose::Cleanup, transaction);
+        }
+        has_operations
     }
 
     fn submit(&mut self, purpose: Purpose, transaction: Transaction) {

@@ -193,6 +193,9 @@ impl Model {
         } else {
             self.node_left_zone |= self.index.local_nodes.remove(&key.name);
         }
+        let has_switch = after.is_some_and(|(_, placement)| placement.has_switch());
+        let rivals = (self.index.chassis).update(&key.name, versions[1].filter(|_| has_switch));
+        self.stale.extend(rivals.into_iter().map(Owner::Node));
         // Only a node that enters this zone costs a look at every pod.
         if versions.map(|node| self.pods.follows(node)) == [false, true] {
             let pods = self.cluster.pods.iter().filter(|pod| pod.node == key.name);

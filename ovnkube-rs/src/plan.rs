@@ -1,5 +1,6 @@
 //! Pure functions from the cluster's state to the rows that should exist, one owner at a time.
 
+mod chassis;
 mod gateway;
 mod hybrid;
 mod index;
@@ -28,6 +29,7 @@ use crate::config::Config;
 use crate::ipam::{NodeAllocation, NodeAllocator, PodAllocator};
 use crate::net::Family;
 use crate::placement::Placement;
+pub(crate) use chassis::NodeChassis;
 pub(crate) use index::Index;
 pub(crate) use ovn_release::OvnRelease;
 pub(crate) use pod::{pod_network, pod_refusal};

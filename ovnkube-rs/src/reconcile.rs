@@ -16,7 +16,7 @@ mod strays;
 mod tests;
 mod wanted;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 use std::sync::Arc;
 
@@ -61,6 +61,8 @@ pub(crate) struct Reconciler {
     /// Halved by each refusal, until the job at fault stands alone.
     job_limit: usize,
     refusals: Vec<Refusal>,
+    /// The owners whose latest plan has a row that is another's, and that have yet to be told.
+    outranked: BTreeMap<Owner, RowKey>,
     tally: Tally,
 }
 
@@ -77,6 +79,7 @@ impl Reconciler {
             in_flight: Vec::new(),
             job_limit: MOST_JOBS,
             refusals: Vec::new(),
+            outranked: BTreeMap::new(),
             tally: Tally::default(),
         }
     }
@@ -166,9 +169,11 @@ impl Reconciler {
     }
 
     /// Replaces what `owner` wants. Returns whether the database already holds all of it.
-    pub fn want(&mut self, owner: Owner, plan: Plan) -> bool {
+    pub fn want(&mut self, owner: Owner, mut plan: Plan) -> bool {
         self.suspect_adopted_rows(&plan);
         let dropped = self.wanted.replace(&owner, &plan);
+        self.stale.extend(self.wanted.reassigned().iter().cloned());
+        let has_all_rows = self.drop_others_rows(&owner, &mut plan);
         let disturbed = self.tally.disturbed.remove(&owner);
         let source = Source::Owner(owner);
         let queued = self.queue.remove(&source);
@@ -198,12 +203,41 @@ impl Reconciler {
             self.tally.activity.repairs += usize::from(is_repair);
             self.queue.push(source, job);
         }
-        settled
+        settled && has_all_rows
+    }
+
+    /// Two owners would overwrite each other's values for ever. Returns whether `plan` is unchanged.
+    fn drop_others_rows(&mut self, owner: &Owner, plan: &mut Plan) -> bool {
+        self.outranked.remove(owner);
+        plan.rows.retain(|row| {
+            let is_own = self.wanted.owner(&row.key) == Some(owner);
+            if !is_own {
+                self.outranked.insert(owner.clone(), row.key.clone());
+            }
+            is_own
+        });
+        !self.outranked.contains_key(owner)
+    }
+
+    fn report_outranked(&mut self) {
+        for (owner, row) in take(&mut self.outranked) {
+            if let Some(holder) = self.wanted.owner(&row) {
+                self.refusals.push(Refusal {
+                    owner: Some(owner),
+                    cause: format!("{row:?} belongs to {holder}"),
+                });
+            }
+        }
     }
 
     /// Adds the next batch of differences to `transaction`, and says whether there were any.
     /// One of [`Self::committed`], [`Self::refused`] and [`Self::abandoned`] must follow if so.
     pub fn next_batch(&mut self, transaction: &mut Transaction, now: Instant) -> bool {
+        // These owners are stale, and their jobs have a row too many or too few.
+        if !self.wanted.reassigned().is_empty() {
+            return false;
+        }
+        self.report_outranked();
         self.queue_strays();
         self.queue.release_due(now);
         let mut batch = Batch::new(&self.actual, &self.wanted, transaction);

@@ -45,7 +45,12 @@ impl Databases {
 
     /// Starts ovn-northd.
     pub fn start_northd(&mut self) -> Result<()> {
-        let Ovn { nb, sb } = self.ovn();
+        self.start_northd_on(&self.ovn().nb)
+    }
+
+    /// Starts ovn-northd between another northbound database and this southbound one.
+    pub fn start_northd_on(&mut self, nb: &str) -> Result<()> {
+        let sb = self.ovn().sb;
         let flags = [format!("--ovnnb-db={nb}"), format!("--ovnsb-db={sb}")];
         let log = self.dir.path().join("ovn-northd.log");
         self.northd = Some(Daemon::spawn(log, &program("ovn-northd")?, flags)?);
@@ -54,16 +59,25 @@ impl Databases {
 
     /// Restarts the northbound server on a copy of `backup`, or on a database with no row at all.
     pub fn replace_nb(&mut self, backup: Option<&Path>) -> Result<()> {
-        let dir = self.dir.path();
-        self.nb.kill()?;
-        fs::remove_file(dir.join("nb.db"))?;
-        match backup {
-            Some(backup) => fs::write(dir.join("nb.db"), fs::read(backup)?)?,
-            None => create(dir, "nb")?,
-        }
-        self.nb.restart()?;
-        wait_for_socket(&mut self.nb, dir, "nb")
+        replace(&mut self.nb, self.dir.path(), "nb", backup)
     }
+
+    /// Restarts the southbound server on a database with no row at all.
+    pub fn wipe_sb(&mut self) -> Result<()> {
+        replace(&mut self.sb, self.dir.path(), "sb", None)
+    }
+}
+
+fn replace(server: &mut Daemon, dir: &Path, name: &str, backup: Option<&Path>) -> Result<()> {
+    let file = dir.join(format!("{name}.db"));
+    server.kill()?;
+    fs::remove_file(&file)?;
+    match backup {
+        Some(backup) => fs::write(file, fs::read(backup)?)?,
+        None => create(dir, name)?,
+    }
+    server.restart()?;
+    wait_for_socket(server, dir, name)
 }
 
 fn create(dir: &Path, name: &str) -> Result<()> {

@@ -24,13 +24,13 @@ pub fn of_row(nb: &Observer, table: &str, uuid: &str) -> Vec<Vec<Value>> {
     all
 }
 
-/// The columns of a row that hold more than their default.
+/// The columns of a row that hold more than their default, but for `up`, which is ovn-northd's.
 pub fn filled_columns(row: &Value) -> impl Iterator<Item = (&String, &Value)> {
     let columns = row.as_object().into_iter().flatten();
     columns.filter(|(column, datum)| {
         let is_default =
             elements(datum).is_empty() || **datum == "" || **datum == 0 || **datum == false;
-        !is_default && *column != "_version"
+        !is_default && !["_version", "up"].contains(&column.as_str())
     })
 }
 

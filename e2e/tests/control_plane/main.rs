@@ -21,6 +21,7 @@ mod ranges;
 mod reachability;
 mod repair;
 mod scenery;
+mod southbound;
 mod take_over;
 mod tenants;
 mod upgrade;

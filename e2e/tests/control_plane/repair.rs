@@ -16,9 +16,9 @@ use crate::observer::{Observer, elements, entry, table};
 use crate::scenery::{
     self, IN_SYNC, converge, count_in_log, rows, versions, wait_for_more, wait_for_rows,
 };
+use crate::southbound::{behind_northds_back, ensure_northd_commits};
 
-fn populated() -> Result<(ControlPlane, Daemon, Dump)> {
-    let plane = ControlPlane::start()?;
+fn populated(plane: ControlPlane) -> Result<(ControlPlane, Daemon, Dump)> {
     let controller = scenery::start(&plane, &["--loglevel=5"])?;
     scenery::populate(&plane)?;
     let right = converge(&plane)?;
@@ -40,7 +40,8 @@ fn shape(row: &Value) -> Vec<String> {
 
 #[test]
 fn every_column_of_every_kind_of_row_is_repaired() -> Result<()> {
-    let (plane, controller, right) = populated()?;
+    let (mut plane, controller, right) = populated(ControlPlane::with_northd()?)?;
+    ensure_northd_commits(&plane)?;
     let before = versions(&plane)?;
     let mut nb = Observer::connect(&plane.ovn.nb)?;
     let kinds: BTreeSet<_> = (right.0.keys())
@@ -48,21 +49,25 @@ fn every_column_of_every_kind_of_row_is_repaired() -> Result<()> {
         .collect();
     let mut repairs = Vec::new();
     for (name, kind) in kinds {
-        for turn in 0.. {
-            // A row that was made anew has another UUID.
-            nb.commits()?;
-            let row = table(&nb.rows, name).find(|(_, row)| shape(row) == kind);
-            let (uuid, _) = row.context("a kind of row is gone")?;
-            let Some(damage) = damage::of_row(&nb, name, uuid).into_iter().nth(turn) else {
-                break;
-            };
-            let what = json!(damage);
-            let start = Instant::now();
-            nb.transact(damage).context(what.clone())?;
-            wait_for_rows(&plane.ovn, &right).context(what.clone())?;
-            repairs.push(start.elapsed());
-            assert!(nb.commits()?.len() >= 2, "{what} did no harm");
-        }
+        let damage_in_every_way = |plane: &mut ControlPlane| {
+            for turn in 0.. {
+                // A row that was made anew has another UUID.
+                nb.commits()?;
+                let row = table(&nb.rows, name).find(|(_, row)| shape(row) == kind);
+                let (uuid, _) = row.context("a kind of row is gone")?;
+                let Some(damage) = damage::of_row(&nb, name, uuid).into_iter().nth(turn) else {
+                    break;
+                };
+                let what = json!(damage);
+                let start = Instant::now();
+                nb.transact(damage).context(what.clone())?;
+                wait_for_rows(&plane.ovn, &right).context(what.clone())?;
+                repairs.push(start.elapsed());
+                assert!(nb.commits()?.len() >= 2, "{what} did no harm");
+            }
+            Ok(())
+        };
+        behind_northds_back(&mut plane, damage_in_every_way).context(name.clone())?;
     }
     repairs.sort();
     let count = repairs.len();
@@ -80,10 +85,12 @@ fn every_column_of_every_kind_of_row_is_repaired() -> Result<()> {
 
 #[test]
 fn additions_duplicates_and_a_lost_epoch_are_repaired() -> Result<()> {
-    let (plane, _controller, right) = populated()?;
+    let (plane, _controller, right) = populated(ControlPlane::with_northd()?)?;
     let balancer = right.names("Load_Balancer")[0];
     for command in [
         "set Logical_Switch_Port default_web enabled=false type=localport tag_request=5",
+        // ovn-northd leaves this behind when a VLAN is given up.
+        "set Logical_Switch_Port breth0_node0 tag=5",
         "set Logical_Router ovn_cluster_router enabled=false",
         "set Logical_Router_Port rtos-node0 enabled=false peer=elsewhere",
         "add Logical_Router_Port rtos-node0 networks \"192.0.2.1/24\"",
@@ -101,12 +108,13 @@ fn additions_duplicates_and_a_lost_epoch_are_repaired() -> Result<()> {
         plane.ovn.nbctl(&words)?;
         wait_for_rows(&plane.ovn, &right).context(command.to_owned())?;
     }
-    Ok(())
+    ensure_northd_commits(&plane)?;
+    wait_for_rows(&plane.ovn, &right)
 }
 
 #[test]
 fn a_restart_writes_only_the_epoch_and_spares_other_peoples_rows() -> Result<()> {
-    let (plane, mut controller, _) = populated()?;
+    let (plane, mut controller, _) = populated(ControlPlane::start()?)?;
     let theirs = [
         "ls-add theirs -- lsp-add theirs their_port -- lr-add their-router",
         "lrp-add their-router their-link 02:00:00:00:00:01 192.0.2.1/24",
@@ -171,7 +179,7 @@ fn a_restart_writes_only_the_epoch_and_spares_other_peoples_rows() -> Result<()>
 
 #[test]
 fn a_wiped_or_restored_database_is_rebuilt_with_the_same_addresses() -> Result<()> {
-    let (mut plane, mut controller, _) = populated()?;
+    let (mut plane, mut controller, _) = populated(ControlPlane::with_northd()?)?;
     let folder = scratch_dir()?;
     let backup = folder.path().join("backup.db");
     let mut client = Command::new(program("ovsdb-client")?);
@@ -192,9 +200,12 @@ fn a_wiped_or_restored_database_is_rebuilt_with_the_same_addresses() -> Result<(
     }
     let right = converge(&plane)?;
     let before = versions(&plane)?;
+    ensure_northd_commits(&plane)?;
     for contents in [None, Some(&*backup)] {
-        plane.databases.replace_nb(contents)?;
-        wait_for_rows(&plane.ovn, &right)?;
+        behind_northds_back(&mut plane, |plane| {
+            plane.databases.replace_nb(contents)?;
+            wait_for_rows(&plane.ovn, &right)
+        })?;
     }
     controller.ensure_running()?;
     assert_eq!(count_in_log(&controller, "is the leader")?, 1);

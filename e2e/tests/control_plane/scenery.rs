@@ -81,11 +81,12 @@ pub fn fresh_plan(plane: &ControlPlane) -> Result<Dump> {
 
 /// Like [`fresh_plan`], in an empty database of the caller's, and with more `flags`.
 pub fn fresh_plan_in(plane: &ControlPlane, empty: &Ovn, flags: &[&str]) -> Result<Dump> {
-    let address = format!("--nb-address={}", empty.nb);
-    let mut controller = start(
-        plane,
-        &[&[&*address, "--ovn-config-namespace=kube-public"], flags].concat(),
-    )?;
+    let own = [
+        &format!("--nb-address={}", empty.nb),
+        &format!("--sb-address={}", empty.sb),
+        "--ovn-config-namespace=kube-public",
+    ];
+    let mut controller = start(plane, &[&own, flags].concat())?;
     controller.wait_for_log(IN_SYNC)?;
     controller.stop()?;
     rows(empty)

@@ -6,6 +6,7 @@ use ovnkube_e2e::{ControlPlane, Daemon, Databases, Kind, Ovn, Verdict, eventuall
 use serde_json::json;
 
 use crate::expect::{POD_NETWORKS, add_pod, addresses_of, wait_for_event};
+use crate::southbound::{machine, values};
 
 pub fn add_node(plane: &ControlPlane, index: u16, zone: &str) -> Result<()> {
     let in_zone = json!({"metadata": {"annotations": {"k8s.ovn.org/zone-name": zone}}});
@@ -32,20 +33,6 @@ fn start_zone(plane: &ControlPlane, zone: &str, ovn: &Ovn) -> Result<Daemon> {
         &format!("--nb-address={}", ovn.nb),
         &format!("--sb-address={}", ovn.sb),
     ])
-}
-
-/// The sorted values of one column of the southbound rows that meet `condition`.
-fn southbound(ovn: &Ovn, table: &str, column: &str, condition: &str) -> Result<Vec<String>> {
-    let text = ovn.sbctl(&[
-        "--bare",
-        &format!("--columns={column}"),
-        "find",
-        table,
-        condition,
-    ])?;
-    let mut values: Vec<String> = text.split_whitespace().map(str::to_owned).collect();
-    values.sort();
-    Ok(values)
 }
 
 #[test]
@@ -97,11 +84,17 @@ fn each_zone_holds_its_own_nodes_and_reaches_the_others_over_the_transit_switch(
         })?;
     }
 
-    let remote = |ovn| southbound(ovn, "Chassis", "name", "other_config:is-remote=true");
+    let remote = |ovn| values(ovn, "Chassis", "name", &["other_config:is-remote=true"]);
     let is_bound = || {
-        let chassis = southbound(east, "Chassis", "_uuid", "name=chassis-node2")?;
+        let chassis = values(east, "Chassis", "_uuid", &["name=chassis-node2"])?;
         Ok(!chassis.is_empty()
-            && chassis == southbound(east, "Port_Binding", "chassis", "logical_port=tstor-node2")?)
+            && chassis
+                == values(
+                    east,
+                    "Port_Binding",
+                    "chassis",
+                    &["logical_port=tstor-node2"],
+                )?)
     };
     eventually_eq(
         "west's remote chassis",
@@ -110,7 +103,7 @@ fn each_zone_holds_its_own_nodes_and_reaches_the_others_over_the_transit_switch(
     )?;
     eventually_eq("the remote port to be bound", true, is_bound)?;
     assert_eq!(
-        southbound(east, "Encap", "ip", "chassis_name=chassis-node2")?,
+        values(east, "Encap", "ip", &["chassis_name=chassis-node2"])?,
         ["172.18.0.12"]
     );
     east.sbctl(&["chassis-del", "chassis-node2"])?;
@@ -118,13 +111,42 @@ fn each_zone_holds_its_own_nodes_and_reaches_the_others_over_the_transit_switch(
 
     plane.api.delete(Kind::NODE, "node2")?;
     eventually_eq("the chassis to go", [""; 0], || remote(east))?;
-    assert_eq!(
-        southbound(east, "Chassis", "name", "name!=none")?,
-        ["chassis-node0"]
-    );
+    assert_eq!(values(east, "Chassis", "name", &[])?, ["chassis-node0"]);
     eventually_eq("its rows to go", false, || {
         Ok(east.nbctl(&["show"])?.contains("node2"))
     })
+}
+
+#[test]
+fn of_two_nodes_with_one_system_id_the_older_has_the_chassis_and_the_row_outlasts_it() -> Result<()>
+{
+    let plane = ControlPlane::start()?;
+    let in_west = json!({"metadata": {"annotations": {"k8s.ovn.org/zone-name": "west"}}});
+    // Within one second of each other, the first by name counts as older.
+    for index in [0, 1] {
+        plane
+            .api
+            .create(&machine(&plane, index, "cloned").with(in_west.clone()))?;
+    }
+    let _controller = plane.start_controller(&["--enable-interconnect"])?;
+    let message = wait_for_event(&plane, Kind::NODE, "node1", "ChassisConflict")?;
+    assert!(
+        message.contains("system-id cloned belongs to the older Node node0"),
+        "{message}"
+    );
+    let read = |table, column| values(&plane.ovn, table, column, &[]);
+    eventually_eq("the older node's address", ["172.18.0.10"], || {
+        read("Encap", "ip")
+    })?;
+    let row = read("Chassis", "_uuid")?;
+
+    plane.api.delete(Kind::NODE, "node0")?;
+    eventually_eq("the survivor's address", ["172.18.0.11"], || {
+        read("Encap", "ip")
+    })?;
+    assert_eq!(read("Chassis", "hostname")?, ["node1"]);
+    assert_eq!(read("Chassis", "_uuid")?, row);
+    Ok(())
 }
 
 #[test]

@@ -182,6 +182,19 @@ fn election(sources: &Sources) -> Result<Election, ConfigError> {
     })
 }
 
+/// With a VXLAN chassis OVN has 12 bits for a datapath's key, and the transit switch's needs 24.
+#[cfg(target_os = "linux")]
+fn encap_type(sources: &Sources) -> Result<&'static str, ConfigError> {
+    let choices = parse::one_of(&[("geneve", "geneve"), ("vxlan", "vxlan")]);
+    let encap_type = sources.get(table::ENCAP_TYPE, choices)?;
+    if encap_type == "vxlan" && sources.get(table::INTERCONNECT, boolean)? {
+        let zones = sources.name(table::INTERCONNECT);
+        let problem = format!("vxlan cannot carry traffic between zones; use geneve with {zones}");
+        return Err(sources.error(table::ENCAP_TYPE, problem));
+    }
+    Ok(encap_type)
+}
+
 fn node(sources: &Sources) -> Result<Node, ConfigError> {
     Ok(Node {
         #[cfg(target_os = "linux")]
@@ -194,12 +207,7 @@ fn node(sources: &Sources) -> Result<Node, ConfigError> {
         encap_ips: (sources.optional(table::ENCAP_IPS, parse::list(parse::address))?)
             .unwrap_or_default(),
         #[cfg(target_os = "linux")]
-        encap_type: sources
-            .get(
-                table::ENCAP_TYPE,
-                parse::one_of(&[("geneve", "geneve"), ("vxlan", "vxlan")]),
-            )?
-            .to_owned(),
+        encap_type: encap_type(sources)?.to_owned(),
         encap_port: sources.get(table::ENCAP_PORT, number(1..=u16::MAX))?,
         #[cfg(target_os = "linux")]
         ovn_controller: ovn_controller(sources)?,

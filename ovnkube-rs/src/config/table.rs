@@ -198,7 +198,7 @@ table! {
         MTU = value("mtu", "BYTES").section("default").default("1400")
             .help("The pods' MTU. The default is lowered to what the tunnel interface allows");
         ENCAP_TYPE = value("encap-type", "geneve|vxlan").section("default").default("geneve")
-            .help("The tunnels between nodes");
+            .help("The tunnels between nodes. Zones need geneve");
         ENCAP_IPS = value("encap-ip", "IP,...").section("default")
             .help("This node's tunnel addresses, if not the Node's own");
         ENCAP_PORT = value("encap-port", "PORT").section("default").default("6081")

@@ -124,6 +124,20 @@ fn a_database_gives_its_endpoints_and_tls_files() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn vxlan_is_refused_with_zones_only() {
+    assert_eq!(
+        Config::for_test("--encap-type=vxlan").node.encap_type,
+        "vxlan"
+    );
+    let message = refusal("--encap-type=vxlan --enable-interconnect");
+    assert!(
+        message.starts_with("--encap-type: vxlan cannot"),
+        "{message}"
+    );
+}
+
+#[test]
 fn refusals_name_the_setting() {
     let lines = "--nodeprot
         --nodeport=perhaps

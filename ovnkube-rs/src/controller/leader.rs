@@ -153,6 +153,9 @@ impl Leader {
         if northbound.is_fenced() {
             self.annotate(&northbound.ports());
         }
+        if let Some(southbound) = &mut self.southbound {
+            southbound.follow_routers(&northbound);
+        }
         self.northbound = Some(northbound);
     }
 
@@ -160,10 +163,7 @@ impl Leader {
     fn plan(&mut self, stale: BTreeSet<Owner>, mut want: impl FnMut(Owner, Plan) -> bool) {
         let inputs = self.model.inputs();
         if let Some(southbound) = &self.southbound {
-            let plans = stale
-                .iter()
-                .filter_map(|owner| Some((owner.clone(), inputs.plan_southbound(owner)?)));
-            southbound.want(plans.collect());
+            southbound.plan(&stale, inputs);
         }
         for owner in stale {
             let mut plan = inputs.plan(&owner);

@@ -28,7 +28,7 @@ use crate::report::Report;
 use crate::southbound::{self, Southbound};
 use crate::telemetry::ControllerMetrics;
 
-/// A cluster manager has neither, and only a zone among others has the second.
+/// A cluster manager has neither.
 pub(super) struct Databases {
     northbound: Option<Northbound>,
     southbound: Option<Connection>,
@@ -39,11 +39,9 @@ impl Databases {
         let has_zone = config.roles.duties.programs_zone;
         let northbound =
             has_zone.then(|| Connection::new(&northbound::KIND, &config.northbound, name));
-        let southbound = (has_zone && config.network.interconnect)
-            .then(|| Connection::new(&southbound::KIND, &config.southbound, name));
         Ok(Self {
             northbound: northbound.transpose()?,
-            southbound: southbound.transpose()?,
+            southbound: southbound::connection(name, config)?,
         })
     }
 

@@ -162,6 +162,7 @@ impl<'a> Gateway<'a> {
             r#type: "localnet",
             addresses: Some("unknown".into()),
             tag_request: self.config.vlan_id.map(i64::from),
+            tag: self.config.vlan_id.map(i64::from),
             options: Map::of("network_name", PHYSICAL_NETWORK),
             ..SwitchPort::default()
         };

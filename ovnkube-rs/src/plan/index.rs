@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use foldhash::HashMap;
 use smol_str::SmolStr;
 
+use super::chassis::ChassisClaims;
 use super::policy::PolicyIndex;
 use crate::cluster::state::Cluster;
 use crate::cluster::{EndpointSlice, ObjectKey};
@@ -13,6 +14,7 @@ use crate::cluster::{EndpointSlice, ObjectKey};
 pub(crate) struct Index {
     /// The nodes of this zone, which may be one among thousands.
     pub local_nodes: BTreeSet<SmolStr>,
+    pub chassis: ChassisClaims,
     pub policies: PolicyIndex,
     slices_by_service: HashMap<ObjectKey, BTreeSet<ObjectKey>>,
 }

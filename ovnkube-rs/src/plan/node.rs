@@ -8,7 +8,7 @@ use super::tables::{
     GatewayChassis, LoadBalancerGroup, Route, Router, RouterPolicy, RouterPort, Switch, SwitchPort,
 };
 use super::topology::{port_addresses, router_network, router_port, switch_port};
-use super::{Inputs, Plan, Stage, hybrid, policy, zones};
+use super::{Inputs, Plan, Stage, chassis, hybrid, policy, zones};
 use crate::cluster::Node;
 use crate::cluster::events::Warning;
 use crate::config::Network;
@@ -28,6 +28,7 @@ pub(super) fn plan(inputs: Inputs, name: &SmolStr) -> Plan {
             .iter()
             .map(|problem| Warning::about(node, problem.reason(), problem));
         plan.warnings.extend(malformed.chain(problems));
+        plan.warnings.extend(chassis::conflict(inputs, node));
     }
     if let Some((node, allocation)) = inputs.local_node(name) {
         add_switch(&mut plan, node, allocation);

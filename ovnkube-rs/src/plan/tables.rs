@@ -34,6 +34,8 @@ tables! {
         enabled: Option<bool>,
         parent_name: Option<SmolStr>,
         tag_request: Option<i64>,
+        // ovn-northd copies a request here, and leaves the copy when the request is withdrawn.
+        tag: Option<i64>,
         options: Map = ["arp_proxy", "requested-chassis", "requested-tnl-key", "router-port"],
         external_ids: Map = [],
     }
@@ -190,6 +192,7 @@ tables! {
         name: SmolStr,
         hostname: SmolStr,
         other_config: Map = [],
+        external_ids: Map = [],
     } + sets {
         encaps: OnlyMembers,
     }
@@ -205,5 +208,21 @@ tables! {
         logical_port: SmolStr,
     } + sets {
         chassis: OnlyMembers,
+    }
+
+    // No plan has these three. They are read to find the rows that OVN leaves behind.
+    ChassisPrivate = "Chassis_Private" (borrowed) by Columns("name") {
+        name: SmolStr,
+    }
+
+    DatapathBinding = "Datapath_Binding" (borrowed) by Tag {
+        external_ids: Map = [],
+    }
+
+    SouthboundMacBinding = "Static_MAC_Binding" (borrowed) by Columns("logical_port", "ip") {
+        logical_port: SmolStr,
+        ip: SmolStr,
+    } + sets {} + swept {
+        datapath,
     }
 }

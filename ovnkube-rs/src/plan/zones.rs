@@ -3,6 +3,7 @@
 use ipnetwork::IpNetwork;
 use smol_str::{SmolStr, ToSmolStr};
 
+use super::chassis::is_undisputed;
 use super::rows::Map;
 use super::tables::{
     Chassis, Encap, NorthboundGlobal, PortBinding, Route, Router, RouterPort, SouthboundGlobal,
@@ -147,6 +148,9 @@ pub(super) fn plan_chassis(inputs: Inputs, name: &str) -> Plan {
     else {
         return plan;
     };
+    if !is_undisputed(inputs, name) {
+        return plan;
+    }
     let port = inputs.config.node.encap_port;
     for address in node.tunnel_addresses() {
         let encap = Encap {
@@ -163,6 +167,7 @@ pub(super) fn plan_chassis(inputs: Inputs, name: &str) -> Plan {
             name: chassis.clone(),
             hostname: node.name().clone(),
             other_config: Map::of("is-remote", true),
+            external_ids: Map::default(),
         });
         // The northd of OVN 23.03 leaves a remote port unbound. Later ones bind it as we do.
         plan.add(PortBinding {

@@ -20,6 +20,8 @@ pub(crate) struct Actual {
     rows: HashMap<RowKey, SmallVec<[Uuid; 1]>>,
     /// Their keys are kept until the sets that lost them have been examined.
     deleted: Vec<Uuid>,
+    /// One for each table.
+    versions: Vec<u64>,
 }
 
 impl Actual {
@@ -42,6 +44,7 @@ impl Actual {
             keys: HashMap::default(),
             rows: HashMap::default(),
             deleted: Vec::new(),
+            versions: vec![0; tables.len()],
         }
     }
 
@@ -68,12 +71,14 @@ impl Actual {
             keys,
             rows,
             deleted,
+            versions,
             ..
         } = self;
         if update.is_replacement() {
             keys.clear();
             rows.clear();
             deleted.clear();
+            versions.iter_mut().for_each(|version| *version += 1);
         }
         let mut duplicated = Vec::new();
         let applied = replica.apply(update, |change| {
@@ -81,6 +86,7 @@ impl Actual {
             else {
                 return report(&change, None, None);
             };
+            versions[change.table] += 1;
             let uuid = change.uuid;
             let gone = matches!(change.kind, ChangeKind::Deleted);
             if gone
@@ -148,6 +154,12 @@ impl Actual {
 
     pub(super) fn tables(&self) -> &'static [&'static Table] {
         self.tables
+    }
+
+    /// A number that grows with every change to `table`.
+    pub fn version(&self, table: &Table) -> u64 {
+        let index = self.tables.iter().position(|known| *known == table);
+        index.map_or(0, |index| self.versions[index])
     }
 
     pub fn records(&self, table: &Table) -> impl Iterator<Item = (Uuid, &Record)> {

@@ -10,7 +10,8 @@ mod property;
 use ovnkube_ovsdb::Uuid;
 
 use super::MOST_ROWS;
-use crate::plan::rows::Row;
+use crate::fixtures::TestDatabase;
+use crate::plan::rows::{Map, Row};
 use crate::plan::tables::AddressSet;
 use crate::plan::{Owner, Plan, Stage};
 use driver::{Driver, Fate, Server};
@@ -76,6 +77,42 @@ async fn a_pod_that_goes_right_after_its_commit_is_no_repair() {
     driver.run().await;
     driver.assert_in_sync().await;
     assert_eq!(driver.reconciler.take_activity().repairs, 0);
+}
+
+#[tokio::test]
+async fn of_two_owners_of_a_row_the_first_has_it_whoever_came_first_and_the_row_outlasts_either() {
+    let server = Server::start().await;
+    let owner = |name: &str| Owner::Node(name.into());
+    let plan = |name: &str| Plan {
+        rows: vec![Row::from(AddressSet {
+            name: "our-set".into(),
+            external_ids: Map::of("owner", name),
+        })],
+        ..Plan::default()
+    };
+    let written_by = async || {
+        let mut select = TestDatabase::transaction();
+        select.select(AddressSet::TABLE.name, &[], &["external_ids"]);
+        let rows = server.database.select(select).await.remove(0);
+        let name = rows[0]["external_ids"].get("owner").unwrap();
+        name.as_str().unwrap().to_owned()
+    };
+    for (arrivals, leaver, survivor) in [(["a", "b"], "a", "b"), (["b", "a"], "b", "a")] {
+        server.wipe().await;
+        let mut driver = Driver::start(&server, &Cluster::default()).await;
+        for name in arrivals {
+            driver.set_plan(owner(name), plan(name));
+            driver.run().await;
+        }
+        assert_eq!(written_by().await, "a");
+        assert_eq!(refused(&mut driver), [owner("b")]);
+        let before = uuids(&server).await;
+
+        driver.set_plan(owner(leaver), Plan::default());
+        driver.run().await;
+        assert_eq!(written_by().await, survivor);
+        assert_eq!(uuids(&server).await, before);
+    }
 }
 
 #[tokio::test]

@@ -1,5 +1,8 @@
 //! Which owner wants which row and member. The rows' values are not kept: planning is cheap.
 
+use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+
 use foldhash::HashMap;
 
 use crate::plan::rows::{Element, Member, RowKey, SetKey};
@@ -14,7 +17,12 @@ pub(super) struct Footprint {
 #[derive(Debug, Default)]
 pub(super) struct Wanted {
     footprints: HashMap<Owner, Footprint>,
+    /// Of several owners that want one row, the first in their order has it, whichever came first.
     rows: HashMap<RowKey, Owner>,
+    /// The others, of which the first takes over when that one lets go.
+    outranked: HashMap<RowKey, BTreeSet<Owner>>,
+    /// The owners that have gained or lost a row through another's plan, since their own last one.
+    reassigned: BTreeSet<Owner>,
     /// Each member with the number of owners that want it.
     sets: HashMap<SetKey, HashMap<Element, u32>>,
 }
@@ -30,6 +38,10 @@ impl Wanted {
 
     pub fn owner(&self, row: &RowKey) -> Option<&Owner> {
         self.rows.get(row)
+    }
+
+    pub fn reassigned(&self) -> &BTreeSet<Owner> {
+        &self.reassigned
     }
 
     pub fn elements(&self, set: &SetKey) -> impl Iterator<Item = &Element> + use<'_> {
@@ -53,6 +65,7 @@ impl Wanted {
 
     /// Records `owner`'s new plan, and returns what it wanted before and nobody wants now.
     pub fn replace(&mut self, owner: &Owner, plan: &Plan) -> Footprint {
+        self.reassigned.remove(owner);
         let keys = plan.rows.iter().map(|row| &row.key);
         if (self.footprints.get(owner))
             .is_some_and(|old| *old.members == plan.members && old.rows.iter().eq(keys.clone()))
@@ -61,12 +74,11 @@ impl Wanted {
         }
         let old = self.footprints.remove(owner).unwrap_or_default();
         for key in &old.rows {
-            if self.rows.get(key) == Some(owner) {
-                self.rows.remove(key);
-            }
+            self.release_row(key, owner);
         }
-        self.rows
-            .extend(keys.clone().map(|key| (key.clone(), owner.clone())));
+        for key in keys.clone() {
+            self.claim_row(key, owner);
+        }
         for Member { set, element } in &plan.members {
             *self
                 .sets
@@ -93,6 +105,37 @@ impl Wanted {
                 .into_iter()
                 .filter(|member| self.release(member))
                 .collect(),
+        }
+    }
+
+    fn claim_row(&mut self, key: &RowKey, owner: &Owner) {
+        let loser = match self.rows.entry(key.clone()) {
+            Entry::Vacant(entry) => {
+                entry.insert(owner.clone());
+                return;
+            }
+            Entry::Occupied(entry) if entry.get() == owner => return,
+            Entry::Occupied(entry) if entry.get() < owner => owner.clone(),
+            Entry::Occupied(mut entry) => {
+                self.reassigned.insert(entry.get().clone());
+                entry.insert(owner.clone())
+            }
+        };
+        self.outranked.entry(key.clone()).or_default().insert(loser);
+    }
+
+    fn release_row(&mut self, key: &RowKey, owner: &Owner) {
+        let mut others = self.outranked.remove(key).unwrap_or_default();
+        others.remove(owner);
+        if self.rows.get(key) == Some(owner) {
+            self.rows.remove(key);
+            if let Some(heir) = others.pop_first() {
+                self.reassigned.insert(heir.clone());
+                self.rows.insert(key.clone(), heir);
+            }
+        }
+        if !others.is_empty() {
+            self.outranked.insert(key.clone(), others);
         }
     }
 

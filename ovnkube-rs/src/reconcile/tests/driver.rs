@@ -130,6 +130,11 @@ impl<'a> Driver<'a> {
         }
     }
 
+    pub fn set_plan(&mut self, owner: Owner, plan: Plan) {
+        self.plans.insert(owner.clone(), plan);
+        self.reconciler.mark_stale(owner);
+    }
+
     async fn take_updates(&mut self) {
         let (client, updates) = &mut self.link;
         // The server sends its pending updates before it reads a request.
