@@ -1,4 +1,4 @@
-//! The client of the API server, which follows the renewal of its credential files.
+//! The client of the API server, which follows the renewal of its credentials.
 
 #[cfg(test)]
 #[cfg(target_os = "linux")]
@@ -6,12 +6,16 @@ mod tests;
 mod transport;
 
 use std::fs;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
+use http::StatusCode;
 use kube::Client;
 use kube::config::{AuthInfo, Kubeconfig, KubeconfigError};
 use serde_json::json;
+use tokio::task::spawn_blocking;
 use tower::ServiceExt;
 use tracing::{info, warn};
 
@@ -19,31 +23,71 @@ use self::transport::Transport;
 use crate::config::{ApiAccess, ConfigError, Credential};
 use crate::report::Report;
 
-/// The pause before files that could not be used, and have not changed, are tried again.
+/// The pause before files that could not be used, and have not changed, are tried again, and
+/// between two runs of an exec plugin.
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
+const LARGEST_KUBECONFIG_MIB: u64 = 16;
 
 /// Reads every file that `access` names, but sends nothing yet.
 pub(crate) fn connect(access: &ApiAccess) -> Result<Client, ConfigError> {
     let recipe = Recipe::new(access)?;
     let versions = recipe.versions();
     let client = recipe.client()?;
-    let namespace = recipe.config()?.default_namespace;
-    let mut renewing = Renewing {
-        recipe,
+    let config = recipe.config()?;
+    let has_plugin = config.auth_info.exec.is_some();
+    let renewing = Arc::new(Mutex::new(Renewing {
+        recipe: Arc::new(recipe),
         versions,
         client,
         retry_at: None,
+        plugin_ran_at: None,
+    }));
+    let service = tower::service_fn(move |request| {
+        let (client, renewing) = (lock(&renewing).current(), renewing.clone());
+        let reply = futures::FutureExt::boxed(client.oneshot(request));
+        async move {
+            let reply = reply.await;
+            // The API server answers an expired certificate with 401, and a proxy ends the handshake.
+            let is_accepted = reply
+                .as_ref()
+                .is_ok_and(|it| it.status() != StatusCode::UNAUTHORIZED);
+            if has_plugin && !is_accepted {
+                let _ = spawn_blocking(move || run_plugin_again(&renewing)).await;
+            }
+            reply
+        }
+    });
+    Ok(Client::new(service, config.default_namespace))
+}
+
+fn lock(renewing: &Mutex<Renewing>) -> MutexGuard<'_, Renewing> {
+    renewing.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// kube asks an exec plugin again only for a token that has an expiry, never for a certificate.
+fn run_plugin_again(renewing: &Mutex<Renewing>) {
+    let recipe = {
+        let mut renewing = lock(renewing);
+        if (renewing.plugin_ran_at).is_some_and(|at| at.elapsed() < RETRY_PAUSE) {
+            return;
+        }
+        renewing.plugin_ran_at = Some(Instant::now());
+        renewing.recipe.clone()
     };
-    let service = tower::service_fn(move |request| renewing.current().oneshot(request));
-    Ok(Client::new(service, namespace))
+    match recipe.client() {
+        Ok(client) => lock(renewing).client = client,
+        // The error quotes the plugin's output, which may hold a key.
+        Err(_) => warn!("the kubeconfig's exec plugin failed; the earlier credentials stay in use"),
+    }
 }
 
 /// kube reads client certificates only once, and sends a token file's last line break too.
 struct Renewing {
-    recipe: Recipe,
+    recipe: Arc<Recipe>,
     versions: Vec<Option<(SystemTime, u64)>>,
     client: Transport,
     retry_at: Option<Instant>,
+    plugin_ran_at: Option<Instant>,
 }
 
 impl Renewing {
@@ -169,9 +213,31 @@ fn is_encrypted(server: &http::Uri) -> bool {
 
 fn merged(setting: &str, paths: &[PathBuf]) -> Result<Kubeconfig, ConfigError> {
     paths.iter().try_fold(Kubeconfig::default(), |all, path| {
-        let next = Kubeconfig::read_from(path).and_then(|next| all.merge(next));
+        let next = read_kubeconfig(path).and_then(|next| all.merge(next));
         next.map_err(|error| ConfigError::new(setting, unreadable(path, &error)))
     })
+}
+
+fn read_kubeconfig(path: &Path) -> Result<Kubeconfig, KubeconfigError> {
+    let read = || -> io::Result<Vec<u8>> {
+        let (limit, mut bytes) = (LARGEST_KUBECONFIG_MIB << 20, Vec::new());
+        fs::File::open(path)?
+            .take(limit + 1)
+            .read_to_end(&mut bytes)?;
+        if bytes.len() as u64 > limit {
+            let problem = format!("it is larger than {LARGEST_KUBECONFIG_MIB} MiB");
+            return Err(io::Error::other(problem));
+        }
+        Ok(bytes)
+    };
+    let bytes = read().map_err(|cause| KubeconfigError::ReadConfig(cause, path.into()))?;
+    if path.is_file() {
+        // Only this resolves relative paths.
+        Kubeconfig::read_from(path)
+    } else {
+        // A pipe can be read only once.
+        Kubeconfig::from_yaml(&String::from_utf8_lossy(&bytes))
+    }
 }
 
 fn unreadable(path: &Path, error: &KubeconfigError) -> String {

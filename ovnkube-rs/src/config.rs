@@ -4,6 +4,7 @@ mod api_access;
 mod bind_address;
 mod command_line;
 mod database;
+mod election;
 mod error;
 mod file;
 mod found;
@@ -48,6 +49,7 @@ pub struct Config {
     pub(crate) policy: Policy,
     pub(crate) kubernetes: Kubernetes,
     pub(crate) election: Election,
+    pub(crate) overrides: Overrides,
     pub(crate) northbound: Database,
     pub(crate) southbound: Database,
     pub(crate) node: Node,
@@ -202,6 +204,12 @@ impl Network {
         ranges.filter(move |range| range.family() == family)
     }
 
+    /// All of them, with commas between, as a leader records them for the next.
+    pub fn pod_ranges_text(&self) -> String {
+        let ranges = self.families().flat_map(|family| self.pod_ranges(family));
+        Vec::from_iter(ranges.map(|range| range.to_string())).join(",")
+    }
+
     pub fn is_pod_address(&self, ip: IpAddr) -> bool {
         self.pod_ranges(Family::of(ip))
             .any(|range| range.contains(ip))
@@ -278,6 +286,16 @@ pub(crate) struct Election {
     pub lease_duration: Duration,
     pub renew_deadline: Duration,
     pub retry_period: Duration,
+}
+
+/// What the operator has allowed to be destroyed. Each names its object, so that one that is left
+/// in a file allows nothing else.
+#[derive(Debug, Clone)]
+pub(crate) struct Overrides {
+    /// Former pod ranges, whose running pods may lose their network.
+    pub dropped_subnets: Vec<IpNetwork>,
+    /// The id of the cluster that a database was for, and of the one that may take it.
+    pub reassignments: Vec<(SmolStr, SmolStr)>,
 }
 
 #[derive(Debug, Clone)]

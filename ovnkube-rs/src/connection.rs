@@ -1,6 +1,7 @@
 //! A controller's connection to one OVN database: the reconciler's transactions, behind the fence.
 
 mod clearance;
+mod cluster_record;
 mod fence;
 #[cfg(test)]
 #[cfg(target_os = "linux")]
@@ -11,7 +12,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use futures::future::OptionFuture;
 use ovnkube_ovsdb::{
-    Change, Endpoint, Event, Monitor, Options, Refusal, Replica, Session, Transaction,
+    Change, Client, Endpoint, Event, Monitor, Options, Refusal, Replica, Session, Transaction,
     TransactionError, Update,
 };
 use tokio::time::{Instant, sleep_until};
@@ -23,6 +24,7 @@ use crate::plan::rows::Table;
 use crate::reconcile::{Actual, Ownership, Reconciler};
 use crate::report::Report;
 use clearance::Clearance;
+pub(crate) use cluster_record::{ClusterRecord, OtherCluster};
 use fence::Fence;
 
 const FAILED_WAIT: &str = "timed out";
@@ -180,6 +182,34 @@ impl<O: Observer> Connection<O> {
         })
     }
 
+    /// From now on, no epoch is written to another cluster's database, and so nothing else.
+    pub fn serve(&mut self, cluster: ClusterRecord) {
+        self.fence.cluster = Some(cluster);
+    }
+
+    /// Whether the database says which cluster it is for, unless that is one that we may not take.
+    pub fn check_record(&self) -> Result<bool, OtherCluster> {
+        let found = (self.fence).recorded(self.reconciler.actual(), cluster_record::ID_KEY);
+        match self.fence.cluster.as_ref().zip(found) {
+            Some((ours, found)) => ours.admit(self.kind, found).map(|()| true),
+            None => Ok(false),
+        }
+    }
+
+    pub fn served_cluster(&self) -> Option<&ClusterRecord> {
+        self.fence.cluster.as_ref()
+    }
+
+    /// Those of the last leader, with commas between.
+    pub fn recorded_pod_ranges(&self) -> Option<&str> {
+        (self.fence).recorded(self.reconciler.actual(), cluster_record::POD_RANGES_KEY)
+    }
+
+    /// The connection, while we can write through it.
+    pub fn fenced_client(&self) -> Option<Client> {
+        self.session.client().filter(|_| self.is_fenced())
+    }
+
     /// From now on, [`Self::follow`] keeps an epoch of `term` in the database.
     pub fn lead(&mut self, term: Term) {
         self.clearance = Some(Clearance::new(term));
@@ -187,7 +217,7 @@ impl<O: Observer> Connection<O> {
 
     /// Waits for the next thing that the server sends, and takes it in. Cancel safe.
     pub async fn follow(&mut self) {
-        let unfenced = self.is_idle() && !self.is_fenced();
+        let unfenced = self.is_idle() && !self.is_fenced() && self.check_record().is_ok();
         if let Some(clearance) = self.clearance.as_mut().filter(|_| unfenced) {
             clearance.seek(|| self.fence.sight(self.reconciler.actual()));
         }
@@ -227,6 +257,9 @@ impl<O: Observer> Connection<O> {
                 self.connected = true;
                 self.reconciler.set_schema(schema);
                 self.apply(update);
+                if let Err(other) = self.check_record() {
+                    warn!("not writing to {endpoint}: {other}");
+                }
             }
             Event::Update(update) => self.apply(update),
             Event::Reply { result, .. } => self.conclude(result.map(drop)),

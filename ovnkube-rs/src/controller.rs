@@ -1,30 +1,39 @@
 //! The controller: stands by until it holds the lease, then leads until it loses it.
 
 mod annotator;
+mod heartbeat;
 mod leader;
 mod observer;
+mod own_thread;
 mod patches;
 mod standby;
 #[cfg(test)]
 mod tests;
 mod warnings;
 
+use std::convert::Infallible;
+use std::mem::take;
 use std::sync::Arc;
 
 use smol_str::SmolStr;
+use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use crate::cluster::api::Api;
+use crate::cluster::api::{Api, ClusterReplaced};
 use crate::cluster::lease::{self, Candidate, Term};
 use crate::config::Config;
-use crate::connection::AddressError;
+use crate::connection::{AddressError, ClusterRecord, OtherCluster};
 use crate::northbound::NorthboundError;
+use crate::ranges::stranded::StrandedPods;
 use crate::telemetry::ControllerMetrics;
+use heartbeat::DatabaseLost;
 #[cfg(test)]
 pub(crate) use patches::patch_for;
-use standby::{Databases, Standby};
+use standby::{Databases, Standby, View};
+
+const WAITING: &str = "waiting for the API server and the northbound database";
 
 /// A zone that is named after the node on which its controller runs can have no other. Thousands of
 /// those spare the API server their leases.
@@ -38,8 +47,17 @@ pub(crate) enum ControllerError {
     Northbound(#[from] NorthboundError),
     #[error(transparent)]
     Address(#[from] AddressError),
+    #[error("refusing to lead")]
+    OtherCluster(#[from] OtherCluster),
+    #[error("refusing to lead")]
+    StrandedPods(#[from] StrandedPods),
+    #[error(transparent)]
+    ClusterReplaced(#[from] ClusterReplaced),
+    /// Ends only the term.
+    #[error(transparent)]
+    DatabaseLost(#[from] DatabaseLost),
     #[error("the controller crashed")]
-    Crashed(#[source] tokio::task::JoinError),
+    Crashed(#[source] std::io::Error),
 }
 
 pub(crate) async fn run(
@@ -49,61 +67,117 @@ pub(crate) async fn run(
     metrics: ControllerMetrics,
     shutdown: CancellationToken,
 ) -> Result<(), ControllerError> {
-    let namespace = config.kubernetes.config_namespace.clone();
-    let mut candidate = Candidate::new(
-        api.clone(),
-        config.election,
-        namespace,
-        lease::name((!config.roles.duties.manages_cluster).then_some(&config.network.zone)),
-        name.clone(),
-    );
-    let outcome = shutdown
-        .run_until_cancelled(serve(&name, &config, &api, &metrics, &mut candidate))
-        .await;
-    candidate.release().await;
-    outcome.unwrap_or(Ok(()))
+    let role = own_thread::run(until_shutdown(name, config, api, metrics, shutdown));
+    role.await.map_err(ControllerError::Crashed)?
 }
 
-async fn serve(
-    name: &str,
-    config: &Arc<Config>,
-    api: &Api,
-    metrics: &ControllerMetrics,
-    candidate: &mut Candidate,
+async fn until_shutdown(
+    name: SmolStr,
+    config: Arc<Config>,
+    api: Api,
+    metrics: ControllerMetrics,
+    shutdown: CancellationToken,
 ) -> Result<(), ControllerError> {
-    loop {
-        metrics.set_leading(false);
-        (metrics.health).not_ready("waiting for the API server and the northbound database");
-        let databases = Databases::new(name, config)?;
-        // Also keeps a controller that cannot reach the database from taking the lease.
-        databases.vet(config).await?;
-        if is_uncontested(config) {
-            let standby = Standby::start(databases, api, metrics.clone());
-            let leader = standby.take_over(config.clone(), api.clone(), Term::UNCONTESTED, false);
-            leader.await.lead().await;
-            return Ok(());
+    metrics.set_leading(false);
+    metrics.health.not_ready(WAITING);
+    let databases = Databases::new(&name, &config)?;
+    let vetting = databases.vet(&config);
+    let reaching = async { tokio::try_join!(vetting, async { Ok(api.pin_cluster().await) }) };
+    let Some(reached) = shutdown.run_until_cancelled(reaching).await else {
+        return Ok(());
+    };
+    let ((), (cluster_id, api)) = reached?;
+    let candidate = Candidate::new(
+        api.clone(),
+        config.election,
+        config.kubernetes.config_namespace.clone(),
+        lease::name((!config.roles.duties.manages_cluster).then_some(&config.network.zone)),
+        name.clone(),
+        config.network.pod_ranges_text(),
+    );
+    let controller = Controller {
+        record: ClusterRecord::new(cluster_id, &config),
+        candidate: Arc::new(Mutex::new(candidate)),
+        name,
+        config,
+        api,
+        metrics,
+    };
+    let outcome = tokio::select! {
+        () = shutdown.cancelled() => Ok(()),
+        replaced = controller.api.until_replaced() => Err(replaced.into()),
+        refusal = controller.serve(databases) => refusal.map(|never| match never {}),
+    };
+    controller.candidate.lock().await.release().await;
+    outcome
+}
+
+/// What lasts from one term to the next.
+struct Controller {
+    name: SmolStr,
+    config: Arc<Config>,
+    api: Api,
+    metrics: ControllerMetrics,
+    record: ClusterRecord,
+    /// During a term, the task that renews the lease holds it.
+    candidate: Arc<Mutex<Candidate>>,
+}
+
+impl Controller {
+    async fn serve(&self, databases: Databases) -> Result<Infallible, ControllerError> {
+        let name = &self.name;
+        if is_uncontested(&self.config) {
+            let mut standby = self.stand_by(databases, View::start(&self.api));
+            standby.check(None).await?;
+            standby.take_over(&Term::UNCONTESTED, None).await?;
+            return standby.into_leader(Term::UNCONTESTED).lead().await;
         }
-        // Won before the watches start, the lease leaves them nothing to catch up on.
-        let won_at_once = candidate.try_acquire().await;
-        let mut standby = Standby::start(databases, api, metrics.clone());
-        let won = match won_at_once {
-            Some(won) => won,
-            None => standby.await_lease(candidate, config).await?,
-        };
-        info!("{name} is the leader");
-        let (term, renewing) = candidate.hold(won);
-        // In a task of its own, so that no amount of planning delays a renewal.
-        let (config, api) = (config.clone(), api.clone());
-        let leading = AbortOnDropHandle::new(tokio::spawn(async move {
-            standby
-                .take_over(config, api, term, won.has_predecessor)
-                .await
-                .lead()
-                .await;
-        }));
-        tokio::select! {
-            () = renewing => warn!("{name} lost the lease; standing by"),
-            Err(crash) = leading => return Err(ControllerError::Crashed(crash)),
+        // A lease that stays free from before the watches start leaves them nothing to catch up on.
+        let mut is_free = self.candidate.lock().await.is_free().await;
+        let mut standby = self.stand_by(databases, View::start(&self.api));
+        loop {
+            let mut candidate = self.candidate.clone().lock_owned().await;
+            let won = standby
+                .await_lease(&mut candidate, take(&mut is_free))
+                .await?;
+            info!("{name} is the leader");
+            let (term, renewing) = Candidate::hold(candidate, won);
+            // On the runtime's threads, so that no amount of planning delays a renewal.
+            let mut renewing = AbortOnDropHandle::new(tokio::spawn(renewing));
+            let taken_over = tokio::select! {
+                outcome = standby.take_over(&term, Some(won)) => Some(outcome),
+                _ = &mut renewing => None,
+            };
+            let (view, error) = match taken_over {
+                Some(Ok(())) => {
+                    let mut leader = standby.into_leader(term);
+                    let error = tokio::select! {
+                        outcome = leader.lead() => outcome.err(),
+                        _ = &mut renewing => None,
+                    };
+                    (leader.into_view(), error)
+                }
+                other => (standby.into_view(), other.and_then(Result::err)),
+            };
+            drop(renewing);
+            self.metrics.set_leading(false);
+            self.metrics.health.not_ready(WAITING);
+            match error {
+                None => warn!("{name} lost the lease; standing by"),
+                Some(ControllerError::DatabaseLost(lost)) => {
+                    warn!("{name} gives up the lease: {lost}");
+                    self.candidate.lock().await.release().await;
+                }
+                Some(refusal) => return Err(refusal),
+            }
+            // The watches go on, so a term that an outage has ended costs the API server no list.
+            standby = self.stand_by(Databases::new(name, &self.config)?, view);
         }
+    }
+
+    fn stand_by(&self, mut databases: Databases, view: View) -> Standby {
+        databases.serve(&self.record);
+        let (config, api) = (self.config.clone(), self.api.clone());
+        Standby::new(config, api, databases, view, self.metrics.clone())
     }
 }

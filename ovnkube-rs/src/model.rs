@@ -94,9 +94,8 @@ impl Model {
         }
     }
 
-    /// How many objects await [`Self::settle`].
-    pub fn changed_count(&self) -> usize {
-        self.changed_pods.len() + self.stale.len()
+    pub fn into_cluster(self) -> Cluster {
+        self.cluster
     }
 
     /// Allocates for what has changed, and returns every owner whose plan may now be different.

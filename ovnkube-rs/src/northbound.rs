@@ -1,6 +1,7 @@
 //! What is particular to OVN's northbound database.
 
 mod addresses;
+mod adoption;
 mod ownership;
 #[cfg(test)]
 #[cfg(target_os = "linux")]
@@ -10,8 +11,9 @@ mod zone;
 
 use std::net::IpAddr;
 
+use crate::cluster::state::Cluster;
 use crate::config::Network;
-use crate::connection::{AddressError, Connection, Kind};
+use crate::connection::{AddressError, Connection, Kind, OtherCluster};
 use crate::ipam::ExistingPorts;
 use crate::plan::OvnRelease;
 use crate::plan::tables::{NORTHBOUND, NorthboundGlobal};
@@ -53,6 +55,17 @@ impl Northbound {
             unsupported::check(&features.await?)?;
             Ok(zone::check(&identity.await?, &zone)?)
         }
+    }
+
+    /// Refuses another cluster's database. It must be called after each [`Self::follow`] of a
+    /// leader, since the next one would adopt a database that has no record.
+    pub fn check_cluster(&self, cluster: &Cluster) -> Result<(), OtherCluster> {
+        if !self.is_connected() || self.check_record()? {
+            return Ok(());
+        }
+        let stranger = adoption::node_of_another_cluster(self.reconciler.actual(), cluster);
+        let judged = self.served_cluster().zip(stranger);
+        judged.map_or(Ok(()), |(ours, node)| ours.admit_unknown(&KIND, node))
     }
 
     /// Known once the database has been connected to.

@@ -1,5 +1,7 @@
 //! Reads the pod and Service ranges from the cluster, where no setting gives them.
 
+pub(crate) mod stranded;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};

@@ -42,6 +42,30 @@ impl ApiServer {
         copy_folder(&self.dir.path().join("etcd"), folder)
     }
 
+    /// Copies etcd's data to a new folder. Requests wait meanwhile, and no connection breaks.
+    pub fn snapshot_etcd(&mut self, folder: &Path) -> Result<()> {
+        self.etcd.pause()?;
+        let copied = copy_folder(&self.dir.path().join("etcd"), folder);
+        self.etcd.resume().and(copied)
+    }
+
+    /// Goes back to what [`ApiServer::snapshot_etcd`] wrote, resource versions included, and waits
+    /// until it takes requests again. Its address and keys stay.
+    pub fn restore_etcd(&mut self, folder: &Path) -> Result<()> {
+        self.process.kill()?;
+        self.etcd.kill()?;
+        let data = self.dir.path().join("etcd");
+        std::fs::remove_dir_all(&data)?;
+        copy_folder(folder, &data)?;
+        // A killed etcd leaves these, and the next cannot listen.
+        for socket in ["etcd.sock:0", "peer.sock:0"] {
+            std::fs::remove_file(self.dir.path().join(socket))?;
+        }
+        self.etcd.restart()?;
+        self.process.restart()?;
+        self.wait_until_ready()
+    }
+
     fn start_in(dir: TempDir, flags: &[&str]) -> Result<Self> {
         let port = Port::reserve()?;
         let address = port.address();

@@ -139,6 +139,87 @@ fn a_leader_cut_off_from_the_api_server_gives_way_and_can_lead_again() -> Result
 }
 
 #[test]
+fn by_default_a_standby_waits_15_seconds_for_a_dead_leader() -> Result<()> {
+    let plane = one_node()?;
+    let mut one = plane.start_controller(&["--init-master=one"])?;
+    add_pod(&plane, "default/a", "node0")?;
+    let two = plane.start_controller(&["--init-master=two"])?;
+    two.wait_for_log(STANDING_BY)?;
+    assert_eq!(lease(&plane)?["leaseDurationSeconds"], 15);
+    one.kill()?;
+    let start = Instant::now();
+    assert_eq!(add_pod(&plane, "default/b", "node0")?, ["10.128.0.4"]);
+    println!("from SIGKILL to a new pod's address: {:?}", start.elapsed());
+    Ok(())
+}
+
+#[test]
+fn nobody_waits_for_a_lease_that_ran_out_long_ago() -> Result<()> {
+    let plane = one_node()?;
+    plane.api.create(&objects::namespace("ovn-kubernetes"))?;
+    let held = json!({"spec": {
+        "holderIdentity": "gone",
+        "leaseDurationSeconds": 10_000,
+        "renewTime": "2001-01-01T00:00:00.000000Z",
+    }});
+    let mut stored = (plane.api).create(&objects::named(Kind::LEASE, LEASE).with(held))?;
+    let mut writes = stored["metadata"]["managedFields"].take();
+    writes[0]["time"] = "2001-01-01T00:00:00Z".into();
+    let backdated = json!({"metadata": {"managedFields": writes}});
+    plane.api.patch(Kind::LEASE, LEASE, &backdated)?;
+    let _one = candidate(&plane, "one", LONG_LEASE, &[])?;
+    add_pod(&plane, "default/a", "node0").map(drop)
+}
+
+#[test]
+fn a_leader_whose_database_falls_silent_steps_down_and_waits_for_it() -> Result<()> {
+    let plane = one_node()?;
+    let relay = Relay::before(&plane.ovn.nb)?;
+    let through_relay = format!("--nb-address={}", relay.ovsdb_address());
+    let one = candidate(&plane, "one", LONG_LEASE, &[&through_relay])?;
+    add_pod(&plane, "default/a", "node0")?;
+    let mut two = candidate(&plane, "two", LONG_LEASE, &[])?;
+    two.wait_for_log(STANDING_BY)?;
+
+    relay.stall();
+    let start = Instant::now();
+    assert_eq!(add_pod(&plane, "default/b", "node0")?, ["10.128.0.4"]);
+    println!("from silence to a new pod's address: {:?}", start.elapsed());
+    one.wait_for_log("gives up the lease")?;
+    two.stop()?;
+    let complaints = count_in_log(&one, "no connection to the northbound")?;
+    relay.cut();
+    wait_for_more(&one, "no connection to the northbound", complaints)?;
+    assert_eq!(lease(&plane)?["holderIdentity"], "");
+    relay.heal();
+    assert_eq!(add_pod(&plane, "default/c", "node0")?, ["10.128.0.5"]);
+    Ok(())
+}
+
+#[test]
+fn a_lease_that_is_lost_through_an_outage_costs_no_port_and_no_list_of_pods() -> Result<()> {
+    let plane = one_node()?;
+    let (relay, kubeconfig) = plane.api_relay()?;
+    let through_relay = format!("--k8s-kubeconfig={}", kubeconfig.display());
+    let one = candidate(&plane, "one", SHORT_LEASE, &[&through_relay])?;
+    one.wait_for_log(IN_SYNC)?;
+    add_pod(&plane, "default/a", "node0")?;
+    let lists = || {
+        let of_pods = [("resource", "pods"), ("verb", "LIST")];
+        plane.api.metric("apiserver_request_total", &of_pods)
+    };
+    let before = lists()?;
+
+    relay.cut();
+    one.wait_for_log(LOST)?;
+    relay.heal();
+    assert_eq!(add_pod(&plane, "default/b", "node0")?, ["10.128.0.4"]);
+    assert_eq!(pod_ports(&plane)?, ["default_a", "default_b"]);
+    assert_eq!(lists()? - before, 1.0, "only the question for the version");
+    Ok(())
+}
+
+#[test]
 fn one_stalled_renewal_does_not_cost_the_lease() -> Result<()> {
     let plane = one_node()?;
     let (relay, kubeconfig) = plane.api_relay()?;

@@ -72,6 +72,44 @@ fn renewed_tokens_and_certificates_are_used_without_a_restart() {
     assert_eq!(user(&api), "admin", "the key is still the old one");
     install("apiserver.key", "key");
     assert_eq!(user(&api), "kube-apiserver");
+
+    let plugin_gives = |certificate: PathBuf, key: PathBuf| {
+        let [certificate, key] = [certificate, key].map(|path| fs::read_to_string(path).unwrap());
+        let status = json!({"clientCertificateData": certificate, "clientKeyData": key});
+        fs::write(file("credential"), json!({"status": status}).to_string()).unwrap();
+    };
+    // The server refuses a stranger's certificate as it does an expired one.
+    let self_signed = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes \
+                       -subj /CN=stranger -keyout key -out crt";
+    let mut openssl = std::process::Command::new("openssl");
+    openssl
+        .args(self_signed.split_whitespace())
+        .current_dir(scratch.path());
+    assert!(openssl.output().unwrap().status.success());
+    plugin_gives(file("crt"), file("key"));
+    let plugin = json!({"exec": {
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "command": "cat",
+        "args": [file("credential")],
+        "interactiveMode": "Never",
+    }});
+    let api = client(
+        &runtime,
+        &kubeconfig_flag(scratch.path(), cluster.clone(), plugin),
+    );
+    plugin_gives(pki.join("admin.crt"), pki.join("admin.key"));
+    let refusal = runtime.block_on(api.get::<Value>("/api")).unwrap_err();
+    assert_eq!(refusal.code(), Some(401));
+    assert_eq!(user(&api), "admin");
+}
+
+#[test]
+fn an_endless_kubeconfig_is_refused() {
+    let refusal = merged("--k8s-kubeconfig", &["/dev/zero".into()]).unwrap_err();
+    assert!(
+        refusal.to_string().ends_with("larger than 16 MiB"),
+        "{refusal}"
+    );
 }
 
 #[test]

@@ -11,7 +11,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use smol_str::SmolStr;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{OwnedMutexGuard, mpsc, oneshot, watch};
 use tokio::time::error::Elapsed;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::warn;
@@ -25,6 +25,8 @@ use elector::Elector;
 /// A standby asks rather than watches, because Go ovnkube's role may not watch leases.
 const STANDBY_PERIOD: Duration = Duration::from_millis(400);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The holder's pod ranges, by which the next one knows which it would drop.
+const POD_RANGES: &str = "k8s.ovn.org/cluster-subnets";
 
 /// The lease of a zone's controller, or else of the cluster manager.
 pub(crate) fn name(zone: Option<&SmolStr>) -> String {
@@ -42,6 +44,11 @@ pub(crate) struct Candidate {
     namespace: SmolStr,
     name: String,
     elector: Elector,
+    pod_ranges: String,
+    /// Those of the last holder, as of the last read.
+    recorded_pod_ranges: Option<String>,
+    /// The lease's version at [`Self::is_free`], if it was free then. A missing Lease has an empty one.
+    free_at_version: Option<String>,
 }
 
 /// A lease just taken or renewed.
@@ -51,6 +58,8 @@ pub(crate) struct Victory {
     pub valid_until: Instant,
     /// Whether anyone has held it before.
     pub has_predecessor: bool,
+    /// Whether another may have led since our own last term, or since [`Candidate::is_free`].
+    pub follows_another: bool,
 }
 
 /// The leader's view of its term.
@@ -110,6 +119,7 @@ impl Candidate {
         namespace: SmolStr,
         name: String,
         identity: SmolStr,
+        pod_ranges: String,
     ) -> Self {
         Self {
             api,
@@ -117,7 +127,14 @@ impl Candidate {
             namespace,
             name,
             elector: Elector::new(timing, identity),
+            pod_ranges,
+            recorded_pod_ranges: None,
+            free_at_version: None,
         }
+    }
+
+    pub fn recorded_pod_ranges(&self) -> Option<&str> {
+        self.recorded_pod_ranges.as_deref()
     }
 
     fn path(&self) -> String {
@@ -126,33 +143,45 @@ impl Candidate {
 
     /// Takes the lease if it is free. Errors only delay the answer.
     pub async fn try_acquire(&mut self) -> Option<Victory> {
-        let mut backoff = Backoff::default();
+        let (mut backoff, mut patience) = (Backoff::default(), self.attempt_timeout());
         loop {
-            let outcome = timeout(self.attempt_timeout(), self.attempt()).await;
-            match self.unless_failed(outcome) {
+            let outcome = timeout(patience, self.attempt()).await;
+            match self.unless_failed(outcome, &mut patience) {
                 Some(victory) => return victory,
                 None => backoff.wait().await,
             }
         }
     }
 
-    /// Waits until the lease could be taken.
-    pub async fn until_free(&mut self) {
-        let mut backoff = Backoff::default();
+    /// Whether the lease could be taken. Errors only delay the answer.
+    pub async fn is_free(&mut self) -> bool {
+        let (mut backoff, mut patience) = (Backoff::default(), self.attempt_timeout());
         loop {
-            let outcome = timeout(self.attempt_timeout(), self.read()).await;
-            match self.unless_failed(outcome) {
-                Some(lease) if self.elector.may_take(&lease, Instant::now()) => return,
-                Some(_) => {
-                    backoff.reset();
-                    sleep(STANDBY_PERIOD).await;
-                }
-                None => backoff.wait().await,
+            let outcome = timeout(patience, self.read()).await;
+            if let Some(lease) = self.unless_failed(outcome, &mut patience) {
+                let is_free = self.elector.may_take(&lease, Instant::now());
+                self.free_at_version = is_free.then(|| version_of(&lease));
+                return is_free;
             }
+            backoff.wait().await;
         }
     }
 
-    fn unless_failed<T>(&self, outcome: Result<Result<T, ApiError>, Elapsed>) -> Option<T> {
+    /// Waits until the lease could be taken.
+    pub async fn until_free(&mut self) {
+        while !self.is_free().await {
+            sleep(STANDBY_PERIOD).await;
+        }
+        // Others may have led during the wait.
+        self.free_at_version = None;
+    }
+
+    /// A timeout doubles `patience`, so that a slow server still gets to answer.
+    fn unless_failed<T>(
+        &self,
+        outcome: Result<Result<T, ApiError>, Elapsed>,
+        patience: &mut Duration,
+    ) -> Option<T> {
         let Self {
             namespace, name, ..
         } = self;
@@ -164,6 +193,7 @@ impl Candidate {
                 Report(&error)
             ),
             Err(_) => {
+                *patience = (*patience * 2).min(self.timing.renew_deadline);
                 warn!("the API server is slow to answer about lease {namespace}/{name}, will retry")
             }
         }
@@ -179,12 +209,12 @@ impl Candidate {
     }
 
     /// Starts the term that was `won`. The future renews the lease, and ends when it is lost.
-    pub fn hold(&mut self, won: Victory) -> (Term, impl Future<Output = ()>) {
+    pub fn hold(mut this: OwnedMutexGuard<Self>, won: Victory) -> (Term, impl Future<Output = ()>) {
         let (term, extend, mut requests) = Term::until(won.valid_until);
         let renewing = async move {
             loop {
                 let request: Option<oneshot::Sender<()>> =
-                    timeout(self.timing.retry_period, requests.recv())
+                    timeout(this.timing.retry_period, requests.recv())
                         .await
                         .ok()
                         .flatten();
@@ -192,7 +222,7 @@ impl Candidate {
                 let in_time = Instant::now() < deadline;
                 let renewal = async {
                     if in_time {
-                        self.try_acquire().await
+                        this.try_acquire().await
                     } else {
                         None
                     }
@@ -211,17 +241,19 @@ impl Candidate {
 
     /// Lets a standby take over at once.
     pub async fn release(&mut self) {
+        if !self.elector.has_claimed() {
+            return;
+        }
         let release = async {
-            if let Some(lease) = self.elector.release(self.read().await?) {
+            let lease = self.read().await?;
+            if let Some(lease) = self.elector.release(lease) {
                 self.api
                     .replace::<IgnoredAny>(&self.path(), &json!(lease))
                     .await?;
             }
             Ok::<(), ApiError>(())
         };
-        if self.elector.has_claimed()
-            && !matches!(timeout(RELEASE_TIMEOUT, release).await, Ok(Ok(())))
-        {
+        if !matches!(timeout(RELEASE_TIMEOUT, release).await, Ok(Ok(()))) {
             warn!(
                 "could not release lease {}/{}; a standby will wait until it runs out",
                 self.namespace, self.name
@@ -229,20 +261,31 @@ impl Candidate {
         }
     }
 
-    async fn read(&self) -> Result<Lease, ApiError> {
-        match self.api.get(&self.path()).await {
-            Err(error) if error.is_not_found() => Ok(Lease::default()),
-            lease => lease,
-        }
+    async fn read(&mut self) -> Result<Lease, ApiError> {
+        let (lease, server_time) = match self.api.get_dated(&self.path()).await {
+            Err(error) if error.is_not_found() => (Lease::default(), None),
+            answer => answer?,
+        };
+        self.elector.note_age(&lease, Timestamp::now(), server_time);
+        let annotations = lease.metadata.annotations.as_ref();
+        self.recorded_pod_ranges = annotations.and_then(|all| all.get(POD_RANGES).cloned());
+        Ok(lease)
     }
 
     async fn attempt(&mut self) -> Result<Option<Victory>, ApiError> {
         let asked = Instant::now();
         let lease = self.read().await?;
         let has_predecessor = lease.spec.is_some();
-        let Some(lease) = self.elector.claim(lease, Instant::now(), Timestamp::now()) else {
+        let is_own = self.elector.is_own(&lease);
+        let follows_another = !is_own && self.free_at_version != Some(version_of(&lease));
+        if !is_own {
+            self.api.confirm_cluster().await?;
+        }
+        let Some(mut lease) = self.elector.claim(lease, Instant::now(), Timestamp::now()) else {
             return Ok(None);
         };
+        let annotations = lease.metadata.annotations.get_or_insert_default();
+        annotations.insert(POD_RANGES.to_owned(), self.pod_ranges.clone());
         match lease.metadata.resource_version {
             Some(_) => self
                 .api
@@ -254,6 +297,7 @@ impl Candidate {
         Ok(Some(Victory {
             valid_until: self.elector.claimed(asked, Instant::now()),
             has_predecessor,
+            follows_another,
         }))
     }
 
@@ -271,4 +315,8 @@ impl Candidate {
             created => created.map(drop),
         }
     }
+}
+
+fn version_of(lease: &Lease) -> String {
+    lease.metadata.resource_version.clone().unwrap_or_default()
 }

@@ -59,7 +59,7 @@ macro_rules! watched {
         impl Cluster {
             /// One look at the cluster, which fails where a watch would retry.
             pub async fn list(api: &Api) -> Result<Self, ApiError> {
-                let ($($field,)*) = tokio::try_join!($(watch::list::<$kind>(api)),*)?;
+                let ($($field,)*) = tokio::try_join!($(watch::list::<$kind>(api, Scope::All)),*)?;
                 let mut cluster = Self::default();
                 $(cluster.$field.apply(Change::Listed($field));)*
                 Ok(cluster)

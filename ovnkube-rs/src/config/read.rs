@@ -7,8 +7,8 @@ use super::parse::{self, boolean, number};
 use super::setting::Setting;
 use super::sources::{Host, Layer, Sources};
 use super::{
-    Config, ConfigError, Defaulted, Duties, Election, Gateway, GatewayMode, Kubernetes, Node,
-    Policy, Roles, api_access, database, hybrid, network, process, table,
+    Config, ConfigError, Defaulted, Duties, Gateway, GatewayMode, Kubernetes, Node, Overrides,
+    Policy, Roles, api_access, database, election, hybrid, network, process, table,
 };
 use crate::names::GLOBAL_ZONE;
 
@@ -27,7 +27,8 @@ pub(super) fn config(sources: Sources, host: &Host) -> Result<Config, ConfigErro
             config_namespace: sources.get(table::CONFIG_NAMESPACE, parse::namespace)?,
             write_concurrency: sources.get(table::WRITE_CONCURRENCY, number(1..=1024))?,
         },
-        election: election(&sources)?,
+        election: election::read(&sources)?,
+        overrides: overrides(&sources)?,
         northbound: database::read(&sources, &database::NORTHBOUND)?,
         southbound: database::read(&sources, &database::SOUTHBOUND)?,
         node: node(&sources)?,
@@ -162,23 +163,12 @@ fn gateway_mode(sources: &Sources) -> Result<Option<GatewayMode>, ConfigError> {
     Ok(mode)
 }
 
-fn election(sources: &Sources) -> Result<Election, ConfigError> {
-    let time = |setting| sources.get(setting, parse::duration);
-    for (shorter, longer) in [
-        (table::RENEW_DEADLINE, table::LEASE_DURATION),
-        (table::RETRY_PERIOD, table::RENEW_DEADLINE),
-    ] {
-        let (short, long) = (time(shorter)?, time(longer)?);
-        if short >= long {
-            let longer = sources.name(longer);
-            let problem = format!("{short:?} must be less than the {long:?} of {longer}");
-            return Err(sources.error(shorter, problem));
-        }
-    }
-    Ok(Election {
-        lease_duration: time(table::LEASE_DURATION)?,
-        renew_deadline: time(table::RENEW_DEADLINE)?,
-        retry_period: time(table::RETRY_PERIOD)?,
+fn overrides(sources: &Sources) -> Result<Overrides, ConfigError> {
+    let dropped = sources.optional(table::DROPPED_SUBNETS, parse::list(parse::cidr))?;
+    let reassignments = sources.optional(table::REASSIGN_DATABASE, parse::list(reassignment))?;
+    Ok(Overrides {
+        dropped_subnets: dropped.unwrap_or_default(),
+        reassignments: reassignments.unwrap_or_default(),
     })
 }
 
@@ -193,6 +183,13 @@ fn encap_type(sources: &Sources) -> Result<&'static str, ConfigError> {
         return Err(sources.error(table::ENCAP_TYPE, problem));
     }
     Ok(encap_type)
+}
+
+fn reassignment(text: &str) -> parse::Parsed<(SmolStr, SmolStr)> {
+    match text.split_once(':') {
+        Some((from, to)) if !from.is_empty() && !to.is_empty() => Ok((from.into(), to.into())),
+        _ => Err(format!("{text:?} is not FROM:TO; copy it from the refusal")),
+    }
 }
 
 fn node(sources: &Sources) -> Result<Node, ConfigError> {

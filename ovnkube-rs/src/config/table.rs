@@ -58,6 +58,8 @@ table! {
             .section("default").default("10.128.0.0/14/23")
             .help("Pod ranges, if not kubeadm's. Each node gets a /N of them: /24 or /64 if N is \
                    left out");
+        DROPPED_SUBNETS = value("drop-cluster-subnets", "CIDR,...").section("default")
+            .help("Former pod ranges to give up although pods still run in them");
         SERVICE_CIDRS = value("k8s-service-cidrs", "CIDR,...")
             .older(&["service-cluster-ip-range", "k8s-service-cidr"])
             .keys(&[("kubernetes", "service-cidr"), ("kubernetes", "service-cidrs")])
@@ -135,6 +137,9 @@ table! {
         SB_SERVER_NAME = value("sb-cert-common-name", "NAME")
             .keys(&[("ovnsouth", "cert-common-name")])
             .help("The name that the server's certificate must bear");
+        REASSIGN_DATABASE = value("reassign-database", "FROM:TO,...").section("default")
+            .help("Take over the databases of cluster FROM for cluster TO, deleting FROM's network. \
+                   A refusal gives the ids");
         TRANSACTION_TIMEOUT = value("db-txn-timeout", "DURATION").section("default").default("100s")
             .help("How long a transaction may take");
     }
@@ -181,17 +186,18 @@ table! {
         LEASE_DURATION = value("ha-election-lease-duration", "SECONDS")
             .older(&["cluster-manager-ha-election-lease-duration"])
             .keys(&[("clustermgrha", "election-lease-duration"), ("masterha", "election-lease-duration")])
-            .default("137")
-            .help("How long a standby waits for a silent leader");
+            .default("15")
+            .help("How long a standby waits for a silent leader. Of these three timers, those that \
+                   are not given follow those that are");
         RENEW_DEADLINE = value("ha-election-renew-deadline", "SECONDS")
             .older(&["cluster-manager-ha-election-renew-deadline"])
             .keys(&[("clustermgrha", "election-renew-deadline"), ("masterha", "election-renew-deadline")])
-            .default("107")
+            .default("10")
             .help("How long a leader goes on without renewing the Lease");
         RETRY_PERIOD = value("ha-election-retry-period", "SECONDS")
             .older(&["cluster-manager-ha-election-retry-period"])
             .keys(&[("clustermgrha", "election-retry-period"), ("masterha", "election-retry-period")])
-            .default("26")
+            .default("2")
             .help("The time between attempts to take or renew the Lease");
     }
     "Node" {

@@ -174,7 +174,8 @@ fn refusals_name_the_setting() {
         --nb-address=tcp:a:1,ssl:b:1
         --sb-address=tcp:a:1 --sb-client-cert=a.pem
         --db-txn-timeout=NaN
-        --ha-election-lease-duration=15
+        --ha-election-lease-duration=15 --ha-election-renew-deadline=107
+        --reassign-database=true
         --k8s-apiserver=master:6443
         --k8s-write-concurrency=0
         --ovn-config-namespace=a/b

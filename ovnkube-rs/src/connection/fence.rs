@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use ovnkube_ovsdb::{Condition, Datum, Mutation, Transaction};
 
+use super::cluster_record::{ClusterRecord, ID_KEY, POD_RANGES_KEY};
 use crate::backoff::Backoff;
 use crate::plan::rows::Table;
 use crate::reconcile::Actual;
@@ -34,6 +35,8 @@ pub(super) struct Fence {
     epoch: String,
     written: bool,
     backoff: Option<Backoff>,
+    /// Written with each epoch.
+    pub cluster: Option<ClusterRecord>,
 }
 
 impl Fence {
@@ -46,6 +49,7 @@ impl Fence {
             epoch: String::new(),
             written: false,
             backoff: None,
+            cluster: None,
         }
     }
 
@@ -54,12 +58,19 @@ impl Fence {
         self.table.value(global, "external_ids")
     }
 
+    pub fn recorded<'a>(&self, actual: &'a Actual, key: &str) -> Option<&'a str> {
+        self.external_ids(actual)?.get(key)?.as_str()
+    }
+
     fn standing<'a>(&self, actual: &'a Actual) -> Option<&'a str> {
-        self.external_ids(actual)?.get(KEY)?.as_str()
+        self.recorded(actual, KEY)
     }
 
     pub fn holds(&self, actual: &Actual) -> bool {
-        self.written && self.standing(actual) == Some(&self.epoch)
+        let is_recorded = |it: &ClusterRecord| self.recorded(actual, ID_KEY) == Some(&it.id);
+        self.written
+            && self.standing(actual) == Some(&self.epoch)
+            && self.cluster.as_ref().is_none_or(is_recorded)
     }
 
     pub fn sight(&mut self, actual: &Actual) -> Sighting {
@@ -79,9 +90,14 @@ impl Fence {
         self.serial += 1;
         self.epoch = format!("{}{}", self.term, self.serial);
         self.written = false;
+        let mut entries = vec![(KEY, self.epoch.as_str())];
+        if let Some(ClusterRecord { id, pod_ranges, .. }) = &self.cluster {
+            entries.extend([(ID_KEY, id.as_str()), (POD_RANGES_KEY, pod_ranges.as_str())]);
+        }
+        let all = Datum::map(entries.iter().copied());
         let Some(external_ids) = &seen.external_ids else {
             // The table holds one row at most, so this fails if someone else was first.
-            transaction.insert(self.table.name, [("external_ids", self.entry())]);
+            transaction.insert(self.table.name, [("external_ids", all)]);
             return;
         };
         let unchanged = Datum::map(external_ids.pairs().iter().cloned());
@@ -89,10 +105,10 @@ impl Fence {
             self.table.name,
             &[Condition::equal("external_ids", unchanged)],
         );
-        let replace = [
-            Mutation::delete("external_ids", KEY),
-            Mutation::insert("external_ids", self.entry()),
-        ];
+        let deletions = entries
+            .iter()
+            .map(|(key, _)| Mutation::delete("external_ids", *key));
+        let replace = Vec::from_iter(deletions.chain([Mutation::insert("external_ids", all)]));
         transaction.mutate(self.table.name, &[], &replace);
     }
 

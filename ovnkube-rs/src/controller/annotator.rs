@@ -90,7 +90,13 @@ impl Annotator {
         let changed = match change {
             Change::Applied(object) => vec![owner(object.key())],
             Change::Deleted(key) => vec![owner(key)],
-            Change::Listed(_) => self.attempts.keys().cloned().collect(),
+            Change::Listed(_) => {
+                // A restore of etcd can bring back the very version that was patched.
+                for attempt in self.attempts.values_mut() {
+                    attempt.resource_version = None;
+                }
+                self.attempts.keys().cloned().collect()
+            }
         };
         for owner in changed {
             // A repeat has waited its turn already.

@@ -1,16 +1,18 @@
 //! The leader's loop: take in what has changed, allocate, plan, commit, annotate.
 
 use std::collections::BTreeSet;
+use std::convert::Infallible;
 
 use futures::future::OptionFuture;
-use tokio::runtime::{Handle, RuntimeFlavor};
-use tokio::task::block_in_place;
 use tokio::time::sleep_until;
 use tracing::{info, warn};
 
+use super::ControllerError;
 use super::annotator::Annotator;
+use super::heartbeat::Heartbeat;
 use super::observer::Observer;
 use super::patches;
+use super::standby::View;
 use super::warnings::Warnings;
 use crate::cluster::api::Api;
 use crate::cluster::lease::Term;
@@ -22,9 +24,6 @@ use crate::plan::{Owner, Plan};
 use crate::southbound::Southbound;
 use crate::telemetry::ControllerMetrics;
 
-/// Planning as many takes some tens of milliseconds.
-const MANY_OWNERS: usize = 2000;
-
 pub(super) struct Leader {
     model: Model,
     watches: Watches,
@@ -35,6 +34,7 @@ pub(super) struct Leader {
     warnings: Warnings,
     observer: Observer,
     term: Term,
+    heartbeat: Option<Heartbeat>,
     in_sync_once: bool,
 }
 
@@ -60,15 +60,29 @@ impl Leader {
             northbound,
             southbound,
             term,
+            heartbeat: None,
             in_sync_once: false,
         }
     }
 
-    pub async fn lead(mut self) {
+    pub fn with_heartbeat(self, heartbeat: Option<Heartbeat>) -> Self {
+        Self { heartbeat, ..self }
+    }
+
+    /// Ends every write that is under way, and keeps what a standby needs.
+    pub fn into_view(self) -> View {
+        View {
+            watches: self.watches,
+            cluster: self.model.into_cluster(),
+        }
+    }
+
+    /// Cancel safe.
+    pub async fn lead(&mut self) -> Result<Infallible, ControllerError> {
         loop {
             let was_in_sync = self.in_sync_once;
             if self.term.is_valid() {
-                self.act_without_stalling_others();
+                self.act();
             }
             self.measure(was_in_sync);
             let writable = self
@@ -82,6 +96,13 @@ impl Leader {
                 () = self.annotator.progress() => {}
                 () = self.observer.survey_due() => self.observer.survey(self.model.inputs(), self.warnings.reasons()),
                 Some(()) = OptionFuture::from(retry.map(sleep_until)) => {}
+                Some(()) = OptionFuture::from(self.heartbeat.as_mut().map(Heartbeat::due)) => {
+                    let client = self.northbound.as_ref().and_then(Northbound::fenced_client);
+                    self.heartbeat.as_mut().map_or(Ok(()), |it| it.check(client))?;
+                }
+            }
+            if let Some(northbound) = &self.northbound {
+                northbound.check_cluster(self.model.inputs().cluster)?;
             }
             self.annotator.gather().await;
             for (owner, cause) in self.annotator.take_refusals() {
@@ -106,17 +127,6 @@ impl Leader {
         metrics.assess(connected, self.in_sync_once || connected.is_none());
         if let Some(northbound) = &mut self.northbound {
             metrics.database("northbound", &mut northbound.reconciler, was_in_sync);
-        }
-    }
-
-    /// The lease's renewal and the agent may share this thread.
-    fn act_without_stalling_others(&mut self) {
-        let stale = (self.northbound.as_ref()).map_or(0, |it| it.reconciler.stale_count());
-        let can_hand_over = Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread;
-        if can_hand_over && self.model.changed_count() + stale > MANY_OWNERS {
-            block_in_place(|| self.act());
-        } else {
-            self.act();
         }
     }
 

@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod tests;
 
+use std::mem::take;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -11,6 +12,8 @@ use futures::{StreamExt, stream};
 use serde_json::json;
 use tracing::warn;
 
+use super::ControllerError;
+use super::heartbeat::Heartbeat;
 use super::leader::Leader;
 use super::patches::{ALLOCATION_EPOCH, lacks_allocation};
 use crate::backoff::Backoff;
@@ -19,11 +22,12 @@ use crate::cluster::lease::{Candidate, Term, Victory};
 use crate::cluster::state::{Cluster, Watches};
 use crate::cluster::{Kind, Node, Pod};
 use crate::config::Config;
-use crate::connection::{AddressError, Connection};
+use crate::connection::{AddressError, ClusterRecord, Connection};
 use crate::ipam::NodeAllocator;
 use crate::model::Model;
 use crate::northbound::{self, Northbound, NorthboundError};
 use crate::placement::Placement;
+use crate::ranges::stranded;
 use crate::report::Report;
 use crate::southbound::{self, Southbound};
 use crate::telemetry::ControllerMetrics;
@@ -45,6 +49,15 @@ impl Databases {
         })
     }
 
+    pub fn serve(&mut self, cluster: &ClusterRecord) {
+        if let Some(northbound) = &mut self.northbound {
+            northbound.serve(cluster.clone());
+        }
+        if let Some(southbound) = &mut self.southbound {
+            southbound.serve(cluster.clone());
+        }
+    }
+
     pub fn vet(
         &self,
         config: &Config,
@@ -57,118 +70,196 @@ impl Databases {
     }
 }
 
+/// The cluster's objects, and the watches that keep them current.
+pub(super) struct View {
+    pub watches: Watches,
+    pub cluster: Cluster,
+}
+
+impl View {
+    pub fn start(api: &Api) -> Self {
+        Self {
+            watches: Watches::start(api),
+            cluster: Cluster::default(),
+        }
+    }
+}
+
 pub(super) struct Standby {
-    watches: Watches,
-    cluster: Cluster,
+    config: Arc<Config>,
+    api: Api,
+    view: View,
     databases: Databases,
-    /// Whether another may have led since the watches started.
+    /// Whether it has passed its checks and waited for the lease, which makes it ready.
     has_waited: bool,
+    is_taking_over: bool,
+    /// Present from the take-over on, where another controller could lead instead.
+    heartbeat: Option<Heartbeat>,
     metrics: ControllerMetrics,
 }
 
 impl Standby {
-    pub fn start(databases: Databases, api: &Api, metrics: ControllerMetrics) -> Self {
+    pub fn new(
+        config: Arc<Config>,
+        api: Api,
+        databases: Databases,
+        view: View,
+        metrics: ControllerMetrics,
+    ) -> Self {
         Self {
+            config,
+            api,
+            view,
             databases,
-            watches: Watches::start(api),
-            cluster: Cluster::default(),
             has_waited: false,
+            is_taking_over: false,
+            heartbeat: None,
             metrics,
         }
     }
 
-    /// Takes the lease once it is free, unless its holder has left what we cannot take over.
+    /// Waits for the cluster and the database, and refuses to lead if that would destroy a network.
+    /// `lease_ranges` are the pod ranges that the Lease records.
+    pub async fn check(&mut self, lease_ranges: Option<&str>) -> Result<(), ControllerError> {
+        while !self.view.cluster.is_listed() || self.is_connected() == Some(false) {
+            self.follow().await?;
+        }
+        let (cluster, northbound) = (&self.view.cluster, self.databases.northbound.as_ref());
+        northbound.map_or(Ok(()), |it| it.check_cluster(cluster))?;
+        let records = [
+            northbound.and_then(Connection::recorded_pod_ranges),
+            lease_ranges,
+        ];
+        Ok(stranded::check(
+            cluster,
+            &self.config,
+            records.into_iter().flatten(),
+        )?)
+    }
+
+    /// Takes the lease once it is free and we have the database, unless we must refuse to lead.
     pub async fn await_lease(
         &mut self,
         candidate: &mut Candidate,
-        config: &Config,
-    ) -> Result<Victory, NorthboundError> {
-        self.has_waited = true;
+        mut is_free: bool,
+    ) -> Result<Victory, ControllerError> {
         loop {
-            self.follow_until(candidate.until_free()).await;
-            self.follow_until(self.databases.vet(config)).await?;
-            if let Some(won) = self.follow_until(candidate.try_acquire()).await {
+            self.check(candidate.recorded_pod_ranges()).await?;
+            if !take(&mut is_free) {
+                self.has_waited = true;
+                self.assess();
+                self.follow_until(candidate.until_free()).await?;
+                self.follow_until(self.databases.vet(&self.config))
+                    .await??;
+                self.check(candidate.recorded_pod_ranges()).await?;
+            }
+            if let Some(won) = self.follow_until(candidate.try_acquire()).await? {
                 return Ok(won);
             }
         }
     }
 
-    /// Takes in one change. Cancel safe.
-    async fn follow(&mut self) {
-        tokio::select! {
-            change = self.watches.next() => drop(self.cluster.apply(change)),
-            Some(()) = OptionFuture::from(self.databases.northbound.as_mut().map(Connection::follow)) => {}
-        }
-        let connected = self
-            .databases
-            .northbound
-            .as_ref()
-            .map(Connection::is_connected);
-        (self.metrics).assess(connected, self.has_waited && self.cluster.is_listed());
+    fn is_connected(&self) -> Option<bool> {
+        (self.databases.northbound.as_ref()).map(Connection::is_connected)
     }
 
-    async fn follow_until<T>(&mut self, end: impl Future<Output = T>) -> T {
+    fn assess(&self) {
+        self.metrics.assess(self.is_connected(), self.has_waited);
+    }
+
+    /// Takes in one change. Cancel safe.
+    async fn follow(&mut self) -> Result<(), ControllerError> {
+        let (view, northbound) = (&mut self.view, &mut self.databases.northbound);
+        tokio::select! {
+            change = view.watches.next() => drop(view.cluster.apply(change)),
+            Some(()) = OptionFuture::from(northbound.as_mut().map(Connection::follow)) => {}
+            Some(()) = OptionFuture::from(self.heartbeat.as_mut().map(Heartbeat::due)) => {
+                let client = northbound.as_ref().and_then(Connection::fenced_client);
+                self.heartbeat.as_mut().map_or(Ok(()), |it| it.check(client))?;
+            }
+        }
+        match northbound {
+            Some(northbound) if self.is_taking_over => northbound.check_cluster(&view.cluster)?,
+            // Comparing a database that has no record takes too long to do after every change.
+            Some(northbound) => _ = northbound.check_record()?,
+            None => {}
+        }
+        self.assess();
+        Ok(())
+    }
+
+    async fn follow_until<T>(
+        &mut self,
+        end: impl Future<Output = T>,
+    ) -> Result<T, ControllerError> {
         let mut end = pin!(end);
         loop {
             tokio::select! {
-                value = &mut end => return value,
-                () = self.follow() => {}
+                value = &mut end => return Ok(value),
+                followed = self.follow() => followed?,
             }
         }
     }
 
-    /// Shuts the previous leader out, and then learns all that it did.
+    /// Shuts the previous leader out, and then learns all that it did. `won` is `None` where there
+    /// is no lease.
     pub async fn take_over(
-        mut self,
-        config: Arc<Config>,
-        api: Api,
-        term: Term,
-        has_predecessor: bool,
-    ) -> Leader {
+        &mut self,
+        term: &Term,
+        won: Option<Victory>,
+    ) -> Result<(), ControllerError> {
         self.metrics.set_leading(true);
+        self.is_taking_over = true;
         if let Some(northbound) = &mut self.databases.northbound {
+            northbound.check_cluster(&self.view.cluster)?;
             northbound.lead(term.clone());
+            self.heartbeat = won.map(|_| Heartbeat::start());
         }
-        while !self.cluster.is_listed()
-            || !self
-                .databases
-                .northbound
-                .as_ref()
-                .is_none_or(Connection::is_fenced)
-        {
-            self.follow().await;
+        while !(self.databases.northbound.as_ref()).is_none_or(Connection::is_fenced) {
+            self.follow().await?;
         }
-        if self.has_waited {
-            self.catch_up().await;
+        let Some(won) = won else { return Ok(()) };
+        if won.follows_another {
+            self.catch_up().await?;
         }
-        if has_predecessor && config.roles.duties.manages_cluster {
-            let mut contested = contested_nodes(&self.cluster, &config);
-            contested.extend(contested_pods(&self.cluster, &config));
+        if won.has_predecessor && self.config.roles.duties.manages_cluster {
+            let mut contested = contested_nodes(&self.view.cluster, &self.config);
+            contested.extend(contested_pods(&self.view.cluster, &self.config));
             if !contested.is_empty() {
-                let at_once = config.kubernetes.write_concurrency;
+                let (api, at_once) = (self.api.clone(), self.config.kubernetes.write_concurrency);
                 let voiding = stream::iter(contested)
                     .for_each_concurrent(at_once, |path| void_pending_patch(&api, path));
-                self.follow_until(voiding).await;
-                self.catch_up().await;
+                self.follow_until(voiding).await?;
+                self.catch_up().await?;
             }
         }
-        Leader::new(
-            Model::new(config, self.cluster),
-            self.watches,
+        Ok(())
+    }
+
+    pub fn into_leader(self, term: Term) -> Leader {
+        let leader = Leader::new(
+            Model::new(self.config, self.view.cluster),
+            self.view.watches,
             self.databases.northbound,
             self.databases.southbound.map(|connection| {
                 Southbound::start(connection, term.clone(), self.metrics.clone())
             }),
-            api,
+            self.api,
             term,
             self.metrics,
-        )
+        );
+        leader.with_heartbeat(self.heartbeat)
     }
 
-    async fn catch_up(&mut self) {
-        self.follow_until(self.watches.catch_up()).await;
-        self.watches
-            .drain(|change| drop(self.cluster.apply(change)));
+    pub fn into_view(self) -> View {
+        self.view
+    }
+
+    async fn catch_up(&mut self) -> Result<(), ControllerError> {
+        self.follow_until(self.view.watches.catch_up()).await?;
+        let View { watches, cluster } = &mut self.view;
+        watches.drain(|change| drop(cluster.apply(change)));
+        Ok(())
     }
 }
 

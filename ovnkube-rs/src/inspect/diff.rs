@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -12,9 +12,12 @@ use smol_str::SmolStr;
 use super::databases;
 use super::output::{Findings, Output};
 use super::source::Live;
+use crate::cluster::api::ID_NAMESPACE;
 use crate::config::Config;
+use crate::connection::ClusterRecord;
 use crate::offline::{Projection, plain, plain_columns};
 use crate::plan::Owner;
+use crate::ranges::stranded;
 use crate::reconcile::Step;
 use crate::report::Report;
 
@@ -65,8 +68,23 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     } = Live::read(&config).await?;
     let mut northbound = databases::northbound(&config).await?;
     let mut answer = Answer::default();
-    match databases::within_time(northbound.vet(&config.network)).await? {
-        Err(refusal) => answer.refusal = Some(Report(&refusal).to_string()),
+    let id = cluster
+        .namespace(ID_NAMESPACE)
+        .map(|it| it.revision.uid.clone());
+    let id = id.with_context(|| format!("the cluster has no namespace {ID_NAMESPACE}"))?;
+    northbound.serve(ClusterRecord::new(id, &config));
+    let vetted = databases::within_time(northbound.vet(&config.network)).await?;
+    let checked = || -> Result<()> {
+        vetted?;
+        northbound.check_cluster(&cluster)?;
+        Ok(stranded::check(
+            &cluster,
+            &config,
+            northbound.recorded_pod_ranges(),
+        )?)
+    };
+    match checked() {
+        Err(refusal) => answer.refusal = Some(Report(&*refusal).to_string()),
         Ok(()) => {
             let projection = Projection::new(
                 config,

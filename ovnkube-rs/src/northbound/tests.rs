@@ -199,3 +199,51 @@ async fn a_database_that_is_in_use_serves_only_its_own_zone() {
         None
     );
 }
+
+#[tokio::test]
+async fn a_database_serves_the_cluster_that_it_names_or_else_one_that_it_fits() {
+    use crate::cluster::annotations::{CHASSIS_ID, NODE_SUBNETS};
+    use crate::cluster::state::ClusterChange;
+    use crate::connection::ClusterRecord;
+    use crate::fixtures::objects::{annotated, node, pod};
+
+    let database = TestDatabase::start().await;
+    // The override that the refusal offers.
+    let offer = async |flags: &str, objects: &[serde_json::Value]| {
+        let mut cluster = Cluster::default();
+        for object in objects {
+            cluster.apply(ClusterChange::applied(object).unwrap().unwrap());
+        }
+        let mut northbound = loaded(&database).await;
+        northbound.serve(ClusterRecord::new("b".into(), &database.config(flags)));
+        let refusal = northbound.check_cluster(&cluster).err()?.to_string();
+        Some(refusal.rsplit_once("--reassign-database=")?.1.to_owned())
+    };
+    assert_eq!(offer("", &[]).await, None, "it is empty");
+
+    database.nbctl(
+        "lr-add ovn_cluster_router
+         lrp-add ovn_cluster_router rtos-node0 0a:58:0a:00:00:01 10.0.0.1/24
+         ls-add node0
+         lsp-add node0 a_p
+         lsp-set-options a_p iface-id-ver=a/p",
+    );
+    let ours = || annotated(node(0), NODE_SUBNETS, r#"{"default":["10.0.0.0/24"]}"#);
+    assert_eq!(offer("", &[]).await.unwrap(), "unknown:b");
+    assert_eq!(offer("", &[node(0)]).await.unwrap(), "unknown:b");
+    assert_eq!(offer("", &[ours()]).await, None);
+    assert_eq!(offer("--reassign-database=unknown:b", &[]).await, None);
+
+    database.nbctl("lrp-set-gateway-chassis rtos-node0 chassis0");
+    let twin = || annotated(ours(), CHASSIS_ID, "another");
+    assert_eq!(offer("", &[node(0)]).await, None);
+    assert_eq!(offer("", &[twin()]).await.unwrap(), "unknown:b");
+    assert_eq!(offer("", &[twin(), pod("a/p", "node0")]).await, None);
+
+    database.nbctl(r#"set NB_Global . external_ids:"k8s.ovn.org/cluster-id"=a"#);
+    let others = "--reassign-database=unknown:b,a:c,c:b";
+    assert_eq!(offer(others, &[ours()]).await.unwrap(), "a:b");
+    assert_eq!(offer("--reassign-database=a:b", &[]).await, None);
+    database.nbctl(r#"set NB_Global . external_ids:"k8s.ovn.org/cluster-id"=b"#);
+    assert_eq!(offer("", &[]).await, None);
+}

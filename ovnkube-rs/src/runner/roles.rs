@@ -13,7 +13,7 @@ use tracing::{info, warn};
 use super::RunError;
 use crate::cluster::api::Api;
 use crate::config::{Config, FoundRanges};
-use crate::ranges::{self, Memory};
+use crate::ranges::{self, Memory, stranded};
 use crate::telemetry::{ControllerMetrics, NodeMetrics};
 use crate::{controller, database_ports, node};
 
@@ -53,14 +53,15 @@ impl Roles {
     }
 
     pub async fn node(self, name: SmolStr, metrics: NodeMetrics) -> Result<(), RunError> {
-        let run = async |found: &FoundRanges| {
+        let run = async |config| {
             let (api, stop) = (self.api.clone(), self.stop.clone());
-            let config = self.settle(found)?;
             let role = node::run(name.clone(), config, api, metrics.clone(), stop);
             role.await.map_err(RunError::new)
         };
         if !self.config.defaulted.any() {
-            return run(&FoundRanges::default()).await;
+            let config = self.settle(&FoundRanges::default())?;
+            self.spare_running_pods(&name, &config).await?;
+            return run(config).await;
         }
         metrics.health.not_ready(AWAITING_RANGES);
         let memory = Memory::of(&self.config);
@@ -76,8 +77,9 @@ impl Roles {
                         other => other,
                     }
                 };
+                let config = self.settle(&remembered)?;
                 tokio::select! {
-                    outcome = run(&remembered) => return outcome,
+                    outcome = run(config) => return outcome,
                     found = news => found,
                 }
             }
@@ -85,8 +87,22 @@ impl Roles {
         let Some(found) = found? else {
             return Ok(());
         };
+        let config = self.settle(&found)?;
+        self.spare_running_pods(&name, &config).await?;
         memory.keep(&found);
-        run(&found).await
+        run(config).await
+    }
+
+    /// With wrong ranges an agent would take away its pods' routes and masquerading. It starts
+    /// unchecked if the API server does not answer, since the way there may lead over its bridge.
+    async fn spare_running_pods(&self, node: &SmolStr, config: &Config) -> Result<(), RunError> {
+        match timeout(HEAD_START, stranded::own_node(&self.api, node, config)).await {
+            Ok(Ok(cluster)) => stranded::check(&cluster, config, None).map_err(RunError::new),
+            _ => {
+                warn!("cannot compare the pod ranges with this node's pods; starting all the same");
+                Ok(())
+            }
+        }
     }
 
     /// `None` if the roles were stopped first.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use smol_str::SmolStr;
 use tokio::time::Instant;
 use tracing::info;
@@ -18,6 +18,8 @@ use crate::config::Election;
 /// Repeats the renewal time. Go ovnkube changes that and keeps this, so the two differ whenever it
 /// wrote last, even under our name.
 const STAMP: &str = "k8s.ovn.org/renewed-by-ovnkube-rs";
+/// How far two API servers' clocks may differ.
+const CLOCK_SKEW: Duration = Duration::from_secs(30);
 
 pub(super) struct Elector {
     timing: Election,
@@ -26,6 +28,8 @@ pub(super) struct Elector {
     observed: Option<(Option<LeaseSpec>, Instant)>,
     /// When we acquired the lease, which tells us from another process of the same name.
     acquired: Option<MicroTime>,
+    /// A record that had run out long before it was read.
+    long_expired: Option<LeaseSpec>,
 }
 
 impl Elector {
@@ -35,7 +39,26 @@ impl Elector {
             identity,
             observed: None,
             acquired: None,
+            long_expired: None,
         }
+    }
+
+    /// Spares the wait for a lease that ran out long ago. Two pairs of clocks must agree on that:
+    /// the holder's with ours, and the API server's at the last write with its present one.
+    pub fn note_age(&mut self, lease: &Lease, wall: Timestamp, server_time: Option<Timestamp>) {
+        let writes = lease.metadata.managed_fields.iter().flatten();
+        let written = writes
+            .filter_map(|write| Some(write.time.as_ref()?.0))
+            .max();
+        let has_expired = |held: &&LeaseSpec| {
+            let limit = SignedDuration::try_from(self.duration_of(held) + CLOCK_SKEW);
+            let limit = limit.unwrap_or(SignedDuration::MAX);
+            let renewed = held.renew_time.as_ref().map(|time| time.0);
+            [renewed.zip(Some(wall)), written.zip(server_time)]
+                .into_iter()
+                .all(|times| times.is_some_and(|(then, now)| now.duration_since(then) >= limit))
+        };
+        self.long_expired = lease.spec.as_ref().filter(has_expired).cloned();
     }
 
     /// Whether `lease`, which has just been read, is ours or free. A missing Lease is the default one.
@@ -115,12 +138,16 @@ impl Elector {
         })
     }
 
-    fn is_own(&self, lease: &Lease) -> bool {
+    /// Whether nobody else has held `lease` since this process took it.
+    pub fn is_own(&self, lease: &Lease) -> bool {
         let acquired = lease.spec.as_ref().map(|spec| &spec.acquire_time);
         self.last_written_under_our_identity(lease) && acquired == Some(&self.acquired)
     }
 
     fn is_free(&mut self, held: &LeaseSpec, now: Instant) -> bool {
+        if self.long_expired.as_ref() == Some(held) {
+            return true;
+        }
         let holder = held.holder_identity.as_deref().unwrap_or_default();
         let since = match &self.observed {
             Some((Some(seen), since)) if seen == held => *since,
@@ -134,10 +161,13 @@ impl Elector {
                 self.observed.insert((Some(held.clone()), now)).1
             }
         };
-        let duration = held
+        holder.is_empty() || now - since >= self.duration_of(held)
+    }
+
+    fn duration_of(&self, held: &LeaseSpec) -> Duration {
+        let seconds = held
             .lease_duration_seconds
-            .and_then(|seconds| seconds.try_into().ok());
-        holder.is_empty()
-            || now - since >= duration.map_or(self.timing.lease_duration, Duration::from_secs)
+            .and_then(|it| it.try_into().ok());
+        seconds.map_or(self.timing.lease_duration, Duration::from_secs)
     }
 }

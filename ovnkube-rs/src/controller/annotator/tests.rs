@@ -75,3 +75,14 @@ async fn each_version_of_an_object_is_patched_once_and_then_the_object_is_forgot
     annotator.observe(&changed);
     assert_eq!(annotator.backlog(), 0);
 }
+
+#[tokio::test]
+async fn a_version_that_a_new_list_brings_back_is_patched_again() {
+    let mut annotator = annotator(8);
+    annotator.consider(pod("p"));
+    dispatch(&mut annotator, Some("1"));
+    answer(&mut annotator, pod("p"));
+    annotator.observe(&ClusterChange::Pod(Change::Listed(Vec::new())));
+    dispatch(&mut annotator, Some("1"));
+    assert_eq!(annotator.requests.len(), 1);
+}

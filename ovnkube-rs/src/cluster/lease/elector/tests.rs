@@ -91,6 +91,27 @@ fn a_claim_whose_answer_was_lost_is_known_as_ours() {
     assert!(b.may_take(&stored.unwrap(), at(1_001)));
 }
 
+#[test]
+fn a_long_stale_lease_is_free_at_once_unless_one_of_the_clocks_disagrees() {
+    let (_, mut lease) = held_by_a();
+    let is_free = |lease: &Lease, ours: u64, servers: Option<u64>| {
+        let mut b = elector("b", TIMINGS[0]);
+        b.note_age(lease, wall(ours), servers.map(wall));
+        b.may_take(lease, at(0))
+    };
+    assert!(
+        !is_free(&lease, 692_000, Some(692_000)),
+        "no write is dated"
+    );
+    let writes = serde_json::json!([{"time": wall(0).to_string()}]);
+    lease.metadata.managed_fields = serde_json::from_value(writes).unwrap();
+    assert!(is_free(&lease, 45_000, Some(45_000)));
+    assert!(!is_free(&lease, 44_000, Some(44_000)));
+    assert!(!is_free(&lease, 692_000, Some(1_000)), "our clock is ahead");
+    assert!(!is_free(&lease, 1_000, Some(692_000)), "the server's is");
+    assert!(!is_free(&lease, 692_000, None));
+}
+
 /// How far a candidate's attempt has come. Any time can pass between two of these.
 enum Attempt {
     Idle,
