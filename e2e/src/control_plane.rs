@@ -4,6 +4,7 @@ mod api_server;
 mod databases;
 mod pool;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -67,6 +68,11 @@ impl ControlPlane {
     /// Starts `ovnkube-rs --init-master` on this cluster. Each of `flags` replaces a default of
     /// the same name. Bind the result after the control plane, so that it is dropped first.
     pub fn start_controller(&self, flags: &[&str]) -> Result<Daemon> {
+        self.start_controller_under(&[], flags)
+    }
+
+    /// Like [`ControlPlane::start_controller`], through a command such as `prlimit --as=BYTES`.
+    pub fn start_controller_under(&self, wrapper: &[&str], flags: &[&str]) -> Result<Daemon> {
         let defaults = [
             ("init-master", "master".to_owned()),
             (
@@ -80,11 +86,16 @@ impl ControlPlane {
         ];
         let number = self.controllers.fetch_add(1, Ordering::Relaxed);
         let log = self.dir.path().join(format!("controller-{number}.log"));
-        Daemon::spawn(
-            log,
-            &product("ovnkube-rs")?,
+        let (product, flags) = (
+            product("ovnkube-rs")?,
             flags_with_overrides(&defaults, flags),
-        )
+        );
+        let Some((name, options)) = wrapper.split_first() else {
+            return Daemon::spawn(log, &product, flags);
+        };
+        let options = options.iter().map(OsString::from).chain([product.into()]);
+        let args = options.chain(flags.into_iter().map(OsString::from));
+        Daemon::spawn(log, &crate::program(name)?, args)
     }
 
     /// Creates the Node `node{index}`: see [`objects::node`].

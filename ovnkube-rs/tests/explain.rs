@@ -143,6 +143,14 @@ fn a_slip_in_a_manifest_is_an_error_and_never_a_verdict() {
             SHOP.replace("kind: Service\n", ""),
             "lacks apiVersion or kind",
         ),
+        (
+            SHOP.replace("kind: Namespace", "kind: NAMESPACE"),
+            "write kind: Namespace",
+        ),
+        (
+            SHOP.replace("kind: NetworkPolicy", "kind: Networkpolicy"),
+            "write kind: NetworkPolicy",
+        ),
         (SHOP.replace("[Ingress, Egress]", "[Ingress"), "line"),
         (String::new(), "no object"),
         ("[".repeat(100_000), "cannot read standard input"),
@@ -164,4 +172,30 @@ fn another_projects_policy_is_left_out_and_named() {
         status == 0 && text.contains("back/deny-all in standard input is left out"),
         "{text}"
     );
+}
+
+#[test]
+fn a_service_without_a_backend_has_its_own_answer() {
+    let manifests = SHOP.replace("  selector: {app: db}", "  selector: {app: none}");
+    let (status, text) = ask("front/web svc/back/db -p 15432", manifests);
+    assert!(status == 4 && text.starts_with("NO BACKEND: "), "{text}");
+}
+
+#[test]
+fn a_policy_that_its_pods_port_numbers_make_too_large_allows_nothing() {
+    let rules = vec![json!({"ports": [{"port": "web"}]}); 1000];
+    let policy = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "p"}, "spec": {"ingress": rules}});
+    for (pods, expected) in [(10, 0), (11, 1)] {
+        let pods = (0..pods).map(|n| {
+            let containers = json!([{"ports": [{"name": "web", "containerPort": 80 + n}]}]);
+            let spec = json!({"nodeName": "a", "containers": containers});
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": format!("p{n}")}, "spec": spec})
+        });
+        let manifests = String::from_iter(pods.chain([policy.clone()]).map(|it| it.to_string()));
+        let (status, text) = ask("p1 p0 -p 80", manifests);
+        assert_eq!(
+            (status, text.contains("too large")),
+            (expected, expected == 1)
+        );
+    }
 }

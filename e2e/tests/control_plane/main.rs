@@ -12,6 +12,7 @@ mod expect;
 mod harness;
 mod hybrid;
 mod isolation;
+mod limits;
 mod metrics;
 mod observer;
 mod outages;

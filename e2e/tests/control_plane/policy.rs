@@ -1,6 +1,6 @@
 //! NetworkPolicy, judged by what `ovn-trace` does with a packet and by each commit to the database.
 
 mod cases;
-mod explain;
+pub mod explain;
 mod transitions;
 mod truth_tables;

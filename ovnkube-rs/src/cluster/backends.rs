@@ -1,15 +1,23 @@
 //! Which endpoints take a Service's new connections. The planner and the agent must agree on this.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
+use foldhash::HashMap;
 use smol_str::SmolStr;
 
 use super::{Endpoint, EndpointSlice, ServicePort};
 use crate::net::Family;
 
 /// The endpoints behind one port of a Service, in one family.
-pub(crate) struct Backends<'a>(Vec<(SocketAddr, &'a Endpoint)>);
+pub(crate) struct Backends<'a> {
+    all: Vec<Backend<'a>>,
+    /// Spares each of many nodes a look at every endpoint.
+    by_node: OnceCell<HashMap<&'a str, Vec<Backend<'a>>>>,
+}
+
+type Backend<'a> = (SocketAddr, &'a Endpoint);
 
 impl<'a> Backends<'a> {
     pub fn new(
@@ -30,27 +38,42 @@ impl<'a> Backends<'a> {
                     .map(|endpoint| (SocketAddr::new(endpoint.ip, target_port), endpoint)),
             );
         }
-        Self(backends)
+        Self {
+            all: backends,
+            by_node: OnceCell::new(),
+        }
     }
 
     pub fn endpoints(&self) -> impl Iterator<Item = &'a Endpoint> {
-        self.0.iter().map(|(_, endpoint)| *endpoint)
+        self.all.iter().map(|(_, endpoint)| *endpoint)
     }
 
     /// For the `Cluster` traffic policy, without hints.
     pub fn anywhere(&self) -> BTreeSet<SocketAddr> {
-        self.ready_or_draining(|_| true)
+        ready_or_draining(&self.all)
     }
 
     /// For the `Local` traffic policy.
     pub fn on(&self, node: &str) -> BTreeSet<SocketAddr> {
-        self.ready_or_draining(|endpoint| endpoint.node == node)
+        let by_node = self.by_node.get_or_init(|| {
+            let mut by_node = HashMap::<_, Vec<_>>::default();
+            for &(address, endpoint) in &self.all {
+                by_node
+                    .entry(endpoint.node.as_str())
+                    .or_default()
+                    .push((address, endpoint));
+            }
+            by_node
+        });
+        ready_or_draining(by_node.get(node).map_or(&[][..], Vec::as_slice))
     }
 
     /// For the `Cluster` traffic policy on a node: those hinted for it, else for its zone, else all.
     pub fn near(&self, node: &str, zone: Option<&str>) -> BTreeSet<SocketAddr> {
         let hinted_for = |name: &str, hints: Hints| {
-            let chosen = self.ready(|endpoint| hints(endpoint).iter().any(|hint| hint == name));
+            let chosen = select(&self.all, |endpoint| {
+                endpoint.ready && hints(endpoint).iter().any(|hint| hint == name)
+            });
             (self.all_have(hints) && !chosen.is_empty()).then_some(chosen)
         };
         hinted_for(node, NODE_HINTS)
@@ -71,24 +94,16 @@ impl<'a> Backends<'a> {
             .peekable();
         ready.peek().is_some() && ready.all(|endpoint| !hints(endpoint).is_empty())
     }
+}
 
-    fn ready_or_draining(&self, eligible: impl Fn(&Endpoint) -> bool) -> BTreeSet<SocketAddr> {
-        let ready = self.ready(&eligible);
-        if ready.is_empty() {
-            self.select(eligible)
-        } else {
-            ready
-        }
-    }
+fn ready_or_draining(backends: &[Backend]) -> BTreeSet<SocketAddr> {
+    let any_ready = backends.iter().any(|(_, endpoint)| endpoint.ready);
+    select(backends, |endpoint| endpoint.ready || !any_ready)
+}
 
-    fn ready(&self, eligible: impl Fn(&Endpoint) -> bool) -> BTreeSet<SocketAddr> {
-        self.select(|endpoint| endpoint.ready && eligible(endpoint))
-    }
-
-    fn select(&self, eligible: impl Fn(&Endpoint) -> bool) -> BTreeSet<SocketAddr> {
-        let chosen = self.0.iter().filter(|(_, endpoint)| eligible(endpoint));
-        chosen.map(|(address, _)| *address).collect()
-    }
+fn select(backends: &[Backend], eligible: impl Fn(&Endpoint) -> bool) -> BTreeSet<SocketAddr> {
+    let chosen = backends.iter().filter(|(_, endpoint)| eligible(endpoint));
+    chosen.map(|(address, _)| *address).collect()
 }
 
 type Hints = fn(&Endpoint) -> &[SmolStr];

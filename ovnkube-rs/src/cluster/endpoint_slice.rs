@@ -14,9 +14,12 @@ pub(crate) struct EndpointSlice {
     pub key: ObjectKey,
     pub revision: Revision,
     pub service: Option<ObjectKey>,
+    /// Sorted by name and protocol.
     ports: Vec<Port>,
     /// Only those that can take a connection: ready, or still serving while they terminate.
     pub endpoints: Vec<Endpoint>,
+    /// The first address and the first port that are left out, and why.
+    pub problems: Box<[String]>,
 }
 
 kind!(
@@ -34,10 +37,10 @@ impl EndpointSlice {
 
     /// The number that a Service's port has on these endpoints.
     pub fn target_port(&self, service_port: &ServicePort) -> Option<u16> {
-        let same =
-            |port: &&Port| port.name == service_port.name && port.protocol == service_port.protocol;
-        let number = self.ports.iter().find(same)?.port?;
-        u16::try_from(number).ok()
+        let wanted = (&service_port.name, service_port.protocol);
+        let first = self.ports.partition_point(|port| port.key() < wanted);
+        let port = self.ports.get(first).filter(|port| port.key() == wanted)?;
+        port.number()
     }
 }
 
@@ -61,10 +64,21 @@ struct Port {
     port: Option<i64>,
 }
 
+impl Port {
+    fn key(&self) -> (&SmolStr, Protocol) {
+        (&self.name, self.protocol)
+    }
+
+    fn number(&self) -> Option<u16> {
+        u16::try_from(self.port?).ok().filter(|&number| number != 0)
+    }
+}
+
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Wire {
     metadata: Meta,
+    address_type: SmolStr,
     ports: Option<Vec<Port>>,
     endpoints: Option<Vec<WireEndpoint>>,
 }
@@ -100,20 +114,48 @@ struct Hint {
 impl From<Wire> for EndpointSlice {
     fn from(wire: Wire) -> Self {
         let service = wire.metadata.labels.get("kubernetes.io/service-name");
+        let mut ports = wire.ports.unwrap_or_default();
+        ports.sort_by(|a, b| a.key().cmp(&b.key()));
+        let mut endpoints = wire.endpoints.unwrap_or_default();
+        let mut problems = Vec::new();
+        // A name may look like an address, even one that the API server forbids in other slices.
+        if wire.address_type == "FQDN" {
+            endpoints.clear();
+            problems.push("addressType FQDN is left out; use IPv4 or IPv6".to_owned());
+        }
+        let mut addresses = endpoints.iter().filter_map(|it| it.addresses.first());
+        if let Some(text) = addresses.find(|text| plain_address(text).is_none()) {
+            problems.push(format!(
+                "{text:?} is not a plain address and is left out, with any like it; write it without leading zeros or ::ffff:"
+            ));
+        }
+        let mut unusable = ports.iter().filter(|port| port.number().is_none());
+        if let Some(number) = unusable.find_map(|port| port.port) {
+            problems.push(format!(
+                "port {number} is left out; a port is from 1 to 65535"
+            ));
+        }
         Self {
             key: wire.metadata.key(),
             revision: wire.metadata.revision(),
             service: service
                 .map(|name| ObjectKey::new(wire.metadata.namespace.clone(), name.clone())),
-            ports: wire.ports.unwrap_or_default(),
-            endpoints: wire
-                .endpoints
+            ports,
+            endpoints: endpoints
                 .into_iter()
-                .flatten()
                 .filter_map(WireEndpoint::usable)
                 .collect(),
+            problems: problems.into(),
         }
     }
+}
+
+/// The API server accepts forms such as `010.0.0.1` and `::ffff:10.0.0.1`, which programs read in
+/// different ways.
+fn plain_address(text: &str) -> Option<IpAddr> {
+    text.parse()
+        .ok()
+        .filter(|ip: &IpAddr| *ip == ip.to_canonical())
 }
 
 impl WireEndpoint {
@@ -126,7 +168,7 @@ impl WireEndpoint {
         let ready = ready.unwrap_or(true);
         let draining = serving.unwrap_or(true) && terminating.unwrap_or(false);
         let names = |hints: Vec<Hint>| hints.into_iter().map(|hint| hint.name).collect();
-        let ip = self.addresses.first()?.parse().ok()?;
+        let ip = plain_address(self.addresses.first()?)?;
         (ready || draining).then(|| Endpoint {
             ip,
             node: self.node_name,

@@ -1,5 +1,6 @@
 //! What is kept of a NetworkPolicy.
 
+mod size;
 mod wire;
 
 use std::fmt;
@@ -10,6 +11,7 @@ use ipnetwork::IpNetwork;
 use serde::Deserialize;
 use smol_str::SmolStr;
 
+use super::limit::Limit;
 use super::selector::Selector;
 use super::{ObjectKey, Revision, kind};
 use crate::net::Protocol;
@@ -25,6 +27,8 @@ pub(crate) struct NetworkPolicy {
     egress: Option<Vec<Rule>>,
     /// The parts that could not be read. Each allows nothing.
     pub unreadable: Vec<String>,
+    /// The limit that it is past whatever pods there are. Its rules have then been dropped.
+    too_large: Option<&'static Limit>,
 }
 
 kind!(

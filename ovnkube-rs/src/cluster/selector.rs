@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
 use serde::Deserialize;
 use smol_str::SmolStr;
 
 use super::Labels;
 
-/// Requirements that must all hold. With none, it selects everything.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub(crate) struct Selector(Box<[Requirement]>);
+/// Requirements that must all hold. With none, it selects everything. Cheap to clone.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Selector(Arc<[Requirement]>);
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Requirement {

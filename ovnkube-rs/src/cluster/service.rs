@@ -1,12 +1,15 @@
 //! What is kept of a Service.
 
+mod size;
+
 use std::net::IpAddr;
 use std::str::FromStr;
 
 use ipnetwork::IpNetwork;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use smol_str::SmolStr;
 
+use super::limit::MOST_WARNINGS;
 use super::{Meta, ObjectKey, Revision, kind};
 use crate::config::Network;
 use crate::net::{Family, Protocol, Subnet};
@@ -22,7 +25,7 @@ pub(crate) struct Service {
     pub cluster_ips: Vec<IpAddr>,
     pub ports: Vec<ServicePort>,
     pub external_ips: Vec<IpAddr>,
-    /// Load balancer addresses that packets still carry when they reach a node.
+    /// Load balancer addresses that packets still carry when they reach a node, sorted.
     pub ingress_ips: Vec<IpAddr>,
     /// Who may reach `ingress_ips`; `None` is everybody.
     pub source_ranges: Option<Vec<IpNetwork>>,
@@ -55,12 +58,13 @@ impl Service {
 
     /// Who may reach the outer address `ip`; `None` is everybody.
     pub fn admitted(&self, ip: IpAddr) -> Option<Vec<IpNetwork>> {
+        self.ingress_ips.binary_search(&ip).ok()?;
         let ranges = self.source_ranges.as_ref()?.iter().copied();
         let ranges: Vec<_> = ranges
             .filter(|range| range.family() == Family::of(ip))
             .collect();
         let open = ranges.iter().any(|range| range.prefix() == 0);
-        (self.ingress_ips.contains(&ip) && !open).then_some(ranges)
+        (!open).then_some(ranges)
     }
 
     /// What cannot be programmed, as the reason and the message of an Event.
@@ -68,7 +72,7 @@ impl Service {
         let mut problems = Vec::new();
         for value in &self.unreadable {
             let message = format!(
-                "{value} is not a plain address and is left out; write it without leading zeros"
+                "{value} is not a plain address and is left out; write it without leading zeros or ::ffff:"
             );
             problems.push(("InvalidServiceAddress", message));
         }
@@ -88,14 +92,12 @@ impl Service {
                 problems.push(("ClusterIPOutOfRange", message));
             }
         }
-        for &ip in self.ingress_ips.iter().chain(&self.external_ips) {
-            if let Some(objection) = self.objection(ip, network) {
-                problems.push((
-                    "UnusableExternalAddress",
-                    format!("{ip} is left out: {objection}"),
-                ));
-            }
-        }
+        let outer_ips = self.ingress_ips.iter().chain(&self.external_ips);
+        let unusable = outer_ips.filter_map(|&ip| {
+            let message = format!("{ip} is left out: {}", self.objection(ip, network)?);
+            Some(("UnusableExternalAddress", message))
+        });
+        problems.extend(unusable.take(MOST_WARNINGS));
         problems
     }
 
@@ -129,7 +131,18 @@ pub(crate) struct ServicePort {
     #[serde(default)]
     pub protocol: Protocol,
     pub port: u16,
+    #[serde(default, deserialize_with = "if_in_range")]
     pub node_port: Option<u16>,
+}
+
+/// The API server checks some numbers only for the types of Service that use them.
+fn if_in_range<'de, D: Deserializer<'de>, T: TryFrom<i64>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    let number = Option::<i64>::deserialize(deserializer)?;
+    Ok(number
+        .filter(|&it| it != 0)
+        .and_then(|it| T::try_from(it).ok()))
 }
 
 #[derive(Default, Deserialize)]
@@ -160,6 +173,7 @@ struct Spec {
     load_balancer_source_ranges: Vec<String>,
     internal_traffic_policy: SmolStr,
     external_traffic_policy: SmolStr,
+    #[serde(deserialize_with = "if_in_range")]
     health_check_node_port: Option<u16>,
     session_affinity: SmolStr,
     session_affinity_config: AffinityConfig,
@@ -175,6 +189,7 @@ struct AffinityConfig {
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ClientIpAffinity {
+    #[serde(default, deserialize_with = "if_in_range")]
     timeout_seconds: Option<u32>,
 }
 
@@ -253,19 +268,24 @@ impl From<Wire> for Service {
             unreadable,
         };
         service.unreadable.retain(|_| ours);
+        service.ingress_ips.sort_unstable();
         service
     }
 }
 
-/// The API server accepts forms such as `010.0.0.1`, which programs read in different ways.
-fn readable<T: FromStr>(
+/// The API server accepts forms such as `010.0.0.1` and `::ffff:10.0.0.1`, which programs read in
+/// different ways.
+fn readable<T: FromStr + Copy + Into<IpNetwork>>(
     field: &str,
     texts: impl IntoIterator<Item = String>,
     unreadable: &mut Vec<String>,
 ) -> Vec<T> {
     let read = |text: String| {
-        let value = text.trim().parse().ok();
-        if value.is_none() {
+        let value = text.trim().parse().ok().filter(|value: &T| {
+            let network: IpNetwork = (*value).into();
+            network.ip() == network.ip().to_canonical()
+        });
+        if value.is_none() && unreadable.len() < MOST_WARNINGS {
             unreadable.push(format!("{text:?} in {field}"));
         }
         value

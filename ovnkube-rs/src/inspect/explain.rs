@@ -6,6 +6,7 @@ mod judge;
 mod service;
 mod world;
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
@@ -24,7 +25,7 @@ use crate::net::{Family, Protocol};
 const NOTES: &str = "Each end is NAMESPACE/POD, svc/NAMESPACE/SERVICE or an IP address. In manifests, a \
     Deployment or another workload stands for its pods.\n\n\
     The exit status is 0 if the connection is allowed, 1 if it is denied, 3 if that depends on \
-    the backend or the address family, and 2 if there is no answer.";
+    the backend or the address family, 4 if the Service has no backend, and 2 if there is no answer.";
 
 #[derive(Debug, Args)]
 #[command(after_help = NOTES)]
@@ -88,6 +89,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
         Verdict::Allowed => 0,
         Verdict::Denied => 1,
         Verdict::Mixed => 3,
+        Verdict::NoBackend => 4,
     };
     arguments.format.render(&answer, status)
 }
@@ -102,6 +104,7 @@ fn explain(world: &World, arguments: &Arguments) -> Result<Answer> {
     let target = world.resolve(to, namespace, Some(*port))?;
     let mut notes = world.notes.clone();
     let mut paths = Vec::new();
+    let mut lacks_backend = false;
     match &target {
         Target::Parties(destinations) => {
             for source in &sources {
@@ -119,11 +122,15 @@ fn explain(world: &World, arguments: &Arguments) -> Result<Answer> {
                 "{from} and {to} have no address family in common"
             );
         }
-        Target::Service(entrance) => paths = entrance.paths(world, &sources, *port, &mut notes)?,
+        Target::Service(entrance) => match entrance.paths(world, &sources, *port, &mut notes)? {
+            Some(found) => paths = found,
+            None => lacks_backend = true,
+        },
     }
     let mut judge = Judge {
         world,
         notes: &mut notes,
+        refusals: BTreeMap::new(),
     };
     let connections: Vec<Connection> = paths.iter().map(|path| judge.connection(path)).collect();
     let service = match target {
@@ -131,7 +138,11 @@ fn explain(world: &World, arguments: &Arguments) -> Result<Answer> {
         Target::Parties(_) => None,
     };
     Ok(Answer {
-        verdict: Verdict::of(&connections),
+        verdict: if lacks_backend {
+            Verdict::NoBackend
+        } else {
+            Verdict::of(&connections)
+        },
         source: from.to_string(),
         destination: to.to_string(),
         port: port.number,

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::state::{Cluster, ClusterChange};
 use crate::cluster::watch::Change;
-use crate::cluster::{Kind, Namespace, NetworkPolicy, Node, ObjectKey};
+use crate::cluster::{Kind, Namespace, NetworkPolicy, Node, ObjectKey, misspelling};
 
 const MAX_MIB: usize = 256;
 const EXTENSIONS: [&str; 3] = ["json", "yaml", "yml"];
@@ -120,6 +120,7 @@ impl Manifests {
             }
             return Ok(());
         };
+        misspelling::check(&api_version, &kind).map_err(anyhow::Error::msg)?;
         object["metadata"]["name"] = name.as_str().into();
         object["metadata"]["namespace"] = namespace.as_str().into();
         let manifest = Manifest {

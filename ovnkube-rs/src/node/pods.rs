@@ -65,6 +65,9 @@ struct Metadata {
     #[serde(flatten)]
     common: Meta<Annotations>,
     deletion_timestamp: Option<IgnoredAny>,
+    /// Named so that it is skipped. `flatten` would read it, and fail where it is deeply nested.
+    #[serde(rename = "managedFields")]
+    _managed_fields: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]

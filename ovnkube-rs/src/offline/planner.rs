@@ -10,9 +10,9 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Projection;
-use crate::cluster::ObjectKey;
 use crate::cluster::state::{Cluster, ClusterChange};
 use crate::cluster::watch::Change;
+use crate::cluster::{ObjectKey, misspelling};
 use crate::config::{Config, FoundRanges};
 use crate::ipam::NoPorts;
 use crate::plan::OvnRelease;
@@ -65,14 +65,15 @@ pub struct PlannerError(String);
 
 impl Planner {
     /// Takes Nodes, Pods, Services, EndpointSlices, Namespaces and NetworkPolicies, as JSON or as
-    /// `k8s-openapi`'s types, and passes over other kinds. What their annotations hold, they keep.
+    /// `k8s-openapi`'s types, and passes over other kinds and other API groups. A misspelt kind is
+    /// an error. What their annotations hold, they keep.
     pub fn new(
         config: &Config,
         objects: impl IntoIterator<Item = impl Serialize>,
     ) -> Result<Self, PlannerError> {
         let mut cluster = Cluster::default();
         for (object, number) in objects.into_iter().zip(1..) {
-            let change = serde_json::to_value(object).and_then(|it| ClusterChange::applied(&it));
+            let change = serde_json::to_value(object).and_then(|it| change_for(&it));
             let unreadable = |error| PlannerError(format!("cannot read object {number}: {error}"));
             if let Some(change) = change.map_err(unreadable)? {
                 cluster.apply(change);
@@ -146,6 +147,18 @@ impl Planner {
     }
 }
 
+/// An object without `apiVersion` is taken to be Kubernetes' own.
+fn change_for(object: &Value) -> serde_json::Result<Option<ClusterChange>> {
+    if let (Some(version), Some(kind)) = (object["apiVersion"].as_str(), object["kind"].as_str()) {
+        misspelling::check(version, kind)
+            .map_err(<serde_json::Error as serde::de::Error>::custom)?;
+        if !ClusterChange::is_watched(version, kind) {
+            return Ok(None);
+        }
+    }
+    ClusterChange::applied(object)
+}
+
 pub(crate) fn plain_columns(row: &Row) -> BTreeMap<&'static str, Value> {
     let names = row.key.table.columns.iter().map(|column| column.name);
     (names.zip(&row.values))
@@ -162,5 +175,24 @@ pub(crate) fn plain(datum: &Datum) -> Value {
             .collect(),
         [only] => json!(only),
         atoms => json!(atoms),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_kubernetes_own_policies_are_planned_and_a_misspelt_one_is_an_error() {
+        let rows = |version: &str, kind: &str| {
+            let metadata = json!({"namespace": "a", "name": "p"});
+            let policy = json!({"apiVersion": version, "kind": kind, "metadata": metadata});
+            let planner = Planner::new(&Config::for_test(""), [policy]);
+            planner.map(|planner| planner.rows().len())
+        };
+        let none = rows("v1", "ConfigMap").unwrap();
+        assert!(rows("networking.k8s.io/v1", "NetworkPolicy").unwrap() > none);
+        assert_eq!(rows("projectcalico.org/v3", "NetworkPolicy").unwrap(), none);
+        assert!(rows("networking.k8s.io/v1", "Networkpolicy").is_err());
     }
 }

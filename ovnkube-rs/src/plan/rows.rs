@@ -220,6 +220,11 @@ impl Map {
         self
     }
 
+    /// Keeps the texts as they are, so that a long one is stored once however many keys have it.
+    pub fn sharing(pairs: impl IntoIterator<Item = (SmolStr, SmolStr)>) -> Self {
+        Self(pairs.into_iter().collect())
+    }
+
     pub fn with_some(self, key: &str, value: Option<impl ToSmolStr>) -> Self {
         value
             .into_iter()

@@ -9,14 +9,15 @@ mod source_ranges;
 #[cfg(test)]
 mod tests;
 
-use smol_str::format_smolstr;
+use smol_str::{ToSmolStr, format_smolstr};
 
 use self::layout::{Balancer, Layout};
 use super::rows::Map;
-use super::tables::LoadBalancer;
+use super::tables::{LoadBalancer, LoadBalancerGroup};
 use super::topology::joined;
 use super::{Inputs, Plan, Stage};
 use crate::cluster::events::Warning;
+use crate::cluster::limit::MOST_WARNINGS;
 use crate::cluster::{Endpoint, ObjectKey, Service};
 use crate::names;
 use crate::net::{Family, Masquerade, Protocol};
@@ -34,8 +35,32 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
     for (reason, message) in service.problems(&inputs.config.network) {
         plan.warnings.push(Warning::about(service, reason, message));
     }
+    let mut slices = Vec::from_iter(inputs.index.slices_of(key, inputs.cluster));
+    let problems = slices.iter().flat_map(|slice| {
+        let problems = slice.problems.iter();
+        problems.map(move |problem| format!("in EndpointSlice {}, {problem}", slice.key.name))
+    });
+    for message in problems.take(MOST_WARNINGS) {
+        plan.warnings
+            .push(Warning::about(service, "InvalidEndpoint", message));
+    }
+    slices.retain(|slice| !slice.endpoints.is_empty());
+    if let Some(refusal) = service.refusal(&slices, |ip| inputs.config.network.is_pod_address(ip)) {
+        plan.warnings
+            .push(Warning::about(service, "ServiceTooLarge", refusal));
+        for protocol in Protocol::ALL {
+            if let Some(balancer) = Balancer::refusing(inputs, service, protocol) {
+                let row = row(inputs, service, protocol, "cluster", &balancer, false);
+                plan.add_to(
+                    LoadBalancerGroup::load_balancer(names::CLUSTER_BALANCERS),
+                    row,
+                );
+            }
+        }
+        return plan;
+    }
     for protocol in Protocol::ALL {
-        let layout = Layout::new(inputs, service, protocol);
+        let layout = Layout::new(inputs, service, &slices, protocol);
         for (scope, balancer) in layout.balancers() {
             let hides_client =
                 balancer.keeps_client_address && inputs.ovn.sessions_ignore_skip_snat();
@@ -114,7 +139,9 @@ fn row(
             protocol.as_str().to_uppercase()
         ),
         protocol: Some(protocol.as_str()),
-        vips: balancer.vips.iter().collect(),
+        vips: Map::sharing(
+            (balancer.vips.iter()).map(|(vip, backends)| (vip.to_smolstr(), backends.clone())),
+        ),
         selection_fields,
         options: Map::of("reject", true)
             .with("event", false)

@@ -88,5 +88,5 @@ fn a_service_is_explained_backend_by_backend_for_each_kind_of_source() -> Result
     check("default/client svc/default/web -p 80", 0, &both[..1])?;
     check("default/client svc/default/web -p 81", 2, &[])?;
     api.delete(Kind::ENDPOINT_SLICE, "default/web-1")?;
-    check("default/client svc/default/web -p 80", 1, &[])
+    check("default/client svc/default/web -p 80", 4, &[])
 }

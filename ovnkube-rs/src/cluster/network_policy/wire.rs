@@ -6,6 +6,7 @@ use smol_str::SmolStr;
 
 use super::{Direction, IpBlock, NetworkPolicy, Peer, Port, PortName, Rule};
 use crate::cluster::Meta;
+use crate::cluster::limit::MOST_WARNINGS;
 use crate::cluster::selector::{Selector, WireSelector};
 use crate::net::{Protocol, Subnet};
 
@@ -92,14 +93,21 @@ impl From<Policy> for NetworkPolicy {
             });
             isolates.then(|| rules.collect())
         };
-        Self {
+        let mut policy = Self {
             key: metadata.key(),
             revision: metadata.revision(),
             ingress: read(Direction::Ingress, spec.ingress),
             egress: read(Direction::Egress, spec.egress),
             subjects: subjects.unwrap_or_default(),
-            unreadable,
+            unreadable: unreadable.into_iter().take(MOST_WARNINGS).collect(),
+            too_large: None,
+        };
+        policy.too_large = policy.check_size(|_, _, _| 1).err();
+        if policy.too_large.is_some() {
+            policy.ingress = policy.ingress.map(|_| Vec::new());
+            policy.egress = policy.egress.map(|_| Vec::new());
         }
+        policy
     }
 }
 

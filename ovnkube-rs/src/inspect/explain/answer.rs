@@ -28,6 +28,8 @@ pub(super) enum Verdict {
     Allowed,
     Denied,
     Mixed,
+    /// The Service has nowhere to send it, whatever the policies say.
+    NoBackend,
 }
 
 impl Verdict {
@@ -125,6 +127,7 @@ impl Display for Answer {
             Verdict::Allowed => "ALLOWED",
             Verdict::Denied => "DENIED",
             Verdict::Mixed => "PARTLY ALLOWED",
+            Verdict::NoBackend => "NO BACKEND",
         };
         let protocol = self.protocol.as_str();
         writeln!(

@@ -1,6 +1,6 @@
 //! What the policies say of one connection.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ipnetwork::IpNetwork;
 
@@ -8,14 +8,16 @@ use super::Path;
 use super::answer::{Connection, Endpoint, EndpointKind, Miss, Reason, RuleName, Side};
 use super::ends::{Door, Party, What};
 use super::world::World;
-use crate::cluster::NetworkPolicy;
-use crate::cluster::network_policy::{Direction, IpBlock, Peer, Port};
+use crate::cluster::network_policy::{Direction, IpBlock, Peer, Port, PortName};
 use crate::cluster::selector::Selector;
+use crate::cluster::{NetworkPolicy, ObjectKey};
 use crate::net::Subnet;
 
 pub(super) struct Judge<'a> {
     pub world: &'a World,
     pub notes: &'a mut BTreeSet<String>,
+    /// Whether each policy that has been met is too large.
+    pub refusals: BTreeMap<ObjectKey, bool>,
 }
 
 impl Judge<'_> {
@@ -67,6 +69,9 @@ impl Judge<'_> {
                     format!("In {}, {problem}; that part allows nothing.", policy.key)
                 }),
             );
+            if self.is_refused(policy) {
+                continue;
+            }
             for (index, rule) in rules.iter().enumerate() {
                 let name = RuleName {
                     policy: policy.key.to_string(),
@@ -99,6 +104,24 @@ impl Judge<'_> {
             };
         }
         side
+    }
+
+    fn is_refused(&mut self, policy: &NetworkPolicy) -> bool {
+        if let Some(&known) = self.refusals.get(&policy.key) {
+            return known;
+        }
+        let refusal = policy.refusal(|_, selector: Option<&Selector>, port: &PortName| {
+            let pods = self.world.cluster.pods.in_namespace(&policy.key.namespace);
+            let pods = pods.filter(|pod| {
+                pod.is_on_pod_network() && selector.is_none_or(|it| it.matches(&pod.labels))
+            });
+            BTreeSet::from_iter(pods.filter_map(|pod| pod.port_number(port))).len()
+        });
+        let is_refused = refusal.is_some();
+        self.refusals.insert(policy.key.clone(), is_refused);
+        let note = |refusal| format!("The policy {} is too large: {refusal}.", policy.key);
+        self.notes.extend(refusal.map(note));
+        is_refused
     }
 
     fn is_peer(&mut self, wanted: &Peer, party: &Party, policy: &NetworkPolicy) -> bool {

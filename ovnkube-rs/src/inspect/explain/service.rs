@@ -131,13 +131,24 @@ impl<'a> Entrance<'a> {
         Ok(members)
     }
 
+    /// Why the controller gives it no backends, if it is too large.
+    fn refusal(&self, world: &'a World) -> Option<String> {
+        let spec = world.service_specs.get(&self.service.key);
+        let awaits_ip = spec.is_some_and(|spec| spec.cluster_ip.is_none());
+        // The settings here may lack the cluster's ranges.
+        let is_pod = |ip| world.pod_at(ip).is_some() || world.config.network.is_pod_address(ip);
+        let refusal = self.service.refusal(&self.slices(world), is_pod);
+        refusal.filter(|_| self.service.is_served() || awaits_ip)
+    }
+
+    /// `None` where it has no backend, and empty where it admits no source.
     pub fn paths(
         &self,
         world: &'a World,
         sources: &[Party<'a>],
         called: Port,
         notes: &mut BTreeSet<String>,
-    ) -> Result<Vec<Path<'a>>> {
+    ) -> Result<Option<Vec<Path<'a>>>> {
         let key = &self.service.key;
         let port = self.port(called).with_context(|| {
             let ports = self
@@ -168,7 +179,12 @@ impl<'a> Entrance<'a> {
             "the source and the Service {key} have no address family in common"
         );
 
-        let mut paths = Vec::new();
+        if let Some(refusal) = self.refusal(world) {
+            notes.insert(format!("The Service {key} is too large: {refusal}."));
+            return Ok(None);
+        }
+
+        let (mut paths, mut admitted) = (Vec::new(), false);
         for source in sources {
             ensure!(
                 source.pod().is_none() || !matches!(self.way, Way::NodePort(_)),
@@ -180,6 +196,7 @@ impl<'a> Entrance<'a> {
                 ));
                 continue;
             }
+            admitted = true;
             for (destination, number) in self.backends(world, source, port, &families) {
                 paths.push(Path {
                     source: self.translated(world, source, &destination, notes),
@@ -188,13 +205,14 @@ impl<'a> Entrance<'a> {
                 });
             }
         }
-        if paths.is_empty() {
+        if admitted && paths.is_empty() {
             notes.insert(format!(
                 "The Service {key} has no backend in {} for this source.",
                 world.place()
             ));
+            return Ok(None);
         }
-        Ok(paths)
+        Ok(Some(paths))
     }
 
     fn admits(&self, source: &Party) -> bool {

@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::ServiceSpec;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::cluster::misspelling::WORKLOADS;
 use crate::cluster::state::Cluster;
 use crate::cluster::watch::Change;
 use crate::cluster::{NetworkPolicy, ObjectKey, Pod, Service};
@@ -100,15 +101,6 @@ impl World {
 }
 
 fn pod_template(manifest: &Manifest) -> Option<&Value> {
-    let path = match manifest.kind.as_str() {
-        "Deployment"
-        | "StatefulSet"
-        | "DaemonSet"
-        | "ReplicaSet"
-        | "ReplicationController"
-        | "Job" => "/spec/template",
-        "CronJob" => "/spec/jobTemplate/spec/template",
-        _ => return None,
-    };
+    let (_, path) = WORKLOADS.iter().find(|(kind, _)| *kind == manifest.kind)?;
     manifest.object.pointer(path)
 }

@@ -59,21 +59,25 @@ impl Wanted {
         slices: impl IntoIterator<Item = &'a EndpointSlice>,
     ) -> Self {
         let mut slices_of: HashMap<_, Vec<_>> = HashMap::new();
-        for slice in slices {
+        for slice in slices.into_iter().filter(|it| !it.endpoints.is_empty()) {
             slices_of.entry(&slice.service).or_default().push(slice);
         }
         let mut wanted = Self::nothing(overlay);
         wanted.add_remote(wanted.source_vip(), overlay.host_mac, overlay.address);
         for service in services {
             let slices = slices_of.get(&Some(service.key.clone()));
+            let slices = slices.map_or(&[][..], Vec::as_slice);
+            // Hosts among the endpoints cost this node nothing more.
+            if let Some(refusal) = service.refusal(slices, |_| true) {
+                let problem = format!("Service {}: {refusal}", service.key);
+                wanted
+                    .problems
+                    .extend(service.is_served().then_some(problem));
+                continue;
+            }
             for port in &service.ports {
-                let slices = slices.into_iter().flatten().copied();
-                wanted.add_port(
-                    here,
-                    service,
-                    port,
-                    &Backends::new(slices, port, Family::V4),
-                );
+                let backends = Backends::new(slices.iter().copied(), port, Family::V4);
+                wanted.add_port(here, service, port, &backends);
             }
         }
         wanted
@@ -93,6 +97,8 @@ impl Wanted {
             let problem = format!("Service {key}, port {port}: Windows cannot balance SCTP");
             return self.problems.push(problem);
         };
+        // Another Service may have named this address as its endpoint.
+        self.remotes.remove(&cluster_ip);
         self.add_remote(cluster_ip, self.overlay.host_mac, self.overlay.address);
         let backends = |local| match local {
             true => all.on(here.node.name()),

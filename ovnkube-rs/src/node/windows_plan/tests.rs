@@ -333,3 +333,12 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_service_that_is_too_large_gets_no_balancer() {
+    let ips = Value::from_iter((0..25_000).map(|n| format!("198.18.{}.{}", n / 256, n % 256)));
+    let (spec, backends) = (json!({"externalIPs": ips}), [("10.129.0.5", 80)]);
+    assert!(balancers(spec.clone(), &backends).is_empty());
+    let problems = wanted(spec, &backends, "172.18.0.11").problems;
+    assert!(problems[0].contains("more than 25000 frontends"));
+}

@@ -1,6 +1,7 @@
 //! `ipBlock`s as plain CIDRs. OVN takes minutes over a long list of `!=`.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
 
@@ -12,7 +13,7 @@ type Span = (u128, u128);
 
 /// The fewest CIDRs that cover a set of addresses, in ascending order.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Cidrs(Vec<IpNetwork>);
+pub(super) struct Cidrs(Arc<[IpNetwork]>);
 
 impl Cidrs {
     /// What any of `blocks` holds. A block's exceptions take nothing from the others.
@@ -24,7 +25,7 @@ impl Cidrs {
                 cover(span, family, &mut cidrs);
             }
         }
-        Self(cidrs)
+        Self(cidrs.into())
     }
 
     pub fn all(&self) -> &[IpNetwork] {

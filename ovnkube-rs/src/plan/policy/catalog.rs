@@ -45,11 +45,23 @@ impl Mark {
             .unwrap_or_else(|| vec![Self::Nothing])
     }
 
-    fn borne_by(labels: Option<&Labels>) -> impl Iterator<Item = Self> {
-        let labels = labels.into_iter().flat_map(Labels::iter).cloned();
-        let marks =
-            labels.flat_map(|(key, value)| [Self::Key(key.clone()), Self::Label(key, value)]);
-        marks.chain([Self::Nothing])
+    /// What `map` holds under the marks of an object with `labels`. It goes through the smaller of
+    /// the two, since a tenant can make either large.
+    fn look_up<'a, V>(map: &'a HashMap<Self, V>, labels: Option<&Labels>) -> Vec<&'a V> {
+        let pairs = || labels.into_iter().flat_map(Labels::iter);
+        if pairs().nth(map.len()).is_some() {
+            let value_of = |key: &str| labels?.get(key);
+            let found = map.iter().filter(|(mark, _)| match mark {
+                Self::Label(key, value) => value_of(key) == Some(value),
+                Self::Key(key) => value_of(key).is_some(),
+                Self::Nothing => true,
+            });
+            return found.map(|(_, filed)| filed).collect();
+        }
+        let marks = (pairs().cloned())
+            .flat_map(|(key, value)| [Self::Key(key.clone()), Self::Label(key, value)]);
+        let marks = marks.chain([Self::Nothing]);
+        marks.filter_map(|mark| map.get(&mark)).collect()
     }
 
     fn namespace(name: &SmolStr) -> Self {
@@ -118,7 +130,10 @@ impl Catalog {
         labels: Option<&'a Labels>,
     ) -> impl Iterator<Item = &'a Files> + use<'a> {
         let name = labels.is_none().then(|| Mark::namespace(namespace));
-        (Mark::borne_by(labels).chain(name)).filter_map(|mark| self.shelves.get(&mark))
+        let named = name.and_then(|mark| self.shelves.get(&mark));
+        Mark::look_up(&self.shelves, labels)
+            .into_iter()
+            .chain(named)
     }
 
     /// False if no selection can match a pod of this namespace.
@@ -133,11 +148,10 @@ impl Catalog {
         labels: Option<&Labels>,
         pod_labels: Option<&Labels>,
     ) -> BTreeMap<SelectionId, &Selection> {
-        let ids = self.shelves_for(namespace, labels).flat_map(|files| {
-            Mark::borne_by(pod_labels)
-                .filter_map(|mark| files.get(&mark))
-                .flatten()
-        });
+        let ids = self
+            .shelves_for(namespace, labels)
+            .flat_map(|files| Mark::look_up(files, pod_labels))
+            .flatten();
         ids.filter_map(|&id| Some((id, self.get(id)?))).collect()
     }
 

@@ -11,6 +11,7 @@ use super::selection::{Group, Role, Selection};
 use crate::cluster::ObjectKey;
 use crate::cluster::events::Warning;
 use crate::cluster::network_policy::{Direction, NetworkPolicy, Peer, Port, PortName, Rule};
+use crate::cluster::selector::Selector;
 use crate::config::Config;
 use crate::net::{Family, Protocol, Subnet};
 use crate::plan::tables::{AddressSet, PortGroup};
@@ -22,7 +23,6 @@ use crate::plan::{Inputs, Plan, Stage};
 struct Clause {
     direction: Direction,
     rule: usize,
-    subjects: Selection,
     peers: Peers,
     ports: Ports,
 }
@@ -50,8 +50,11 @@ pub(super) fn selections(policy: &NetworkPolicy, config: &Config) -> Vec<Selecti
     let mut selections = Vec::from_iter(
         isolated.map(|direction| Selection::subjects(policy, Role::Isolated(direction))),
     );
+    let mut subject_ports = BTreeSet::new();
     for clause in clauses(policy, config) {
-        selections.push(clause.subjects);
+        if subject_ports.insert(clause.subject_port().cloned()) {
+            selections.push(subjects_having(policy, clause.subject_port()));
+        }
         if let Peers::Selected(peers) = clause.peers {
             selections.extend(peers);
         }
@@ -59,33 +62,33 @@ pub(super) fn selections(policy: &NetworkPolicy, config: &Config) -> Vec<Selecti
     selections
 }
 
+fn subjects_having(policy: &NetworkPolicy, port: Option<&PortName>) -> Selection {
+    let subjects = Selection::subjects(policy, Role::Subject);
+    port.into_iter().fold(subjects, Selection::having)
+}
+
 fn clauses(policy: &NetworkPolicy, config: &Config) -> Vec<Clause> {
     let mut clauses = Vec::new();
-    let subjects = Selection::subjects(policy, Role::Subject);
     for direction in Direction::ALL {
         for (index, rule) in policy.rules(direction).into_iter().flatten().enumerate() {
             let peer_kinds = peers_of(rule, policy, config);
             for ports in ports_of(rule) {
-                let mut add = |subjects, peers| {
+                let mut add = |peers| {
                     clauses.push(Clause {
                         direction,
                         rule: index,
-                        subjects,
                         peers,
                         ports: ports.clone(),
                     })
                 };
                 for peers in peer_kinds.iter().cloned() {
                     match (&ports, direction) {
-                        (Ports::Named(port), Direction::Ingress) => {
-                            add(subjects.clone().having(port), peers)
-                        }
                         (Ports::Named(port), Direction::Egress) => {
                             for pods in peers.into_pods() {
-                                add(subjects.clone(), Peers::Selected(vec![pods.having(port)]));
+                                add(Peers::Selected(vec![pods.having(port)]));
                             }
                         }
-                        _ => add(subjects.clone(), peers),
+                        _ => add(peers),
                     }
                 }
             }
@@ -163,6 +166,20 @@ pub(in crate::plan) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
             .push(Warning::about(policy, "InvalidNetworkPolicy", message));
     }
     let index = &inputs.index.policies;
+    let numbers = |direction, pods: Option<&Selector>, port: &PortName| {
+        let destinations = match direction {
+            Direction::Ingress => subjects_having(policy, Some(port)),
+            Direction::Egress => Selection::peers(policy, None, pods, inputs.config).having(port),
+        };
+        index.groups(&destinations).len()
+    };
+    if let Some(refusal) = policy.refusal(numbers) {
+        plan.stage = Stage::Foundation;
+        plan.warnings
+            .push(Warning::about(policy, "NetworkPolicyTooLarge", refusal));
+        return plan;
+    }
+    let mut subject_groups = BTreeMap::new();
     // Two peers of a rule can come to the same destinations of a named port.
     let mut seen = BTreeSet::new();
     for clause in clauses(policy, inputs.config) {
@@ -175,7 +192,10 @@ pub(in crate::plan) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
             (Peers::Selected(pods), ..) => vec![pods.iter().map(|pods| pods.id().into()).collect()],
             _ => vec![Vec::new()],
         };
-        for subjects in index.groups(&clause.subjects) {
+        let subject_groups = subject_groups
+            .entry(clause.subject_port().cloned())
+            .or_insert_with(|| index.groups(&subjects_having(policy, clause.subject_port())));
+        for &subjects in subject_groups.iter() {
             for peers in &peer_groups {
                 clause.add_acl(&mut plan, inputs, key, subjects, peers);
             }
@@ -185,6 +205,14 @@ pub(in crate::plan) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
 }
 
 impl Clause {
+    /// The named port that its subjects must have.
+    fn subject_port(&self) -> Option<&PortName> {
+        match (&self.ports, self.direction) {
+            (Ports::Named(port), Direction::Ingress) => Some(port),
+            _ => None,
+        }
+    }
+
     fn add_acl(
         &self,
         plan: &mut Plan,

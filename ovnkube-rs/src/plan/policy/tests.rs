@@ -293,3 +293,94 @@ fn a_zone_has_a_namespaces_policies_only_while_it_has_one_of_its_pods() {
     zone.delete("Pod", "a/near").settle();
     assert_eq!(sizes(&zone), without);
 }
+
+fn many(count: usize, item: impl Fn(usize) -> Value) -> Value {
+    (0..count).map(item).collect()
+}
+
+fn apps(count: usize) -> Value {
+    many(count, |n| json!({"podSelector": app(&format!("a{n}"))}))
+}
+
+#[test]
+fn a_policy_past_a_limit_isolates_its_pods_and_allows_nothing() {
+    let named = |count| many(count, |n| json!({"port": format!("p{n}")}));
+    let holes = many(2000, |n| format!("2001:db8:{n:x}::1/128").into());
+    let all_but = |n| json!({"namespaceSelector": {"matchExpressions": [{"key": format!("k{n}"), "operator": "DoesNotExist"}]}});
+    let everywhere = json!([{"namespaceSelector": {}}]);
+    for (rules, limit) in [
+        (
+            json!([{"to": apps(1000), "ports": named(1000)}]),
+            "address sets",
+        ),
+        (many(10_001, |_| json!({})), "ACLs"),
+        (json!([{"to": everywhere, "ports": named(401)}]), "ACLs"),
+        (
+            json!([{"to": [{"ipBlock": {"cidr": "::/0", "except": holes}}]}]),
+            "CIDRs",
+        ),
+        (json!([{"to": many(251, all_but)}]), "DoesNotExist"),
+    ] {
+        let spec = json!({"ingress": [{}], "egress": rules});
+        let cluster = cluster_of([policy("a/p", spec), app_pod("a/0", "x", 80)]);
+        assert_eq!(cluster.warnings(), ["a/p: NetworkPolicyTooLarge"]);
+        let message = &cluster.plans[&Owner::Policy(ObjectKey::new("a", "p"))].warnings[0].message;
+        assert!(message.contains(limit), "{message}");
+        assert_eq!(matches(&cluster), [].into());
+        assert!(rows(&cluster, "Address_Set").is_empty());
+        assert_eq!(memberships(&cluster, "0"), ["Port_Group"; 2]);
+    }
+}
+
+#[test]
+fn a_large_real_policy_is_served() {
+    let blocks = many(
+        20_000,
+        |n| json!({"ipBlock": {"cidr": format!("11.{}.{}.0/25", n / 256, n % 256)}}),
+    );
+    let ports = json!([{"port": 80}, {"port": 53, "protocol": "UDP"}, {"port": "web"}]);
+    let rules = json!([{"from": blocks, "ports": ports}, {"from": apps(1000), "ports": ports}]);
+    let cluster = cluster_of([
+        policy("a/p", json!({"ingress": rules})),
+        app_pod("a/0", "x", 80),
+    ]);
+    assert!(cluster.warnings().is_empty());
+    assert_eq!(matches(&cluster).len(), 6);
+}
+
+#[test]
+fn only_a_namespaces_own_pods_can_number_its_policy_past_a_limit() {
+    let values = many(2000, |n| format!("v{n}").into());
+    let large =
+        json!({"matchExpressions": [{"key": "app", "operator": "NotIn", "values": values}]});
+    let web = json!([{"port": "web"}]);
+    let own = json!({"ingress": [{"from": [{"podSelector": large}], "ports": web}]});
+    let peer = json!({"namespaceSelector": {}, "podSelector": large});
+    let foreign = json!({"policyTypes": ["Egress"], "egress": [{"to": [peer], "ports": web}]});
+    let pods = (0..98).map(|n| app_pod(&format!("a/{n}"), "x", 1000 + n));
+    let mut cluster = cluster_of(pods.chain([policy("a/p", own), policy("b/p", foreign)]));
+    let served = matches(&cluster);
+    assert_eq!((served.len(), cluster.warnings().len()), (2 * 98, 0));
+
+    for n in 98..101 {
+        cluster.put(app_pod(&format!("a/{n}"), "x", 1000 + n));
+    }
+    assert_eq!(cluster.settle().warnings(), ["a/p: NetworkPolicyTooLarge"]);
+    assert_eq!(matches(&cluster).len(), 101);
+    assert_eq!(matches(&cluster.restarted()), matches(&cluster));
+
+    for n in 98..101 {
+        cluster.delete("Pod", &format!("a/{n}"));
+    }
+    assert_eq!(matches(cluster.settle()), served);
+}
+
+#[test]
+fn one_policy_raises_few_events() {
+    let peers = many(
+        500,
+        |n| json!({"ipBlock": {"cidr": format!("010.0.0.{n}/32")}}),
+    );
+    let cluster = cluster_of([policy("a/p", json!({"ingress": [{"from": peers}]}))]);
+    assert_eq!(cluster.warnings().len(), 10);
+}

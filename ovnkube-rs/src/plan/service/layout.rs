@@ -1,12 +1,13 @@
 //! Which of a Service's addresses go in which load balancer, and where each of those is attached.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use foldhash::HashSet;
 use smol_str::{SmolStr, format_smolstr};
 
-use crate::cluster::{Backends, Node, Service, ServicePort};
+use crate::cluster::{Backends, EndpointSlice, Node, Service, ServicePort};
 use crate::config::GatewayMode;
 use crate::names;
 use crate::net::{Family, Masquerade, Protocol};
@@ -15,6 +16,9 @@ use crate::plan::gateway::Gateway;
 use crate::plan::rows::SetKey;
 use crate::plan::tables::{LoadBalancerGroup, Router, Switch};
 use crate::plan::topology::joined;
+
+/// A Service that is too large refuses connections on this many ports, and has no rows for the rest.
+const MOST_REFUSING_PORTS: usize = 1_000;
 
 #[derive(Default)]
 pub(super) struct Balancer {
@@ -25,6 +29,22 @@ pub(super) struct Balancer {
 }
 
 impl Balancer {
+    /// The cluster IPs of a Service that is too large, with no backends.
+    pub fn refusing(inputs: Inputs, service: &Service, protocol: Protocol) -> Option<Self> {
+        let ports = service.ports.iter().take(MOST_REFUSING_PORTS);
+        let mut vips = BTreeMap::new();
+        for port in ports.filter(|port| port.protocol == protocol) {
+            for ip in service.served_ips(&inputs.config.network) {
+                vips.insert(SocketAddr::new(ip, port.port), SmolStr::default());
+            }
+        }
+        (!vips.is_empty()).then(|| Self {
+            vips,
+            on_routers: true,
+            ..Self::default()
+        })
+    }
+
     /// A router would SNAT its own refusal, which the client then does not recognise.
     pub fn skips_snat(&self) -> bool {
         self.keeps_client_address || (self.on_routers && self.vips.values().all(SmolStr::is_empty))
@@ -86,6 +106,15 @@ struct Target<'a> {
     port: &'a ServicePort,
     cluster_ip: IpAddr,
     backends: Backends<'a>,
+    anywhere: OnceCell<SmolStr>,
+}
+
+impl Target<'_> {
+    /// The text of all its backends, which many addresses and rows share.
+    fn anywhere(&self) -> SmolStr {
+        let text = self.anywhere.get_or_init(|| text(self.backends.anywhere()));
+        text.clone()
+    }
 }
 
 /// The ports of one protocol.
@@ -107,7 +136,12 @@ pub(super) struct Layout<'a> {
 }
 
 impl<'a> Layout<'a> {
-    pub fn new(inputs: Inputs<'a>, service: &'a Service, protocol: Protocol) -> Self {
+    pub fn new(
+        inputs: Inputs<'a>,
+        service: &'a Service,
+        slices: &[&'a EndpointSlice],
+        protocol: Protocol,
+    ) -> Self {
         let mut targets = Vec::new();
         for port in service
             .ports
@@ -115,12 +149,12 @@ impl<'a> Layout<'a> {
             .filter(|port| port.protocol == protocol)
         {
             for cluster_ip in service.served_ips(&inputs.config.network) {
-                let slices = inputs.index.slices_of(&service.key, inputs.cluster);
-                let backends = Backends::new(slices, port, Family::of(cluster_ip));
+                let backends = Backends::new(slices.iter().copied(), port, Family::of(cluster_ip));
                 targets.push(Target {
                     port,
                     cluster_ip,
                     backends,
+                    anywhere: OnceCell::new(),
                 });
             }
         }
@@ -222,14 +256,13 @@ impl<'a> Layout<'a> {
             (false, false) => return,
         };
         for target in &self.targets {
-            let backends = text(target.backends.anywhere());
             for vip in self.vips(target, entrance, &self.sites) {
                 let balancer = balancers.entry(scope.into()).or_insert_with(|| Balancer {
                     on_routers: uniform(Side::Router),
                     holders: vec![LoadBalancerGroup::load_balancer(group)],
                     ..Balancer::default()
                 });
-                balancer.vips.insert(vip, backends.clone());
+                balancer.vips.insert(vip, target.anywhere());
             }
         }
     }
@@ -303,39 +336,49 @@ impl<'a> Layout<'a> {
             balancer.vips.insert(vip, backends.clone());
         };
         for target in &self.targets {
-            let masquerade = |role| {
-                self.inputs
-                    .config
-                    .network
-                    .masquerade_address(Family::of(target.cluster_ip), role)
-            };
-            let mut backends = match local_only {
-                true => target.backends.on(site.name()),
-                false => target
-                    .backends
-                    .near(site.name(), site.node.topology_zone.as_deref()),
-            };
-            if side == Side::Router {
-                // The router would take its own address for itself.
-                let own = |backend: &SocketAddr| site.gateway_ips().any(|ip| ip == backend.ip());
-                let own: Vec<_> = backends.extract_if(.., own).collect();
-                backends.extend(
-                    own.iter().map(|backend| {
-                        SocketAddr::new(masquerade(Masquerade::Host), backend.port())
-                    }),
-                );
-            }
-            let backends = text(backends);
             let vips = self.vips(target, entrance, sites);
+            if vips.is_empty() {
+                continue;
+            }
+            let backends = self.backends_at(site, side, target, local_only);
             vips.iter().for_each(|vip| add(*vip, &backends));
 
             let for_host = (entrance, side) == (Entrance::NodePort, Side::Switch)
                 && self.service.external_local;
             if let Some(vip) = vips.first().filter(|_| for_host) {
-                let vip = SocketAddr::new(masquerade(Masquerade::LocalPolicy), vip.port());
+                let vip =
+                    SocketAddr::new(self.masquerade(target, Masquerade::LocalPolicy), vip.port());
                 add(vip, &text(target.backends.on(site.name())));
             }
         }
+    }
+
+    fn backends_at(&self, site: &Site, side: Side, target: &Target, local_only: bool) -> SmolStr {
+        let is_own_backend = side == Side::Router && self.serving_on_host.contains(site.name());
+        if !local_only && !self.hinted && !is_own_backend {
+            return target.anywhere();
+        }
+        let zone = site.node.topology_zone.as_deref();
+        let mut backends = match local_only {
+            true => target.backends.on(site.name()),
+            false => target.backends.near(site.name(), zone),
+        };
+        if is_own_backend {
+            // The router would take its own address for itself.
+            let own = |backend: &SocketAddr| site.gateway_ips().any(|ip| ip == backend.ip());
+            let own: Vec<_> = backends.extract_if(.., own).collect();
+            let host = self.masquerade(target, Masquerade::Host);
+            backends.extend(
+                own.iter()
+                    .map(|backend| SocketAddr::new(host, backend.port())),
+            );
+        }
+        text(backends)
+    }
+
+    fn masquerade(&self, target: &Target, role: Masquerade) -> IpAddr {
+        let network = &self.inputs.config.network;
+        network.masquerade_address(Family::of(target.cluster_ip), role)
     }
 
     fn vips(&self, target: &Target, entrance: Entrance, sites: &[Site]) -> Vec<SocketAddr> {

@@ -231,6 +231,10 @@ fn what_cannot_be_programmed_is_left_out_with_a_reason() {
             "InvalidServiceAddress",
         ),
         (
+            json!({"externalIPs": ["::ffff:172.30.0.1"]}),
+            "InvalidServiceAddress",
+        ),
+        (
             json!({"externalIPs": ["fd00::1"]}),
             "UnusableExternalAddress",
         ),
@@ -270,4 +274,98 @@ fn what_cannot_be_programmed_is_left_out_with_a_reason() {
         (stray.warnings[0].reason, stray.rows.len()),
         ("ClusterIPOutOfRange", 1)
     );
+}
+
+fn many(count: usize, item: impl Fn(usize) -> Value) -> Value {
+    (0..count).map(item).collect()
+}
+
+fn ports(count: usize, with_node_ports: bool) -> Value {
+    many(count, |n| {
+        let node_port = with_node_ports.then_some(30_000 + n);
+        json!({"name": format!("p{n}"), "port": 1 + n, "nodePort": node_port})
+    })
+}
+
+fn outer_ips(count: usize) -> Value {
+    many(count, |n| format!("198.18.{}.{}", n / 256, n % 256).into())
+}
+
+/// One endpoint on each of `count` nodes, with every port of `service`.
+fn slice_for(service: &Value, count: usize) -> Value {
+    let endpoint = |n| json!({"addresses": [format!("10.128.{}.{}", n / 256, n % 256)], "nodeName": format!("node{n}")});
+    let mut slice = endpoint_slice("a/web-1", "web", many(count, endpoint));
+    slice["ports"] = service["spec"]["ports"].clone();
+    slice
+}
+
+#[test]
+fn a_service_past_a_limit_refuses_connections_until_it_fits() {
+    let mut filtered = web(json!({"type": "LoadBalancer", "ports": ports(100, false)}));
+    filtered["spec"]["loadBalancerSourceRanges"] = outer_ips(1001);
+    filtered["status"] = json!({"loadBalancer": {"ingress": [{"ip": "203.0.113.1"}]}});
+    let outer = |count| web(json!({"ports": ports(100, false), "externalIPs": outer_ips(count)}));
+    for (service, endpoints, limit) in [
+        (outer(100), 1000, "times endpoints"),
+        (outer(250), 1, "frontends"),
+        (
+            web(json!({"ports": ports(100, true)})),
+            1001,
+            "on each node",
+        ),
+        (filtered, 1, "source ranges"),
+    ] {
+        let slice = slice_for(&service, endpoints);
+        let mut cluster = Simulation::new(FLAGS, [node(0), service, slice]);
+        let plan = plan_of(&cluster);
+        assert_eq!(cluster.warnings(), ["a/web: ServiceTooLarge"]);
+        assert!(
+            plan.warnings[0].message.contains(limit),
+            "{:?}",
+            plan.warnings
+        );
+        assert_eq!(plan.rows.len(), 1);
+        let row = layout(&cluster).remove(0);
+        assert!(row.starts_with("cluster! on clusterLBGroup: 172.30.0.9:"));
+        assert_eq!((row.matches('>').count(), row.contains(">1")), (100, false));
+        assert_eq!(plan_of(&cluster.restarted()), plan);
+
+        cluster.put(web(json!({"ports": ports(1, false)}))).settle();
+        assert!(cluster.warnings().is_empty());
+        assert!(layout(&cluster)[0].contains(">10.128.0.0:1"));
+    }
+}
+
+#[test]
+fn a_local_load_balancer_with_five_thousand_endpoints_is_served() {
+    let service = web(json!({
+        "ports": ports(5, true),
+        "externalIPs": outer_ips(4),
+        "externalTrafficPolicy": "Local",
+    }));
+    let slice = slice_for(&service, 5000);
+    let cluster = Simulation::new(FLAGS, (0..20).map(node).chain([service, slice]));
+    assert!(cluster.warnings().is_empty());
+    assert_eq!(plan_of(&cluster).rows.len(), 2 + 2 * 20);
+}
+
+#[test]
+fn an_endpoint_that_cannot_be_used_is_left_out_with_an_event() {
+    let at = |address| json!([{"addresses": [address]}]);
+    for (field, value) in [
+        ("endpoints", at("010.128.0.5")),
+        ("endpoints", at("::ffff:10.128.0.5")),
+        ("ports", json!([{"port": 0}])),
+        ("ports", json!([{"port": 65_536}])),
+        ("addressType", json!("FQDN")),
+    ] {
+        let mut slice = endpoint_slice("a/web-1", "web", one_pod());
+        slice[field] = value;
+        let cluster = Simulation::new(FLAGS, [node(0), web(json!({})), slice]);
+        assert_eq!(cluster.warnings(), ["a/web: InvalidEndpoint"]);
+        assert_eq!(
+            layout(&cluster),
+            ["cluster! on clusterLBGroup: 172.30.0.9:80>"]
+        );
+    }
 }

@@ -8,6 +8,7 @@ use smol_str::SmolStr;
 
 use super::entrances::{Demands, Entrances, HealthCheck, Here, UdpPath};
 use crate::cluster::events::Warning;
+use crate::cluster::limit::MOST_WARNINGS;
 use crate::cluster::store::Store;
 use crate::cluster::watch::{Change, Scope, Watch};
 use crate::cluster::{EndpointSlice, ObjectKey, Service};
@@ -148,7 +149,11 @@ impl Known {
                     format!("hostIP {text:?} is not an address, so its hostPort stays closed"),
                 )
             };
-            Here::host_ports_of(pod).1.into_iter().map(warning)
+            Here::host_ports_of(pod)
+                .1
+                .into_iter()
+                .take(MOST_WARNINGS)
+                .map(warning)
         })
     }
 
@@ -183,16 +188,17 @@ impl Known {
             Change::Applied(slice) => narrow(slice).map_or_else(Change::Deleted, Change::Applied),
             deletion @ Change::Deleted(_) => deletion,
         };
+        let mut services = BTreeSet::new();
         for delta in self.slices.apply(change) {
             let versions = [delta.old.as_deref(), self.slices.get(&delta.key)];
-            let services = BTreeSet::from_iter(
+            services.extend(
                 versions
                     .into_iter()
                     .filter_map(|slice| slice?.service.clone()),
             );
-            services
-                .into_iter()
-                .for_each(|service| self.reconsider(service));
+        }
+        for service in services {
+            self.reconsider(service);
         }
     }
 
@@ -210,7 +216,7 @@ impl Known {
         };
         let slices: Vec<_> = self
             .slices
-            .iter()
+            .in_namespace(&key.namespace)
             .filter(|slice| slice.service.as_ref() == Some(&key))
             .collect();
         let demands = self

@@ -93,7 +93,10 @@ impl Here<'_> {
     pub fn demands_of(self, service: &Service, slices: &[&EndpointSlice]) -> Demands {
         let mut demands = Demands::default();
         let mut ready_endpoints = 0;
-        for cluster_ip in service.served_ips(&self.config.network) {
+        let network = &self.config.network;
+        // The controller raises the Event. The health check stays, to say that nothing is here.
+        let fits = (service.refusal(slices, |ip| network.is_pod_address(ip))).is_none();
+        for cluster_ip in service.served_ips(network).filter(|_| fits) {
             let mut ready = BTreeSet::new();
             for port in &service.ports {
                 let backends = Backends::new(slices.iter().copied(), port, Family::of(cluster_ip));

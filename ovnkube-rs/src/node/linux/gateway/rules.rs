@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::net::SocketAddr;
 
+use ipnetwork::IpNetwork;
+
 use super::entrances::{Entrance, Entrances, Frontend, Way};
 use crate::config::{Config, GatewayMode};
 use crate::net::{Family, Masquerade};
@@ -139,14 +141,8 @@ fn entrance_rules(frontend: &Frontend, entrance: &Entrance) -> Vec<String> {
     let mut rules = Vec::from_iter(entrance.admitted.as_ref().map(|ranges| {
         match ranges.as_slice() {
             [] => "drop".to_owned(),
-            // One comparison each, since nft refuses a set whose ranges overlap.
-            ranges => {
-                ranges
-                    .iter()
-                    .map(|range| format!("{ip} saddr != {range} "))
-                    .collect::<String>()
-                    + "drop"
-            }
+            // A set, since the kernel refuses a rule with more than some dozens of comparisons.
+            ranges => format!("{ip} saddr != {} drop", set(outermost(ranges))),
         }
     }));
     match &entrance.way {
@@ -166,6 +162,14 @@ fn entrance_rules(frontend: &Frontend, entrance: &Entrance) -> Vec<String> {
         }
     }
     rules
+}
+
+/// The ranges that no other holds, since nft refuses a set whose ranges overlap.
+fn outermost(ranges: &[IpNetwork]) -> Vec<IpNetwork> {
+    let mut ranges = ranges.to_vec();
+    ranges.sort_unstable_by_key(|range| (range.network(), range.prefix()));
+    ranges.dedup_by(|next, kept| kept.contains(next.network()));
+    ranges
 }
 
 fn hook(kind: &str, hook: &str, priority: i32) -> String {

@@ -157,3 +157,51 @@ fn source_ranges_that_cannot_be_read_admit_nobody() {
         ["drop"]
     );
 }
+
+#[test]
+fn source_ranges_are_one_set_without_overlaps() {
+    let mut web = service("a/web", "172.30.0.9");
+    web["spec"]["type"] = "LoadBalancer".into();
+    web["spec"]["loadBalancerSourceRanges"] = json!([
+        "192.0.2.0/24",
+        "10.0.0.0/16",
+        "10.0.0.0/8",
+        "10.9.0.1/32",
+        "192.0.2.0/24"
+    ]);
+    web["status"] = json!({"loadBalancer": {"ingress": [{"ip": "203.0.113.1"}]}});
+    let table = rules::table(
+        &config("local"),
+        &known("local", vec![web], vec![]).entrances(),
+    );
+    assert!(
+        table.contains("\tip saddr != { 10.0.0.0/8, 192.0.2.0/24 } drop\n"),
+        "{table}"
+    );
+}
+
+#[test]
+fn a_service_that_is_too_large_costs_the_node_only_a_failing_health_check() {
+    let mut web = node_port("Local");
+    web["spec"]["healthCheckNodePort"] = 30_081.into();
+    web["spec"]["externalIPs"] = (0..250).map(|n| format!("198.18.0.{n}")).collect();
+    let endpoints = (0..500).map(
+        |n| json!({"addresses": [format!("10.128.{}.{}", n / 256, n % 256)], "nodeName": "here"}),
+    );
+    let slice = endpoint_slice("a/web-1", "web", endpoints.collect());
+    let known = known("shared", vec![web], vec![slice]);
+    assert!(known.entrances().is_empty());
+    let ready = known
+        .health_checks()
+        .map(|(_, check)| check.ready_endpoints);
+    assert_eq!(Vec::from_iter(ready), [0]);
+}
+
+#[test]
+fn deeply_nested_managed_fields_do_not_stall_the_watch_of_pods() {
+    let fields = format!("{}{{}}{}", r#"{"f:a":"#.repeat(200), "}".repeat(200));
+    let text =
+        format!(r#"{{"metadata":{{"name":"p","managedFields":[{{"fieldsV1":{fields}}}]}}}}"#);
+    let pod: crate::node::pods::Pod = serde_json::from_str(&text).unwrap();
+    assert_eq!(pod.key.name, "p");
+}
