@@ -27,7 +27,8 @@ pub struct Tls {
     /// The authorities, one of which must have signed the server's certificate.
     pub ca_certificate: PathBuf,
     /// A name that the server's certificate must bear: as an alternative name, or as its common
-    /// name, with or without the ` id:UUID` that `ovs-pki` appends. If `None`, any name will do.
+    /// name, with or without the ` id:` and UUID or date that `ovs-pki` appends.
+    /// If `None`, any name will do.
     pub server_name: Option<String>,
 }
 

@@ -10,8 +10,6 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-use crate::Uuid;
-
 /// The DER of object identifier 2.5.4.3.
 const COMMON_NAME: &[u8] = &[0x55, 0x04, 0x03];
 
@@ -80,10 +78,7 @@ impl ServerCertVerifier for Verifier {
 }
 
 fn is_named(common_name: &str, wanted: &str) -> bool {
-    let without_id = match common_name.rsplit_once(" id:") {
-        Some((name, id)) if id.parse::<Uuid>().is_ok() => name,
-        _ => common_name,
-    };
+    let (without_id, _) = common_name.rsplit_once(" id:").unwrap_or((common_name, ""));
     common_name.eq_ignore_ascii_case(wanted) || without_id.eq_ignore_ascii_case(wanted)
 }
 
