@@ -2,6 +2,7 @@
 
 mod churn;
 mod invariants;
+mod verdicts;
 
 use std::collections::BTreeMap;
 use std::thread::sleep;
@@ -9,14 +10,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use ovnkube_e2e::{ControlPlane, Daemon, Databases, Kind, Relay, eventually};
-use serde_json::json;
+use ovnkube_e2e::{
+    ApiServer, ControlPlane, Daemon, Databases, Kind, Relay, eventually, scratch_dir,
+};
+use serde_json::{Value, json};
 
 use crate::damage;
 use crate::election::{LEASE, LONG_LEASE, shorten_lease};
 use crate::observer::Observer;
 use crate::raft::Raft;
 use crate::scenery::{self, fresh_plan_in, wait_for_rows};
+use crate::southbound::{ensure_northd_commits, machine, northd, register, wait_for_mark};
 use churn::PASSING_NODES;
 use invariants::Invariants;
 
@@ -40,16 +44,23 @@ enum Fault {
     CutApi,
     StallApi,
     Damage,
+    PauseNorthd,
+    WipeSouthbound,
+    ReplaceMachine,
+    RestoreEtcd,
 }
 
 #[rustfmt::skip]
-const FAULTS: [Fault; 15] = {
+const FAULTS: [Fault; 18] = {
     use Fault::*;
     [
         KillLeader, KillLeader, KillStandby, HandOver, PauseLeader, MoveRaftLeader, KillRaftMember,
         CutDatabase, StallDatabase, DropReplies, CutApi, StallApi, Damage, Damage, Damage,
+        PauseNorthd, WipeSouthbound, ReplaceMachine,
     ]
 };
+/// A restore costs as much as a whole round of the other faults, so only some rounds have one.
+const ROUNDS_PER_RESTORE: usize = 5;
 
 struct Chaos {
     rng: Rng,
@@ -61,14 +72,19 @@ struct Chaos {
     nb: Observer,
     invariants: Invariants,
     raft: Raft,
+    /// How many machines have stood behind the last of the [`PASSING_NODES`].
+    machines: usize,
     plane: ControlPlane,
+    server: ApiServer,
 }
 
 impl Chaos {
     fn start(seed: u64) -> Result<Self> {
-        let mut plane = ControlPlane::start()?;
+        let server = ApiServer::start(&[])?;
+        let mut plane = ControlPlane::on(&server)?;
         let raft = Raft::start("OVN_Northbound", &[vec![], vec![], vec![]])?;
-        plane.ovn.nb = raft.address(0);
+        plane.ovn.nb = Vec::from_iter((0..3).map(|member| raft.address(member))).join(",");
+        plane.databases.start_northd_on(&plane.ovn.nb)?;
         let links = (0..3).map(|member| Relay::before(&raft.address(member)));
         let links = links.collect::<Result<Vec<_>>>()?;
         let (api_link, kubeconfig) = plane.api_relay()?;
@@ -90,13 +106,15 @@ impl Chaos {
         )?;
         Ok(Self {
             rng: Rng::with_seed(seed),
-            nb: Observer::connect(&plane.ovn.nb)?,
+            nb: Observer::connect(&raft.address(0))?,
             invariants: Invariants::default(),
             controllers,
             links,
             api_link,
             raft,
+            machines: 0,
             plane,
+            server,
         })
     }
 
@@ -161,6 +179,17 @@ impl Chaos {
             Fault::CutApi => self.api_link.cut(),
             Fault::StallApi => self.api_link.stall(),
             Fault::Damage => eventually("damage to be done", || self.damage())?,
+            Fault::PauseNorthd => self.repair_while_northd_is_paused()?,
+            Fault::WipeSouthbound => self.plane.databases.wipe_sb()?,
+            Fault::ReplaceMachine => self.replace_machine()?,
+            Fault::RestoreEtcd => {
+                let folder = scratch_dir()?;
+                self.server.snapshot_etcd(&folder.path().join("etcd"))?;
+                self.churn()?;
+                self.until_served()?;
+                self.server.restore_etcd(&folder.path().join("etcd"))?;
+                self.invariants.forget_annotations();
+            }
         }
         self.churn()?;
         self.links
@@ -172,6 +201,36 @@ impl Chaos {
             self.until_served()?;
         }
         self.check().map(drop)
+    }
+
+    /// ovn-northd sees a router that was deleted and made again as one change, among others.
+    fn repair_while_northd_is_paused(&mut self) -> Result<()> {
+        northd(&mut self.plane)?.pause()?;
+        let router = ["GR_node0", "GR_node1", "ovn_cluster_router"][self.rng.usize(..3)];
+        let named = json!([["name", "==", router]]);
+        let delete = json!({"op": "delete", "table": "Logical_Router", "where": named});
+        eventually("a router to go", || self.do_damage(vec![delete.clone()]))?;
+        self.churn()?;
+        eventually("the router to be back", || {
+            self.plane.ovn.dump()?.row("Logical_Router", router)?;
+            Ok(())
+        })?;
+        northd(&mut self.plane)?.resume()?;
+        ensure_northd_commits(&self.plane)
+    }
+
+    /// A machine with a new system-id joins at the address of the one before.
+    fn replace_machine(&mut self) -> Result<()> {
+        let (api, ovn, name) = (&self.plane.api, &self.plane.ovn, PASSING_NODES[1]);
+        churn::delete_pods_on(&self.plane, name)?;
+        if api.find(Kind::NODE, name)?.is_some() {
+            api.delete(Kind::NODE, name)?;
+        }
+        self.machines += 1;
+        let chassis = format!("machine-{}", self.machines);
+        api.create(&machine(&self.plane, 3, &chassis))?;
+        eventually("a free address", || register(ovn, &chassis, "172.18.0.13"))?;
+        wait_for_mark(ovn, &chassis, name)
     }
 
     fn damage(&mut self) -> Result<()> {
@@ -194,7 +253,11 @@ impl Chaos {
                 .iter()
                 .all(|mark| operations[0]["row"][mark].is_null())
         });
-        let mut operations = self.rng.choice(choices).context("no damage")?;
+        let operations = self.rng.choice(choices).context("no damage")?;
+        self.do_damage(operations)
+    }
+
+    fn do_damage(&mut self, mut operations: Vec<Value>) -> Result<()> {
         operations.push(json!({"op": "mutate", "table": "NB_Global", "where": [], "mutations": [[invariants::DAMAGE_COUNTER, "+=", 1]]}));
         self.nb.transact(operations)
     }
@@ -206,6 +269,7 @@ impl Chaos {
         self.controllers
             .iter_mut()
             .try_for_each(Daemon::ensure_running)?;
+        northd(&mut self.plane)?.ensure_running()?;
         self.invariants.check_annotations(&self.plane)
     }
 
@@ -227,11 +291,13 @@ fn setting(variable: &str, default: u64) -> Result<u64> {
 fn churn_and_faults_break_no_invariant_and_end_in_the_fresh_plan() -> Result<()> {
     let (faults, seed) = (setting("CHAOS_FAULTS", 30)?, setting("CHAOS_SEED", 1)?);
     let mut chaos = Chaos::start(seed)?;
-    let (mut order, mut deck) = (Rng::with_seed(seed), Vec::new());
+    let (mut order, mut deck, mut rounds) = (Rng::with_seed(seed), Vec::new(), 0);
     let mut tally = BTreeMap::<Fault, u64>::new();
     for number in 0..faults {
         if deck.is_empty() {
             deck = FAULTS.to_vec();
+            deck.extend((rounds % ROUNDS_PER_RESTORE == 0).then_some(Fault::RestoreEtcd));
+            rounds += 1;
             order.shuffle(&mut deck);
         }
         let fault = deck.pop().context("an empty deck")?;
@@ -242,9 +308,13 @@ fn churn_and_faults_break_no_invariant_and_end_in_the_fresh_plan() -> Result<()>
         *tally.entry(fault).or_default() += 1;
     }
     chaos.until_served()?;
-    let fresh = fresh_plan_in(&chaos.plane, &Databases::start()?.ovn(), &[SUBNETS])?;
-    wait_for_rows(&chaos.plane.ovn, &fresh)?;
+    let mut fresh = Databases::start()?;
+    let rows = fresh_plan_in(&chaos.plane, &fresh.ovn(), &[SUBNETS])?;
+    wait_for_rows(&chaos.plane.ovn, &rows)?;
+    ensure_northd_commits(&chaos.plane)?;
+    fresh.start_northd()?;
+    let traces = verdicts::compare(&chaos.plane, &fresh.ovn())?;
     chaos.check()?;
-    println!("{tally:?}\n{}", chaos.invariants);
+    println!("{tally:?}\n{}, and {traces} verdicts", chaos.invariants);
     Ok(())
 }

@@ -164,6 +164,8 @@ fn nobody_waits_for_a_lease_that_ran_out_long_ago() -> Result<()> {
     }});
     let mut stored = (plane.api).create(&objects::named(Kind::LEASE, LEASE).with(held))?;
     let mut writes = stored["metadata"]["managedFields"].take();
+    // The API server ignores a change of the time alone.
+    writes[0]["manager"] = "gone".into();
     writes[0]["time"] = "2001-01-01T00:00:00Z".into();
     let backdated = json!({"metadata": {"managedFields": writes}});
     plane.api.patch(Kind::LEASE, LEASE, &backdated)?;

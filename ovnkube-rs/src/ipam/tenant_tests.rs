@@ -95,7 +95,7 @@ proptest! {
             prop_assert_eq!(port_of(&cluster, "by-us"), PodAddresses::derived(&running[1]));
             let mut macs = BTreeSet::from([Mac::derived_from([10, 128, 0, 1].into()).0]);
             let mut held = BTreeSet::new();
-            for (name, port) in cluster.database.ports() {
+            for (name, port) in cluster.database.ports().filter(|(name, _)| !name.contains("GR_")) {
                 let PodAddresses { ips, mac } = &port.addresses;
                 prop_assert!(ips.len() == 1 && held.insert(ips[0]) && macs.insert(mac.0), "{}", name);
             }

@@ -312,8 +312,11 @@ fn updates_that_mean_nothing_to_us_cost_no_planning() {
             "new",
         );
         object["metadata"]["resourceVersion"] = "99".into();
-        object["status"] =
-            json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
+        // Kubelet merges its conditions with ours.
+        let ours = object["status"]["conditions"][0].take();
+        let ready = json!({"type": "Ready", "status": "True"});
+        let conditions = Vec::from_iter([ours, ready].into_iter().filter(Value::is_object));
+        object["status"] = json!({"phase": "Running", "conditions": conditions});
         cluster.put(object);
     }
     assert_eq!(cluster.settle().planned, [].into());

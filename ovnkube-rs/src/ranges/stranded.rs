@@ -25,7 +25,7 @@ use crate::placement::Placement;
 pub(crate) struct StrandedPods {
     ranges: String,
     count: usize,
-    pod: ObjectKey,
+    pod: String,
     address: IpAddr,
     to_drop: String,
 }
@@ -67,7 +67,7 @@ pub(crate) fn check<'a>(
     Err(StrandedPods {
         ranges: config.network.pod_ranges_text(),
         count: pods.len(),
-        pod: pod.clone(),
+        pod: pod.to_string(),
         address,
         to_drop: Vec::from_iter(to_drop.map(|range| range.to_string())).join(","),
     })
@@ -136,7 +136,7 @@ mod tests {
     use super::*;
     use crate::cluster::annotations::NODE_SUBNETS;
     use crate::cluster::state::ClusterChange;
-    use crate::fixtures::objects::{annotated, node, pod, pod_at};
+    use crate::fixtures::objects::{annotated, node, pod, pod_claiming};
 
     const DUAL: &str = "--cluster-subnets=10.128.0.0/14,fd01::/48";
 
@@ -201,7 +201,7 @@ mod tests {
 
     #[test]
     fn nothing_that_a_tenant_can_do_brings_a_refusal_about() {
-        let forged = pod_at("a/forged", "node2", "10.9.0.3/24");
+        let forged = pod_claiming("a/forged", "node2", "10.9.0.3/24");
         assert_eq!(
             offer(DUAL, None, &[forged, running(0, &["192.0.2.1"])]),
             None

@@ -67,11 +67,7 @@ pub fn step(plane: &ControlPlane, rng: &mut Rng) -> Result<()> {
         )?,
         _ => {
             let name = PASSING_NODES[usize::from(node % 2)];
-            for pod in api.list(Kind::POD)? {
-                if pod["spec"]["nodeName"] == name {
-                    api.delete(Kind::POD, &key_of(&pod))?;
-                }
-            }
+            delete_pods_on(plane, name)?;
             toggle(
                 Kind::NODE,
                 objects::node(name, 2 + node % 2, plane.families),
@@ -79,4 +75,10 @@ pub fn step(plane: &ControlPlane, rng: &mut Rng) -> Result<()> {
         }
     }
     Ok(())
+}
+
+pub fn delete_pods_on(plane: &ControlPlane, node: &str) -> Result<()> {
+    let pods = plane.api.list(Kind::POD)?;
+    let mut on_node = pods.iter().filter(|pod| pod["spec"]["nodeName"] == node);
+    on_node.try_for_each(|pod| plane.api.delete(Kind::POD, &key_of(pod)))
 }

@@ -21,6 +21,7 @@ pub const DAMAGE_COUNTER: &str = "nb_cfg";
 pub struct Invariants {
     /// The first annotation of every node and pod that ever had one, by UID.
     told: BTreeMap<String, String>,
+    forgotten: usize,
     open: BTreeSet<String>,
     commits: usize,
 }
@@ -63,6 +64,11 @@ impl Invariants {
         Ok(())
     }
 
+    /// A restore of etcd takes back the annotations that were written since the snapshot.
+    pub fn forget_annotations(&mut self) {
+        self.forgotten += std::mem::take(&mut self.told).len();
+    }
+
     /// No annotation changes, and no two share an address. Returns how many objects have none.
     pub fn check_annotations(&mut self, plane: &ControlPlane) -> Result<usize> {
         let mut waiting = 0;
@@ -95,9 +101,9 @@ impl fmt::Display for Invariants {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "checked {} commits, and the annotations of {} nodes and pods",
+            "checked {} commits, {} annotations of nodes and pods",
             self.commits,
-            self.told.len()
+            self.forgotten + self.told.len()
         )
     }
 }

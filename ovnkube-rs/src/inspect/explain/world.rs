@@ -28,18 +28,23 @@ pub(super) struct World {
     pods_by_address: HashMap<IpAddr, ObjectKey>,
 }
 
+/// What its status proves, or else its annotation, which is all that a manifest has.
 pub(super) fn addresses_of(pod: &Pod) -> impl Iterator<Item = IpAddr> {
-    let recorded = pod.recorded.iter().flatten();
-    recorded.flat_map(|recorded| recorded.ips.iter().copied())
+    let addresses = match (pod.proven_ips(), pod.annotated_addresses()) {
+        ([], Some(annotated)) => &annotated.ips,
+        (proven, _) => proven,
+    };
+    addresses.iter().copied()
 }
 
 impl World {
     pub fn live(cluster: Cluster, config: Config) -> Self {
-        let running = cluster
-            .pods
-            .iter()
-            .filter(|pod| !pod.finished && !pod.host_network);
-        let addressed = running.flat_map(|pod| addresses_of(pod).map(|ip| (ip, pod.key.clone())));
+        let mut running = Vec::from_iter(cluster.pods.iter());
+        running.retain(|pod| !pod.finished && !pod.host_network);
+        // The last claim to an address counts, so that no annotation hides its real holder.
+        running.sort_by_key(|pod| !pod.proven_ips().is_empty());
+        let addressed =
+            (running.iter()).flat_map(|pod| addresses_of(pod).map(|ip| (ip, pod.key.clone())));
         Self {
             pods_by_address: addressed.collect(),
             cluster,
