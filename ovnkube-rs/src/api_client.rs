@@ -30,6 +30,11 @@ const LARGEST_KUBECONFIG_MIB: u64 = 16;
 
 /// Reads every file that `access` names, but sends nothing yet.
 pub(crate) fn connect(access: &ApiAccess) -> Result<Client, ConfigError> {
+    connect_with_url(access).map(|(client, _)| client)
+}
+
+/// Also returns the server's URL.
+pub(crate) fn connect_with_url(access: &ApiAccess) -> Result<(Client, http::Uri), ConfigError> {
     let recipe = Recipe::new(access)?;
     let versions = recipe.versions();
     let client = recipe.client()?;
@@ -57,7 +62,10 @@ pub(crate) fn connect(access: &ApiAccess) -> Result<Client, ConfigError> {
             reply
         }
     });
-    Ok(Client::new(service, config.default_namespace))
+    Ok((
+        Client::new(service, config.default_namespace),
+        config.cluster_url,
+    ))
 }
 
 fn lock(renewing: &Mutex<Renewing>) -> MutexGuard<'_, Renewing> {

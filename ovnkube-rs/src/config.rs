@@ -21,7 +21,7 @@ mod tests;
 mod unsupported;
 
 use std::ffi::OsString;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -58,6 +58,10 @@ pub struct Config {
     pub(crate) has_kube_proxy: bool,
     pub(crate) api_access: ApiAccess,
     pub(crate) metrics_address: Option<BindAddress>,
+    /// Where a node answers load balancers as kube-proxy does; `None` if it does not.
+    pub(crate) proxy_health_address: Option<BindAddress>,
+    /// Where this process reaches the API server and OVN's databases. Known once the roles start.
+    pub(crate) control_plane_servers: Vec<SocketAddr>,
     pub(crate) defaulted: Defaulted,
     /// Logged when the roles start, since no logger exists while the settings are read.
     pub(crate) warnings: Vec<String>,
@@ -210,6 +214,13 @@ impl Network {
         Vec::from_iter(ranges.map(|range| range.to_string())).join(",")
     }
 
+    /// The ranges whose addresses never come from outside the cluster.
+    #[cfg(target_os = "linux")]
+    pub fn inner_ranges(&self, family: Family) -> impl Iterator<Item = IpNetwork> {
+        self.pod_ranges(family)
+            .chain([self.join[family], self.masquerade[family]])
+    }
+
     pub fn is_pod_address(&self, ip: IpAddr) -> bool {
         self.pod_ranges(Family::of(ip))
             .any(|range| range.contains(ip))
@@ -232,7 +243,7 @@ pub(crate) enum GatewayMode {
     Local,
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub(crate) struct Gateway {
     /// `None` is a cluster without gateways.
     pub mode: Option<GatewayMode>,
@@ -243,8 +254,8 @@ pub(crate) struct Gateway {
     pub next_hops: Vec<IpAddr>,
     pub vlan_id: Option<u16>,
     pub node_port: bool,
-    /// Source ports for SNAT; `None` leaves the choice to the datapath.
-    pub ephemeral_ports: Option<RangeInclusive<u16>>,
+    /// Source ports for SNAT. An answer to a port that a Service has would go to the Service.
+    pub ephemeral_ports: RangeInclusive<u16>,
     /// The first of five.
     #[cfg(target_os = "linux")]
     pub conntrack_zone: u16,

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::ready;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use http::{Request, Response};
@@ -14,6 +16,7 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::backoff::Backoff;
+use crate::config::BindAddress;
 
 /// A client needs one round trip. The limits keep idle connections from using up our files.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
@@ -46,5 +49,19 @@ pub(crate) async fn serve(
             .serve_connection(TokioIo::new(stream), service);
         let task = tokio::spawn(timeout(CONNECTION_LIFETIME, connection));
         connections.push_back(AbortOnDropHandle::new(task));
+    }
+}
+
+pub(crate) async fn listen(
+    BindAddress { host, port }: &BindAddress,
+) -> io::Result<Vec<TcpListener>> {
+    if let Some(host) = host {
+        return Ok(vec![TcpListener::bind((host.as_str(), *port)).await?]);
+    }
+    // An IPv6 socket takes IPv4 as well on most Linux hosts, but not on Windows.
+    let v6 = TcpListener::bind((Ipv6Addr::UNSPECIFIED, *port)).await;
+    match (v6, TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port)).await) {
+        (Err(_), Err(error)) => Err(error),
+        (v6, v4) => Ok(v6.into_iter().chain(v4).collect()),
     }
 }

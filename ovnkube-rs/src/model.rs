@@ -15,7 +15,7 @@ use smol_str::SmolStr;
 use crate::cluster::selector::Selector;
 use crate::cluster::state::{Cluster, ClusterChange, ClusterDelta};
 use crate::cluster::store::Delta;
-use crate::cluster::{EndpointSlice, NetworkPolicy, Node, ObjectKey, Pod};
+use crate::cluster::{EndpointSlice, HostPort, NetworkPolicy, Node, ObjectKey, Pod};
 use crate::config::Config;
 use crate::ipam::{ExistingPorts, NodeAllocator, PodAllocator};
 use crate::placement::Placement;
@@ -135,8 +135,24 @@ impl Model {
         let reviewed = self.pods.take_reviewed();
         self.stale.extend(reviewed.into_iter().map(Owner::Node));
         (self.index.policies).settle(&mut self.stale, &self.cluster, &self.config);
+        self.mark_affected_by_claims();
         self.spread_from_nodes_to_services();
         take(&mut self.stale)
+    }
+
+    /// The Services and host ports that may have gained or lost an address to another object.
+    fn mark_affected_by_claims(&mut self) {
+        let services = self.index.claims.take_affected();
+        self.stale.extend(services.into_iter().map(Owner::Service));
+        let ports = self.index.claims.take_changed_ports();
+        if !ports.is_empty() {
+            let is_changed = |port: &HostPort| ports.contains(&(port.protocol, port.host_port));
+            let pods = self.index.pods_with_host_ports.iter().filter(|key| {
+                (self.cluster.pods.get(key))
+                    .is_some_and(|pod| pod.host_ports.iter().any(is_changed))
+            });
+            self.stale.extend(pods.cloned().map(Owner::Pod));
+        }
     }
 
     fn spread_from_nodes_to_services(&mut self) {
@@ -159,9 +175,20 @@ impl Model {
         match delta {
             ClusterDelta::Node(delta) => self.note_node(delta),
             ClusterDelta::Pod(Delta { key, .. }) => {
+                match self
+                    .cluster
+                    .pods
+                    .get(&key)
+                    .is_some_and(|pod| !pod.host_ports.is_empty())
+                {
+                    true => self.index.pods_with_host_ports.insert(key.clone()),
+                    false => self.index.pods_with_host_ports.remove(&key),
+                };
                 self.changed_pods.insert(key);
             }
-            ClusterDelta::Service(Delta { key, .. }) => {
+            ClusterDelta::Service(Delta { key, old }) => {
+                let versions = [old.as_deref(), self.cluster.services.get(&key)];
+                self.index.claims.update_service(versions, &self.config);
                 self.stale.insert(Owner::Service(key));
             }
             ClusterDelta::EndpointSlice(delta) => self.note_slice(delta),
@@ -177,6 +204,13 @@ impl Model {
 
     fn note_node(&mut self, Delta { key, old }: Delta<Node>) {
         let versions = [old.as_deref(), self.cluster.nodes.get(&key)];
+        self.index.claims.update_node(versions);
+        let [before, after] = versions.map(|node| node.map(|node| &node.host_addresses));
+        if before != after {
+            let pods = self.pods.on_node(&key.name);
+            let with_ports = pods.filter(|pod| self.index.pods_with_host_ports.contains(pod));
+            self.stale.extend(with_ports.cloned().map(Owner::Pod));
+        }
         let [before, after] = versions
             .map(|node| node.map(|node| (node.chassis_id(), Placement::of(node, &self.config))));
         if before != after {
@@ -238,6 +272,7 @@ impl Model {
 
     fn note_slice(&mut self, Delta { key, old }: Delta<EndpointSlice>) {
         let versions = [old.as_deref(), self.cluster.endpoint_slices.get(&key)];
+        self.index.claims.update_slice(versions);
         let [from, to] = versions.map(|slice| slice?.service.as_ref());
         self.index.move_slice(&key, from, to);
         self.stale.extend(

@@ -149,6 +149,9 @@ pub(crate) enum Masquerade {
     NextHop = 4,
     /// The source of a pod's connection to itself through a Service.
     Hairpin = 5,
+    /// Stands for a pod, when a shared gateway's host hands the router what it has forwarded.
+    #[cfg(target_os = "linux")]
+    Relay = 6,
 }
 
 #[derive(

@@ -8,6 +8,7 @@ mod linux;
 mod own_node;
 mod pods;
 mod prerequisites;
+mod proxy_health;
 #[cfg(windows)]
 mod windows;
 #[cfg(any(windows, test))]

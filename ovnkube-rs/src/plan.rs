@@ -2,6 +2,7 @@
 
 mod chassis;
 mod gateway;
+mod host_ports;
 mod hybrid;
 mod index;
 mod node;

@@ -91,8 +91,6 @@ async fn service_cidrs(api: &Api) -> Result<Option<Origin>, ApiError> {
             let cidrs: Vec<&str> = cidrs.filter_map(Value::as_str).collect();
             if name == DEFAULT_SERVICE_CIDR {
                 found = Origin::new(cidrs.join(","), format!("ServiceCIDR {name}"));
-            } else {
-                warn!("ServiceCIDR {name} is not used: hosts get no route to its Services");
             }
         }
         return Ok(found);

@@ -1,5 +1,6 @@
 //! Runs the roles that a `Config` names, and stops them together.
 
+mod control_plane;
 mod roles;
 
 use std::error::Error;
@@ -90,7 +91,7 @@ impl Runner {
     /// Runs until `shutdown` completes or a role ends, and returns once every role has stopped.
     /// Stopping removes nothing, so traffic carries on.
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
-        let config = Arc::new(self.config);
+        let mut config = self.config;
         let roles = &config.roles;
         let refused = |setting, problem| Err(RunError::new(ConfigError::new(setting, problem)));
         if roles.cleanup_node.is_some() {
@@ -100,10 +101,18 @@ impl Runner {
             let advice = "give --init-master, --init-node or --cleanup-node; see --help";
             return refused("no role", advice);
         }
-        let client = match self.client {
-            Some(client) => client,
-            None => api_client::connect(&config.api_access).map_err(RunError::new)?,
+        let (client, url) = match self.client {
+            Some(client) => (client, None),
+            None => {
+                let connected = api_client::connect_with_url(&config.api_access);
+                connected
+                    .map(|(client, url)| (client, Some(url)))
+                    .map_err(RunError::new)?
+            }
         };
+        config.control_plane_servers = control_plane::servers(url, &config).await;
+        let config = Arc::new(config);
+        let roles = &config.roles;
         let server = OptionFuture::from(config.metrics_address.as_ref().map(Server::bind));
         let server = server.await.transpose().map_err(RunError::new)?;
         info!("ovnkube-rs {} is starting", env!("CARGO_PKG_VERSION"));

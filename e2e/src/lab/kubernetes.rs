@@ -179,6 +179,8 @@ fn start_kubelet(lab: &Lab, node: &Host, addresses: &[IpAddr]) -> Result<()> {
         "tlsCertFile": pki.file(&format!("{name}.crt")),
         "tlsPrivateKeyFile": pki.file(&format!("{name}.key")),
         "staticPodPath": "/etc/kubernetes/manifests",
+        // That is also how soon a deleted mirror pod is made again.
+        "syncFrequency": "15s",
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
         "cgroupDriver": "cgroupfs",
         "failCgroupV1": false,

@@ -82,12 +82,28 @@ impl Netns {
 
     /// Sends one probe, from a new port. A failure on the wire downcasts to [`io::Error`].
     pub fn ask(&self, protocol: Protocol, to: impl Into<SocketAddr>) -> Result<Answer> {
-        self.ask_within(TIMEOUT, protocol, to.into())
+        let to = to.into();
+        self.ask_within(TIMEOUT, protocol, new_source(to), to)
     }
 
-    fn ask_within(&self, limit: Duration, protocol: Protocol, to: SocketAddr) -> Result<Answer> {
+    /// Like [`Netns::ask`], from the address and the port that are given. Port 0 is a new one.
+    pub fn ask_from(&self, protocol: Protocol, from: SocketAddr, to: SocketAddr) -> Result<Answer> {
+        let port = match from.port() {
+            0 => new_source(to).port(),
+            port => port,
+        };
+        self.ask_within(TIMEOUT, protocol, (from.ip(), port).into(), to)
+    }
+
+    fn ask_within(
+        &self,
+        limit: Duration,
+        protocol: Protocol,
+        from: SocketAddr,
+        to: SocketAddr,
+    ) -> Result<Answer> {
         // Only what happens once the socket is ready says anything about the network.
-        let socket = self.enter(|| Ok(on_a_new_port(protocol, to)?));
+        let socket = self.enter(|| Ok(bound_to(protocol, from)?));
         let socket = socket.map_err(|error| anyhow!("opening a probe's socket: {error:#}"))?;
         let reply = match protocol {
             Protocol::Tcp | Protocol::Sctp => over_stream(socket, to, limit),
@@ -118,7 +134,7 @@ impl Netns {
             answered().contains(&(self.0.clone(), protocol, to)),
             "{protocol:?} to {to} has never been answered, so its failure would show nothing"
         );
-        match self.ask_within(SILENCE, protocol, to) {
+        match self.ask_within(SILENCE, protocol, new_source(to), to) {
             Ok(answer) => bail!("{} answered {protocol:?} at {to}", answer.server),
             Err(error) if is_timeout(&error) || is_refusal(&error) => Ok(()),
             Err(error) => Err(error),
@@ -157,7 +173,7 @@ fn answered() -> MutexGuard<'static, BTreeSet<(PathBuf, Protocol, SocketAddr)>> 
 
 /// The kernel's random ports repeat, and a probe that met the tracked connection of an earlier one
 /// would get that one's backend and verdict.
-fn on_a_new_port(protocol: Protocol, to: SocketAddr) -> io::Result<Socket> {
+fn new_source(to: SocketAddr) -> SocketAddr {
     static USED: AtomicUsize = AtomicUsize::new(0);
     let turn = USED.fetch_add(1, Ordering::Relaxed) + std::process::id() as usize * 1000;
     let port = SOURCE_PORTS.start + (turn % SOURCE_PORTS.len()) as u16;
@@ -166,17 +182,21 @@ fn on_a_new_port(protocol: Protocol, to: SocketAddr) -> io::Result<Socket> {
     } else {
         Ipv6Addr::UNSPECIFIED.into()
     };
+    SocketAddr::new(any, port)
+}
+
+fn bound_to(protocol: Protocol, from: SocketAddr) -> io::Result<Socket> {
     let (kind, number) = match protocol {
         Protocol::Tcp => (Type::STREAM, socket2::Protocol::TCP),
         Protocol::Udp => (Type::DGRAM, socket2::Protocol::UDP),
         Protocol::Sctp => (Type::STREAM, socket2::Protocol::SCTP),
     };
-    let socket = Socket::new(Domain::for_address(to), kind, Some(number))?;
+    let socket = Socket::new(Domain::for_address(from), kind, Some(number))?;
     if protocol == Protocol::Tcp {
         // Or a connection that a new policy cuts would go on sending until it had expired.
         socket.set_tcp_user_timeout(Some(TIMEOUT))?;
     }
-    socket.bind(&SocketAddr::new(any, port).into())?;
+    socket.bind(&from.into())?;
     Ok(socket)
 }
 

@@ -34,6 +34,10 @@ pub struct Options {
     #[arg(long)]
     #[serde(default)]
     pub second_nic: bool,
+    /// Tunnel from the OVS bridge br-tunnel, around eth1, so that the userspace datapath can leave eth0 alone
+    #[arg(long, requires = "second_nic")]
+    #[serde(default)]
+    pub tunnel_bridge: bool,
     /// Have the nodes lease their addresses of these families from a DHCP server on ext
     #[arg(long, value_enum, value_name = "FAMILIES", num_args = 0..=1, default_missing_value = "v4")]
     #[serde(default)]

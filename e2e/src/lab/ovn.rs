@@ -90,28 +90,38 @@ pub(super) fn delete_transient_ports(lab: &Lab, node: &Host) -> Result<()> {
     })
 }
 
-/// Moves the node's addresses to `br-ex`, if the lab has that. After a reboot its rows exist.
+/// Makes the bridges that the lab's options ask for.
 pub(super) fn set_up_uplink(lab: &Lab, node: &Host) -> Result<()> {
-    if lab.options.uplink != Uplink::Bridge {
-        return Ok(());
+    if lab.options.uplink == Uplink::Bridge {
+        put_in_bridge(lab, node, underlay::ETH0, "br-ex")?;
     }
+    if lab.options.tunnel_bridge {
+        put_in_bridge(lab, node, underlay::ETH1, "br-tunnel")?;
+    }
+    Ok(())
+}
+
+/// Moves the addresses of `nic` to `bridge`. After a reboot its rows exist.
+fn put_in_bridge(lab: &Lab, node: &Host, nic: underlay::Nic, bridge: &str) -> Result<()> {
     let userspace = lab.options.datapath == Datapath::Userspace;
     let datapath = if userspace { "netdev" } else { "system" };
-    let mac = underlay::ETH0.mac(node)?;
+    let (mac, device) = (nic.mac(node)?, nic.device());
     node.sh(&format!(
-        "ovs-vsctl --timeout=120 --may-exist add-br br-ex -- --may-exist add-port br-ex eth0 \
-            -- set Bridge br-ex datapath_type={datapath} other_config:hwaddr={mac}
-         ip -6 route flush dev eth0
-         ip address flush dev eth0"
+        "ovs-vsctl --timeout=120 --may-exist add-br {bridge} -- --may-exist add-port {bridge} {device} \
+            -- set Bridge {bridge} datapath_type={datapath} other_config:hwaddr={mac}
+         ip -6 route flush dev {device}
+         ip address flush dev {device}"
     ))?;
     // ovs-vsctl waits for ovs-vswitchd only if it has changed something.
-    lab.wait_until("br-ex", || {
-        node.sh(&format!("ip link show br-ex | grep {mac}"))
+    lab.wait_until(bridge, || {
+        node.sh(&format!("ip link show {bridge} | grep {mac}"))
     })?;
     if userspace {
         // OVS reads only a copy of each frame, and the node's own stack would answer the original.
-        node.sh("nft 'add table netdev lab
-            add chain netdev lab eth0 { type filter hook ingress device eth0 priority 0; policy drop; }'")?;
+        node.sh(&format!(
+            "nft 'add table netdev lab
+             add chain netdev lab {device} {{ type filter hook ingress device {device} priority 0; policy drop; }}'"
+        ))?;
     }
-    underlay::configure(lab, node, underlay::ETH0, "br-ex")
+    underlay::configure(lab, node, nic, bridge)
 }

@@ -104,6 +104,10 @@ impl Lab {
         } else {
             defaults.push(("enable-interconnect", "true".into()));
         }
+        if options.tunnel_bridge && host.is_node() {
+            let address = self.second_addresses(host)?.into_iter().next();
+            defaults.extend(address.map(|ip| ("encap-ip", ip.to_string())));
+        }
         if !options.gateway_mode.is_empty() {
             defaults.extend([
                 ("gateway-mode", options.gateway_mode.clone()),

@@ -12,9 +12,13 @@ use super::{Datapath, Host, Lab, dhcp};
 pub(super) struct Nic(u8);
 
 pub(super) const ETH0: Nic = Nic(0);
-const ETH1: Nic = Nic(1);
+pub(super) const ETH1: Nic = Nic(1);
 
 impl Nic {
+    pub fn device(self) -> String {
+        format!("eth{}", self.0)
+    }
+
     pub fn mac(self, host: &Host) -> Result<String> {
         Ok(format!("02:{}:00:00:00:{:02x}", 18 + self.0, number(host)?))
     }
@@ -91,7 +95,7 @@ pub(super) fn plug_in(lab: &Lab, host: &Host) -> Result<()> {
     }
     for &nic in nics(lab) {
         let (port, mac, mtu) = (nic.switch_port(host), nic.mac(host)?, lab.options.mtu);
-        let (bridge, device) = (format!("br{}", nic.0), format!("eth{}", nic.0));
+        let (bridge, device) = (format!("br{}", nic.0), nic.device());
         // Only out here are both namespaces in sight.
         lab.host("underlay").netns()?.sh(&format!(
             "ip link add {port} up mtu {mtu} master {bridge} type veth \

@@ -3,20 +3,22 @@
 //!
 //! `make test-kernel` runs `essentials_in_both_modes` with `OVNKUBE_DATAPATH=kernel`.
 
+mod addresses;
 mod changes;
 mod datapath;
 mod host_ports;
-mod network_policy;
 mod outside;
 mod policies;
+mod policy_matrix;
 mod reach;
+mod real_hosts;
 mod scene;
 mod sctp;
 mod take_over;
 mod udp;
 
 use anyhow::{Context, Result};
-use ovnkube_e2e::lab::{Datapath, Lab, Options, PORT, Uplink};
+use ovnkube_e2e::lab::{Datapath, Lab, Options, PORT, Ping, Uplink};
 use ovnkube_e2e::{Families, side_by_side};
 
 use self::scene::Scene;
@@ -34,14 +36,25 @@ const ESSENTIALS: &[Check] = checks![
     reach::every_client_reaches_every_kind_of_backend,
     reach::the_api_server_is_reached_through_its_service,
     policies::external_local_keeps_the_client_and_the_node,
-    network_policy::guards_a_backend_behind_its_services,
+    policy_matrix::only_the_node_itself_passes_as_the_node,
+    policy_matrix::egress_through_the_own_nodes_ports_is_judged_on_the_backend,
+    addresses::an_answer_returns_to_a_caller_on_a_node_ports_number,
+    addresses::external_local_uses_host_and_pod_backends_alike,
     udp::flows_follow_a_replaced_backend,
     udp::flows_that_began_before_their_service_are_served,
     host_ports::lead_to_the_pod_until_it_goes,
 ];
 
+/// These need a lab with two NICs.
 const THE_REST: &[Check] = checks![
-    outside::a_route_through_a_node_does_not_lead_to_its_pods,
+    outside::a_node_forwards_to_its_pods_only_what_it_has_translated,
+    addresses::node_ports_are_on_every_address_for_everyone,
+    addresses::an_endpoint_on_the_second_network_is_reached,
+    addresses::a_pod_reaches_its_hosts_address_on_a_link_that_is_down,
+    addresses::load_balancers_find_each_node_healthy,
+    addresses::the_control_planes_addresses_cannot_be_taken,
+    addresses::of_two_services_on_one_address_the_older_keeps_it,
+    addresses::affinity_by_hash_spreads_clients_of_each_family,
     reach::a_named_target_port_is_found_through_the_selector,
     reach::a_service_without_backends_refuses,
     reach::source_ranges_admit_only_their_clients,
@@ -60,6 +73,7 @@ const KERNEL_ONLY: &[Check] = checks![
     policies::affinity_ends_after_its_timeout,
     reach::a_service_without_backends_refuses,
     sctp::is_balanced_and_policed,
+    outside::no_path_mtu_between_nodes_is_lowered,
 ];
 
 fn options(families: Families, mode: &str) -> Options {
@@ -81,6 +95,16 @@ fn cloud(options: Options) -> Options {
     }
 }
 
+/// Local mode as the chart installs it, but for the bridge that the userspace datapath tunnels from.
+fn plain_nic() -> Options {
+    Options {
+        uplink: Uplink::Nic,
+        second_nic: true,
+        tunnel_bridge: true,
+        ..options(Families::Dual, "local")
+    }
+}
+
 /// Runs `work` on a new lab, and shows the product's logs if it fails.
 fn on_lab(options: Options, work: impl FnOnce(&Lab) -> Result<()>) -> Result<()> {
     let lab = Lab::start(options)?;
@@ -93,9 +117,16 @@ fn run(scene: &Scene, checks: &[Check]) -> Result<()> {
 
 #[test]
 fn shared_mode_in_a_cloud() -> Result<()> {
-    on_lab(cloud(options(Families::Dual, "shared")), |lab| {
+    let options = Options {
+        second_nic: true,
+        ..cloud(options(Families::Dual, "shared"))
+    };
+    on_lab(options, |lab| {
         let scene = Scene::set_up(lab)?;
         run(&scene, &[ESSENTIALS, THE_REST].concat())?;
+        outside::no_path_mtu_between_nodes_is_lowered(&scene)?;
+        addresses::a_new_service_cidr_is_followed(&scene)?;
+        real_hosts::a_firewall_lets_our_traffic_through_and_no_other(&scene)?;
         changes::the_first_connection_needs_no_known_neighbour(&scene)?;
         changes::flows_and_rules_return(&scene)?;
         changes::a_late_node_serves_what_was_there_before(&scene)
@@ -103,8 +134,45 @@ fn shared_mode_in_a_cloud() -> Result<()> {
 }
 
 #[test]
-fn local_mode_on_an_existing_bridge() -> Result<()> {
-    on_lab(options(Families::Dual, "local"), |lab| {
+fn local_mode_on_a_plain_nic() -> Result<()> {
+    on_lab(plain_nic(), |lab| {
+        let scene = Scene::set_up(lab)?;
+        run(&scene, &[ESSENTIALS, THE_REST].concat())?;
+        addresses::a_new_service_cidr_is_followed(&scene)?;
+        real_hosts::a_firewall_lets_our_traffic_through_and_no_other(&scene)?;
+        udp::flows_that_went_stale_while_no_agent_ran_are_flushed(&scene)?;
+        take_over::clean_up(lab, &scene.host(&scene.n1))?;
+        scene.ext.reaches(&scene.n1, &scene.n1.at(PORT))
+    })
+}
+
+#[test]
+fn local_mode_lives_with_dhcp_and_keepalived_central_only() -> Result<()> {
+    let options = Options {
+        dhcp: Some(Families::Dual),
+        dhcp_lease: 6,
+        // That is how ovn-controller learns that its connection went with the node's old address.
+        flags: vec!["--inactivity-probe=5000".into()],
+        ..plain_nic()
+    };
+    on_lab(options, |lab| {
+        let scene = Scene::set_up(lab)?;
+        let ping = Ping::start(&scene.ext.netns, scene.n1.ips[0])?;
+        real_hosts::node_ports_follow_keepalived(&scene)?;
+        real_hosts::shared_mode_refuses_a_leased_nic(&scene)?;
+        real_hosts::leases_are_renewed_on_the_nic(&scene)?;
+        assert_eq!(ping.loss()?.packets, 0, "the host lost packets");
+        real_hosts::a_renumbering_and_a_reboot_are_followed(&scene)
+    })
+}
+
+#[test]
+fn local_mode_on_an_existing_bridge_central_only() -> Result<()> {
+    let options = Options {
+        second_nic: true,
+        ..options(Families::Dual, "local")
+    };
+    on_lab(options, |lab| {
         let scene = Scene::set_up(lab)?;
         run(&scene, &[ESSENTIALS, THE_REST].concat())?;
         changes::clean_up_leaves_the_operators_bridge(&scene)

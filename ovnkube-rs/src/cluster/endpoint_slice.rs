@@ -1,6 +1,6 @@
 //! What is kept of an EndpointSlice.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::Deserialize;
 use smol_str::SmolStr;
@@ -33,6 +33,22 @@ impl EndpointSlice {
     #[cfg(target_os = "linux")]
     pub fn serves(&self, protocol: Protocol) -> bool {
         self.ports.iter().any(|port| port.protocol == protocol)
+    }
+
+    /// Whether it lists the API servers.
+    pub fn is_of_api_server(&self) -> bool {
+        (self.service.as_ref())
+            .is_some_and(|it| it.namespace == "default" && it.name == "kubernetes")
+    }
+
+    /// Each endpoint with each port.
+    pub fn sockets(&self) -> impl Iterator<Item = SocketAddr> {
+        let ports = self.ports.iter().filter_map(Port::number);
+        ports.flat_map(|port| {
+            self.endpoints
+                .iter()
+                .map(move |it| SocketAddr::new(it.ip, port))
+        })
     }
 
     /// The number that a Service's port has on these endpoints.

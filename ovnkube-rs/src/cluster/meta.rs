@@ -15,6 +15,8 @@ pub(crate) trait Kind: DeserializeOwned + Send + 'static {
     /// `v1`, or `group/version`.
     const API_VERSION: &'static str;
     const PLURAL: &'static str;
+    /// Whether an API server may lack it, or a role that is otherwise enough may forbid it.
+    const IS_OPTIONAL: bool = false;
 
     fn key(&self) -> &ObjectKey;
     fn revision(&self) -> &Revision;
@@ -145,6 +147,7 @@ pub(crate) struct Meta<A = serde::de::IgnoredAny> {
     pub uid: SmolStr,
     pub resource_version: SmolStr,
     pub creation_timestamp: Option<SmolStr>,
+    pub deletion_timestamp: Option<serde::de::IgnoredAny>,
     pub labels: Labels,
     pub annotations: A,
 }

@@ -54,6 +54,8 @@ pub(crate) struct Node {
     pub internal_ips: Vec<IpAddr>,
     /// A cloud provider keeps pods off the node until someone says that its routes exist.
     pub awaits_routes: bool,
+    /// It is being deleted or scaled away, so load balancers should stop using it.
+    pub is_leaving: bool,
     /// Malformed annotations whose fields still hold the previous version's value.
     overridden: Vec<Malformed>,
 }
@@ -124,6 +126,12 @@ impl Node {
         }
     }
 
+    /// Every address that its agent or its kubelet reports. One may come twice.
+    pub fn all_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let reported = self.host_addresses.iter().flatten();
+        self.internal_ips.iter().chain(reported).copied()
+    }
+
     pub fn malformed_annotations(&self) -> impl Iterator<Item = &Malformed> {
         [
             self.subnets.as_ref().err(),
@@ -148,7 +156,20 @@ impl Node {
 #[serde(default)]
 struct Wire {
     metadata: Meta<Annotations>,
+    spec: Spec,
     status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    taints: Vec<Taint>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Taint {
+    key: SmolStr,
 }
 
 #[derive(Default, Deserialize)]
@@ -206,7 +227,13 @@ struct Condition {
 }
 
 impl From<Wire> for Node {
-    fn from(Wire { metadata, status }: Wire) -> Self {
+    fn from(
+        Wire {
+            metadata,
+            spec,
+            status,
+        }: Wire,
+    ) -> Self {
         let text = &metadata.annotations;
         let (subnets, other_subnets) = match parse_subnets(text.subnets.as_deref()) {
             Ok((subnets, others)) => (Ok(subnets), others),
@@ -249,6 +276,8 @@ impl From<Wire> for Node {
                 .filter(|address| address.r#type == "InternalIP")
                 .filter_map(|address| address.address.parse().ok())
                 .collect(),
+            is_leaving: metadata.deletion_timestamp.is_some()
+                || (spec.taints.iter()).any(|it| it.key == "ToBeDeletedByClusterAutoscaler"),
             awaits_routes: status.conditions.iter().any(|condition| {
                 condition.r#type == "NetworkUnavailable"
                     && condition.reason == "NoRouteCreated"

@@ -8,9 +8,9 @@ use smol_str::SmolStr;
 
 use super::annotations::{Malformed, OtherNetworks, POD_NETWORKS, PodNetwork};
 use super::network_policy::PortName;
+use super::pod_spec::{HostPort, NamedPort, PodSpec};
 use super::pod_status::{AddressCondition, PodAddresses, PodIps, PodStatus};
 use super::{Labels, Meta, ObjectKey, Revision, kind};
-use crate::net::Protocol;
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(from = "Wire")]
@@ -24,6 +24,7 @@ pub(crate) struct Pod {
     /// Succeeded or failed: its sandbox is gone, though its annotation stays.
     pub finished: bool,
     pub named_ports: Box<[NamedPort]>,
+    pub host_ports: Box<[HostPort]>,
     /// What its annotation says, which its author may have written.
     pub recorded: Result<Option<PodAddresses>, Box<Malformed>>,
     pub other_networks: OtherNetworks,
@@ -89,18 +90,11 @@ impl Pod {
     }
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub(crate) struct NamedPort {
-    pub name: SmolStr,
-    pub protocol: Protocol,
-    pub port: u16,
-}
-
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Wire {
     metadata: Meta<Annotations>,
-    spec: Spec,
+    spec: PodSpec,
     status: PodStatus,
 }
 
@@ -112,31 +106,6 @@ struct Annotations {
     mirror: Option<IgnoredAny>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    node_name: SmolStr,
-    host_network: bool,
-    containers: Vec<Container>,
-    init_containers: Vec<Container>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Container {
-    ports: Vec<ContainerPort>,
-    restart_policy: SmolStr,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct ContainerPort {
-    name: Option<SmolStr>,
-    container_port: u16,
-    #[serde(default)]
-    protocol: Protocol,
-}
-
 impl From<Wire> for Pod {
     fn from(
         Wire {
@@ -145,19 +114,6 @@ impl From<Wire> for Pod {
             status,
         }: Wire,
     ) -> Self {
-        let sidecars = spec
-            .init_containers
-            .into_iter()
-            .filter(|init| init.restart_policy == "Always");
-        let named_ports = (spec.containers.into_iter().chain(sidecars))
-            .flat_map(|container| container.ports)
-            .filter_map(|port| {
-                Some(NamedPort {
-                    name: port.name?,
-                    protocol: port.protocol,
-                    port: port.container_port,
-                })
-            });
         let annotation = metadata.annotations.networks.as_deref();
         let (recorded, other_networks) =
             match OtherNetworks::split::<PodNetwork>(POD_NETWORKS, annotation) {
@@ -168,10 +124,11 @@ impl From<Wire> for Pod {
             key: metadata.key(),
             revision: metadata.revision(),
             labels: metadata.labels,
+            named_ports: spec.named_ports().collect(),
+            host_ports: spec.host_ports().collect(),
             node: spec.node_name,
             host_network: spec.host_network,
             finished: status.is_finished(),
-            named_ports: named_ports.collect(),
             address_condition: status.address_condition(&metadata.uid),
             running_ips: match spec.host_network {
                 true => PodIps::new(),

@@ -1,5 +1,6 @@
 //! What is kept of a Service.
 
+mod claims;
 mod size;
 
 use std::net::IpAddr;
@@ -9,6 +10,7 @@ use ipnetwork::IpNetwork;
 use serde::{Deserialize, Deserializer};
 use smol_str::SmolStr;
 
+pub(crate) use self::claims::AddressClaims;
 use super::limit::MOST_WARNINGS;
 use super::{Meta, ObjectKey, Revision, kind};
 use crate::config::Network;
@@ -21,6 +23,8 @@ const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 pub(crate) struct Service {
     pub key: ObjectKey,
     pub revision: Revision,
+    /// RFC 3339, so that it sorts.
+    created: Option<SmolStr>,
     /// Empty for a Service that is not ours to serve: headless, ExternalName, or another proxy's.
     pub cluster_ips: Vec<IpAddr>,
     pub ports: Vec<ServicePort>,
@@ -50,8 +54,9 @@ impl Service {
         self.cluster_ips.iter().copied().filter(served)
     }
 
-    /// The external IPs and load balancer addresses that can be served.
-    pub fn outer_ips(&self, network: &Network) -> impl Iterator<Item = IpAddr> {
+    /// The external IPs and load balancer addresses that it asks for, and that could be served.
+    /// [`AddressClaims`] says which of them it gets.
+    fn outer_ips(&self, network: &Network) -> impl Iterator<Item = IpAddr> {
         let ips = self.ingress_ips.iter().chain(&self.external_ips).copied();
         ips.filter(|ip| self.objection(*ip, network).is_none())
     }
@@ -82,14 +87,6 @@ impl Service {
                 let message =
                     format!("cluster IP {ip} is left out: --cluster-subnets has no {family} range");
                 problems.push(("UnsupportedIPFamily", message));
-            } else if !network
-                .service_cidr(family)
-                .is_some_and(|cidr| cidr.contains(ip))
-            {
-                let message = format!(
-                    "cluster IP {ip} is outside --k8s-service-cidrs, so only pods can reach it; give that flag the API server's range"
-                );
-                problems.push(("ClusterIPOutOfRange", message));
             }
         }
         let outer_ips = self.ingress_ips.iter().chain(&self.external_ips);
@@ -250,6 +247,7 @@ impl From<Wire> for Service {
         let mut service = Self {
             key: metadata.key(),
             revision: metadata.revision(),
+            created: metadata.creation_timestamp.clone(),
             cluster_ips: readable("clusterIPs", cluster_ips, &mut unreadable),
             ports: spec.ports,
             external_ips: readable("externalIPs", spec.external_ips, &mut unreadable),

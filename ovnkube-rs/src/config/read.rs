@@ -36,11 +36,24 @@ pub(super) fn config(sources: Sources, host: &Host) -> Result<Config, ConfigErro
         has_kube_proxy: sources.get(table::WINDOWS_KUBE_PROXY, boolean)?,
         api_access: api_access::read(&sources, host)?,
         metrics_address: sources.optional(table::METRICS_ADDRESS, BindAddress::parse)?,
+        proxy_health_address: proxy_health_address(&sources)?,
+        control_plane_servers: Vec::new(),
         defaulted: Defaulted::of(&sources),
         process: process::read(&sources)?,
         warnings: sources.warnings.clone(),
         given: super::found::Given(sources.into()),
     })
+}
+
+/// By default, wherever node ports are served.
+fn proxy_health_address(sources: &Sources) -> Result<Option<BindAddress>, ConfigError> {
+    let address = sources.get(table::HEALTHZ_ADDRESS, |text| match text {
+        "off" => Ok(None),
+        _ => BindAddress::parse(text).map(Some),
+    })?;
+    let is_wanted =
+        sources.is_given(table::HEALTHZ_ADDRESS) || sources.get(table::NODE_PORT, boolean)?;
+    Ok(address.filter(|_| is_wanted))
 }
 
 fn roles(sources: &Sources) -> Result<Roles, ConfigError> {
@@ -122,7 +135,7 @@ fn gateway(sources: &Sources) -> Result<Gateway, ConfigError> {
         next_hops: (sources.optional(table::GATEWAY_NEXT_HOPS, next_hops)?).unwrap_or_default(),
         vlan_id: (vlan_id > 0).then_some(vlan_id),
         node_port: sources.get(table::NODE_PORT, boolean)?,
-        ephemeral_ports: sources.optional(table::EPHEMERAL_PORTS, parse::port_range)?,
+        ephemeral_ports: sources.get(table::EPHEMERAL_PORTS, parse::port_range)?,
         #[cfg(target_os = "linux")]
         conntrack_zone: sources.get(table::CONNTRACK_ZONE, number(1..=u16::MAX - 4))?,
     };

@@ -148,7 +148,8 @@ table! {
             .help("How pods reach the outside: straight from OVN, or through the host's routing. \
                    Without it there is no gateway");
         GATEWAY_INTERFACE = value("gateway-interface", "NAME").keys(&[("gateway", "interface")])
-            .help("The uplink or its OVS bridge, if not that of the default route");
+            .help("The uplink or its OVS bridge, if not that of the default route. Local mode uses \
+                   only a bridge");
         GATEWAY_NEXT_HOPS = value("gateway-nexthop", "IP,...").keys(&[("gateway", "next-hop")])
             .help("The next hop of each address family, if not that of the default route");
         GATEWAY_VLAN = value("gateway-vlanid", "N").keys(&[("gateway", "vlan-id")]).default("0")
@@ -156,7 +157,11 @@ table! {
         NODE_PORT = switch("nodeport").section("gateway")
             .help("Serve NodePorts, external IPs and load balancer IPs");
         EPHEMERAL_PORTS = value("ephemeral-port-range", "FIRST-LAST").section("gateway")
-            .help("Source ports for traffic that leaves the cluster");
+            .default("32768-60999")
+            .help("Source ports for traffic that leaves the cluster. Keep node ports out of it");
+        HEALTHZ_ADDRESS = value("healthz-bind-address", "[HOST]:PORT|off").section("kubernetes")
+            .default(":10256")
+            .help("Answer load balancers here as kube-proxy does. The default applies with --nodeport");
         CONNTRACK_ZONE = value("conntrack-zone", "N").section("default").default("64000")
             .help("The first of the gateway's five conntrack zones");
     }

@@ -20,7 +20,6 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     switch("metrics-enable-scale").keys(&[("metrics", "enable-scale-metrics")]).missing(),
     text("node-server-privkey").section("metrics").missing(),
     text("node-server-cert").section("metrics").missing(),
-    text("healthz-bind-address").section("kubernetes").missing(),
     text("netflow-targets").section("monitoring").missing(),
     text("sflow-targets").section("monitoring").missing(),
     text("ipfix-targets").section("monitoring").missing(),
@@ -58,7 +57,6 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     text("exgw-interface").keys(&[("gateway", "egw-interface")]).missing(),
     switch("disable-forwarding").section("gateway").missing(),
     switch("single-node").section("gateway").missing(),
-    switch("allow-no-uplink").section("gateway").missing(),
     text("ovnkube-node-mode").keys(&[("ovnkubenode", "mode")]).default("full").missing(),
     text("ovnkube-node-mgmt-port-netdev").keys(&[("ovnkubenode", "mgmt-port-netdev")]).missing(),
     text("ovnkube-node-mgmt-port-dp-resource-name").keys(&[("ovnkubenode", "mgmt-port-dp-resource-name")]).missing(),
@@ -73,6 +71,7 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     text("sb-server-cacert").keys(&[("ovnsouth", "server-cacert")]).missing(),
     // Done another way here
     switch("ha").unneeded(),
+    switch("allow-no-uplink").section("gateway").unneeded(),
     text("pod-ip").unneeded(),
     text("platform-type").section("kubernetes").unneeded(),
     text("libovsdblogfile").section("logging").unneeded(),

@@ -2,6 +2,7 @@
 
 mod answer;
 mod ends;
+mod host_port;
 mod judge;
 mod service;
 mod world;
@@ -22,7 +23,8 @@ use super::source::{Source, live_cluster};
 use crate::config::Config;
 use crate::net::{Family, Protocol};
 
-const NOTES: &str = "Each end is NAMESPACE/POD, svc/NAMESPACE/SERVICE or an IP address. In manifests, a \
+const NOTES: &str = "Each end is NAMESPACE/POD, svc/NAMESPACE/SERVICE or an IP address. A node's \
+    address with a node port or a host port stands for what is behind it. In manifests, a \
     Deployment or another workload stands for its pods.\n\n\
     The exit status is 0 if the connection is allowed, 1 if it is denied, 3 if that depends on \
     the backend or the address family, 4 if the Service has no backend, and 2 if there is no answer.";
@@ -73,10 +75,13 @@ impl std::fmt::Display for Port {
 }
 
 /// A connection as the policies see it, which is after load balancing.
+#[derive(Clone)]
 struct Path<'a> {
     source: Party<'a>,
     destination: Party<'a>,
     port: Port,
+    /// What a pod's egress policies see instead, where another node translates the destination.
+    first_hop: Option<Box<Path<'a>>>,
 }
 
 pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings> {
@@ -100,6 +105,7 @@ fn explain(world: &World, arguments: &Arguments) -> Result<Answer> {
     let sources = match world.resolve(from, namespace, None)? {
         Target::Parties(parties) => parties,
         Target::Service(entrance) => entrance.members(world)?,
+        Target::HostPort(host_port) => world.parties_of(host_port.pod),
     };
     let target = world.resolve(to, namespace, Some(*port))?;
     let mut notes = world.notes.clone();
@@ -115,18 +121,20 @@ fn explain(world: &World, arguments: &Arguments) -> Result<Answer> {
                     source: source.arriving_at(destination, world),
                     destination: destination.clone(),
                     port: *port,
+                    first_hop: None,
                 }));
             }
-            ensure!(
-                !paths.is_empty(),
-                "{from} and {to} have no address family in common"
-            );
         }
+        Target::HostPort(host_port) => paths = host_port.paths(world, &sources),
         Target::Service(entrance) => match entrance.paths(world, &sources, *port, &mut notes)? {
             Some(found) => paths = found,
             None => lacks_backend = true,
         },
     }
+    ensure!(
+        !paths.is_empty() || matches!(target, Target::Service(_)),
+        "{from} and {to} have no address family in common"
+    );
     let mut judge = Judge {
         world,
         notes: &mut notes,
@@ -135,7 +143,7 @@ fn explain(world: &World, arguments: &Arguments) -> Result<Answer> {
     let connections: Vec<Connection> = paths.iter().map(|path| judge.connection(path)).collect();
     let service = match target {
         Target::Service(entrance) => Some(entrance.service.key.to_string()),
-        Target::Parties(_) => None,
+        Target::Parties(_) | Target::HostPort(_) => None,
     };
     Ok(Answer {
         verdict: if lacks_backend {

@@ -313,9 +313,9 @@ fn updates_that_mean_nothing_to_us_cost_no_planning() {
         );
         object["metadata"]["resourceVersion"] = "99".into();
         // Kubelet merges its conditions with ours.
-        let ours = object["status"]["conditions"][0].take();
+        let ours = object.pointer("/status/conditions/0").cloned();
         let ready = json!({"type": "Ready", "status": "True"});
-        let conditions = Vec::from_iter([ours, ready].into_iter().filter(Value::is_object));
+        let conditions = Vec::from_iter(ours.into_iter().chain([ready]));
         object["status"] = json!({"phase": "Running", "conditions": conditions});
         cluster.put(object);
     }

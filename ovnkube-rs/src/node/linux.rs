@@ -2,6 +2,7 @@
 
 mod chassis;
 mod cleanup;
+mod firewall;
 mod gateway;
 mod host;
 mod hybrid;
@@ -31,6 +32,7 @@ use self::sandbox::Sandboxes;
 use super::cni::{Server, config_file};
 use super::own_node::OwnNode;
 use super::pods::Pods;
+use super::proxy_health::ProxyHealth;
 use super::spawn;
 use crate::cluster::annotations::Malformed;
 use crate::cluster::api::Api;
@@ -97,6 +99,15 @@ pub(super) async fn run(
         readiness,
     };
 
+    let proxy_health = ProxyHealth::default();
+    let _answering = spawn(
+        proxy_health
+            .clone()
+            .serve(agent.config.clone(), agent.node.clone()),
+    );
+    let (openings, wanted_openings) = watch::channel(None);
+    let _firewall = spawn(firewall::keep_open(agent.node.clone(), wanted_openings));
+
     let server = Server::new(Sandboxes::new(agent.clone()), metrics);
     let serve = async {
         // No ADD may be half done while veths without a port are swept up.
@@ -104,7 +115,8 @@ pub(super) async fn run(
         tokio::join!(
             listener.serve(&server),
             sandbox::collect_orphans(&server),
-            sandbox::follow_mirror_pods(&agent)
+            sandbox::follow_mirror_pods(&agent),
+            sandbox::follow_mtu(agent.clone())
         );
         Ok(())
     };
@@ -114,7 +126,7 @@ pub(super) async fn run(
     };
     tokio::try_join!(
         host::keep(agent.clone(), report),
-        gateway::keep(agent.clone()),
+        gateway::keep(agent.clone(), proxy_health, openings),
         hybrid::keep(agent.clone()),
         serve,
         encap_port

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use ovnkube_cni::{Code, Error, Sandbox};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use smol_str::SmolStr;
 use tokio::sync::watch;
 
@@ -14,9 +13,9 @@ use crate::cluster::annotations::{Malformed, OtherNetworks, POD_NETWORKS, PodNet
 use crate::cluster::api::Api;
 use crate::cluster::watch::{Change, Scope, Watch};
 use crate::cluster::{
-    AddressCondition, Kind, Meta, ObjectKey, PodAddresses, PodStatus, Revision, kind,
+    AddressCondition, HostPort, Kind, Meta, ObjectKey, PodAddresses, PodSpec, PodStatus, Revision,
+    kind,
 };
-use crate::net::Protocol;
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(from = "Wire")]
@@ -38,36 +37,14 @@ pub(super) struct Pod {
     pub host_ports: Vec<HostPort>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct HostPort {
-    pub host_port: u16,
-    pub container_port: u16,
-    pub protocol: Protocol,
-    /// The API server does not check it.
-    #[serde(rename = "hostIP")]
-    pub host_ip: SmolStr,
-}
-
 kind!(Pod, "Pod", "v1", "pods");
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Wire {
-    metadata: Metadata,
-    spec: Spec,
+    metadata: Meta<Annotations>,
+    spec: PodSpec,
     status: PodStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Metadata {
-    #[serde(flatten)]
-    common: Meta<Annotations>,
-    deletion_timestamp: Option<IgnoredAny>,
-    /// Named so that it is skipped. `flatten` would read it, and fail where it is deeply nested.
-    #[serde(rename = "managedFields")]
-    _managed_fields: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -78,21 +55,6 @@ struct Annotations {
     mirror: Option<SmolStr>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    node_name: SmolStr,
-    containers: Vec<Container>,
-    init_containers: Vec<Container>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Container {
-    ports: Vec<HostPort>,
-    restart_policy: SmolStr,
-}
-
 impl From<Wire> for Pod {
     fn from(
         Wire {
@@ -101,23 +63,14 @@ impl From<Wire> for Pod {
             status,
         }: Wire,
     ) -> Self {
-        let sidecars = spec
-            .init_containers
-            .into_iter()
-            .filter(|init| init.restart_policy == "Always");
-        let ports = spec
-            .containers
-            .into_iter()
-            .chain(sidecars)
-            .flat_map(|container| container.ports);
-        let annotations = &metadata.common.annotations;
+        let annotations = &metadata.annotations;
         let networks = OtherNetworks::split(POD_NETWORKS, annotations.networks.as_deref());
         let mut network = networks.map(|(network, _): (Option<PodNetwork>, _)| network);
         let annotated = network.iter().flatten().next().map(PodAddresses::from);
         let runs_with_them = annotated
             .as_ref()
             .is_some_and(|it| it.has_ips(&status.running_ips()));
-        let (is_confirmed, refusal) = match status.address_condition(&metadata.common.uid) {
+        let (is_confirmed, refusal) = match status.address_condition(&metadata.uid) {
             Some(AddressCondition::Assigned(assigned)) => {
                 let is_confirmed = annotated == Some(assigned);
                 network = network.map(|network| network.filter(|_| is_confirmed));
@@ -128,17 +81,15 @@ impl From<Wire> for Pod {
         };
         let has_addresses = is_confirmed && !status.is_finished();
         Self {
-            key: metadata.common.key(),
-            revision: metadata.common.revision(),
+            key: metadata.key(),
+            revision: metadata.revision(),
+            host_ports: spec.host_ports().filter(|_| has_addresses).collect(),
             node: spec.node_name,
             static_uid: annotations.mirror.clone(),
             terminating: metadata.deletion_timestamp.is_some(),
             network,
             is_confirmed,
             refusal,
-            host_ports: ports
-                .filter(|port| port.host_port != 0 && has_addresses)
-                .collect(),
         }
     }
 }
@@ -183,6 +134,14 @@ impl Pods {
             }
             changed(&mut known).await;
         }
+    }
+
+    /// The pods that have addresses on the pod network, as far as they are known.
+    #[cfg(target_os = "linux")]
+    pub fn confirmed(&self) -> Vec<Arc<Pod>> {
+        let known = self.known.borrow();
+        let pods = known.iter().flat_map(HashMap::values);
+        pods.filter(|pod| pod.is_confirmed).cloned().collect()
     }
 
     /// The pods that have host ports, if the pods are known yet.

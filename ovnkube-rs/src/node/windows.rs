@@ -22,6 +22,7 @@ use self::sandbox::Sandboxes;
 use super::cni::{Server, config_file};
 use super::own_node::OwnNode;
 use super::pods::Pods;
+use super::proxy_health::ProxyHealth;
 use super::windows_plan::Overlay;
 use super::windows_plan::network::OVERLAY;
 use super::windows_plan::schema::Network;
@@ -82,6 +83,7 @@ struct Agent {
     readiness: watch::Receiver<Readiness>,
     /// Asks for a pass over the host.
     recheck: Arc<Notify>,
+    proxy_health: ProxyHealth,
 }
 
 /// Ends only if it cannot start: whatever fails later is tried again.
@@ -100,8 +102,12 @@ pub(super) async fn run(
     let _tasks = [spawn(node_task), spawn(pods_task)];
     let (report, readiness) = watch::channel(Err("waiting for the API server".to_owned()));
     let _reporting = spawn(report_health(readiness.clone(), metrics.health.clone()));
+    let proxy_health = ProxyHealth::default();
+    let answering = proxy_health.clone().serve(config.clone(), node.clone());
+    let _answering = (!config.has_kube_proxy).then(|| spawn(answering));
     let agent = Agent {
         name,
+        proxy_health,
         host: SharedHost::new(&config),
         config,
         api,

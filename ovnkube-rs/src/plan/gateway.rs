@@ -50,7 +50,15 @@ impl<'a> Gateway<'a> {
         names::gateway_router(self.node.name())
     }
 
-    /// The address that the router shares with its host, in each family that pods have.
+    /// Without an uplink, the router has an address of its own in the masquerade subnet.
+    pub fn shares_host_address(self) -> bool {
+        let masquerade = &self.inputs.config.network.masquerade;
+        !self
+            .addresses()
+            .any(|it| masquerade[it.family()].contains(it.ip()))
+    }
+
+    /// The router's outer address in each family that pods have.
     pub fn addresses(self) -> impl Iterator<Item = IpNetwork> + Clone {
         let in_family = move |family| {
             self.config
@@ -96,7 +104,7 @@ impl<'a> Gateway<'a> {
             options: Map::of("chassis", self.chassis)
                 .with("lb_force_snat_ip", "router_ip")
                 // The host's own zone, so that the two never pick the same source port.
-                .with("snat-ct-zone", 0)
+                .with_some("snat-ct-zone", self.shares_host_address().then_some(0))
                 .with("always_learn_from_arp_request", false)
                 // Otherwise each router gets flows for every other one on the join switch.
                 .with("dynamic_neigh_routers", true)
@@ -114,12 +122,23 @@ impl<'a> Gateway<'a> {
         }
     }
 
+    /// The userspace datapath spoils the MTU in an ICMPv6 error whose NAT it has to undo.
+    fn checks_size_after_nat(self) -> bool {
+        self.inputs.ovn.translates_late_icmp_errors() && !self.config.userspace
+    }
+
     fn add_join_link(self, plan: &mut Plan) {
         let link = Link::join(&self.router());
         let networks = self
             .addresses()
             .map(|address| self.join_network(address.family()));
-        let port = router_port(&link, networks.clone());
+        // Only what goes on to a pod is held to the pods' MTU.
+        let mtu = gateway_mtu(self.inputs, self.node);
+        let mtu = mtu.filter(|_| self.checks_size_after_nat());
+        let port = RouterPort {
+            options: Map::default().with_some("gateway_mtu", mtu),
+            ..router_port(&link, networks.clone())
+        };
         plan.add_to(Router::ports(self.router()), port);
         plan.add_to(Switch::ports(JOIN_SWITCH), switch_port(&link));
 
@@ -142,10 +161,9 @@ impl<'a> Gateway<'a> {
         let switch = names::external_switch(self.node.name());
         let link = Link::external(&self.router());
         let mac = self.config.mac.to_smolstr();
-        // An ICMP error that is raised here, before any NAT, quotes the packet as its sender knows
-        // it. OVN 23.03 does not always translate a later one, and OVS 3.1.0 can garble it.
-        // The join port then needs no check, which would cost ten more logical flows.
+        // An ICMP error that is raised here, before any NAT, quotes the packet as its sender knows it.
         let mtu = gateway_mtu(self.inputs, self.node);
+        let mtu = mtu.filter(|_| !self.checks_size_after_nat());
         let router_end = RouterPort {
             mac: mac.clone(),
             options: Map::default().with_some("gateway_mtu", mtu),
@@ -226,8 +244,8 @@ impl<'a> Gateway<'a> {
 
     fn add_snat(self, plan: &mut Plan, external_ip: IpAddr) {
         let (config, family) = (self.inputs.config, Family::of(external_ip));
-        let ports = config.gateway.ephemeral_ports.as_ref();
-        let ports = ports.map(|ports| format_smolstr!("{}-{}", ports.start(), ports.end()));
+        let ports = &config.gateway.ephemeral_ports;
+        let ports = format_smolstr!("{}-{}", ports.start(), ports.end());
         let pods = config
             .network
             .pod_ranges(family)
@@ -236,7 +254,7 @@ impl<'a> Gateway<'a> {
             let snat = Nat {
                 r#type: "snat",
                 external_ip: external_ip.to_smolstr(),
-                external_port_range: ports.clone().unwrap_or_default(),
+                external_port_range: ports.clone(),
                 external_ids: Map::tagged(names::row_id("Snat", [self.router().as_str(), &source])),
                 logical_ip: source,
             };

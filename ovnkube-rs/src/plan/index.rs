@@ -8,7 +8,7 @@ use smol_str::SmolStr;
 use super::chassis::ChassisClaims;
 use super::policy::PolicyIndex;
 use crate::cluster::state::Cluster;
-use crate::cluster::{EndpointSlice, ObjectKey};
+use crate::cluster::{AddressClaims, EndpointSlice, ObjectKey};
 
 #[derive(Debug, Default)]
 pub(crate) struct Index {
@@ -16,6 +16,8 @@ pub(crate) struct Index {
     pub local_nodes: BTreeSet<SmolStr>,
     pub chassis: ChassisClaims,
     pub policies: PolicyIndex,
+    pub claims: AddressClaims,
+    pub pods_with_host_ports: BTreeSet<ObjectKey>,
     slices_by_service: HashMap<ObjectKey, BTreeSet<ObjectKey>>,
 }
 

@@ -10,9 +10,10 @@ pub(crate) enum OvnRelease {
     V23_03,
     V23_09,
     V24_03,
-    /// Assumed where there is no database to ask. OVN 25.03 is planned for in the same way.
-    #[default]
     V24_09,
+    /// Assumed where there is no database to ask.
+    #[default]
+    V25_03,
     V25_09,
 }
 
@@ -23,6 +24,7 @@ impl OvnRelease {
         let [major, minor] = [(); 2].map(|()| numbers.next().flatten());
         match major.zip(minor).unwrap_or_default() {
             (8.., _) | (7, 12..) => Self::V25_09,
+            (7, 11) => Self::V25_03,
             (7, 6..) => Self::V24_09,
             (7, 3..) => Self::V24_03,
             (7, 1..) => Self::V23_09,
@@ -35,10 +37,14 @@ impl OvnRelease {
         self < Self::V23_09
     }
 
-    /// Whether the userspace datapath of its Open vSwitch (before 3.3) drops a packet at the
-    /// seventh recirculation rather than at the ninth.
-    pub fn userspace_recirculation_is_shallow(self) -> bool {
-        self < Self::V24_03
+    /// Whether an ICMP error that a router raises after its NAT quotes the packet as it was sent.
+    pub fn translates_late_icmp_errors(self) -> bool {
+        self >= Self::V24_03
+    }
+
+    /// Whether a load balancer can choose its backend by the client's IPv6 address.
+    pub fn hashes_ipv6_addresses(self) -> bool {
+        self >= Self::V25_03
     }
 
     /// Whether a packet that waited for ARP or neighbour discovery is sent on without its NAT.
@@ -65,7 +71,7 @@ mod tests {
             ("7.1.0", V23_09),
             ("7.3.0", V24_03),
             ("7.6.0", V24_09),
-            ("7.11.0", V24_09),
+            ("7.11.0", V25_03),
             ("7.12.0", V25_09),
             ("8.0.0", V25_09),
             ("6.3.0", V23_03),

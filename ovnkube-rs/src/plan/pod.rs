@@ -5,7 +5,7 @@ use ipnetwork::IpNetwork;
 use super::rows::{Map, RowKey};
 use super::tables::{Switch, SwitchPort};
 use super::topology::port_addresses;
-use super::{Inputs, Plan, Stage, hybrid, policy};
+use super::{Inputs, Plan, Stage, host_ports, hybrid, policy};
 use crate::cluster::annotations::{PodNetwork, PodRoute};
 use crate::cluster::events::Warning;
 use crate::cluster::{ObjectKey, Pod};
@@ -39,6 +39,7 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
         }
         Ok(assignment) => {
             let port = add_port(&mut plan, inputs, pod, assignment);
+            host_ports::add(&mut plan, inputs, pod, &assignment.addresses.ips);
             policy::add_memberships(&mut plan, inputs, pod, port);
             plan.warnings
                 .extend(hybrid::unenforced_policies(inputs, pod));

@@ -59,6 +59,10 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
         }
         return plan;
     }
+    for message in inputs.index.claims.refusals(service, inputs.config) {
+        plan.warnings
+            .push(Warning::about(service, "ExternalAddressTaken", message));
+    }
     for protocol in Protocol::ALL {
         let layout = Layout::new(inputs, service, &slices, protocol);
         for (scope, balancer) in layout.balancers() {
@@ -120,12 +124,14 @@ fn row(
     balancer: &Balancer,
     can_remember: bool,
 ) -> LoadBalancer {
-    let network = &inputs.config.network;
-    let hairpin_sources =
-        Family::ALL.map(|family| network.masquerade_address(family, Masquerade::Hairpin));
     let (selection_fields, timeout) = match service.affinity_seconds {
         Some(seconds) if seconds >= ENDLESS_AFFINITY || !can_remember => {
-            (vec!["ip_dst", "ip_src"], None)
+            // Open vSwitch skips the fields that a packet lacks.
+            let mut fields = vec!["ip_dst", "ip_src"];
+            if inputs.ovn.hashes_ipv6_addresses() {
+                fields.extend(["ipv6_dst", "ipv6_src"]);
+            }
+            (fields, None)
         }
         seconds => (
             Vec::new(),
@@ -143,14 +149,22 @@ fn row(
             (balancer.vips.iter()).map(|(vip, backends)| (vip.to_smolstr(), backends.clone())),
         ),
         selection_fields,
-        options: Map::of("reject", true)
-            .with("event", false)
+        options: usual_options(inputs, protocol)
             .with("skip_snat", balancer.skips_snat())
-            .with("neighbor_responder", "none")
-            .with("hairpin_snat_ip", joined(hairpin_sources, " "))
-            .with_some("affinity_timeout", timeout)
-            // Each ovn-controller then forgets a departed backend's flows, right after its new rules.
-            .with_some("ct_flush", (protocol == Protocol::Udp).then_some(true)),
+            .with_some("affinity_timeout", timeout),
         external_ids: Map::of(names::KIND_KEY, "Service").with(names::OWNER_KEY, &service.key),
     }
+}
+
+/// The options that every load balancer has.
+pub(super) fn usual_options(inputs: Inputs, protocol: Protocol) -> Map {
+    let network = &inputs.config.network;
+    let hairpin_sources =
+        Family::ALL.map(|family| network.masquerade_address(family, Masquerade::Hairpin));
+    Map::of("reject", true)
+        .with("event", false)
+        .with("neighbor_responder", "none")
+        .with("hairpin_snat_ip", joined(hairpin_sources, " "))
+        // Each ovn-controller then forgets a departed backend's flows, right after its new rules.
+        .with_some("ct_flush", (protocol == Protocol::Udp).then_some(true))
 }

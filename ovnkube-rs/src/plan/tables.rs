@@ -43,7 +43,7 @@ tables! {
     Router = "Logical_Router" by Columns("name") {
         name: SmolStr,
         enabled: Option<bool>,
-        options: Map = [],
+        options: Map = ["snat-ct-zone"],
         external_ids: Map = [],
     } + sets {
         ports: Members,

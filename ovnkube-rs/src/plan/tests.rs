@@ -43,7 +43,7 @@ fn recorded_cluster(folder: &str, ranges: &str) -> Simulation {
         .iter()
         .flat_map(|file| recorded(folder, file)["items"].as_array().cloned().unwrap());
     Simulation::new(
-        &format!("{ranges} --gateway-mode=shared --nodeport --ephemeral-port-range=32768-60999"),
+        &format!("{ranges} --gateway-mode=shared --nodeport"),
         objects,
     )
 }

@@ -1,7 +1,6 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
 
 use futures::future::join_all;
 use http::{HeaderValue, Response, StatusCode, header};
@@ -20,7 +19,7 @@ pub(crate) struct Server(Vec<TcpListener>);
 
 impl Server {
     pub async fn bind(address: &BindAddress) -> Result<Self, BindError> {
-        let listeners = listen(address).await;
+        let listeners = http_server::listen(address).await;
         (listeners.map(Self)).map_err(|cause| BindError(address.clone(), cause))
     }
 
@@ -29,18 +28,6 @@ impl Server {
         let answer = move |path: &str| answer(path, &registry, &readiness);
         let listeners = self.0.into_iter();
         join_all(listeners.map(|listener| http_server::serve(listener, answer.clone()))).await;
-    }
-}
-
-async fn listen(BindAddress { host, port }: &BindAddress) -> io::Result<Vec<TcpListener>> {
-    if let Some(host) = host {
-        return Ok(vec![TcpListener::bind((host.as_str(), *port)).await?]);
-    }
-    // An IPv6 socket takes IPv4 as well on most Linux hosts, but not on Windows.
-    let v6 = TcpListener::bind((Ipv6Addr::UNSPECIFIED, *port)).await;
-    match (v6, TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port)).await) {
-        (Err(_), Err(error)) => Err(error),
-        (v6, v4) => Ok(v6.into_iter().chain(v4).collect()),
     }
 }
 

@@ -17,6 +17,10 @@ pub fn ask(request: &Request, call: &Call) -> Result<Vec<u8>, Error> {
     };
     let answer = connect(timeout).and_then(|stream| exchange(stream, request));
     answer.unwrap_or_else(|cause| {
+        // Pods need no agent to keep running, and a runtime replaces a sandbox that fails its check.
+        if matches!(call, Call::Check(..)) {
+            return Ok(Vec::new());
+        }
         let message = format!(
             "no node agent answers at {SOCKET}: {cause}; is ovnkube-rs --init-node running here?"
         );

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use ovnkube_e2e::lab::{Host, OVNKUBE, PORT, Protocol};
+use ovnkube_e2e::lab::{Datapath, Host, OVNKUBE, PORT, Protocol};
 use ovnkube_e2e::{Kind, eventually, repaired};
 use serde_json::json;
 
@@ -291,7 +291,9 @@ pub fn a_new_address_is_followed(scene: &Scene) -> Result<()> {
     node.sh(&format!("sysctl -qw net.ipv4.conf.br-ex.promote_secondaries=1; ip address add {address}/24 dev br-ex"))?;
     let server = scene.lab.serve_at(&node, "second", &moved.at(PORT))?;
     let on_second = scene.service("on-second", json!({}), &[&moved])?;
-    ext.reaches(near, &service.node_port(&moved)?)?;
+    for caller in [ext, &scene.n2, far] {
+        caller.reaches(near, &service.node_port(&moved)?)?;
+    }
     n1.reaches(&moved, &on_second.cluster_ips)?;
     server.remove()?;
 
@@ -308,8 +310,12 @@ pub fn a_new_address_is_followed(scene: &Scene) -> Result<()> {
     client.reaches(far, &far.at(PORT))
 }
 
+/// Only the kernel datapath can do without a bridge around the NIC, so there it is given back first.
 pub fn switch_to_local_mode(scene: &Scene) -> Result<()> {
     for node in scene.lab.nodes() {
+        if scene.lab.options.datapath == Datapath::Kernel {
+            take_over::clean_up(scene.lab, &node)?;
+        }
         node.daemon(OVNKUBE)
             .restart_with(&["--gateway-mode=local"])?;
     }

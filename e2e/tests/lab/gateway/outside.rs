@@ -1,12 +1,12 @@
 //! Between pods and the world.
 
 use std::io;
-use std::net::UdpSocket;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ovnkube_e2e::eventually;
-use ovnkube_e2e::lab::{Datapath, PORT, is_timeout};
+use ovnkube_e2e::lab::{Datapath, PORT};
 use serde_json::json;
 
 use super::changes::gateway_bridge;
@@ -36,32 +36,86 @@ pub fn pods_leave_with_their_nodes_address(scene: &Scene) -> Result<()> {
 }
 
 /// One way only, since an underlay that filters sources would hide the answer to a probe.
-pub fn a_route_through_a_node_does_not_lead_to_its_pods(scene: &Scene) -> Result<()> {
+pub fn a_node_forwards_to_its_pods_only_what_it_has_translated(scene: &Scene) -> Result<()> {
     let Scene { near, n1, cp, .. } = scene;
-    let node = scene.host(n1);
-    let bridge = gateway_bridge(&node)?;
-    for ((&pod, via), source) in near.ips.iter().zip(&n1.ips).zip(&cp.ips) {
-        cp.netns.sh(&format!("ip route add {pod} via {via}"))?;
-        let deliver = || {
-            let server = near.netns.enter(|| Ok(UdpSocket::bind((pod, 0))?))?;
-            server.set_read_timeout(Some(Duration::from_secs(2)))?;
-            Flow::open(cp, server.local_addr()?)?.socket.send(b"?")?;
-            anyhow::Ok(server.recv(&mut [0]).map_err(anyhow::Error::from))
+    let list = "ip -o address show ovn-k8s-mp0 scope global | awk '{print $4}' | cut -d/ -f1";
+    let management = n1.netns.sh(list)?;
+    for ((&pod, via), management) in near.ips.iter().zip(&n1.ips).zip(management.lines()) {
+        let server = near.netns.enter(|| Ok(UdpSocket::bind((pod, 0))?))?;
+        server.set_read_timeout(Some(Duration::from_secs(2)))?;
+        let (direct, ip) = (
+            server.local_addr()?,
+            if pod.is_ipv4() { "ip" } else { "ip6" },
+        );
+        let translated = SocketAddr::new(pod, 9);
+        n1.netns.sh(&format!(
+            "nft 'add table {ip} mapping
+             add chain {ip} mapping in {{ type nat hook prerouting priority -110; }}
+             add rule {ip} mapping in {ip} daddr {pod} udp dport 9 dnat to {direct}'"
+        ))?;
+        cp.netns.sh(&format!(
+            "ip route add {pod} via {via}; ip address add {management} dev lo preferred_lft 0"
+        ))?;
+        let own = *cp
+            .ips
+            .iter()
+            .find(|it| it.is_ipv4() == pod.is_ipv4())
+            .context("no address")?;
+        let send = |from: IpAddr, to, text: &[u8]| {
+            cp.netns
+                .enter(|| Ok(UdpSocket::bind((from, 0))?.send_to(text, to)?))
         };
-        // With a hole in the bridge's flows it arrives, so they are what stops it.
-        let ip = if pod.is_ipv4() { "ip" } else { "ipv6" };
-        let hole = format!("priority=71,{ip},{ip}_src={source},{ip}_dst={pod}");
-        eventually("a datagram through a hole", || {
-            node.sh(&format!("ovs-ofctl add-flow {bridge} {hole},actions=LOCAL"))?;
-            deliver()?
-        })?;
-        node.sh(&format!("ovs-ofctl --strict del-flows {bridge} {hole}"))?;
-        eventually("the datagram to be dropped", || match deliver()? {
-            Ok(_) => bail!("it reached {pod}"),
-            Err(error) if is_timeout(&error) => Ok(()),
-            Err(error) => Err(error),
-        })?;
+        // Whatever got through ahead of it would arrive first.
+        for _ in 0..3 {
+            let first = eventually("a translated datagram", || {
+                send(own, direct, b"routed")?;
+                send(management.parse()?, translated, b"forged")?;
+                send(own, translated, b"honest")?;
+                let mut text = [0; 6];
+                Ok((server.recv_from(&mut text)?.1.ip(), text))
+            })?;
+            ensure!(first == (own, *b"honest"), "{first:?} reached {pod}");
+        }
+        n1.netns.sh(&format!("nft delete table {ip} mapping"))?;
     }
+    Ok(())
+}
+
+/// The answer of a server on another node is too large for the pod that asked.
+pub fn no_path_mtu_between_nodes_is_lowered(scene: &Scene) -> Result<()> {
+    let Scene {
+        lab,
+        client,
+        n1,
+        n2,
+        ..
+    } = scene;
+    let (own, peer) = (n2.ips[0], n1.ips[0]);
+    let server = n2.netns.enter(|| Ok(UdpSocket::bind((own, 0))?))?;
+    server.set_read_timeout(Some(Duration::from_secs(2)))?;
+    n2.netns.sh("nft 'add table inet watch
+        add chain inet watch in { type filter hook prerouting priority -400; }
+        add rule inet watch in icmp code frag-needed counter
+        add rule inet watch in icmpv6 type packet-too-big counter'")?;
+    let call = Flow::open(client, server.local_addr()?)?;
+    let size = usize::from(lab.options.mtu) - if own.is_ipv4() { 28 } else { 48 };
+    eventually("the answer to arrive or be refused", || {
+        call.socket.send(b"?")?;
+        server.send_to(&vec![0; size], server.recv_from(&mut [0])?.1)?;
+        let has_arrived = call
+            .socket
+            .recv(&mut vec![0; size])
+            .is_ok_and(|it| it == size);
+        // Only a host fragments, and only IPv4.
+        let must_arrive = own.is_ipv4() && gateway_bridge(&scene.host(n1))? == "br-ovnkube";
+        let refusals = "nft list table inet watch | grep 'packets [1-9]'";
+        ensure!(has_arrived || !must_arrive && n2.netns.sh(refusals).is_ok());
+        Ok(())
+    })?;
+    let route = n2
+        .netns
+        .sh(&format!("nft delete table inet watch; ip route get {peer}"))?;
+    ensure!(!route.contains("mtu"), "{route}");
     Ok(())
 }
 

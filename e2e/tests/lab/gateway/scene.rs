@@ -222,6 +222,23 @@ impl<'a> Scene<'a> {
         self.lab.host(&party.node)
     }
 
+    /// `host` by its addresses on the second network. Nothing listens there yet.
+    pub fn on_second_network(&self, host: &Party) -> Result<Party> {
+        Ok(Party {
+            ips: self.lab.second_addresses(&self.host(host))?,
+            ..host.clone()
+        })
+    }
+
+    /// Runs a pod on n1 whose server is also at `host_port` of that node.
+    pub fn run_with_host_port(&self, name: &str, host_port: u16) -> Result<Pod> {
+        let mut pod = self.ns.pod(name, "n1");
+        let port =
+            |protocol| json!({"containerPort": PORT, "hostPort": host_port, "protocol": protocol});
+        pod["spec"]["containers"][0]["ports"] = json!([port("TCP"), port("UDP")]);
+        self.ns.run([pod]).map(|[pod]| pod)
+    }
+
     /// Addresses that nothing has used yet.
     pub fn outer_addresses(&self) -> Vec<IpAddr> {
         let last = self.outer_addresses_used.fetch_add(1, Ordering::Relaxed) + 1;

@@ -7,7 +7,7 @@ use ovnkube_e2e::{Run, eventually, eventually_eq, product};
 /// A second address in each family, a link-local one that no MAC gives, and routes of several kinds.
 const FURNISH: &str = "
     ip address add 172.18.0.211/24 dev eth0 label eth0:extra
-    ip address add 192.0.2.11/28 dev eth0 valid_lft 9000 preferred_lft 9000
+    ip address add 192.0.2.11/28 dev eth0
     ip address add fd00:18::211/64 dev eth0 nodad
     ip -6 address flush dev eth0 scope link
     ip address add fe80::1234/64 dev eth0 nodad
@@ -18,6 +18,33 @@ const FURNISH: &str = "
     ip route add 10.4.0.0/16 nexthop via 172.18.0.1 nexthop via 172.18.0.2 weight 2
     ip route add fd00:1::/64 via fe80::1 dev eth0 proto ra metric 100
     ip route add fd00:2::/64 via fd00:18::1 src fd00:18::211";
+
+const MOVING: &str = "172.18.0.11/24,172.18.0.211/24,192.0.2.11/28,fd00:18::11/64,fd00:18::211/64";
+
+/// How to make a manager of `eth0`, how to undo that, and what the refusal says.
+const MANAGERS: [[&str; 3]; 4] = [
+    [
+        "ip address add fd00:18::99/64 dev eth0 valid_lft 9000 preferred_lft 9000",
+        "ip address delete fd00:18::99/64 dev eth0",
+        "fd00:18::99/64 is leased",
+    ],
+    [
+        "mkdir -p /run/systemd/resolve/netif; echo SERVERS=172.18.0.1 >/run/systemd/resolve/netif/$index",
+        "rm -r /run/systemd/resolve",
+        "the host's DNS settings",
+    ],
+    [
+        "mkdir -p /run/systemd/netif/links; echo ADMIN_STATE=configured >/run/systemd/netif/links/$index",
+        "rm -r /run/systemd/netif",
+        "systemd-networkd manages it",
+    ],
+    [
+        "mkdir -p /run/NetworkManager/devices
+         printf '[device]\\nmanaged=true\\nconnection-uuid=1\\n' >/run/NetworkManager/devices/$index",
+        "rm -r /run/NetworkManager",
+        "NetworkManager manages it",
+    ],
+];
 
 /// The MAC, addresses and routes of `device`, without its name and without the agent's own routes.
 fn describe(node: &Host, device: &str) -> Result<String> {
@@ -51,6 +78,7 @@ pub fn clean_up(lab: &Lab, node: &Host) -> Result<()> {
             "ovnkube-rs",
             "mp0",
             "breth0",
+            "br-ovnkube",
             "169.254.169",
             "fd69:",
             "patch-",
@@ -93,6 +121,21 @@ pub fn from_every_state(lab: &Lab) -> Result<()> {
     // From here on there is no API server to ask.
     lab.host("cp").daemon("kube-apiserver").remove()?;
 
+    for [manage, undo, words] in MANAGERS {
+        node.sh(&format!(
+            "index=$(ip -o link show eth0 | cut -d: -f1)\n{manage}"
+        ))?;
+        agent.restart()?;
+        ensure!(
+            agent.expect_exit()? != 0 && agent.tail().contains(words),
+            "{}",
+            agent.tail()
+        );
+        ensure!(node.sh("ovs-vsctl list-br")?.trim() == "br-int");
+        node.sh(undo)?;
+        expect_on("eth0")?;
+    }
+
     let datapath = if lab.options.datapath == Datapath::Kernel {
         "system"
     } else {
@@ -103,6 +146,7 @@ pub fn from_every_state(lab: &Lab) -> Result<()> {
         format!("ovs-vsctl add-br breth0 -- set Bridge breth0 datapath_type={datapath} external_ids:bridge-uplink=eth0"),
         // This is also how a reboot leaves it: OVS remembers the port, and the NIC gets its address.
         "ovs-vsctl set Bridge breth0 other_config:hwaddr=02:18:00:00:00:0b -- add-port breth0 eth0".to_owned(),
+        format!("ovs-vsctl br-set-external-id breth0 k8s.ovn.org/moving-addresses {MOVING}"),
         "ip link set breth0 up; ip address add 172.18.0.11/24 dev breth0; ip address add fd00:18::11/64 dev breth0 nodad".to_owned(),
         "ip route replace default via 172.18.0.1 dev breth0".to_owned(),
     ];
@@ -129,9 +173,22 @@ pub fn from_every_state(lab: &Lab) -> Result<()> {
     vswitchd.resume()?;
     expect_taken_over()?;
 
-    // A finished bridge is found again, and a lease that is renewed on the NIC moves over.
+    // A finished bridge is found again, and a copy of one of its addresses is taken off the NIC.
     agent.restart()?;
     node.sh("ip address add 172.18.0.11/24 dev eth0")?;
+    expect_taken_over()?;
+
+    // An address that comes later stays where its owner can remove it.
+    node.sh("ip address add 172.18.0.99/32 dev eth0")?;
+    eventually("a warning", || {
+        ensure!(
+            agent
+                .log()?
+                .contains("172.18.0.99/32 cannot be reached on eth0")
+        );
+        Ok(())
+    })?;
+    node.sh("ip address delete 172.18.0.99/32 dev eth0")?;
     expect_taken_over()?;
 
     // IPv6 cannot live on so small an interface, so the move fails half way.

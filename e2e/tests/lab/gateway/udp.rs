@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail};
-use ovnkube_e2e::lab::{is_refusal, is_timeout};
+use ovnkube_e2e::lab::{OVNKUBE, is_refusal, is_timeout};
 use ovnkube_e2e::{eventually, eventually_eq, ovn_version, side_by_side};
 use serde_json::json;
 
@@ -173,4 +173,22 @@ pub fn flows_follow_local_backends(scene: &Scene) -> Result<()> {
         wait_for(&flows, backend)?;
     }
     Ok(())
+}
+
+pub fn flows_that_went_stale_while_no_agent_ran_are_flushed(scene: &Scene) -> Result<()> {
+    let Scene {
+        client, near, n1, ..
+    } = scene;
+    // The host's own rules translate this one, so ovn-controller never flushes it.
+    let spec = json!({"internalTrafficPolicy": "Local"});
+    let service = scene.service("dns-unwatched", spec, &[near])?;
+    n1.reaches(near, &service.cluster_ips)?;
+    let flows = Flow::open_all(n1, &service.cluster_ips)?;
+    wait_for(&flows, near)?;
+    let agent = scene.host(n1).daemon(OVNKUBE);
+    agent.kill()?;
+    scene.set_backends(&service, &[client])?;
+    wait_for(&flows, near)?;
+    agent.restart()?;
+    wait_for(&flows, client)
 }

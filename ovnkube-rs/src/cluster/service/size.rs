@@ -10,7 +10,7 @@ use crate::cluster::EndpointSlice;
 use crate::cluster::limit::Limit;
 use crate::net::{Family, PerFamily, Protocol};
 
-const FRONTENDS: Limit = Limit {
+pub(super) const FRONTENDS: Limit = Limit {
     most: 25_000,
     what: "frontends (ports times addresses)",
 };

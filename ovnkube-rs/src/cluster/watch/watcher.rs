@@ -30,6 +30,8 @@ const SECOND_ASKING: Duration = Duration::from_secs(1);
 const SHORTEST_RESTORE: Duration = Duration::from_secs(2);
 /// A server replays at once the events that it has.
 const REPLAY_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often an optional kind that is missing or forbidden is asked for again.
+const OPTIONAL_RECHECK: Duration = Duration::from_secs(60);
 const WATCH_SECONDS: &str = "3600";
 /// The server sends a bookmark two seconds before a watch times out.
 const CATCH_UP_SECONDS: &str = "3";
@@ -124,6 +126,7 @@ impl<K: Kind> Watcher<K> {
         let mut backoff = Backoff::default();
         let mut position = None;
         let mut catching_up = Vec::new();
+        let mut was_forbidden = false;
         loop {
             if restores.borrow_and_update().has_changed() {
                 position = None;
@@ -149,6 +152,17 @@ impl<K: Kind> Watcher<K> {
                 },
             };
             let Err(error) = outcome else { continue };
+            if K::IS_OPTIONAL && matches!(error.code(), Some(403 | 404)) {
+                // A forbidden kind may have objects, so it is never given as empty.
+                if error.code() == Some(404) {
+                    self.send(Change::Listed(Vec::new())).await;
+                } else if !std::mem::replace(&mut was_forbidden, true) {
+                    warn!("cannot follow {}: {}", K::PLURAL, Report(&error));
+                }
+                position = None;
+                sleep(OPTIONAL_RECHECK).await;
+                continue;
+            }
             match &error {
                 WatchError::Closed | WatchError::Silent => {}
                 WatchError::Restored => {

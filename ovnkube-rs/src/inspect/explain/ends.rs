@@ -6,11 +6,12 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
 
-use super::Port;
+use super::host_port::HostPort;
 use super::service::Entrance;
 use super::world::{World, addresses_of};
+use super::{Path, Port};
 use crate::cluster::{Node, ObjectKey, Pod};
-use crate::net::{Family, Subnet};
+use crate::net::{Family, Subnet, numeric};
 
 #[derive(Debug, Clone)]
 pub(super) enum End {
@@ -59,6 +60,7 @@ pub(super) enum Target<'a> {
     /// One for each address.
     Parties(Vec<Party<'a>>),
     Service(Entrance<'a>),
+    HostPort(HostPort<'a>),
 }
 
 /// One end of a connection, in one address family.
@@ -102,6 +104,39 @@ impl<'a> Party<'a> {
         }
     }
 
+    pub fn is_on(&self, node: &Node) -> bool {
+        self.node() == Some(node.name())
+    }
+
+    /// This source as it arrives at `address` of `node`. A pod of another node has its own node's
+    /// address by then, so its call up to there comes too.
+    pub fn calling(
+        &self,
+        node: &'a Node,
+        address: IpAddr,
+        port: Port,
+        world: &'a World,
+    ) -> (Self, Option<Box<Path<'a>>>) {
+        let Some(pod) = self.pod().filter(|_| !self.is_on(node)) else {
+            return (self.clone(), None);
+        };
+        let own_node = world.cluster.node(&pod.node);
+        let masqueraded = Self {
+            what: What::Host(own_node),
+            address: own_node.and_then(|own| source_address(own, node, address)),
+        };
+        let first_hop = Path {
+            source: self.clone(),
+            destination: Self {
+                what: What::Host(Some(node)),
+                address: Some(address),
+            },
+            port,
+            first_hop: None,
+        };
+        (masqueraded, Some(Box::new(first_hop)))
+    }
+
     pub fn speaks(&self, family: Option<Family>) -> bool {
         (self.address.map(Family::of).zip(family)).is_none_or(|(own, other)| own == other)
     }
@@ -126,12 +161,14 @@ impl<'a> Party<'a> {
     }
 }
 
-fn host_addresses(node: &Node) -> impl Iterator<Item = IpAddr> {
-    (node
-        .internal_ips
-        .iter()
-        .chain(node.host_addresses.iter().flatten()))
-    .copied()
+/// The address from which `from` calls `address` of `to`. Its routes are not known, so on a second
+/// network this takes the one with the longest common prefix.
+fn source_address(from: &Node, to: &Node, address: IpAddr) -> Option<IpAddr> {
+    let mut own = (from.all_addresses()).filter(|ip| Family::of(*ip) == Family::of(address));
+    match to.internal_ips.contains(&address) {
+        true => own.next(),
+        false => own.min_by_key(|ip| numeric(*ip) ^ numeric(address)),
+    }
 }
 
 impl World {
@@ -169,10 +206,10 @@ impl World {
             What::Outside => None,
             What::Pod(_) | What::HostInside(..) => return Target::Parties(vec![party]),
         };
-        match Entrance::at(self, address, node, port) {
-            Some(entrance) => Target::Service(entrance),
-            None => Target::Parties(vec![party]),
-        }
+        let host_port = || HostPort::at(self, node?, address, port?).map(Target::HostPort);
+        (Entrance::at(self, address, node, port).map(Target::Service))
+            .or_else(host_port)
+            .unwrap_or_else(|| Target::Parties(vec![party]))
     }
 
     pub fn parties_of<'a>(&'a self, pod: &'a Pod) -> Vec<Party<'a>> {
@@ -197,7 +234,7 @@ impl World {
                 .find(|&door| self.address_at(door, node, Family::of(address)) == Some(address))
             {
                 Some(door) => Some(What::HostInside(Some(node), door)),
-                None => host_addresses(node)
+                None => (node.all_addresses())
                     .any(|own| own == address)
                     .then_some(What::Host(Some(node))),
             }

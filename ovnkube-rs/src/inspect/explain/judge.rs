@@ -22,7 +22,8 @@ pub(super) struct Judge<'a> {
 
 impl Judge<'_> {
     pub fn connection(&mut self, path: &Path) -> Connection {
-        let [ingress, egress] = Direction::ALL.map(|direction| self.side(path, direction));
+        let ingress = self.side(path, Direction::Ingress);
+        let egress = self.side(path.first_hop.as_deref().unwrap_or(path), Direction::Egress);
         Connection {
             allowed: egress.allowed && ingress.allowed,
             source: endpoint(&path.source),

@@ -62,7 +62,12 @@ impl<'a> Entrance<'a> {
                 .into_iter()
                 .chain(node.map(Way::NodePort));
             ways.map(entrance).find(|entrance| {
-                service.is_served() && port.is_some_and(|port| entrance.port(port).is_some())
+                let is_refused = |port| {
+                    matches!(entrance.way, Way::External)
+                        && (world.claims).refuses(service, port, address, &world.config)
+                };
+                let port = port.and_then(|port| entrance.port(port));
+                service.is_served() && port.is_some_and(|port| !is_refused(port))
             })
         })
     }
@@ -186,10 +191,10 @@ impl<'a> Entrance<'a> {
 
         let (mut paths, mut admitted) = (Vec::new(), false);
         for source in sources {
-            ensure!(
-                source.pod().is_none() || !matches!(self.way, Way::NodePort(_)),
-                "that is a node port, and a pod's way to one depends on the datapath; ask about svc/{key}"
-            );
+            let (source, first_hop) = &match (self.way, self.address) {
+                (Way::NodePort(node), Some(ip)) => source.calling(node, ip, called, world),
+                _ => (source.clone(), None),
+            };
             if !self.admits(source) {
                 notes.insert(format!(
                     "The loadBalancerSourceRanges of {key} leave out the source."
@@ -202,6 +207,7 @@ impl<'a> Entrance<'a> {
                     source: self.translated(world, source, &destination, notes),
                     destination,
                     port: Port { number, ..called },
+                    first_hop: first_hop.clone(),
                 });
             }
         }
@@ -235,10 +241,12 @@ impl<'a> Entrance<'a> {
     }
 
     fn stays_local(&self, source: &Party) -> bool {
-        match self.way {
-            Way::ClusterIp => self.service.internal_local,
-            _ => self.service.external_local && source.pod().is_none(),
-        }
+        let is_from_outside = match self.way {
+            Way::ClusterIp => return self.service.internal_local,
+            Way::External => matches!(source.what, What::Outside),
+            Way::NodePort(node) => !source.is_on(node),
+        };
+        self.service.external_local && is_from_outside
     }
 
     fn backends(
@@ -310,9 +318,11 @@ impl<'a> Entrance<'a> {
         notes: &mut BTreeSet<String>,
     ) -> Party<'a> {
         let is_inside = matches!(source.what, What::Pod(_) | What::HostInside(..));
-        let keeps_address = self.stays_local(source) && !matches!(self.way, Way::ClusterIp);
         let is_headless = self.service.cluster_ips.is_empty() && !world.is_offline;
-        if is_inside || keeps_address || is_headless || backend.pod().is_none() {
+        if self.stays_local(source) && !matches!(self.way, Way::ClusterIp) {
+            return source.clone();
+        }
+        if is_inside || self.stays_local(source) || is_headless || backend.pod().is_none() {
             return source.arriving_at(backend, world);
         }
         if matches!(source.what, What::Outside) {

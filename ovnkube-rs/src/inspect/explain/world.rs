@@ -12,13 +12,14 @@ use serde_json::{Value, json};
 use crate::cluster::misspelling::WORKLOADS;
 use crate::cluster::state::Cluster;
 use crate::cluster::watch::Change;
-use crate::cluster::{NetworkPolicy, ObjectKey, Pod, Service};
+use crate::cluster::{AddressClaims, NetworkPolicy, ObjectKey, Pod, Service};
 use crate::config::Config;
 use crate::inspect::manifests::{Manifest, Manifests};
 
 pub(super) struct World {
     pub cluster: Cluster,
     pub config: Config,
+    pub claims: AddressClaims,
     pub is_offline: bool,
     /// The Services among the manifests, whose selectors stand in for EndpointSlices.
     pub service_specs: BTreeMap<ObjectKey, ServiceSpec>,
@@ -45,8 +46,19 @@ impl World {
         running.sort_by_key(|pod| !pod.proven_ips().is_empty());
         let addressed =
             (running.iter()).flat_map(|pod| addresses_of(pod).map(|ip| (ip, pod.key.clone())));
+        let mut claims = AddressClaims::default();
+        for node in cluster.nodes.iter() {
+            claims.update_node([None, Some(node)]);
+        }
+        for slice in cluster.endpoint_slices.iter() {
+            claims.update_slice([None, Some(slice)]);
+        }
+        for service in cluster.services.iter() {
+            claims.update_service([None, Some(service)], &config);
+        }
         Self {
             pods_by_address: addressed.collect(),
+            claims,
             cluster,
             config,
             is_offline: false,

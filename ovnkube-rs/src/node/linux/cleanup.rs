@@ -3,9 +3,10 @@
 use tracing::info;
 
 use super::listener::Listener;
+use super::netlink::Attempt;
 use super::ovs::Ovs;
 use super::userspace::UplinkFilter;
-use super::{AgentError, chassis, gateway, hybrid, management, nftables, spawn};
+use super::{AgentError, chassis, firewall, gateway, hybrid, management, nftables, spawn};
 use crate::config::Config;
 use crate::node::cni::config_file;
 
@@ -19,6 +20,7 @@ pub(in crate::node) async fn clean_up(config: &Config) -> Result<(), AgentError>
     nftables::remove("inet", gateway::NFT_TABLE).await?;
     nftables::remove("inet", management::NFT_TABLE).await?;
     UplinkFilter::remove().await?;
+    (firewall::apply(None).await).attempt(|| "remove our rules from the host's firewall".into())?;
     gateway::dismantle(config, &ovs).await?;
     let leave = ovs.change("disconnect from OVN", |rows, changes| {
         if let Some((port, _)) = rows.port(management::NAME) {

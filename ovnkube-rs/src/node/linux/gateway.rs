@@ -9,33 +9,46 @@ mod demands;
 mod entrances;
 mod flows;
 mod health;
+mod internal_bridge;
+mod managers;
 mod openflow;
+mod relays;
 mod routing;
 mod rules;
+mod service_cidr;
 mod stale_flows;
 #[cfg(test)]
 mod tests;
 mod transfer;
 mod uplink;
+mod userspace_conntrack;
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, sleep_until};
+use ipnetwork::IpNetwork;
+use tokio::sync::{mpsc, watch};
+use tokio::time::sleep;
 use tracing::{info, warn};
 
-use self::demands::Follower;
-use self::entrances::Entrances;
+use self::demands::{Follower, Known};
+use self::entrances::{Entrances, UdpBackends};
 use self::health::HealthServers;
 pub(super) use self::openflow::Switch;
-use self::stale_flows::StaleFlows;
+use self::relays::Relays;
 use self::uplink::Uplink;
 pub(super) use self::uplink::dismantle;
+use super::firewall::Openings;
 use super::netlink::{Netlink, set_sysctl};
-use super::nftables::Table;
+use super::nftables::{Content, Table};
 use super::{Agent, AgentError, management};
 use crate::backoff::Backoff;
 use crate::cluster::events::Warning;
+use crate::config::Config;
+use crate::net::Protocol;
+use crate::node::proxy_health::ProxyHealth;
+use crate::node::spawn;
 use crate::report::Report;
 
 pub(super) const NFT_TABLE: &str = "ovnkube-rs-gateway";
@@ -60,6 +73,10 @@ pub(crate) enum GatewayError {
         "bridge {bridge} has {candidates} ports that could be its uplink; name one with `ovs-vsctl br-set-external-id {bridge} bridge-uplink PORT`"
     )]
     NoUplink { bridge: String, candidates: usize },
+    #[error(
+        "not taking over {nic}, since {objection}; use --gateway-mode=local, which leaves it alone, or make an OVS bridge for it in the host's network configuration, as docs/gateway.md shows"
+    )]
+    Managed { nic: String, objection: String },
     #[error("Open vSwitch cannot use {nic}: {cause}")]
     Refused { nic: String, cause: String },
     #[error("cannot take over {nic}, which has its addresses and routes back")]
@@ -70,6 +87,29 @@ pub(crate) enum GatewayError {
     },
 }
 
+/// All that is asked of this node, as of one version of the demands.
+#[derive(Default)]
+struct Served {
+    version: u64,
+    entrances: Entrances,
+    relays: Relays,
+    udp_backends: UdpBackends,
+    service_ranges: Vec<IpNetwork>,
+}
+
+impl Served {
+    fn new(known: &Known, config: &Config) -> Self {
+        let entrances = known.entrances();
+        Self {
+            version: known.version,
+            relays: Relays::new(config, &entrances),
+            entrances,
+            udp_backends: known.udp_backends(),
+            service_ranges: known.service_ranges().0,
+        }
+    }
+}
+
 struct Gateway {
     agent: Agent,
     follower: Follower,
@@ -77,29 +117,35 @@ struct Gateway {
     uplink: Option<Uplink>,
     table: Table,
     health: HealthServers,
-    stale_flows: StaleFlows,
-    /// The version of the demands that `entrances` and `rules` show.
-    shown: Option<u64>,
-    /// The version of the demands whose stale flows have been flushed.
-    flushed: Option<u64>,
-    entrances: Entrances,
-    rules: String,
+    /// `None` until everything has been listed.
+    served: Option<Arc<Served>>,
+    rules: Content,
+    /// What the sweep of stale flows was last told is served.
+    swept: Option<Arc<Served>>,
+    sweep: mpsc::UnboundedSender<(Arc<Served>, stale_flows::Changes)>,
+    openings: watch::Sender<Option<Openings>>,
     warned: HashSet<Warning>,
 }
 
 /// Ends only if a NIC could not be taken over: trying again and again would keep cutting the host off.
-pub(super) async fn keep(agent: Agent) -> Result<(), AgentError> {
+pub(super) async fn keep(
+    agent: Agent,
+    proxy_health: ProxyHealth,
+    openings: watch::Sender<Option<Openings>>,
+) -> Result<(), AgentError> {
     let mut kernel = Netlink::notifications()?;
+    let (sweep, updates) = mpsc::unbounded_channel();
+    let _sweeping = spawn(stale_flows::sweep(agent.clone(), updates));
     let mut gateway = Gateway {
         follower: Follower::start(&agent),
         uplink: agent.config.gateway.mode.map(Uplink::new),
         table: Table::new("inet", NFT_TABLE)?,
-        health: HealthServers::default(),
-        stale_flows: StaleFlows::default(),
-        shown: None,
-        flushed: None,
-        entrances: Entrances::new(),
-        rules: String::new(),
+        health: HealthServers::new(proxy_health.clone()),
+        served: None,
+        rules: Content::default(),
+        swept: None,
+        sweep,
+        openings,
         warned: HashSet::new(),
         agent,
     };
@@ -107,13 +153,22 @@ pub(super) async fn keep(agent: Agent) -> Result<(), AgentError> {
     let mut complaint = String::new();
     loop {
         let mut retry = None;
-        match gateway.pass().await {
+        proxy_health.update_begins();
+        match gateway
+            .pass()
+            .await
+            .inspect(|_| proxy_health.update_succeeded())
+        {
             Ok(Outcome::Done) => {
                 backoff.reset();
                 complaint.clear();
             }
             Ok(Outcome::PortInUse) => retry = Some(backoff.next_delay()),
-            Err(error @ AgentError::Gateway(GatewayError::TakeOverFailed { .. })) => {
+            Err(
+                error @ AgentError::Gateway(
+                    GatewayError::TakeOverFailed { .. } | GatewayError::Managed { .. },
+                ),
+            ) => {
                 let message = Report(&error).to_string();
                 gateway
                     .agent
@@ -139,11 +194,6 @@ pub(super) async fn keep(agent: Agent) -> Result<(), AgentError> {
             }
         }
         sleep(PAUSE).await;
-        let due = [
-            retry.map(|delay| Instant::now() + delay),
-            gateway.stale_flows.next_due(),
-        ];
-        let due = due.into_iter().flatten().min();
         let uplink_needs_pass = async {
             match &mut gateway.uplink {
                 Some(uplink) => uplink.needs_pass().await,
@@ -158,7 +208,7 @@ pub(super) async fn keep(agent: Agent) -> Result<(), AgentError> {
             () = kernel.changed() => {}
             () = gateway.table.touched() => {}
             () = uplink_needs_pass => {}
-            () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
+            () = sleep(retry.unwrap_or_default()), if retry.is_some() => {}
         }
     }
 }
@@ -173,60 +223,84 @@ impl Gateway {
     /// Trouble with the bridge does not hold up the host's rules, nor the other way round.
     async fn pass(&mut self) -> Result<Outcome, AgentError> {
         self.follower.catch_up();
-        let known = &mut self.follower.known;
-        if known.is_complete() && self.shown != Some(known.version) {
-            let path_changes = known.take_path_changes();
-            // What is there at the start has not just come.
-            if self.shown.is_some() {
-                self.stale_flows.follow_paths(&path_changes);
-            }
-            self.shown = Some(known.version);
-            self.entrances = known.entrances();
-            self.rules = rules::table(&self.agent.config, &self.entrances);
+        let (known, config) = (&self.follower.known, &self.agent.config);
+        if known.is_complete() && self.served.as_ref().map(|it| it.version) != Some(known.version) {
+            let served = Served::new(known, config);
+            self.rules = rules::table(config, &served.entrances, &served.relays);
+            self.served = Some(Arc::new(served));
         }
+        let ranges = known.service_ranges();
+        // A health check needs no rule, so it does not wait for one.
+        let outcome = match self.served {
+            Some(_) => self.serve_health_checks().await,
+            None => Outcome::Done,
+        };
         let bridge = match &mut self.uplink {
             Some(uplink) => {
                 uplink
-                    .pass(
-                        &self.agent,
-                        self.shown.map(|version| (version, &self.entrances)),
-                    )
+                    .pass(&self.agent, self.served.as_deref(), ranges)
                     .await
             }
             None => Ok(()),
         };
-        let uplink = self.uplink.as_ref();
-        match uplink.zip(uplink.and_then(Uplink::switch)) {
-            Some((uplink, switch)) => {
-                let addresses = uplink.node_port_ips(&self.agent.config);
-                self.stale_flows.flush_due(switch, &addresses).await;
-            }
-            None => self.stale_flows.cancel_due(),
-        }
-        if self.shown.is_none() {
-            return bridge.map(|()| Outcome::Done);
-        }
-        let outcome = self.serve_health_checks().await;
-        let rules = self.write_rules().await;
+        let Some(served) = self.served.clone() else {
+            return bridge.map(|()| outcome);
+        };
+        let rules = self.write_rules(&served.entrances).await;
         bridge.and(rules)?;
-
-        if self.flushed != self.shown {
-            let zone = self.agent.config.gateway.conntrack_zone;
-            let bridge = self
-                .uplink
-                .as_ref()
-                .and_then(Uplink::switch)
-                .map(|switch| (switch, zone));
-            self.stale_flows
-                .follow_entrances(&self.entrances, bridge)
-                .await?;
-            self.flushed = self.shown;
-        }
+        self.open_firewall(&served);
+        self.sweep_stale_flows(served);
         Ok(outcome)
     }
 
-    async fn write_rules(&mut self) -> Result<(), AgentError> {
-        let loopback = rules::serves_loopback(&self.entrances);
+    fn open_firewall(&self, served: &Served) {
+        let network = &self.agent.config.network;
+        let masquerade = network.families().map(|family| network.masquerade[family]);
+        let ranges = served
+            .service_ranges
+            .iter()
+            .copied()
+            .chain(masquerade)
+            .collect();
+        let interface = self
+            .uplink
+            .as_ref()
+            .and_then(|it| it.host_interface.clone());
+        let wanted = Some(Openings {
+            gateway: interface.map(|interface| (interface, ranges)),
+        });
+        (self.openings)
+            .send_if_modified(|openings| std::mem::replace(openings, wanted) != *openings);
+    }
+
+    fn sweep_stale_flows(&mut self, served: Arc<Served>) {
+        if self
+            .swept
+            .as_ref()
+            .is_some_and(|it| it.version == served.version)
+        {
+            return;
+        }
+        let mut changes = self.follower.known.take_udp_changes();
+        if let Some(before) = self.swept.replace(served.clone()) {
+            let (old, new) = (&before.entrances, &served.entrances);
+            let frontends = old
+                .keys()
+                .chain(new.keys())
+                .filter(|it| it.protocol == Protocol::Udp);
+            // A new way can send a flow to another of OVN's addresses, before OVN has it.
+            changes.extend(
+                frontends
+                    .filter(|it| old.get(it) != new.get(it))
+                    .map(|it| (*it, true)),
+            );
+        }
+        // The task ends only with this one.
+        let _ = self.sweep.send((served, changes));
+    }
+
+    async fn write_rules(&mut self, entrances: &Entrances) -> Result<(), AgentError> {
+        let loopback = rules::serves_loopback(entrances);
         let path = format!("ipv4/conf/{}/route_localnet", management::NAME);
         let allow_loopback = |value| match set_sysctl(&path, value) {
             // The management port's coming brings another pass.
@@ -241,7 +315,7 @@ impl Gateway {
         if loopback {
             allow_loopback("1")?;
         }
-        if self.uplink.is_none() && !self.entrances.is_empty() {
+        if self.uplink.is_none() && !entrances.is_empty() {
             let config = self.agent.config.clone();
             Netlink::run(move |netlink| routing::enable_forwarding(netlink, &config.network))
                 .await?;

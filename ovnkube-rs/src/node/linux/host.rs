@@ -17,12 +17,13 @@ use super::tunnel::{self, Endpoint};
 use super::userspace::{self, UplinkFilter};
 use super::{Agent, AgentError, chassis};
 use crate::backoff::Backoff;
-use crate::cluster::Node;
 use crate::cluster::annotations::{
     CHASSIS_ID, ENCAP_IPS, GATEWAY_CONFIG, GatewayConfig, HOST_CIDRS, MASQUERADE_SUBNET, ZONE_NAME,
     by_family,
 };
-use crate::config::Network;
+use crate::cluster::events::Warning;
+use crate::cluster::{Node, ObjectKey};
+use crate::config::{GatewayMode, Network};
 use crate::net::{Mac, Subnet};
 use crate::node::cni::config_file;
 use crate::report::Report;
@@ -46,6 +47,7 @@ struct Host {
     uplink_filter: UplinkFilter,
     resolved_peers: HashSet<IpAddr>,
     warned_of_no_bridge: bool,
+    told_of_mtu: HashSet<ObjectKey>,
 }
 
 pub(super) async fn keep(agent: Agent, report: watch::Sender<Readiness>) -> Result<(), AgentError> {
@@ -56,6 +58,7 @@ pub(super) async fn keep(agent: Agent, report: watch::Sender<Readiness>) -> Resu
         uplink_filter: UplinkFilter::new()?,
         resolved_peers: HashSet::new(),
         warned_of_no_bridge: false,
+        told_of_mtu: HashSet::new(),
     };
     let mut backoff = Backoff::default();
     let mut complaint = String::new();
@@ -133,7 +136,14 @@ impl Host {
         let node = node.ok_or_else(|| waiting(format!("the API server to show node {name}")))?;
         let seen = Netlink::run(Interfaces::read).await?;
         let endpoints = seen.endpoints(tunnel::addresses(&config, &node.internal_ips))?;
-        let pod_mtu = tunnel::pod_mtu(&config.network, &endpoints)?;
+        let pod_mtu = match tunnel::pod_mtu(&config.network, &endpoints) {
+            Ok(pod_mtu) => pod_mtu,
+            Err(error) => {
+                self.warn_pods_of(&error).await;
+                return Err(error.into());
+            }
+        };
+        self.told_of_mtu.clear();
         let encap_ips: Vec<_> = endpoints.iter().map(|it| it.address.to_string()).collect();
         let set_encap_ip = ovs.change("set the tunnel address", |rows, changes| {
             changes.set_settings(rows, &[("ovn-encap-ip", Some(encap_ips.join(",")))]);
@@ -173,6 +183,16 @@ impl Host {
         Ok(pod_mtu)
     }
 
+    /// Names each running pod whose large packets no longer fit into the tunnel.
+    async fn warn_pods_of(&mut self, error: &tunnel::MtuError) {
+        for pod in self.agent.pods.confirmed() {
+            if self.told_of_mtu.insert(pod.key.clone()) {
+                let warning = Warning::about(&*pod, "MtuDoesNotFit", error);
+                crate::node::publish(&self.agent.api, warning).await;
+            }
+        }
+    }
+
     async fn management_port(
         &mut self,
         node: &Node,
@@ -204,7 +224,8 @@ impl Host {
             port.plan(name, rows, changes);
         });
         add.await?;
-        self.snat.ensure(&port.nft_table()).await?;
+        let table = port.nft_table(&ovs.read(tunnel::peers), config.node.encap_port);
+        self.snat.ensure(&table).await?;
         // A change of MAC flushes the neighbours, so that comes first.
         let mut links = seen.links.iter();
         let link = links.find(|link| link.name == management::NAME && link.mac == Some(port.mac));
@@ -219,18 +240,18 @@ impl Host {
         seen: &Interfaces,
     ) -> Result<(), AgentError> {
         let Agent { ovs, node, .. } = &self.agent;
-        let mut uplinks = Vec::new();
+        let (mut uplinks, mode) = (Vec::new(), self.agent.config.gateway.mode);
         for Endpoint { address, link } in endpoints {
             match ovs.read(|rows| userspace::uplinks(rows, &link.name)) {
                 Some(devices) => uplinks.extend(devices),
-                // With a gateway, the interface is about to become a bridge.
-                None if self.warned_of_no_bridge || self.agent.config.gateway.mode.is_some() => {}
+                // In shared mode, the interface is about to become a bridge.
+                None if self.warned_of_no_bridge || mode == Some(GatewayMode::Shared) => {}
                 None => {
                     self.warned_of_no_bridge = true;
                     let message = format!(
                         "pods cannot reach other nodes: the userspace datapath needs the tunnel \
                          address {address} on an OVS bridge, and it is on {}; move it, or set \
-                         --gateway-mode",
+                         --gateway-mode=shared",
                         link.name
                     );
                     node.warn("TunnelAddressNotOnBridge", &message).await;
@@ -239,7 +260,9 @@ impl Host {
         }
         self.uplink_filter.ensure(&uplinks).await?;
 
-        let peers = HashSet::from_iter(ovs.read(userspace::tunnel_peers));
+        // OVS drops the first packet to a peer whose MAC it has not seen, but learns it from the
+        // answer to the host's own ARP or ND.
+        let peers = ovs.read(tunnel::peers);
         let new: Vec<_> = (peers.difference(&self.resolved_peers))
             .filter_map(|peer| Some((*peer, seen.link_where(|it| it.contains(*peer))?.clone())))
             .collect();
@@ -302,13 +325,14 @@ impl Interfaces {
             .filter_map(move |ip| cidrs.clone().find(|cidr| cidr.ip() == *ip))
     }
 
-    /// The addresses at which others can reach this host.
+    /// The addresses at which others can reach this host. It answers for those of a link that is
+    /// down too, such as the dummy of a node-local DNS cache.
     fn host_cidrs(&self, network: &Network) -> BTreeSet<String> {
         let is_public = |address: &&Address| {
             let family = address.cidr.family();
             network.families().any(|used| used == family)
                 && !network.masquerade[family].contains(address.cidr.ip())
-                && (self.link_of(address)).is_some_and(|it| it.up && it.name != management::NAME)
+                && (self.link_of(address)).is_some_and(|it| it.name != management::NAME)
         };
         let addresses = self.addresses.iter().filter(is_public);
         addresses.map(|address| address.cidr.to_string()).collect()

@@ -1,6 +1,6 @@
 //! The management port: the host's own way into the pod network.
 
-use std::fmt::Write;
+mod rules;
 
 use ipnetwork::IpNetwork;
 use ovnkube_ovsdb::{Condition, Datum};
@@ -87,19 +87,19 @@ impl ManagementPort {
             }
         }
 
+        let wanted = Vec::from_iter(self.routes(link));
         let mut current = netlink.routes()?;
         current.retain(|route| route.link == link.index);
         // Other routes through this port may be somebody's, unless their next hop has gone.
         for route in &current {
             let is_on_link = |hop| self.subnets.iter().any(|subnet| subnet.contains(hop));
-            if !route.gateway.is_none_or(is_on_link) {
+            let is_ours = route.is_as_we_add_them();
+            if !route.gateway.is_none_or(is_on_link) || is_ours && !wanted.contains(route) {
                 netlink.delete_route(route)?;
             }
         }
-        for route in self.routes(link) {
-            if !current.contains(&route) {
-                netlink.set_route(&route)?;
-            }
+        for route in wanted.iter().filter(|route| !current.contains(route)) {
+            netlink.set_route(route)?;
         }
         Ok(())
     }
@@ -116,24 +116,5 @@ impl ManagementPort {
                 .chain([local_policy.into()])
                 .map(move |range| Route::new(range, link, Some(subnet.router_address())))
         })
-    }
-
-    /// What enters OVN here takes the port's address: replies then come back the same way, and
-    /// policies, which all admit that address, let kubelet's probes through.
-    pub fn nft_table(&self) -> String {
-        let mut rules = String::new();
-        for subnet in &self.subnets {
-            let family = subnet.family();
-            let (ip, own) = (family.pick("ip", "ip6"), subnet.management_address());
-            // Traffic under `externalTrafficPolicy: Local` keeps its client's address.
-            let kept = self
-                .network
-                .masquerade_address(family, Masquerade::LocalPolicy);
-            let _ = writeln!(
-                rules,
-                "oifname \"{NAME}\" {ip} saddr != {own} {ip} daddr != {kept} snat {ip} to {own}"
-            );
-        }
-        format!("chain source_nat {{\ntype nat hook postrouting priority srcnat\n{rules}}}")
     }
 }

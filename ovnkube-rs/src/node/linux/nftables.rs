@@ -1,27 +1,87 @@
-//! nftables tables that the agent owns outright, each replaced whole in one transaction.
+//! nftables tables that the agent owns outright. Each change is one transaction.
 
+use std::collections::BTreeMap;
+use std::fmt::{Display, Write};
 use std::io;
 
+use futures::FutureExt;
+use ipnetwork::IpNetwork;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
+use tokio::task::unconstrained;
 
 use super::netlink::{Attempt, KernelError, Notifications, ruleset};
 use super::program;
 
 const ATTEMPTS: usize = 4;
 
+/// All that a table holds, in nft's syntax. Text from users must go through [`quoted`].
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(super) struct Content {
+    /// Sets, maps and chains that seldom change. If they do, the whole table is written again.
+    pub frame: String,
+    /// The rules of further chains, by name. Only `elements` may lead to them.
+    pub chains: BTreeMap<String, String>,
+    /// By the name of their set or map, and their key. The value is a map's verdict.
+    pub elements: BTreeMap<(&'static str, String), Option<String>>,
+}
+
+impl From<String> for Content {
+    fn from(frame: String) -> Self {
+        Self {
+            frame,
+            ..Self::default()
+        }
+    }
+}
+
+impl Content {
+    /// The commands that turn `old`, which has the same frame, into this.
+    fn commands_since(&self, old: &Self, table: &str) -> String {
+        // Writing to a string cannot fail.
+        let mut script = String::new();
+        for (entry @ (set, key), verdict) in &old.elements {
+            if self.elements.get(entry) != Some(verdict) {
+                let _ = writeln!(script, "delete element {table} {set} {{ {key} }}");
+            }
+        }
+        for (name, rules) in &old.chains {
+            if self.chains.get(name) != Some(rules) {
+                let _ = writeln!(script, "flush chain {table} {name}");
+            }
+            if !self.chains.contains_key(name) {
+                let _ = writeln!(script, "delete chain {table} {name}");
+            }
+        }
+        for (name, rules) in &self.chains {
+            if old.chains.get(name) != Some(rules) {
+                let _ = writeln!(script, "table {table} {{\nchain {name} {{\n{rules}}}\n}}");
+            }
+        }
+        for (entry @ (set, key), verdict) in &self.elements {
+            if old.elements.get(entry) != Some(verdict) {
+                let verdict = verdict.iter().map(|it| format!(" : {it}"));
+                let verdict = String::from_iter(verdict);
+                let _ = writeln!(script, "add element {table} {set} {{ {key}{verdict} }}");
+            }
+        }
+        script
+    }
+
+    /// The commands that make the table anew.
+    pub fn commands(&self, table: &str) -> String {
+        // Declaring the table first lets the deletion succeed where there is none.
+        let (frame, rest) = (&self.frame, self.commands_since(&Self::default(), table));
+        format!("table {table}\ndelete table {table}\ntable {table} {{\n{frame}\n}}\n{rest}")
+    }
+}
+
 /// Dropping it leaves the table in place.
 pub(super) struct Table {
     family: &'static str,
     name: &'static str,
-    installed: Option<Installed>,
+    /// `None` while it is not known what the table holds.
+    installed: Option<Content>,
     notifications: Notifications,
-}
-
-struct Installed {
-    body: String,
-    /// How nft printed the table just afterwards.
-    listing: Vec<u8>,
-    touched: bool,
 }
 
 impl Table {
@@ -35,42 +95,42 @@ impl Table {
         })
     }
 
-    /// Makes `body`, in nft's syntax, the table's whole content. Starts no process if neither it
-    /// nor the table has changed. Text from users must go through [`quoted`].
-    pub async fn ensure(&mut self, body: &str) -> Result<(), KernelError> {
-        if let Some(mut installed) = self.installed.take().filter(|known| known.body == body)
-            && (!installed.touched || self.list().await.is_ok_and(|now| now == installed.listing))
-        {
-            installed.touched = false;
-            self.installed = Some(installed);
+    /// Writes what differs. Starts no process if neither `content` nor the table has changed.
+    pub async fn ensure(&mut self, content: &Content) -> Result<(), KernelError> {
+        // A difference must not be written over a change of somebody else's.
+        unconstrained(self.touched()).now_or_never();
+        if self.installed.as_ref() == Some(content) {
             return Ok(());
         }
-        // Declaring the table first lets the deletion succeed where there is none.
-        let table = format!("table {} {}", self.family, self.name);
-        let script = format!("{table}\ndelete {table}\n{table} {{\n{body}\n}}\n");
+        let table = format!("{} {}", self.family, self.name);
+        let action = || format!("write the nftables table {table}");
+        let mut known = self.installed.take().filter(|it| it.frame == content.frame);
         let mut earlier_listing = None;
         for _ in 0..ATTEMPTS {
             let generation = ruleset::generation()?;
-            let replaced = nft(&["-f", "-"], &script).await;
-            replaced.attempt(|| format!("write the nftables {table}"))?;
+            if let Some(known) = known.take() {
+                let script = content.commands_since(&known, &table);
+                if nft(&["-f", "-"], &script).await.is_err() {
+                    continue;
+                }
+            } else {
+                (nft(&["-f", "-"], &content.commands(&table)).await).attempt(action)?;
+            }
             self.notifications.discard();
-            let listing = self.list().await;
-            // Someone else's change before the listing would pass for our own work. Announcements
-            // cannot show one, since those of a large table overflow their socket.
-            let alone = ruleset::generation()? == generation.wrapping_add(1);
-            let confirmed = listing.is_ok() && listing.as_ref().ok() == earlier_listing.as_ref();
-            if alone || confirmed {
-                self.installed = Some(Installed {
-                    body: body.to_owned(),
-                    listing: listing.attempt(|| format!("read the nftables {table}"))?,
-                    touched: false,
-                });
+            // Someone else's change meanwhile would pass for our own work. Announcements cannot
+            // show one, since those of a large table overflow their socket.
+            let mut is_right = ruleset::generation()? == generation.wrapping_add(1);
+            if !is_right {
+                let listing = self.list().await.ok();
+                is_right = listing.is_some() && listing == earlier_listing;
+                earlier_listing = listing;
+            }
+            if is_right {
+                self.installed = Some(content.clone());
                 return Ok(());
             }
-            earlier_listing = listing.ok();
         }
-        Err(io::Error::other("another program keeps changing it"))
-            .attempt(|| format!("write the nftables {table}"))
+        Err(io::Error::other("another program keeps changing it")).attempt(action)
     }
 
     /// Waits until someone may have changed the table; [`Self::ensure`] then repairs it.
@@ -79,9 +139,7 @@ impl Table {
         let name = self.name.as_bytes();
         let names_it = |bytes: &[u8]| bytes.windows(name.len()).any(|window| window == name);
         self.notifications.changed_where(names_it).await;
-        if let Some(installed) = &mut self.installed {
-            installed.touched = true;
-        }
+        self.installed = None;
     }
 
     async fn list(&self) -> io::Result<Vec<u8>> {
@@ -91,6 +149,27 @@ impl Table {
         )
         .await
     }
+}
+
+pub(super) fn hook(kind: &str, hook: &str, priority: i32) -> String {
+    format!("type {kind} hook {hook} priority {priority};")
+}
+
+pub(super) fn rule_lines(rules: &[String]) -> String {
+    rules.iter().map(|rule| format!("\t{rule}\n")).collect()
+}
+
+pub(super) fn chain(name: &str, rules: &[String]) -> String {
+    format!("chain {name} {{\n{}}}\n", rule_lines(rules))
+}
+
+/// An anonymous set. It leaves out the ranges that another holds, since nft refuses an overlap.
+pub(super) fn ranges(ranges: impl IntoIterator<Item = IpNetwork>) -> impl Display {
+    let mut ranges = Vec::from_iter(ranges);
+    ranges.sort_unstable_by_key(|range| (range.network(), range.prefix()));
+    ranges.dedup_by(|next, kept| kept.contains(next.network()));
+    let texts = Vec::from_iter(ranges.iter().map(ToString::to_string));
+    format!("{{ {} }}", texts.join(", "))
 }
 
 /// An interface name as an nft string. `None` if nft has no way to write it.
@@ -108,6 +187,32 @@ pub(super) async fn remove(family: &str, name: &str) -> Result<(), KernelError> 
         .attempt(|| format!("remove the nftables {table}"))
 }
 
-async fn nft(arguments: &[&str], input: &str) -> io::Result<Vec<u8>> {
+pub(super) async fn nft(arguments: &[&str], input: &str) -> io::Result<Vec<u8>> {
     program::run("nft", arguments, input).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_differs_is_written_and_nothing_leads_to_a_missing_chain() {
+        let content = |chains: &[(u16, &str)]| Content {
+            frame: String::new(),
+            chains: (chains.iter())
+                .map(|(port, rule)| (format!("c{port}"), format!("{rule}\n")))
+                .collect(),
+            elements: (chains.iter())
+                .map(|(port, _)| (("ports", port.to_string()), Some(format!("goto c{port}"))))
+                .collect(),
+        };
+        let old = content(&[(1, "accept"), (2, "accept"), (3, "accept")]);
+        let new = content(&[(1, "accept"), (2, "drop"), (4, "drop")]);
+        assert_eq!(
+            new.commands_since(&old, "inet t"),
+            "delete element inet t ports { 3 }\nflush chain inet t c2\nflush chain inet t c3\n\
+             delete chain inet t c3\ntable inet t {\nchain c2 {\ndrop\n}\n}\n\
+             table inet t {\nchain c4 {\ndrop\n}\n}\nadd element inet t ports { 4 : goto c4 }\n"
+        );
+    }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::ovs::Ovs;
-use super::program;
+use super::{firewall, program};
 use crate::config::Config;
 use crate::node::{Check, spawn};
 
@@ -29,6 +29,17 @@ pub(in crate::node) async fn prerequisites(config: &Config) -> Vec<Check> {
         runs("ovn-controller"),
     ];
     checks.extend(open_vswitch(&config.node.ovs_run_dir).await);
+    let firewall = match firewall::obstacles().await {
+        Ok(obstacles) => match obstacles.first() {
+            Some(obstacle) => Err(format!(
+                "{}. A running agent tries that itself",
+                firewall::advice(obstacle)
+            )),
+            None => Ok("nothing is in the way".to_owned()),
+        },
+        Err(error) => Err(format!("cannot read it: {error}")),
+    };
+    checks.push(Check::new("firewall", firewall));
     let kube_proxy = match running.contains("kube-proxy") {
         true => Err("kube-proxy runs here, and its rules compete with ours; remove it"),
         false => Ok("none".to_owned()),

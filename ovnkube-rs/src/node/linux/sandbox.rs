@@ -3,17 +3,21 @@
 
 mod add;
 mod mirrors;
+mod mtu;
 mod orphans;
 mod port;
 mod veth;
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use ovnkube_cni::{Attachment, Code, Error, Expected, Reply, Sandbox};
+use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 pub(super) use self::mirrors::follow_mirror_pods;
+pub(super) use self::mtu::follow_mtu;
 pub(super) use self::orphans::collect_orphans;
 use self::port::PodPort;
 use super::Agent;
@@ -25,6 +29,9 @@ use crate::report::Report;
 
 pub(super) struct Sandboxes {
     agent: Agent,
+    /// The addresses whose tracked connections have yet to be flushed.
+    freed: Mutex<Vec<IpAddr>>,
+    flushing: Mutex<()>,
 }
 
 impl From<KernelError> for Error {
@@ -48,7 +55,11 @@ fn open_namespace(sandbox: &Sandbox) -> Result<Namespace, Error> {
 
 impl Sandboxes {
     pub fn new(agent: Agent) -> Self {
-        Self { agent }
+        Self {
+            agent,
+            freed: Mutex::default(),
+            flushing: Mutex::default(),
+        }
     }
 
     /// Every pod's port, as the database has them now.
@@ -70,28 +81,34 @@ impl Sandboxes {
         for port in ovs.read(PodPort::all) {
             freed.retain(|ip| port.logical_port.is_none() || port.ips().all(|held| held != *ip));
         }
-        let deleted = Netlink::run(move |netlink| {
-            let deleted = veths
-                .iter()
-                .try_for_each(|name| veth::delete(netlink, name));
-            if !freed.is_empty() {
-                forget_connections(&freed);
-            }
-            deleted
-        });
-        deleted.await?;
+        let delete = move |netlink: &mut Netlink| {
+            (veths.iter()).try_for_each(|name| veth::delete(netlink, name))
+        };
+        let deleted = Netlink::run(delete).await;
+        self.forget_connections(freed).await;
+        deleted?;
         Ok(unplugged?)
     }
-}
 
-/// Spares the next holder of an address the NAT decisions that were made for this one.
-fn forget_connections(ips: &[IpAddr]) {
-    let flushed = conntrack::flush(|connection| {
-        let tuples = [&connection.original, &connection.reply];
-        (tuples.iter()).any(|it| ips.contains(&it.source) || ips.contains(&it.destination))
-    });
-    if let Err(error) = flushed {
-        warn!("{}", Report(&error));
+    /// Spares the next holder of an address the NAT decisions that were made for this one. That
+    /// takes a walk over the whole table, so all who have waited for their turn share the next.
+    async fn forget_connections(&self, ips: Vec<IpAddr>) {
+        if ips.is_empty() {
+            return;
+        }
+        self.freed.lock().await.extend(ips);
+        let _turn = self.flushing.lock().await;
+        let ips = HashSet::<_>::from_iter(self.freed.lock().await.drain(..));
+        if ips.is_empty() {
+            return;
+        }
+        let is_theirs = move |connection: &conntrack::Connection| {
+            let tuples = [&connection.original, &connection.reply];
+            (tuples.iter()).any(|it| ips.contains(&it.source) || ips.contains(&it.destination))
+        };
+        if let Err(error) = Netlink::run(move |_| conntrack::flush(is_theirs)).await {
+            warn!("{}", Report(&error));
+        }
     }
 }
 
@@ -113,20 +130,21 @@ impl Backend for Sandboxes {
     async fn check(&self, sandbox: &Sandbox, expected: &Expected) -> Result<(), Error> {
         let attachment = &sandbox.attachment;
         let damaged = |fault: &str| Error::new(Code::DAMAGED, format!("{attachment} {fault}"));
-        let mut ports = self.ports().await?.into_iter();
+        // A runtime replaces a sandbox that fails, so not knowing is no reason to fail.
+        let Ok(mut ports) = self.ports().await.map(Vec::into_iter) else {
+            return Ok(());
+        };
         let port = ports.find(|port| port.attachment == *attachment);
         let port = port.ok_or_else(|| damaged("has no OVS port"))?;
         if port.logical_port.is_none() {
             return Err(damaged("has lost its port to a newer sandbox of the pod"));
         }
         let namespace = open_namespace(sandbox)?;
-        let (installed, expected) = (port.installed, expected.clone());
+        let expected = expected.clone();
         let inspect = move |host: &mut Netlink| veth::fault(host, &namespace, &port, &expected);
-        match Netlink::run(inspect).await? {
-            Some(fault) => Err(damaged(&fault)),
-            None if !installed => Err(damaged("is not bound by ovn-controller")),
-            None => Ok(()),
-        }
+        // The binding is left out: it goes while ovn-controller restarts, and comes back by itself.
+        let fault = Netlink::run(inspect).await?;
+        fault.map_or(Ok(()), |fault| Err(damaged(&fault)))
     }
 
     async fn attachments(&self) -> Result<Vec<Attachment>, Error> {

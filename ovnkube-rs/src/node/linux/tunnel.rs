@@ -1,8 +1,10 @@
 //! The host's end of the tunnels, and the pod MTU that it leaves room for.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use super::netlink::Link;
+use super::ovs::{INTEGRATION_BRIDGE, Rows};
 use crate::config::{Config, Network};
 use crate::net::Family;
 
@@ -49,6 +51,14 @@ pub(super) fn addresses(config: &Config, internal_ips: &[IpAddr]) -> Vec<IpAddr>
     preferred.copied().into_iter().collect()
 }
 
+/// The far ends of the tunnels.
+pub(super) fn peers(rows: Rows) -> HashSet<IpAddr> {
+    let bridge = rows.bridge(INTEGRATION_BRIDGE).into_iter();
+    (bridge.flat_map(|bridge| rows.interfaces_of(bridge)))
+        .filter_map(|interface| interface.options.get("remote_ip")?.parse().ok())
+        .collect()
+}
+
 pub(super) fn pod_mtu(network: &Network, endpoints: &[Endpoint]) -> Result<u32, MtuError> {
     let Some(narrowest) = endpoints.iter().min_by_key(|endpoint| endpoint.room()) else {
         return Ok(network.mtu.unwrap_or(Network::DEFAULT_MTU));
@@ -89,6 +99,7 @@ mod tests {
             up: true,
             is_veth: false,
             controller: None,
+            peer: None,
         };
         let address = address.parse().unwrap();
         let mtu = pod_mtu(

@@ -2,11 +2,9 @@
 //!
 //! It reads a copy of each frame from its ports, and the host's stack still gets the original.
 
-use std::net::IpAddr;
-
 use super::netlink::{KernelError, Link, Netlink, set_sysctl};
 use super::nftables::{self, Table, quoted};
-use super::ovs::{INTEGRATION_BRIDGE, Rows};
+use super::ovs::Rows;
 
 const FILTER_TABLE: &str = "ovnkube-rs-uplinks";
 
@@ -41,7 +39,7 @@ impl UplinkFilter {
             let hook = format!("type filter hook ingress device {device} priority 0; policy drop;");
             format!("chain uplink{index} {{ {hook} }}\n")
         });
-        self.0.ensure(&chains.collect::<String>()).await
+        self.0.ensure(&chains.collect::<String>().into()).await
     }
 }
 
@@ -51,13 +49,4 @@ pub(super) fn uplinks(rows: Rows, name: &str) -> Option<Vec<String>> {
         .filter(|interface| matches!(interface.kind.as_str(), "" | "system"))
         .filter(|interface| interface.ofport.is_some_and(|number| number > 0));
     Some(devices.map(|interface| interface.name.clone()).collect())
-}
-
-/// The far ends of the tunnels. OVS drops the first packet to one whose MAC it has not seen, but
-/// learns it from the answer to the host's own ARP or ND.
-pub(super) fn tunnel_peers(rows: Rows) -> Vec<IpAddr> {
-    let bridge = rows.bridge(INTEGRATION_BRIDGE).into_iter();
-    (bridge.flat_map(|bridge| rows.interfaces_of(bridge)))
-        .filter_map(|interface| interface.options.get("remote_ip")?.parse().ok())
-        .collect()
 }

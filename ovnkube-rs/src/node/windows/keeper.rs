@@ -47,7 +47,9 @@ pub(super) async fn keep(agent: Agent, report: watch::Sender<Readiness>) {
         keeper.nodes.catch_up();
         keeper.services.catch_up();
         keeper.slices.catch_up();
-        if let Err(error) = keeper.pass().await {
+        keeper.agent.proxy_health.update_begins();
+        let outcome = keeper.pass().await;
+        if let Err(error) = outcome.map(|()| keeper.agent.proxy_health.update_succeeded()) {
             keeper.fail(&error);
             // Waiting is normal, and gets no Event.
             if matches!(error, AgentError::Waiting(_)) && known_problems.insert(error.to_string()) {

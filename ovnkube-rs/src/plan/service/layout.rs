@@ -89,7 +89,6 @@ enum Side {
 /// How an entrance appears on one side.
 #[derive(Clone, Copy, PartialEq)]
 enum Presence {
-    Absent,
     Uniform,
     ByNode,
 }
@@ -196,10 +195,14 @@ impl<'a> Layout<'a> {
     pub fn balancers(&self) -> Balancers {
         let mut balancers = Balancers::new();
         for entrance in [Entrance::ClusterIp, Entrance::External, Entrance::NodePort] {
+            let has_node_port = |target: &Target| target.port.node_port.is_some();
+            if entrance == Entrance::NodePort && !self.targets.iter().any(has_node_port) {
+                continue;
+            }
             self.add_uniform(&mut balancers, entrance);
             for side in [Side::Switch, Side::Router] {
                 if self.presence(entrance, side) == Presence::ByNode {
-                    for (class, sites) in self.classes(side) {
+                    for (class, sites) in self.classes(entrance, side) {
                         self.add_class(&mut balancers, entrance, side, &class, &sites);
                     }
                 }
@@ -215,7 +218,24 @@ impl<'a> Layout<'a> {
             })
             .collect();
         balancers.extend(refusing);
+        self.merge_sides(&mut balancers);
         balancers
+    }
+
+    /// A node whose switch and router balance alike needs only one row for both.
+    fn merge_sides(&self, balancers: &mut Balancers) {
+        for site in &self.sites {
+            let [switch, router] =
+                ["switch", "router"].map(|it| Class::Node(site.name()).scope(it));
+            let are_alike = (balancers.get(&switch).zip(balancers.get(&router)))
+                .is_some_and(|(switch, router)| switch.vips == router.vips);
+            if are_alike && let Some(mut both) = balancers.remove(&router) {
+                let switch = balancers.remove(&switch);
+                both.holders
+                    .extend(switch.into_iter().flat_map(|it| it.holders));
+                balancers.insert(Class::Node(site.name()).scope("both"), both);
+            }
+        }
     }
 
     fn presence(&self, entrance: Entrance, side: Side) -> Presence {
@@ -224,18 +244,11 @@ impl<'a> Layout<'a> {
             external_local,
             ..
         } = *self.service;
-        let shallow_datapath =
-            self.userspace && self.inputs.ovn.userspace_recirculation_is_shallow();
         let varies = match (entrance, side) {
             (Entrance::ClusterIp, Side::Switch) => internal_local,
             (Entrance::External, Side::Switch) => false,
-            (Entrance::NodePort, _) if external_local => true,
-            // On a switch, each address and backend costs every node a hairpin flow, and pods reach
-            // node ports through their gateway router anyway, if the datapath recirculates enough.
-            (Entrance::NodePort, Side::Switch) if !shallow_datapath => {
-                return Presence::Absent;
-            }
-            (Entrance::NodePort, Side::Switch) => false,
+            // A node serves only its own addresses. Any other's would cost each of them flows.
+            (Entrance::NodePort, _) => true,
             (Entrance::External, Side::Router) if external_local => true,
             // The agent sends outside traffic to the cluster IP, so it ignores `internal_local` here.
             (_, Side::Router) => !self.serving_on_host.is_empty(),
@@ -256,7 +269,7 @@ impl<'a> Layout<'a> {
             (false, false) => return,
         };
         for target in &self.targets {
-            for vip in self.vips(target, entrance, &self.sites) {
+            for vip in self.vips(target, entrance, &[]) {
                 let balancer = balancers.entry(scope.into()).or_insert_with(|| Balancer {
                     on_routers: uniform(Side::Router),
                     holders: vec![LoadBalancerGroup::load_balancer(group)],
@@ -268,17 +281,13 @@ impl<'a> Layout<'a> {
     }
 
     /// The nodes that can share a row.
-    fn classes(&self, side: Side) -> BTreeMap<Class<'a>, Vec<Site<'a>>> {
+    fn classes(&self, entrance: Entrance, side: Side) -> BTreeMap<Class<'a>, Vec<Site<'a>>> {
         let Service {
             internal_local,
             external_local: local,
             ..
         } = *self.service;
-        let by_address = self.presence(Entrance::NodePort, side) == Presence::ByNode
-            && self
-                .targets
-                .iter()
-                .any(|target| target.port.node_port.is_some());
+        let by_address = entrance == Entrance::NodePort;
         let mut classes = BTreeMap::<_, Vec<_>>::new();
         for site in self
             .sites
@@ -315,6 +324,9 @@ impl<'a> Layout<'a> {
         sites: &[Site],
     ) {
         let Some(site) = sites.first() else { return };
+        if entrance == Entrance::NodePort && !site.balances_node_ports(side) {
+            return;
+        }
         let local_only = match (entrance, side) {
             (Entrance::ClusterIp, Side::Switch) => self.service.internal_local,
             (Entrance::External | Entrance::NodePort, Side::Router) => self.service.external_local,
@@ -386,17 +398,14 @@ impl<'a> Layout<'a> {
         let (ips, port) = match (entrance, target.port.node_port) {
             (Entrance::ClusterIp, _) => (vec![target.cluster_ip], target.port.port),
             (Entrance::External, _) => (
-                self.service
-                    .outer_ips(&self.inputs.config.network)
+                (self.inputs.index.claims)
+                    .outer_ips(self.service, target.port, self.inputs.config)
                     .collect(),
                 target.port.port,
             ),
             (Entrance::NodePort, None) => return Vec::new(),
             (Entrance::NodePort, Some(port)) => {
-                let sites = sites
-                    .iter()
-                    .filter(|site| site.balances_node_ports(self.service));
-                (sites.flat_map(Site::host_ips).collect(), port)
+                (sites.iter().flat_map(Site::host_ips).collect(), port)
             }
         };
         let ips = ips.into_iter().filter(|ip| Family::of(*ip) == family);
@@ -435,6 +444,7 @@ impl<'a> Site<'a> {
 
     fn gateway_ips(&self) -> impl Iterator<Item = IpAddr> {
         self.gateway
+            .filter(|gateway| gateway.shares_host_address())
             .into_iter()
             .flat_map(Gateway::addresses)
             .map(|address| address.ip())
@@ -449,11 +459,11 @@ impl<'a> Site<'a> {
             .chain(self.gateway_ips())
     }
 
-    /// In local mode the host turns a plain node port into the cluster IP, and OVN never sees it.
-    fn balances_node_ports(&self, service: &Service) -> bool {
+    /// In local mode the host turns a node port into the cluster IP before its router sees it.
+    fn balances_node_ports(&self, side: Side) -> bool {
         self.gateway.is_some_and(|gateway| {
             gateway.config.node_port
-                && (gateway.config.mode == GatewayMode::Shared || service.external_local)
+                && (side == Side::Switch || gateway.config.mode == GatewayMode::Shared)
         })
     }
 }

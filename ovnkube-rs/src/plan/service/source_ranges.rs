@@ -1,7 +1,7 @@
 //! Holds pods to `loadBalancerSourceRanges`. Their own switch balances a load balancer's address, so
 //! they never pass the node's filter for outsiders.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use smol_str::format_smolstr;
 
@@ -22,16 +22,19 @@ pub(super) fn add(plan: &mut Plan, inputs: Inputs, service: &Service) {
     if service.source_ranges.is_none() || service.ports.is_empty() {
         return;
     }
-    let ports = service
-        .ports
-        .iter()
-        .map(|port| format!("{}.dst == {}", port.protocol.as_str(), port.port));
-    let ports = joined(ports, " || ");
-    let ips = BTreeSet::from_iter(service.outer_ips(&inputs.config.network));
-    for (address, admitted) in ips
-        .into_iter()
-        .filter_map(|ip| Some((ip, service.admitted(ip)?)))
-    {
+    let mut ports_by_address = BTreeMap::<_, Vec<_>>::new();
+    for port in &service.ports {
+        let ips = inputs.index.claims.outer_ips(service, port, inputs.config);
+        for ip in BTreeSet::from_iter(ips) {
+            let ports = ports_by_address.entry(ip).or_default();
+            ports.push(format!("{}.dst == {}", port.protocol.as_str(), port.port));
+        }
+    }
+    for (address, ports) in ports_by_address {
+        let Some(admitted) = service.admitted(address) else {
+            continue;
+        };
+        let ports = joined(ports, " || ");
         let ip = Family::of(address).pick("ip4", "ip6");
         let called = format_smolstr!("{ip}.dst == {address} && ({ports})");
         let allow = (!admitted.is_empty())

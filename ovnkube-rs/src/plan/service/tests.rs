@@ -72,17 +72,16 @@ fn layout(cluster: &Simulation) -> Vec<String> {
 }
 
 #[test]
-fn a_plain_node_port_costs_one_row_however_many_nodes_there_are() {
+fn a_node_port_costs_each_node_one_row_with_its_own_addresses() {
     let expected = [
         "cluster on clusterLBGroup: 172.30.0.9:80>10.128.0.5:8080",
-        "cluster_router on clusterRouterLBGroup: 172.18.0.10:30080>10.128.0.5:8080 172.18.0.11:30080>10.128.0.5:8080",
+        "node_both_node0 on GR_node0 node0: 172.18.0.10:30080>10.128.0.5:8080",
+        "node_both_node1 on GR_node1 node1: 172.18.0.11:30080>10.128.0.5:8080",
     ];
     assert_eq!(
         layout(&cluster((0..2).map(node), node_port(), one_pod())),
         expected
     );
-    let large = plan_of(&cluster((0..50).map(node), node_port(), one_pod()));
-    assert_eq!((large.rows.len(), large.members.len()), (2, 2));
 }
 
 fn node_with_gateway(field: &str, value: Value) -> Value {
@@ -102,25 +101,86 @@ fn node_ports_follow_the_gateways_mode() {
         ))
     };
     let cluster_ip_alone = ["cluster on clusterLBGroup: 172.30.0.9:80>10.128.0.5:8080"];
-    assert_eq!(with("mode", "local".into()), cluster_ip_alone);
+    let for_pods = "node_switch_node0 on node0: 172.18.0.10:30080>10.128.0.5:8080";
+    assert_eq!(
+        with("mode", "local".into()),
+        [cluster_ip_alone[0], for_pods]
+    );
     assert_eq!(with("node-port-enable", "false".into()), cluster_ip_alone);
 }
 
 #[test]
-fn the_userspace_datapath_gets_the_kernels_node_ports_unless_it_is_old() {
+fn the_userspace_datapath_gets_the_kernels_node_ports() {
     let userspace = node_with_gateway("userspace-datapath", true.into());
-    let mut on_userspace = cluster([userspace], node_port(), one_pod());
-    let mut on_kernel = cluster([node(0)], node_port(), one_pod());
-    assert_eq!(on_userspace.plans, on_kernel.plans);
+    let on_userspace = cluster([userspace], node_port(), one_pod());
+    let on_kernel = cluster([node(0)], node_port(), one_pod());
+    assert_eq!(plan_of(&on_userspace), plan_of(&on_kernel));
+}
 
-    let usual = layout(&on_kernel);
-    assert_eq!(layout(on_kernel.on_ovn(OvnRelease::V23_03)), usual);
-    assert_eq!(
-        layout(on_userspace.on_ovn(OvnRelease::V23_03)),
-        [
-            "cluster on clusterLBGroup: 172.18.0.10:30080>10.128.0.5:8080 172.30.0.9:80>10.128.0.5:8080"
-        ]
+fn claiming(key: &str, year: u16, ip: &str, port: u16) -> Value {
+    let mut claimant = service(key, &format!("172.30.1.{}", year % 100));
+    claimant["metadata"]["creationTimestamp"] = format!("{year}-01-01T00:00:00Z").into();
+    claimant["spec"]["externalIPs"] = json!([ip]);
+    claimant["spec"]["ports"][0]["port"] = port.into();
+    claimant
+}
+
+#[test]
+fn no_service_takes_what_the_control_plane_a_node_or_an_older_service_has() {
+    let mut api_servers = endpoint_slice(
+        "default/kubernetes",
+        "kubernetes",
+        json!([{"addresses": ["192.0.2.1"]}]),
     );
+    api_servers["ports"][0]["port"] = 8443.into();
+    let mut node_port = service("b/web", "172.30.0.10");
+    node_port["spec"]["ports"][0]["nodePort"] = 30_080.into();
+    let older = claiming("b/web", 2020, "192.0.2.2", 80);
+    for (ip, port, holder, kind, name) in [
+        (
+            "192.0.2.1",
+            8443,
+            api_servers,
+            "EndpointSlice",
+            "default/kubernetes",
+        ),
+        ("172.18.0.11", 10_250, node(1), "Node", "node1"),
+        ("172.18.0.11", 22, node(1), "Node", "node1"),
+        ("172.18.0.10", 30_080, node_port, "Service", "b/web"),
+        (
+            "10.96.0.1",
+            80,
+            service("b/web", "10.96.0.1"),
+            "Service",
+            "b/web",
+        ),
+        ("192.0.2.2", 80, older, "Service", "b/web"),
+    ] {
+        let mut cluster = cluster([node(0)], claiming("a/web", 2021, ip, port), one_pod());
+        let has_it =
+            |cluster: &Simulation| layout(cluster).concat().contains(&format!("{ip}:{port}>"));
+        assert!(has_it(&cluster));
+        cluster.put(holder).settle();
+        for cluster in [&cluster, &cluster.restarted()] {
+            assert!(!has_it(cluster), "{ip}:{port}");
+            assert_eq!(cluster.warnings(), ["a/web: ExternalAddressTaken"]);
+        }
+        assert!(has_it(cluster.delete(kind, name).settle()), "{ip}:{port}");
+        assert_eq!(cluster.warnings(), [""; 0]);
+    }
+}
+
+#[test]
+fn affinity_by_hash_covers_ipv6_where_ovn_can() {
+    let forever = json!({"sessionAffinity": "ClientIP", "sessionAffinityConfig": {"clientIP": {"timeoutSeconds": 86_400}}});
+    let mut cluster = cluster([node(0)], web(forever), one_pod());
+    let column = LoadBalancer::TABLE
+        .column_index("selection_fields")
+        .unwrap();
+    for (release, fields) in [(OvnRelease::V24_09, 2), (OvnRelease::V25_03, 4)] {
+        let rows = plan_of(cluster.on_ovn(release)).rows;
+        assert_eq!(rows[0].values[column].atoms().len(), fields);
+    }
 }
 
 #[test]
@@ -270,10 +330,8 @@ fn what_cannot_be_programmed_is_left_out_with_a_reason() {
         service("a/web", "10.96.0.9"),
         one_pod(),
     ));
-    assert_eq!(
-        (stray.warnings[0].reason, stray.rows.len()),
-        ("ClusterIPOutOfRange", 1)
-    );
+    // Agents follow the further ServiceCIDRs by themselves.
+    assert_eq!((stray.warnings.len(), stray.rows.len()), (0, 1));
 }
 
 fn many(count: usize, item: impl Fn(usize) -> Value) -> Value {

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use ipnetwork::IpNetwork;
 use ovnkube_ovsdb::{Condition, Datum};
 use tracing::info;
 
 use super::GatewayError;
 use super::flows::Ports;
+use super::managers;
 use super::openflow::Switch;
 use super::transfer::transfer;
 use crate::config::Config;
@@ -19,6 +21,8 @@ use crate::node::linux::userspace::UplinkFilter;
 
 const MAPPINGS: &str = "ovn-bridge-mappings";
 const UPLINK_ID: &str = "bridge-uplink";
+/// The addresses of a take-over that is under way, so that the next agent can finish it.
+const MOVING_ID: &str = "k8s.ovn.org/moving-addresses";
 /// How long ovs-vswitchd may take to add the NIC before that counts as a failure.
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -31,6 +35,18 @@ pub(super) struct Parts {
     pub uplink: String,
     /// Whether an agent makes this bridge, or has made it.
     pub ours: bool,
+}
+
+/// What a bridge's uplink has of its own.
+#[derive(Default)]
+pub(super) struct NicAddresses {
+    /// Present if it has any to move.
+    pub nic: Option<Link>,
+    moving: Vec<IpNetwork>,
+    /// Whether no move has begun, as after a boot.
+    pub is_untouched: bool,
+    /// Those that came after the take-over. They are their owner's to remove, so they stay.
+    pub later: Vec<IpNetwork>,
 }
 
 impl Parts {
@@ -85,16 +101,60 @@ impl Parts {
         })
     }
 
-    /// Does everything that leaves the NIC alone, and returns it if it still has addresses.
+    pub async fn nic_addresses(&self, ovs: &Ovs) -> Result<NicAddresses, KernelError> {
+        let Some((nic, on_nic)) = addresses_of(&self.uplink).await? else {
+            return Ok(NicAddresses::default());
+        };
+        let on_host = addresses_of(&self.host)
+            .await?
+            .map(|(_, all)| all)
+            .unwrap_or_default();
+        let recorded = ovs.read(|rows| {
+            rows.bridge(&self.bridge)?
+                .external_ids
+                .get(MOVING_ID)
+                .cloned()
+        });
+        let recorded = Vec::from_iter(
+            recorded
+                .iter()
+                .flat_map(|it| it.split(','))
+                .flat_map(str::parse::<IpNetwork>),
+        );
+        let is_untouched = on_host.is_empty();
+        let is_moving =
+            |cidr: &IpNetwork| is_untouched || on_host.contains(cidr) || recorded.contains(cidr);
+        let (moving, later): (Vec<_>, _) = on_nic.into_iter().partition(is_moving);
+        Ok(NicAddresses {
+            nic: (!moving.is_empty()).then_some(nic),
+            moving,
+            is_untouched,
+            later,
+        })
+    }
+
+    /// Refuses a NIC that something else looks after.
+    pub async fn ensure_unmanaged(&self, nic: Link) -> Result<(), AgentError> {
+        match Netlink::run(move |netlink| managers::objection(netlink, &nic)).await? {
+            Some(objection) => Err(GatewayError::Managed {
+                nic: self.uplink.clone(),
+                objection,
+            }
+            .into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Does everything that leaves the NIC alone. `nic` is given if it has addresses to move.
     pub async fn prepare(
         &self,
         ovs: &Ovs,
         switch: &mut Switch,
-    ) -> Result<Option<Link>, AgentError> {
-        let nic = self.addressed_link(&self.uplink).await?;
-        let mac = nic.as_ref().and_then(|nic| nic.mac).filter(|_| self.ours);
+        nic: Option<&Link>,
+    ) -> Result<(), AgentError> {
+        let mac = nic.and_then(|nic| nic.mac).filter(|_| self.ours);
         if ovs.read(|rows| rows.bridge(&self.bridge).is_none()) {
-            let nic = nic.as_ref().ok_or_else(|| {
+            let nic = nic.ok_or_else(|| {
                 waiting(format!(
                     "gateway interface {} to have an address",
                     self.uplink
@@ -110,13 +170,12 @@ impl Parts {
             });
             make.await?;
         }
-        let host = self.link(&self.host).await?;
+        let host = link(&self.host).await?;
         if host.is_none_or(|host| mac.is_some() && host.mac != mac) {
             return Err(waiting(format!("ovs-vswitchd to make {}", self.host)));
         }
         // The interface may be left over from an ovs-vswitchd that no longer runs.
-        switch.watch().await?;
-        Ok(nic)
+        Ok(switch.watch().await?)
     }
 
     fn plan_bridge(&self, mac: &str, rows: Rows, changes: &mut Changes) {
@@ -148,14 +207,15 @@ impl Parts {
         changes.add_bridge(&self.bridge, columns, Vec::new());
     }
 
-    /// Puts the uplink in the bridge, and the addresses of `nic` on the host's interface.
+    /// Puts the uplink in the bridge, and the NIC's addresses on the host's interface.
     pub async fn connect(
         &self,
         config: &Config,
         ovs: &Ovs,
-        nic: Option<Link>,
+        NicAddresses { nic, moving, .. }: NicAddresses,
     ) -> Result<(), AgentError> {
         let attach = ovs.change("add the uplink to the gateway bridge", |rows, changes| {
+            self.record_moving(&moving, rows, changes);
             if rows.interface(&self.uplink).is_none() {
                 // With this, `ovs-ctl --delete-transient-ports` frees the NIC at boot.
                 let port = vec![("other_config", Datum::map([("transient", "true")]))];
@@ -193,7 +253,11 @@ impl Parts {
         Netlink::run(move |netlink| {
             netlink
                 .existing_link(&host)
-                .and_then(|host| transfer(netlink, &nic, &host))
+                .and_then(|host| transfer(netlink, &nic, &host, &moving))
+        })
+        .await?;
+        ovs.change("finish the take-over", |rows, changes| {
+            self.record_moving(&[], rows, changes)
         })
         .await?;
         info!(
@@ -203,15 +267,29 @@ impl Parts {
         Ok(())
     }
 
+    fn record_moving(&self, moving: &[IpNetwork], rows: Rows, changes: &mut Changes) {
+        if let Some(bridge) = rows.bridge(&self.bridge) {
+            let row = [Condition::equal("name", self.bridge.as_str())];
+            let text = Vec::from_iter(moving.iter().map(ToString::to_string)).join(",");
+            let wanted = [(MOVING_ID, Some(text).filter(|text| !text.is_empty()))];
+            changes.set_keys(
+                ("Bridge", &row),
+                "external_ids",
+                &bridge.external_ids,
+                &wanted,
+            );
+        }
+    }
+
     /// Returns the addresses and routes to the NIC, and removes the bridge if it is ours.
     pub async fn give_back(&self, ovs: &Ovs) -> Result<(), AgentError> {
         let unfiltered = UplinkFilter::remove().await;
-        if let Some(host) = self.addressed_link(&self.host).await? {
+        if let Some((host, all)) = addresses_of(&self.host).await? {
             let uplink = self.uplink.clone();
             Netlink::run(move |netlink| {
                 netlink
                     .existing_link(&uplink)
-                    .and_then(|nic| transfer(netlink, &host, &nic))
+                    .and_then(|nic| transfer(netlink, &host, &nic, &all))
             })
             .await?;
         }
@@ -226,32 +304,40 @@ impl Parts {
 
     /// `None` until ovs-vswitchd has both ends.
     pub fn ports(&self, node: &str, rows: Rows) -> Option<Ports> {
-        let number = |name: &str| u32::try_from(rows.interface(name)?.ofport?).ok();
-        let patch = format!(
-            "patch-{}-to-{INTEGRATION_BRIDGE}",
-            names::localnet_port(&self.bridge, node)
-        );
         Some(Ports {
-            host: number(&self.host)?,
-            uplink: number(&self.uplink)?,
-            patch: number(&patch),
+            host: port_number(&self.host, rows)?,
+            uplink: port_number(&self.uplink, rows)?,
+            patch: patch_port(&self.bridge, node, rows),
         })
     }
+}
 
-    async fn link(&self, name: &str) -> Result<Option<Link>, KernelError> {
-        let name = name.to_owned();
-        Netlink::run(move |netlink| netlink.link(&name)).await
-    }
+fn port_number(interface: &str, rows: Rows) -> Option<u32> {
+    u32::try_from(rows.interface(interface)?.ofport?).ok()
+}
 
-    async fn addressed_link(&self, name: &str) -> Result<Option<Link>, KernelError> {
-        let link = self.link(name).await?;
-        let addresses = Netlink::run(Netlink::addresses).await?;
-        Ok(link.filter(|link| {
-            addresses
-                .iter()
-                .any(|address| address.link == link.index && address.is_global())
-        }))
-    }
+/// The port by which ovn-controller joins `bridge` to the node's gateway router.
+pub(super) fn patch_port(bridge: &str, node: &str, rows: Rows) -> Option<u32> {
+    let localnet = names::localnet_port(bridge, node);
+    port_number(&format!("patch-{localnet}-to-{INTEGRATION_BRIDGE}"), rows)
+}
+
+async fn link(name: &str) -> Result<Option<Link>, KernelError> {
+    let name = name.to_owned();
+    Netlink::run(move |netlink| netlink.link(&name)).await
+}
+
+/// A link with its global addresses, if it has any.
+async fn addresses_of(name: &str) -> Result<Option<(Link, Vec<IpNetwork>)>, KernelError> {
+    let Some(link) = link(name).await? else {
+        return Ok(None);
+    };
+    let all = Netlink::run(Netlink::addresses).await?;
+    let own = all
+        .iter()
+        .filter(|it| it.link == link.index && it.is_global());
+    let own = Vec::from_iter(own.map(|address| address.cidr));
+    Ok((!own.is_empty()).then_some((link, own)))
 }
 
 /// Go ovnkube's name for it, cut to the longest that an interface may have.

@@ -4,22 +4,29 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::FutureExt;
+use futures::future::OptionFuture;
+use ipnetwork::IpNetwork;
 use smol_str::SmolStr;
 
-use super::entrances::{Demands, Entrances, HealthCheck, Here, UdpPath};
+use super::entrances::{Demands, Entrances, Frontend, HealthCheck, Here, UdpBackends};
+use super::service_cidr::ServiceCidr;
+use crate::cluster::api::Api;
 use crate::cluster::events::Warning;
 use crate::cluster::limit::MOST_WARNINGS;
 use crate::cluster::store::Store;
 use crate::cluster::watch::{Change, Scope, Watch};
-use crate::cluster::{EndpointSlice, ObjectKey, Service};
+use crate::cluster::{AddressClaims, EndpointSlice, Node, ObjectKey, Service};
 use crate::config::Config;
-use crate::net::Protocol;
+use crate::net::{Protocol, Subnet};
 use crate::node::linux::Agent;
 use crate::node::pods::{Pod, Pods};
 
 pub(super) struct Follower {
+    api: Api,
     /// A node without a gateway serves only host ports.
-    watches: Option<(Watch<Service>, Watch<EndpointSlice>)>,
+    watches: Option<(Watch<Service>, Watch<EndpointSlice>, Watch<ServiceCidr>)>,
+    /// Started once a Service asks for a port that nodes need, which in most clusters none does.
+    nodes: Option<Watch<Node>>,
     pods: Pods,
     pub known: Known,
 }
@@ -27,10 +34,12 @@ pub(super) struct Follower {
 impl Follower {
     pub fn start(agent: &Agent) -> Self {
         let mut known = Known::new(agent.name.clone(), agent.config.clone());
+        let api = agent.api.clone();
         let watches = (agent.config.gateway.mode).map(|_| {
             (
-                Watch::start(&agent.api, Scope::All),
-                Watch::start(&agent.api, Scope::All),
+                Watch::start(&api, Scope::All),
+                Watch::start(&api, Scope::All),
+                Watch::start(&api, Scope::All),
             )
         });
         if watches.is_none() {
@@ -38,7 +47,9 @@ impl Follower {
             known.apply_slice(Change::Listed(Vec::new()));
         }
         Self {
+            api,
             watches,
+            nodes: None,
             pods: agent.pods.clone(),
             known,
         }
@@ -62,10 +73,17 @@ impl Follower {
 
     async fn follow_one(&mut self) {
         let known = &mut self.known;
+        if known.needs_nodes {
+            (self.nodes).get_or_insert_with(|| Watch::start(&self.api, Scope::All));
+        }
         match &mut self.watches {
-            Some((services, slices)) => tokio::select! {
+            Some((services, slices, cidrs)) => tokio::select! {
                 change = services.next() => return known.apply_service(change),
                 change = slices.next() => return known.apply_slice(change),
+                change = cidrs.next() => return known.apply_service_cidr(change),
+                Some(change) = OptionFuture::from(self.nodes.as_mut().map(Watch::next)) => {
+                    return known.apply_node(change);
+                }
                 () = self.pods.changed() => {}
             },
             None => self.pods.changed().await,
@@ -80,10 +98,16 @@ pub(super) struct Known {
     services: Store<Service>,
     /// Only this node's endpoints and those that serve UDP, which are few even in a large cluster.
     slices: Store<EndpointSlice>,
+    /// Each Service's key with that of each of its `slices`.
+    slices_by_service: BTreeSet<(ObjectKey, ObjectKey)>,
+    service_cidrs: Store<ServiceCidr>,
+    nodes: Store<Node>,
+    needs_nodes: bool,
+    claims: AddressClaims,
     pods: Option<Vec<Arc<Pod>>>,
     demands: BTreeMap<ObjectKey, Demands>,
-    /// Kept event by event: OVN may have used a path that came and went between two passes.
-    path_changes: BTreeMap<UdpPath, bool>,
+    /// Kept event by event: OVN may have used a backend that came and went between two passes.
+    udp_changes: BTreeMap<Frontend, bool>,
     /// Rises whenever what is asked of this node changes.
     pub version: u64,
 }
@@ -95,16 +119,40 @@ impl Known {
             config,
             services: Store::default(),
             slices: Store::default(),
+            slices_by_service: BTreeSet::new(),
+            service_cidrs: Store::default(),
+            nodes: Store::default(),
+            needs_nodes: false,
+            claims: AddressClaims::without_nodes(),
             pods: None,
             demands: BTreeMap::new(),
-            path_changes: BTreeMap::new(),
+            udp_changes: BTreeMap::new(),
             version: 0,
         }
     }
 
     /// Until everything has been listed, a rule that nothing asks for may still be needed.
     pub fn is_complete(&self) -> bool {
-        self.services.is_listed() && self.slices.is_listed() && self.pods.is_some()
+        let has_nodes = self.nodes.is_listed() || !self.needs_nodes;
+        self.services.is_listed() && self.slices.is_listed() && self.pods.is_some() && has_nodes
+    }
+
+    /// `--k8s-service-cidrs` and the cluster's ServiceCIDRs, and whether those have been listed.
+    pub fn service_ranges(&self) -> (Vec<IpNetwork>, bool) {
+        let network = &self.config.network;
+        let listed = self
+            .service_cidrs
+            .iter()
+            .flat_map(|it| it.ranges.iter().copied());
+        let usable = listed.filter(|range| {
+            let family = range.family();
+            network.families().any(|used| used == family)
+                && !network
+                    .inner_ranges(family)
+                    .any(|inner| inner.overlaps(*range))
+        });
+        let all = BTreeSet::from_iter(network.service_cidrs.iter().copied().chain(usable));
+        (all.into_iter().collect(), self.service_cidrs.is_listed())
     }
 
     /// Where two ask for the same frontend, Services come before pods, and then names decide.
@@ -131,9 +179,15 @@ impl Known {
             .filter_map(|(key, demands)| Some((key, demands.health_check?)))
     }
 
-    /// Each path that has come or gone since the last call, and whether it is there now.
-    pub fn take_path_changes(&mut self) -> BTreeMap<UdpPath, bool> {
-        std::mem::take(&mut self.path_changes)
+    pub fn udp_backends(&self) -> UdpBackends {
+        let all = self.demands.values().flat_map(|it| &it.udp_backends);
+        all.map(|(frontend, backends)| (*frontend, backends.clone()))
+            .collect()
+    }
+
+    /// Each UDP frontend whose backends have changed since the last call, and whether it gained one.
+    pub fn take_udp_changes(&mut self) -> BTreeMap<Frontend, bool> {
+        std::mem::take(&mut self.udp_changes)
     }
 
     pub fn service(&self, key: &ObjectKey) -> Option<&Service> {
@@ -159,18 +213,40 @@ impl Known {
 
     pub fn apply_service(&mut self, change: Change<Service>) {
         self.version += u64::from(!self.services.is_listed());
+        let mut changed = BTreeSet::new();
         for delta in self.services.apply(change) {
-            self.reconsider(delta.key);
+            let versions = [delta.old.as_deref(), self.services.get(&delta.key)];
+            self.claims.update_service(versions, &self.config);
+            changed.insert(delta.key);
         }
+        if !self.claims.take_changed_ports().is_empty() && !self.needs_nodes {
+            self.needs_nodes = self.claims.depends_on_nodes(&self.config);
+        }
+        self.reconsider_all(changed);
+    }
+
+    pub fn apply_node(&mut self, change: Change<Node>) {
+        self.version += u64::from(!self.nodes.is_listed());
+        for delta in self.nodes.apply(change) {
+            (self.claims).update_node([delta.old.as_deref(), self.nodes.get(&delta.key)]);
+        }
+        self.claims.nodes_are_listed();
+        self.reconsider_all(BTreeSet::new());
+    }
+
+    pub fn apply_service_cidr(&mut self, change: Change<ServiceCidr>) {
+        let before = self.service_ranges();
+        self.service_cidrs.apply(change);
+        self.version += u64::from(before != self.service_ranges());
     }
 
     pub fn apply_slice(&mut self, change: Change<EndpointSlice>) {
         self.version += u64::from(!self.slices.is_listed());
         let narrow = |mut slice: EndpointSlice| {
-            let serves_udp = slice.serves(Protocol::Udp);
+            let keeps_all = slice.serves(Protocol::Udp) || slice.is_of_api_server();
             slice
                 .endpoints
-                .retain(|endpoint| serves_udp || endpoint.node == self.node);
+                .retain(|endpoint| keeps_all || endpoint.node == self.node);
             slice.endpoints.shrink_to_fit();
             if slice.endpoints.is_empty() {
                 Err(slice.key)
@@ -191,15 +267,16 @@ impl Known {
         let mut services = BTreeSet::new();
         for delta in self.slices.apply(change) {
             let versions = [delta.old.as_deref(), self.slices.get(&delta.key)];
-            services.extend(
-                versions
-                    .into_iter()
-                    .filter_map(|slice| slice?.service.clone()),
-            );
+            self.claims.update_slice(versions);
+            let [from, to] =
+                versions.map(|slice| Some((slice?.service.clone()?, delta.key.clone())));
+            if let Some(from) = &from {
+                self.slices_by_service.remove(from);
+            }
+            self.slices_by_service.extend(to.clone());
+            services.extend([from, to].into_iter().flatten().map(|(service, _)| service));
         }
-        for service in services {
-            self.reconsider(service);
-        }
+        self.reconsider_all(services);
     }
 
     pub fn set_pods(&mut self, mut pods: Option<Vec<Arc<Pod>>>) {
@@ -209,28 +286,36 @@ impl Known {
         self.pods = pods;
     }
 
+    fn reconsider_all(&mut self, mut services: BTreeSet<ObjectKey>) {
+        services.append(&mut self.claims.take_affected());
+        services.into_iter().for_each(|key| self.reconsider(key));
+    }
+
     fn reconsider(&mut self, key: ObjectKey) {
         let here = Here {
             node: &self.node,
             config: &self.config,
+            claims: &self.claims,
         };
-        let slices: Vec<_> = self
-            .slices
-            .in_namespace(&key.namespace)
-            .filter(|slice| slice.service.as_ref() == Some(&key))
-            .collect();
-        let demands = self
-            .services
-            .get(&key)
-            .map(|service| here.demands_of(service, &slices));
+        let onward = self
+            .slices_by_service
+            .range((key.clone(), ObjectKey::default())..);
+        let own = onward.take_while(|(service, _)| *service == key);
+        let slices = Vec::from_iter(own.filter_map(|(_, slice)| self.slices.get(slice)));
+        let demands = (self.services.get(&key)).map(|service| here.demands_of(service, &slices));
         let demands = demands.filter(|demands| *demands != Demands::default());
         let before = self.demands.remove(&key);
         self.version += u64::from(before != demands);
-        let none = BTreeSet::new();
+        let none = UdpBackends::new();
         let [old, new] =
-            [&before, &demands].map(|it| it.as_ref().map_or(&none, |it| &it.udp_paths));
-        let changes = old.symmetric_difference(new);
-        (self.path_changes).extend(changes.map(|path| (*path, new.contains(path))));
+            [&before, &demands].map(|it| it.as_ref().map_or(&none, |it| &it.udp_backends));
+        for frontend in old.keys().chain(new.keys()) {
+            let (old, new) = (old.get(frontend), new.get(frontend));
+            if old != new {
+                let has_gained = new.is_some_and(|new| old.is_none_or(|old| !new.is_subset(old)));
+                *self.udp_changes.entry(*frontend).or_default() |= has_gained;
+            }
+        }
         self.demands.extend(demands.map(|demands| (key, demands)));
     }
 }

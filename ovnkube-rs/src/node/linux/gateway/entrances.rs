@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
 
-use crate::cluster::{Backends, EndpointSlice, Service, ServicePort};
+use crate::cluster::{AddressClaims, Backends, EndpointSlice, Service, ServicePort};
 use crate::config::{Config, GatewayMode};
 use crate::net::{Family, Masquerade, Protocol};
 use crate::node::pods::Pod;
@@ -47,17 +48,18 @@ pub(super) enum Way {
 }
 
 impl Way {
-    /// Everything that the host's rules may put in the frontend's place.
-    pub fn leads_to(&self, target: SocketAddr) -> bool {
-        match self {
-            Self::Cluster(only) | Self::HostPort(only) => *only == target,
+    /// Everything that the host's rules may put in the frontend's place, apart from relays.
+    pub fn targets(&self) -> impl Iterator<Item = SocketAddr> {
+        let (one, more) = match self {
+            Self::Cluster(only) | Self::HostPort(only) => (Some(*only), &[][..]),
             Self::Local {
                 cluster_ip,
                 targets,
                 ..
-            } => *cluster_ip == target || targets.contains(&target),
-            Self::OwnBackends(targets) => targets.contains(&target),
-        }
+            } => (Some(*cluster_ip), &targets[..]),
+            Self::OwnBackends(targets) => (None, &targets[..]),
+        };
+        one.into_iter().chain(more.iter().copied())
     }
 }
 
@@ -66,15 +68,11 @@ impl Way {
 pub(super) struct Demands {
     pub entrances: Vec<(Frontend, Entrance)>,
     pub health_check: Option<HealthCheck>,
-    /// Where UDP flows through this node may have been sent.
-    pub udp_paths: BTreeSet<UdpPath>,
+    pub udp_backends: UdpBackends,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct UdpPath {
-    pub called: Frontend,
-    pub backend: SocketAddr,
-}
+/// Where OVN may send the UDP flows to each frontend. The frontends of one port share their set.
+pub(super) type UdpBackends = BTreeMap<Frontend, Arc<BTreeSet<SocketAddr>>>;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct HealthCheck {
@@ -87,6 +85,7 @@ pub(super) struct HealthCheck {
 pub(super) struct Here<'a> {
     pub node: &'a str,
     pub config: &'a Config,
+    pub claims: &'a AddressClaims,
 }
 
 impl Here<'_> {
@@ -106,9 +105,8 @@ impl Here<'_> {
                 ready.extend(here.map(|endpoint| endpoint.ip));
                 let local = Vec::from_iter(backends.on(self.node));
                 if port.protocol == Protocol::Udp {
-                    demands
-                        .udp_paths
-                        .extend(self.udp_paths(service, port, cluster_ip, &backends));
+                    let frontends = self.udp_backends(service, port, cluster_ip, &backends);
+                    demands.udp_backends.extend(frontends);
                 }
                 self.add_port(&mut demands, service, port, cluster_ip, local);
             }
@@ -133,10 +131,7 @@ impl Here<'_> {
             .flatten()
             .flat_map(|network| &network.addresses);
         for port in &pod.host_ports {
-            let Ok(host_ip) = (!port.host_ip.is_empty())
-                .then(|| port.host_ip.parse::<IpAddr>())
-                .transpose()
-            else {
+            let Ok(host_ip) = port.address() else {
                 unreadable.push(port.host_ip.as_str());
                 continue;
             };
@@ -165,13 +160,13 @@ impl Here<'_> {
         (entrances, unreadable)
     }
 
-    fn udp_paths(
+    fn udp_backends(
         self,
         service: &Service,
         port: &ServicePort,
         cluster_ip: IpAddr,
         backends: &Backends,
-    ) -> Vec<UdpPath> {
+    ) -> UdpBackends {
         let (mut used, local) = (backends.anywhere(), backends.on(self.node));
         if service.internal_local || service.external_local {
             used.extend(&local);
@@ -187,26 +182,31 @@ impl Here<'_> {
         let on_host = used
             .intersection(&local)
             .filter(|backend| self.is_host(backend));
-        let used = on_host.map(disguised).chain(used.iter().copied());
+        let used = Arc::new(BTreeSet::from_iter(
+            on_host.map(disguised).chain(used.iter().copied()),
+        ));
         let family = Family::of(cluster_ip);
-        let ips = service
-            .outer_ips(&self.config.network)
-            .filter(|ip| Family::of(*ip) == family);
+        let ips = self.outer_ips(service, port, family);
         let addresses = ips.chain([cluster_ip]).map(|ip| (Some(ip), port.port));
-        let frontends: Vec<_> = (addresses.chain(port.node_port.map(|port| (None, port))))
-            .map(|(address, port)| Frontend {
-                family,
-                address,
-                protocol: Protocol::Udp,
-                port,
-            })
-            .collect();
-        used.flat_map(|backend| {
-            frontends
-                .iter()
-                .map(move |&called| UdpPath { called, backend })
-        })
-        .collect()
+        let frontend = |(address, port)| Frontend {
+            family,
+            address,
+            protocol: Protocol::Udp,
+            port,
+        };
+        (addresses.chain(port.node_port.map(|port| (None, port))))
+            .map(|called| (frontend(called), used.clone()))
+            .collect()
+    }
+
+    fn outer_ips(
+        self,
+        service: &Service,
+        port: &ServicePort,
+        family: Family,
+    ) -> impl Iterator<Item = IpAddr> {
+        let ips = self.claims.outer_ips(service, port, self.config);
+        ips.filter(move |ip| Family::of(*ip) == family)
     }
 
     fn add_port(
@@ -217,7 +217,7 @@ impl Here<'_> {
         cluster_ip: IpAddr,
         local: Vec<SocketAddr>,
     ) {
-        let (network, family) = (&self.config.network, Family::of(cluster_ip));
+        let family = Family::of(cluster_ip);
         let mut add = |address, number, way, admitted| {
             let frontend = Frontend {
                 family,
@@ -251,10 +251,7 @@ impl Here<'_> {
             true => self.local_way(cluster_ip, port, local),
             false => Way::Cluster(cluster_ip),
         };
-        for ip in service
-            .outer_ips(network)
-            .filter(|ip| Family::of(*ip) == family)
-        {
+        for ip in self.outer_ips(service, port, family) {
             add(Some(ip), port.port, way.clone(), service.admitted(ip));
         }
         if let Some(node_port) = port.node_port {
@@ -269,21 +266,13 @@ impl Here<'_> {
         mut targets: Vec<SocketAddr>,
     ) -> Way {
         let on_host = targets.iter().any(|backend| self.is_host(backend));
-        match (self.config.gateway.mode, port.node_port) {
-            // Here a pod answers outsiders through the gateway router, past the host's NAT.
-            (Some(GatewayMode::Shared), _) if on_host => {
-                targets.retain(|backend| self.is_host(backend))
-            }
-            // The node's switch balances this address, with session affinity as anywhere else.
-            (Some(GatewayMode::Local), Some(node_port)) if !on_host => {
-                let family = Family::of(cluster_ip.ip());
-                let ip = self
-                    .config
-                    .network
-                    .masquerade_address(family, Masquerade::LocalPolicy);
-                targets = vec![SocketAddr::new(ip, node_port)];
-            }
-            _ => {}
+        // The node's switch balances this address, with session affinity as anywhere else.
+        if self.config.gateway.mode == Some(GatewayMode::Local)
+            && let Some(node_port) = port.node_port.filter(|_| !on_host)
+        {
+            let (network, family) = (&self.config.network, Family::of(cluster_ip.ip()));
+            let ip = network.masquerade_address(family, Masquerade::LocalPolicy);
+            targets = vec![SocketAddr::new(ip, node_port)];
         }
         Way::Local {
             cluster_ip,

@@ -7,12 +7,18 @@
 //! Before OVS 3.3 the userspace datapath drops a packet at its seventh recirculation, and OVN 23.03
 //! takes six for a new connection to a Service. So on that path, `ct` here never names a table.
 
+mod entrances;
+
 use std::fmt::{Display, Write};
 use std::net::IpAddr;
 
-use super::entrances::{Entrance, Entrances, Frontend, Way};
+use ipnetwork::IpNetwork;
+
+use super::entrances::Entrances;
+use super::relays::Relays;
+use super::routing::HostEnd;
 use crate::config::{Config, GatewayMode};
-use crate::net::{Family, Mac, Masquerade};
+use crate::net::{Family, Mac, Masquerade, Subnet};
 
 const COOKIE: &str = "0xdeff105";
 
@@ -26,10 +32,15 @@ const OUTBOUND: u8 = 3;
 const ENTRANCES: u8 = 4;
 /// The entrances that every address of the host has.
 const NODE_PORTS: u8 = 5;
+/// Tracked packets from the router to a network that the host reaches by another interface.
+const HOST_ROUTED: u8 = 6;
+/// UDP to the outside, from a port at which the other party serves.
+const SERVED_SOURCE: u8 = 7;
 
 /// Values of `ct_mark`.
 const ROUTERS: u8 = 1;
 const HOSTS: u8 = 2;
+const RELAYED: u8 = 3;
 
 /// OpenFlow port numbers.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -44,18 +55,17 @@ pub(super) struct Bridge<'a> {
     pub config: &'a Config,
     pub ports: Ports,
     pub mac: Mac,
-    /// Those that the router shares, one for each family.
-    pub shared_ips: &'a [IpAddr],
-    pub host_ips: &'a [IpAddr],
+    pub end: &'a HostEnd,
+    pub service_ranges: &'a [IpNetwork],
 }
 
 impl Bridge<'_> {
     /// One flow a line, in the syntax of ovs-ofctl.
-    pub fn flows(&self, entrances: &Entrances) -> String {
+    pub fn flows(&self, entrances: &Entrances, relays: &Relays) -> String {
         let mut flows = Flows::default();
         flows.add(CLASSIFY, 0, "", "NORMAL");
         let Some(patch) = self.ports.patch else {
-            for cidr in &self.config.network.service_cidrs {
+            for cidr in self.service_ranges {
                 let ip = ip_word(Family::of(cidr.ip()));
                 flows.add(
                     CLASSIFY,
@@ -68,23 +78,24 @@ impl Bridge<'_> {
         };
         let mut writer = Writer::new(self, patch, flows);
         writer.frames();
-        for &shared_ip in self.shared_ips {
-            writer.outbound(Family::of(shared_ip));
-            writer.inbound(Family::of(shared_ip));
-            writer.between_host_and_router(shared_ip);
+        for shared in &self.end.shared {
+            writer.outbound(shared.family());
+            writer.inbound(shared.family());
+            writer.between_host_and_router(shared.ip());
         }
         if self.config.gateway.mode == Some(GatewayMode::Shared) {
             writer.entrances(entrances);
+            writer.relays(relays);
         }
         writer.flows.0
     }
 }
 
 #[derive(Default)]
-struct Flows(String);
+pub(super) struct Flows(pub String);
 
 impl Flows {
-    fn add(&mut self, table: u8, priority: u16, matches: impl Display, actions: impl Display) {
+    pub fn add(&mut self, table: u8, priority: u16, matches: impl Display, actions: impl Display) {
         // Writing to a string cannot fail.
         let _ = writeln!(
             self.0,
@@ -226,10 +237,7 @@ impl<'a> Writer<'a> {
 
         // A pod answers for its host port from its own address.
         let undo = format!("{untag}ct(zone={zone},nat,table={OUTBOUND})");
-        for range in network
-            .pod_ranges(family)
-            .chain([network.join[family], network.masquerade[family]])
-        {
+        for range in network.inner_ranges(family) {
             flows.add(
                 CLASSIFY,
                 110,
@@ -262,12 +270,12 @@ impl<'a> Writer<'a> {
             format_args!("{from_outside},{ip}"),
             format_args!("{untag}{track}"),
         );
-        // The host would forward this with the management port's address, which every policy admits.
-        for range in self.bridge.config.network.pod_ranges(family) {
+        // Policies trust these sources, so no outsider may claim one.
+        for range in self.bridge.config.network.inner_ranges(family) {
             flows.add(
                 CLASSIFY,
                 70,
-                format_args!("{from_outside},{ip},{ip}_dst={range}"),
+                format_args!("{from_outside},{ip},{ip}_src={range}"),
                 "drop",
             );
         }
@@ -318,10 +326,7 @@ impl<'a> Writer<'a> {
             ..
         } = self;
         let Bridge {
-            config,
-            mac,
-            host_ips,
-            ..
+            config, mac, end, ..
         } = self.bridge;
         let (family, ip) = (Family::of(shared_ip), ip_word(Family::of(shared_ip)));
         let [host, router] = [Masquerade::Host, Masquerade::Ovn]
@@ -338,17 +343,30 @@ impl<'a> Writer<'a> {
         let to_host = format!("set_field:{stand_in}->eth_src,set_field:{mac}->eth_dst,{to_host}");
         flows.add(TO_ROUTER, 0, ip, &to_router);
 
-        if let Some(services) = config.network.service_cidr(family) {
-            // Setting the source as well shows it to the router's flows without a recirculation.
-            let disguise = format!(
-                "ct(commit,zone={host_zone},nat(src={host})),set_field:{host}->{ip}_src,{to_router}"
-            );
-            flows.add(
-                CLASSIFY,
-                500,
-                format_args!("{from_host},{ip},{ip}_dst={services}"),
-                disguise,
-            );
+        flows.add(
+            OUTBOUND,
+            110,
+            format_args!("{ip},ct_mark={RELAYED}"),
+            &to_host,
+        );
+
+        // The host routes every Service range to this MAC. Setting the source as well shows it to
+        // the router's flows without a recirculation.
+        let disguise = format!(
+            "ct(commit,zone={host_zone},nat(src={host})),set_field:{host}->{ip}_src,{to_router}"
+        );
+        flows.add(
+            CLASSIFY,
+            480,
+            format_args!("{from_host},{ip},dl_dst={stand_in}"),
+            disguise,
+        );
+        for services in self
+            .bridge
+            .service_ranges
+            .iter()
+            .filter(|it| it.family() == family)
+        {
             // No load balancer took it, and it must not leave the node.
             flows.add(
                 CLASSIFY,
@@ -375,7 +393,8 @@ impl<'a> Writer<'a> {
             format_args!("{from_shared_ip},{ip}_dst={host}"),
             reveal,
         );
-        for other in host_ips
+        for other in end
+            .host_ips
             .iter()
             .filter(|other| Family::of(**other) == family && **other != shared_ip)
         {
@@ -386,6 +405,19 @@ impl<'a> Writer<'a> {
                 format_args!("{untag}{disguise}"),
             );
         }
+        // The host forwards this, unless it belongs to a connection that uses the uplink.
+        for network in end.host_routed.iter().filter(|it| it.family() == family) {
+            let track = format!("{untag}ct(zone={},table={HOST_ROUTED})", self.zone);
+            flows.add(
+                CLASSIFY,
+                104,
+                format_args!("{from_shared_ip},{ip}_dst={network}"),
+                track,
+            );
+        }
+        let on_uplink = format!("{ip},ct_state=+trk,ct_mark={ROUTERS}");
+        flows.add(HOST_ROUTED, 100, on_uplink, &self.to_outside);
+        flows.add(HOST_ROUTED, 0, ip, &disguise);
         let undo = format!("ct(zone={router_zone},nat),ct(zone={host_zone},nat,table={TO_ROUTER})");
         flows.add(
             CLASSIFY,
@@ -394,78 +426,6 @@ impl<'a> Writer<'a> {
             undo,
         );
     }
-
-    fn entrances(&mut self, entrances: &Entrances) {
-        for &address in self.bridge.host_ips {
-            let ip = ip_word(Family::of(address));
-            self.flows.add(
-                ENTRANCES,
-                50,
-                format_args!("{ip},{ip}_dst={address}"),
-                format_args!("goto_table:{NODE_PORTS}"),
-            );
-        }
-        let shared = |frontend: &Frontend| {
-            self.bridge
-                .shared_ips
-                .iter()
-                .any(|ip| Family::of(*ip) == frontend.family)
-        };
-        for (frontend, entrance) in entrances.iter().filter(|(frontend, _)| shared(frontend)) {
-            self.entrance(frontend, entrance);
-        }
-    }
-
-    fn entrance(&mut self, frontend: &Frontend, entrance: &Entrance) {
-        let Self {
-            flows,
-            to_host,
-            to_router,
-            zone,
-            ..
-        } = self;
-        let ip = ip_word(frontend.family);
-        let onward = match &entrance.way {
-            _ if frontend
-                .address
-                .is_some_and(|address| address.is_loopback()) =>
-            {
-                return;
-            }
-            Way::OwnBackends(_) => return,
-            Way::Local { on_host: true, .. } => format!("ct({}),{to_host}", commit(*zone, HOSTS)),
-            Way::Cluster(_) | Way::Local { .. } => {
-                format!("ct({}),{to_router}", commit(*zone, ROUTERS))
-            }
-            // Through the router, the pod and its policies see the client, not the host.
-            Way::HostPort(pod) => format!(
-                "ct(nat(dst={pod}),{},table={TO_ROUTER})",
-                commit(*zone, ROUTERS)
-            ),
-        };
-        let protocol = frontend.protocol.as_str();
-        let port = format!(
-            "{protocol}{},tp_dst={}",
-            frontend.family.pick("", "6"),
-            frontend.port
-        );
-        let (table, matches) = match frontend.address {
-            Some(address) => (ENTRANCES, format!("{port},{ip}_dst={address}")),
-            None => (NODE_PORTS, port),
-        };
-        let Some(admitted) = &entrance.admitted else {
-            return flows.add(table, 100, matches, onward);
-        };
-        flows.add(table, 100, &matches, "drop");
-        for range in admitted {
-            flows.add(
-                table,
-                110,
-                format_args!("{matches},{ip}_src={range}"),
-                &onward,
-            );
-        }
-    }
 }
 
 fn commit(zone: u16, mark: u8) -> String {
@@ -473,6 +433,6 @@ fn commit(zone: u16, mark: u8) -> String {
 }
 
 /// The name of the protocol, and how the names of its fields start.
-fn ip_word(family: Family) -> &'static str {
+pub(super) fn ip_word(family: Family) -> &'static str {
     family.pick("ip", "ipv6")
 }

@@ -15,9 +15,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::entrances::HealthCheck;
 use crate::cluster::ObjectKey;
 use crate::http_server;
+use crate::node::proxy_health::ProxyHealth;
 
-#[derive(Default)]
-pub(super) struct HealthServers(BTreeMap<(ObjectKey, u16), Server>);
+pub(super) struct HealthServers(BTreeMap<(ObjectKey, u16), Server>, ProxyHealth);
 
 struct Server {
     ready_endpoints: Arc<AtomicUsize>,
@@ -25,6 +25,10 @@ struct Server {
 }
 
 impl HealthServers {
+    pub fn new(proxy_health: ProxyHealth) -> Self {
+        Self(BTreeMap::new(), proxy_health)
+    }
+
     /// Serves exactly `checks`. Returns those whose port could not be opened; the next call tries again.
     pub fn update<'a>(
         &mut self,
@@ -36,7 +40,7 @@ impl HealthServers {
             let key = (service.clone(), check.port);
             match before
                 .remove(&key)
-                .map_or_else(|| Server::start(service, check), Ok)
+                .map_or_else(|| Server::start(service, check, self.1.clone()), Ok)
             {
                 Ok(server) => {
                     server
@@ -52,10 +56,11 @@ impl HealthServers {
 }
 
 impl Server {
-    fn start(service: &ObjectKey, check: HealthCheck) -> io::Result<Self> {
+    fn start(service: &ObjectKey, check: HealthCheck, proxy: ProxyHealth) -> io::Result<Self> {
         let ready_endpoints = Arc::new(AtomicUsize::new(check.ready_endpoints));
         let (service, count) = (service.clone(), ready_endpoints.clone());
-        let answer = move |_: &str| answer(&service, count.load(Ordering::Relaxed));
+        let answer =
+            move |_: &str| answer(&service, count.load(Ordering::Relaxed), proxy.is_healthy());
         let task = tokio::spawn(http_server::serve(listen(check.port)?, answer));
         Ok(Self {
             ready_endpoints,
@@ -79,14 +84,14 @@ fn listen(port: u16) -> io::Result<TcpListener> {
 }
 
 /// What kube-proxy answers.
-fn answer(service: &ObjectKey, ready_endpoints: usize) -> Response<String> {
+fn answer(service: &ObjectKey, ready_endpoints: usize, is_healthy: bool) -> Response<String> {
     let body = json!({
         "service": {"namespace": service.namespace, "name": service.name},
         "localEndpoints": ready_endpoints,
-        "serviceProxyHealthy": true,
+        "serviceProxyHealthy": is_healthy,
     });
     let mut response = Response::new(body.to_string());
-    if ready_endpoints == 0 {
+    if ready_endpoints == 0 || !is_healthy {
         *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
     }
     let headers = response.headers_mut();

@@ -9,7 +9,6 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::entrances::{Frontend, UdpPath};
 use crate::node::linux::netlink::{Attempt, KernelError};
 use crate::node::linux::program;
 
@@ -103,37 +102,6 @@ impl Switch {
         self.doubt();
     }
 
-    /// Forgets the UDP flows that were sent to `frontend`.
-    pub(super) async fn forget_flows_to(
-        &self,
-        zone: u16,
-        frontend: Frontend,
-    ) -> Result<(), KernelError> {
-        self.forget(&[&format!("zone={zone}"), &original_tuple(frontend)])
-            .await
-    }
-
-    /// Forgets the UDP flows that take this path, in every zone.
-    pub(super) async fn forget_flows_along(
-        &self,
-        UdpPath { called, backend }: UdpPath,
-    ) -> Result<(), KernelError> {
-        let field = called.family.pick("nw", "ipv6");
-        let reply = format!(
-            "ct_{field}_src={},ct_tp_src={}",
-            backend.ip(),
-            backend.port()
-        );
-        self.forget(&[&original_tuple(called), &reply]).await
-    }
-
-    async fn forget(&self, filter: &[&str]) -> Result<(), KernelError> {
-        let flushed = self.ofctl(&["ct-flush"], filter, "").await;
-        flushed
-            .map(drop)
-            .attempt(|| "flush stale UDP flows, which needs Open vSwitch 3.1".into())
-    }
-
     async fn ofctl(
         &self,
         command: &[&str],
@@ -165,16 +133,6 @@ impl Switch {
         }
         Ok(())
     }
-}
-
-fn original_tuple(frontend: Frontend) -> String {
-    let field = frontend.family.pick("nw", "ipv6");
-    let address = frontend.address.map(|ip| format!(",ct_{field}_dst={ip}"));
-    format!(
-        "ct_nw_proto=17,ct_tp_dst={}{}",
-        frontend.port,
-        address.unwrap_or_default()
-    )
 }
 
 async fn subscribe(socket: &Path) -> io::Result<UnixStream> {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
-use crate::config::{Config, Network};
+use crate::config::{Config, GatewayMode, Network};
 use crate::net::{Family, Mac, Masquerade, Subnet};
 use crate::node::linux::management;
 use crate::node::linux::netlink::{Address, KernelError, Link, Netlink, Route, set_sysctl, sysctl};
@@ -21,6 +21,10 @@ pub(super) struct HostEnd {
     pub next_hops: Vec<IpAddr>,
     /// The addresses of all the host's links.
     pub host_ips: Vec<IpAddr>,
+    /// Those of this link.
+    pub own_ips: Vec<IpAddr>,
+    /// Where the router's connections go by the host's routes, and not by the uplink.
+    pub host_routed: Vec<IpNetwork>,
 }
 
 impl HostEnd {
@@ -59,49 +63,90 @@ impl HostEnd {
             }
         }
         let host_ips = BTreeSet::from_iter(addresses.iter().map(|address| address.cidr.ip()));
+        let (own, others): (Vec<_>, Vec<_>) =
+            addresses.iter().partition(|it| it.link == link.index);
+        let mut host_routed = BTreeSet::new();
+        if config.gateway.mode == Some(GatewayMode::Local) {
+            host_routed.extend(network.families().map(Route::everywhere));
+        } else {
+            for address in others.iter().filter(|it| it.cidr.last_offset() > 0) {
+                if !own.iter().any(|it| it.cidr.overlaps(address.cidr))
+                    && netlink.link_at(address.link)?.is_some_and(|link| link.up)
+                {
+                    host_routed.insert(address.cidr.truncated());
+                }
+            }
+        }
         Ok(Self {
             link,
             shared,
             next_hops,
             host_ips: host_ips.into_iter().collect(),
+            own_ips: own.iter().map(|address| address.cidr.ip()).collect(),
+            host_routed: host_routed.into_iter().collect(),
         })
     }
+}
 
-    /// Sends the host's traffic for Services, and its answers to the gateway router, into the bridge.
-    pub fn add_routes(
+/// The host's routes into the gateway bridge: for Services, and for answers to the router.
+pub(super) struct BridgeRoutes {
+    pub service_ranges: Vec<IpNetwork>,
+    /// If not, a route to any other range may still be right.
+    pub has_all_ranges: bool,
+    pub pod_mtu: u32,
+    pub is_userspace: bool,
+}
+
+impl BridgeRoutes {
+    /// `sources` has the address that the host calls from, in each family.
+    pub fn ensure(
         &self,
         netlink: &mut Netlink,
-        network: &Network,
-        pod_mtu: u32,
+        config: &Config,
+        link: &Link,
+        sources: &[IpNetwork],
     ) -> Result<(), KernelError> {
-        let mut wanted = Vec::new();
-        for address in &self.shared {
-            let family = address.family();
-            let [next_hop, router] = [Masquerade::NextHop, Masquerade::Ovn]
-                .map(|role| network.masquerade_address(family, role));
-            netlink.set_neighbour(&self.link, next_hop, Mac::derived_from(next_hop))?;
-            wanted.push(Route::new(next_hop.into(), &self.link, None));
-            wanted.extend(
-                network
-                    .service_cidr(family)
-                    .into_iter()
-                    .chain([router.into()])
-                    .map(|destination| Route {
-                        source: Some(address.ip()),
-                        mtu: Some(pod_mtu),
-                        ..Route::new(destination, &self.link, Some(next_hop))
-                    }),
-            );
+        let network = &config.network;
+        enable_forwarding(netlink, network)?;
+        if self.is_userspace {
+            // OVS spoils an offloaded UDP checksum in IPv6 when it hands the packet back to the host.
+            link.disable_checksum_offload()?;
         }
         let current = own_routes(netlink, network)?;
+        let mut wanted = Vec::new();
+        for source in sources {
+            let family = source.family();
+            let [next_hop, router, relay] =
+                [Masquerade::NextHop, Masquerade::Ovn, Masquerade::Relay]
+                    .map(|role| network.masquerade_address(family, role));
+            netlink.set_neighbour(link, next_hop, Mac::derived_from(next_hop))?;
+            wanted.push(Route::new(next_hop.into(), link, None));
+            let mut destinations = BTreeSet::from([router.into()]);
+            destinations.extend(
+                (config.gateway.mode == Some(GatewayMode::Shared)).then(|| IpNetwork::from(relay)),
+            );
+            destinations.extend(
+                self.service_ranges
+                    .iter()
+                    .filter(|it| it.family() == family),
+            );
+            if !self.has_all_ranges {
+                let earlier = current.iter().filter(|it| it.gateway == Some(next_hop));
+                destinations.extend(earlier.map(|route| route.destination));
+            }
+            wanted.extend(destinations.into_iter().map(|destination| Route {
+                source: Some(source.ip()),
+                mtu: Some(self.pod_mtu),
+                ..Route::new(destination, link, Some(next_hop))
+            }));
+        }
         for route in wanted.iter().filter(|route| !current.contains(route)) {
             netlink.set_route(route)?;
         }
-        for route in own_routes(netlink, network)?
-            .iter()
-            .filter(|route| !wanted.contains(route))
-        {
-            netlink.delete_route(route)?;
+        for route in own_routes(netlink, network)? {
+            if !wanted.contains(&route) {
+                netlink.delete_route(&route)?;
+            }
         }
         Ok(())
     }
@@ -163,7 +208,7 @@ fn own_routes(netlink: &mut Netlink, network: &Network) -> Result<Vec<Route>, Ke
     Ok(routes)
 }
 
-/// Undoes [`HostEnd::add_routes`], and removes the masquerade address that Go ovnkube adds.
+/// Undoes [`BridgeRoutes::ensure`], and removes the masquerade address that Go ovnkube adds.
 pub(super) fn remove_routes(netlink: &mut Netlink, network: &Network) -> Result<(), KernelError> {
     for route in own_routes(netlink, network)? {
         netlink.delete_route(&route)?;

@@ -1,83 +1,142 @@
-//! The host's nftables rules for entrances, and for pods' traffic in local gateway mode.
+//! The host's nftables rules for entrances, and for what it forwards from pods and from the router.
 
-use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::net::SocketAddr;
 
-use ipnetwork::IpNetwork;
-
 use super::entrances::{Entrance, Entrances, Frontend, Way};
-use crate::config::{Config, GatewayMode};
+use super::relays::Relays;
+use crate::config::Config;
 use crate::net::{Family, Masquerade};
 use crate::node::linux::management::NAME as MANAGEMENT_INTERFACE;
+use crate::node::linux::nftables::{Content, chain, hook, ranges, rule_lines};
 
-/// The content of the gateway's table.
-pub(super) fn table(config: &Config, entrances: &Entrances) -> String {
-    let mut chains = Vec::new();
-    // By whether only the host may enter, whether every address does, and family.
-    let mut maps = BTreeMap::<(bool, bool, Family), Vec<String>>::new();
-    for (number, (frontend, entrance)) in entrances.iter().enumerate() {
-        let name = format!("entrance-{number}");
-        chains.push(chain(&name, &entrance_rules(frontend, entrance)));
-        let address = frontend
-            .address
-            .map(|ip| format!("{ip} . "))
-            .unwrap_or_default();
-        let element = format!(
-            "{address}{} . {} : goto {name}",
-            frontend.protocol.as_str(),
-            frontend.port
-        );
-        let hosts_only = matches!(entrance.way, Way::OwnBackends(_));
-        maps.entry((hosts_only, frontend.address.is_none(), frontend.family))
-            .or_default()
-            .push(element);
+/// The verdict maps that lead to the entrances' chains, in the order in which they are tried.
+#[derive(Clone, Copy, PartialEq)]
+enum Map {
+    /// External IPs and load balancer addresses.
+    Outer,
+    /// Host ports with a `hostIP`, which counts only while it is the host's.
+    HostIp,
+    /// What every address of the host has.
+    Port,
+    /// Cluster IPs, for the host's own calls.
+    Internal,
+}
+
+impl Map {
+    const ALL: [Self; 4] = [Self::Outer, Self::HostIp, Self::Port, Self::Internal];
+
+    fn of(frontend: &Frontend, way: &Way) -> Self {
+        match (frontend.address, way) {
+            (None, _) => Self::Port,
+            (_, Way::HostPort(_)) => Self::HostIp,
+            (_, Way::OwnBackends(_)) => Self::Internal,
+            _ => Self::Outer,
+        }
     }
 
-    let mut for_all = Vec::new();
-    let mut output = vec![hook("nat", "output", -100)];
-    for ((hosts_only, every_address, family), elements) in maps {
+    fn name(self, family: Family) -> &'static str {
+        match self {
+            Self::Outer => family.pick("outer4", "outer6"),
+            Self::HostIp => family.pick("host-ips4", "host-ips6"),
+            Self::Port => family.pick("ports4", "ports6"),
+            Self::Internal => family.pick("internal4", "internal6"),
+        }
+    }
+
+    fn declaration(self, family: Family) -> String {
+        let address = match self {
+            Self::Port => "",
+            _ => family.pick("ipv4_addr . ", "ipv6_addr . "),
+        };
+        let name = self.name(family);
+        format!("map {name} {{ type {address}inet_proto . inet_service : verdict; }}\n")
+    }
+
+    fn look_up(self, family: Family) -> String {
         let ip = ip_word(family);
-        let key = match every_address {
+        let key = match self {
             // Loopback is left alone: its packets could not be answered from anywhere else.
-            true => format!(
+            Self::Port => format!(
                 "fib daddr type local {ip} daddr != {}",
                 family.pick("127.0.0.0/8", "::1")
             ),
-            false => format!("{ip} daddr ."),
+            Self::HostIp => format!("fib daddr type local {ip} daddr ."),
+            Self::Outer | Self::Internal => format!("{ip} daddr ."),
         };
-        let rules = if hosts_only {
-            &mut output
-        } else {
-            &mut for_all
+        format!("{key} meta l4proto . th dport vmap @{}", self.name(family))
+    }
+}
+
+/// The content of the gateway's table.
+pub(super) fn table(config: &Config, entrances: &Entrances, relays: &Relays) -> Content {
+    let mut content = Content::from(frame(config, serves_loopback(entrances)));
+    for (frontend, entrance) in entrances {
+        let (protocol, port) = (frontend.protocol.as_str(), frontend.port);
+        let (place, key) = match frontend.address {
+            Some(ip) => (
+                ip.to_string().replace(':', "_"),
+                format!("{ip} . {protocol} . {port}"),
+            ),
+            None => (frontend.family.to_string(), format!("{protocol} . {port}")),
         };
-        rules.push(format!(
-            "{key} meta l4proto . th dport vmap {}",
-            set(elements)
-        ));
+        let name = format!("to-{place}-{protocol}-{port}");
+        let map = Map::of(frontend, &entrance.way).name(frontend.family);
+        content
+            .elements
+            .insert((map, key), Some(format!("goto {name}")));
+        content.chains.insert(
+            name,
+            rule_lines(&entrance_rules(frontend, entrance, relays)),
+        );
+    }
+    content
+}
+
+fn frame(config: &Config, serves_loopback: bool) -> String {
+    let mut parts = Vec::new();
+    let mut for_all = Vec::new();
+    let mut output = vec![hook("nat", "output", -100)];
+    for map in Map::ALL {
+        for family in Family::ALL {
+            parts.push(map.declaration(family));
+            let rules = if map == Map::Internal {
+                &mut output
+            } else {
+                &mut for_all
+            };
+            rules.push(map.look_up(family));
+        }
     }
     output.push("jump entrances".into());
 
     let mut prerouting = vec![hook("nat", "prerouting", -100)];
+    let mut postrouting = vec![hook("nat", "postrouting", 90)];
     for family in config.network.families() {
-        // The gateway router has balanced this already, to a backend on the host.
-        let router = config.network.masquerade_address(family, Masquerade::Ovn);
-        prerouting.push(format!("{} saddr {router} return", ip_word(family)));
+        let (ip, router) = (
+            ip_word(family),
+            config.network.masquerade_address(family, Masquerade::Ovn),
+        );
+        // The gateway router has balanced this already.
+        prerouting.push(format!("{ip} saddr {router} return"));
+        let inside = ranges(config.network.pod_ranges(family).chain([router.into()]));
+        postrouting.push(format!(
+            "oifname != {{ \"{MANAGEMENT_INTERFACE}\", \"lo\" }} {ip} saddr {inside} masquerade"
+        ));
     }
     prerouting.push("jump entrances".into());
 
-    chains.extend([
+    parts.extend([
         chain("entrances", &for_all),
         chain("prerouting", &prerouting),
         chain("output", &output),
     ]);
-    if config.gateway.mode == Some(GatewayMode::Local) {
-        chains.push(chain("postrouting", &local_mode_rules(config)));
+    if config.gateway.mode.is_some() {
+        parts.push(chain("postrouting", &postrouting));
     }
-    if serves_loopback(entrances) {
-        chains.push(chain("loopback-guard", &loopback_guard_rules()));
+    if serves_loopback {
+        parts.push(chain("loopback-guard", &loopback_guard_rules()));
     }
-    chains.concat()
+    parts.concat()
 }
 
 /// Whether a host port names an IPv4 loopback address, which the kernel must then let leave the host.
@@ -97,24 +156,7 @@ fn loopback_guard_rules() -> Vec<String> {
     ]
 }
 
-/// Runs before the management port's SNAT, and the first translation that is chosen stands.
-fn local_mode_rules(config: &Config) -> Vec<String> {
-    let mut rules = vec![hook("nat", "postrouting", 90)];
-    for family in config.network.families() {
-        let (ip, pods) = (ip_word(family), set(config.network.pod_ranges(family)));
-        // Pods answer outsiders through the management port anyway, so these keep their address.
-        let outsider = format!("ct status dnat {ip} saddr != {pods} fib saddr type != local");
-        rules.push(format!(
-            "oifname \"{MANAGEMENT_INTERFACE}\" {outsider} snat {ip} to {ip} saddr"
-        ));
-        rules.push(format!(
-            "oifname != {{ \"{MANAGEMENT_INTERFACE}\", \"lo\" }} {ip} saddr {pods} masquerade"
-        ));
-    }
-    rules
-}
-
-fn entrance_rules(frontend: &Frontend, entrance: &Entrance) -> Vec<String> {
+fn entrance_rules(frontend: &Frontend, entrance: &Entrance, relays: &Relays) -> Vec<String> {
     let ip = ip_word(frontend.family);
     let translate = |target: &SocketAddr| {
         format!(
@@ -138,15 +180,19 @@ fn entrance_rules(frontend: &Frontend, entrance: &Entrance) -> Vec<String> {
         }
     };
 
-    let mut rules = Vec::from_iter(entrance.admitted.as_ref().map(|ranges| {
-        match ranges.as_slice() {
-            [] => "drop".to_owned(),
-            // A set, since the kernel refuses a rule with more than some dozens of comparisons.
-            ranges => format!("{ip} saddr != {} drop", set(outermost(ranges))),
-        }
+    let relayed = |target: &SocketAddr| relays.towards(frontend.protocol, *target);
+
+    let mut rules = Vec::from_iter(entrance.admitted.as_deref().map(|admitted| match admitted {
+        [] => "drop".to_owned(),
+        // A set, since the kernel refuses a rule with more than some dozens of comparisons.
+        _ => format!("{ip} saddr != {} drop", ranges(admitted.iter().copied())),
     }));
     match &entrance.way {
-        Way::Cluster(target) | Way::HostPort(target) => rules.push(translate(target)),
+        Way::Cluster(target) => rules.push(translate(target)),
+        Way::HostPort(pod) => {
+            rules.push(format!("fib saddr type local {}", translate(pod)));
+            rules.push(translate(&relayed(pod)));
+        }
         Way::OwnBackends(targets) => rules.extend(spread(targets, "reject")),
         Way::Local {
             cluster_ip,
@@ -158,35 +204,10 @@ fn entrance_rules(frontend: &Frontend, entrance: &Entrance) -> Vec<String> {
                 "iifname \"{MANAGEMENT_INTERFACE}\" {}",
                 translate(cluster_ip)
             ));
-            rules.extend(spread(targets, "drop"));
+            rules.extend(spread(&Vec::from_iter(targets.iter().map(relayed)), "drop"));
         }
     }
     rules
-}
-
-/// The ranges that no other holds, since nft refuses a set whose ranges overlap.
-fn outermost(ranges: &[IpNetwork]) -> Vec<IpNetwork> {
-    let mut ranges = ranges.to_vec();
-    ranges.sort_unstable_by_key(|range| (range.network(), range.prefix()));
-    ranges.dedup_by(|next, kept| kept.contains(next.network()));
-    ranges
-}
-
-fn hook(kind: &str, hook: &str, priority: i32) -> String {
-    format!("type {kind} hook {hook} priority {priority};")
-}
-
-fn chain(name: &str, rules: &[String]) -> String {
-    let rules: String = rules.iter().map(|rule| format!("\t{rule}\n")).collect();
-    format!("chain {name} {{\n{rules}}}\n")
-}
-
-fn set(elements: impl IntoIterator<Item = impl Display>) -> String {
-    let elements: Vec<_> = elements
-        .into_iter()
-        .map(|element| element.to_string())
-        .collect();
-    format!("{{ {} }}", elements.join(", "))
 }
 
 fn ip_word(family: Family) -> &'static str {

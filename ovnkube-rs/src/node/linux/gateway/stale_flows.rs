@@ -3,191 +3,183 @@
 //!
 //! ovn-controller flushes too, right after it writes its flows. But OVN 23.03 does not for routers,
 //! and a busy client's next packet can restore the entry from a cached datapath flow.
+//!
+//! A task of its own compares the tracked flows with what is served now. So one walk over the table
+//! serves any number of changes, delays no rule, and also finds what went stale while no agent ran.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use futures::future::OptionFuture;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
 
-use super::entrances::{Entrances, Frontend, UdpPath};
-use super::openflow::Switch;
-use crate::net::{Family, Protocol};
+use super::entrances::Frontend;
+use super::{Served, userspace_conntrack};
+use crate::config::Config;
+use crate::net::{Family, Masquerade, Protocol};
+use crate::node::linux::Agent;
 use crate::node::linux::netlink::conntrack::{self, Connection};
 use crate::node::linux::netlink::{KernelError, Netlink};
 use crate::report::Report;
 
-/// Nothing tells the agent when OVN has followed a change, so it flushes after each of these.
-const DELAYS: [u64; 4] = [1, 5, 30, 120];
+/// Nothing tells the agent when OVN has followed a change, so it looks after each of these seconds.
+const DELAYS: [u64; 6] = [0, 1, 3, 10, 30, 120];
+/// The least time between two walks.
+const PAUSE: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
-pub(super) struct StaleFlows {
-    entrances: Entrances,
-    due: BTreeSet<(Instant, Stale)>,
-}
+/// Frontends that have changed, each with whether it leads somewhere new.
+pub(super) type Changes = BTreeMap<Frontend, bool>;
 
-/// Flows in OVN's zones.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Stale {
-    /// To a backend that has gone.
-    Along(UdpPath),
-    /// Tracked before OVN had a load balancer for them, which cannot translate them afterwards.
-    Untranslated(Frontend),
-}
-
-impl Stale {
-    fn paths(self, node_port_ips: &[IpAddr]) -> Vec<UdpPath> {
-        let frontend = match self {
-            Self::Along(path) => return vec![path],
-            Self::Untranslated(frontend) => frontend,
-        };
-        let to_itself = |&ip: &IpAddr| UdpPath {
-            called: Frontend {
-                address: Some(ip),
-                ..frontend
-            },
-            backend: SocketAddr::new(ip, frontend.port),
-        };
-        match frontend.address {
-            Some(ip) => vec![to_itself(&ip)],
-            None => (node_port_ips.iter())
-                .filter(|ip| Family::of(**ip) == frontend.family)
-                .map(to_itself)
-                .collect(),
-        }
-    }
-}
-
-impl StaleFlows {
-    /// To be called once the rules for `entrances` are in place.
-    pub async fn follow_entrances(
-        &mut self,
-        entrances: &Entrances,
-        bridge: Option<(&Switch, u16)>,
-    ) -> Result<(), KernelError> {
-        let mut now = entrances.clone();
-        now.retain(|frontend, _| frontend.protocol == Protocol::Udp);
-        let frontends = self.entrances.keys().chain(now.keys()).copied();
-        let changed: BTreeSet<_> = frontends
-            .filter(|frontend| self.entrances.get(frontend) != now.get(frontend))
-            .collect();
-        if changed.is_empty() {
-            return Ok(());
-        }
-        let altered: Vec<_> = changed
-            .iter()
-            .filter(|frontend| self.entrances.contains_key(frontend))
-            .copied()
-            .collect();
-        // A new way can send a flow to another of OVN's addresses, before OVN has it.
-        self.schedule(altered.iter().copied().map(Stale::Untranslated));
-        let flush = Netlink::run(move |netlink| {
-            let host_ips: Vec<_> = netlink
-                .addresses()?
-                .iter()
-                .map(|address| address.cidr.ip())
-                .collect();
-            conntrack::flush(|connection| is_stale(connection, &changed, &now, &host_ips))
-                .map(|()| now)
-        });
-        self.entrances = flush.await?;
-        if let Some((switch, zone)) = bridge {
-            for frontend in altered {
-                log_failure(switch.forget_flows_to(zone, frontend).await);
-            }
-        }
-        Ok(())
-    }
-
-    /// `changes` tells of each path whether it is there now.
-    pub fn follow_paths(&mut self, changes: &BTreeMap<UdpPath, bool>) {
-        let is_back = |path| changes.get(&path) == Some(&true);
-        self.due
-            .retain(|&(_, stale)| !matches!(stale, Stale::Along(path) if is_back(path)));
-        self.schedule(changes.iter().map(|(&path, is_there)| match is_there {
-            true => Stale::Untranslated(path.called),
-            false => Stale::Along(path),
-        }));
-    }
-
-    fn schedule(&mut self, flows: impl Iterator<Item = Stale>) {
-        let now = Instant::now();
-        let times = DELAYS.map(|seconds| now + Duration::from_secs(seconds));
-        self.due
-            .extend(flows.flat_map(|stale| times.map(|time| (time, stale))));
-    }
-
-    pub fn next_due(&self) -> Option<Instant> {
-        self.due.first().map(|(time, _)| *time)
-    }
-
-    /// For a node that has no bridge, and so no flows through one.
-    pub fn cancel_due(&mut self) {
-        self.due.clear();
-    }
-
-    /// `node_port_ips` are the addresses at which OVN may balance this node's node ports.
-    pub async fn flush_due(&mut self, switch: &Switch, node_port_ips: &[IpAddr]) {
-        let now = Instant::now();
-        let due = self.due.extract_if(.., |(time, _)| *time <= now);
-        let paths: BTreeSet<_> = due
-            .flat_map(|(_, stale)| stale.paths(node_port_ips))
-            .collect();
-        for path in paths {
-            log_failure(switch.forget_flows_along(path).await);
-        }
-    }
-}
-
-/// Trying again would not help an Open vSwitch that is too old, and one that restarts forgets anyway.
-fn log_failure(outcome: Result<(), KernelError>) {
-    if let Err(error) = outcome {
-        warn!("{}", Report(&error));
-    }
-}
-
-/// Whether the host sends a flow to one of the `changed` frontends somewhere that no rule would now.
-fn is_stale(
-    connection: &Connection,
-    changed: &BTreeSet<Frontend>,
-    entrances: &Entrances,
-    host_ips: &[IpAddr],
-) -> bool {
-    let Connection {
-        original,
-        reply,
-        zone,
-    } = connection;
-    if *zone != 0 || i32::from(original.protocol) != libc::IPPROTO_UDP {
-        return false;
-    }
-    let called = SocketAddr::new(original.destination, original.destination_port);
-    let answering = SocketAddr::new(reply.source, reply.source_port);
-    let exact = Frontend {
-        family: Family::of(called.ip()),
-        address: Some(called.ip()),
-        protocol: Protocol::Udp,
-        port: called.port(),
+/// Takes what is served, each time that its rules are in place. The first comes with no changes.
+pub(super) async fn sweep(
+    agent: Agent,
+    mut updates: mpsc::UnboundedReceiver<(Arc<Served>, Changes)>,
+) {
+    let Some((mut served, _)) = updates.recv().await else {
+        return;
     };
-    let is_own = host_ips.contains(&called.ip()) && !called.ip().is_loopback();
-    let frontends = [
-        Some(exact),
-        is_own.then_some(Frontend {
-            address: None,
-            ..exact
-        }),
-    ]
-    .into_iter()
-    .flatten();
-    frontends
-        .clone()
-        .any(|frontend| changed.contains(&frontend))
-        && match frontends
-            .filter_map(|frontend| entrances.get(&frontend))
-            .next()
-        {
-            Some(entrance) => !entrance.way.leads_to(answering),
-            None => answering != called,
+    let mut due = BTreeMap::from([(Instant::now(), Changes::new())]);
+    let mut is_first = true;
+    loop {
+        let next = due.keys().next().copied();
+        tokio::select! {
+            biased;
+            Some((now_served, changes)) = updates.recv() => {
+                served = now_served;
+                if !changes.is_empty() {
+                    let times = DELAYS.map(|seconds| Instant::now() + Duration::from_secs(seconds));
+                    due.extend(times.map(|time| (time, changes.clone())));
+                }
+                continue;
+            }
+            Some(()) = OptionFuture::from(next.map(sleep_until)) => {}
+            else => return,
         }
+        let mut changes = Changes::new();
+        for (frontend, has_gained) in due
+            .extract_if(..=Instant::now(), |_, _| true)
+            .flat_map(|(_, it)| it)
+        {
+            *changes.entry(frontend).or_default() |= has_gained;
+        }
+        let judge = Judge {
+            config: agent.config.clone(),
+            served: served.clone(),
+            changes,
+            is_first: std::mem::take(&mut is_first),
+            host_ips: BTreeSet::new(),
+        };
+        // The next walk tries again.
+        if let Err(error) = walk(&agent, judge).await {
+            warn!("{}", Report(&error));
+        }
+        sleep(PAUSE).await;
+    }
+}
+
+async fn walk(agent: &Agent, mut judge: Judge) -> Result<(), KernelError> {
+    let in_kernel = Netlink::run(move |netlink| {
+        let addresses = netlink.addresses()?;
+        judge.host_ips = addresses.iter().map(|it| it.cidr.ip()).collect();
+        conntrack::flush(|connection| judge.is_stale(connection, connection.zone == 0))
+            .map(|()| judge)
+    });
+    let judge = in_kernel.await?;
+    if agent.ovs.read(|rows| rows.is_userspace()) {
+        let run_dir = agent.config.node.ovs_run_dir.clone();
+        let is_stale = move |connection: &Connection| judge.is_stale(connection, false);
+        Netlink::run(move |_| userspace_conntrack::flush(&run_dir, is_stale)).await?;
+    }
+    Ok(())
+}
+
+pub(super) struct Judge {
+    pub config: Arc<Config>,
+    pub served: Arc<Served>,
+    pub changes: Changes,
+    /// Whether anything may have changed, since no agent ran.
+    pub is_first: bool,
+    pub host_ips: BTreeSet<IpAddr>,
+}
+
+impl Judge {
+    /// `is_hosts` says that the host's own rules translate this connection, if anything does.
+    pub fn is_stale(&self, connection: &Connection, is_hosts: bool) -> bool {
+        let Connection {
+            original, reply, ..
+        } = connection;
+        if i32::from(original.protocol) != libc::IPPROTO_UDP {
+            return false;
+        }
+        let called = SocketAddr::new(original.destination, original.destination_port);
+        let answering = SocketAddr::new(reply.source, reply.source_port);
+        let Served {
+            entrances,
+            relays,
+            udp_backends,
+            ..
+        } = &*self.served;
+        let frontends = self.frontends_at(called);
+        let entrance = frontends.clone().find_map(|it| entrances.get(&it));
+        let backends = frontends.clone().find_map(|it| udp_backends.get(&it));
+        let change = frontends.filter_map(|it| self.changes.get(&it)).max();
+        if answering == called {
+            // It was tracked before anything served it, and cannot be translated afterwards.
+            let is_served = entrance.is_some() || backends.is_some();
+            return change == Some(&true) || self.is_first && is_served && !connection.is_answered;
+        }
+        let leads_there = entrance.is_some_and(|entrance| {
+            (entrance.way.targets())
+                .any(|it| [it, relays.towards(Protocol::Udp, it)].contains(&answering))
+        });
+        if is_hosts {
+            // Other programs translate in this zone too.
+            let network = &self.config.network;
+            let is_ours = network.masquerade[Family::of(answering.ip())].contains(answering.ip());
+            let has_gone = self.is_first && (is_ours || self.is_cluster_ip(answering.ip()));
+            return !leads_there && (entrance.is_some() || change.is_some() || has_gone);
+        }
+        let is_right = leads_there
+            || backends.is_some_and(|backends| backends.contains(&answering))
+            || relays
+                .iter()
+                .any(|it| it == (Protocol::Udp, called, answering));
+        let is_ours = backends.is_some()
+            || change.is_some()
+            || self.is_cluster_ip(called.ip())
+            || self.config.gateway.mode.is_some()
+                && self.config.network.is_pod_address(answering.ip());
+        !is_right && is_ours
+    }
+
+    /// A node without a gateway does not follow Services.
+    fn is_cluster_ip(&self, ip: IpAddr) -> bool {
+        self.config.gateway.mode.is_some()
+            && self.served.service_ranges.iter().any(|it| it.contains(ip))
+    }
+
+    /// The frontends that a call to this address may have been meant for, in their order of precedence.
+    fn frontends_at(&self, called: SocketAddr) -> impl Iterator<Item = Frontend> + Clone {
+        let (ip, family) = (called.ip(), Family::of(called.ip()));
+        let is_own = self.host_ips.contains(&ip) && !ip.is_loopback()
+            || ip
+                == self
+                    .config
+                    .network
+                    .masquerade_address(family, Masquerade::LocalPolicy);
+        let addresses = [Some(Some(ip)), is_own.then_some(None)];
+        addresses
+            .into_iter()
+            .flatten()
+            .map(move |address| Frontend {
+                family,
+                address,
+                protocol: Protocol::Udp,
+                port: called.port(),
+            })
+    }
 }

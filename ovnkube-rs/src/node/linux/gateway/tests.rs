@@ -5,13 +5,17 @@ use std::sync::Arc;
 use serde_json::{Value, from_value, json};
 
 use super::demands::Known;
-use super::entrances::Way;
 use super::flows::{Bridge, Ports};
-use super::rules;
+use super::relays::Relays;
+use super::routing::HostEnd;
+use super::stale_flows::Judge;
+use super::{Served, rules};
 use crate::cluster::watch::Change;
 use crate::config::Config;
-use crate::fixtures::objects::{endpoint_slice, pod_at, service};
+use crate::fixtures::objects::{endpoint_slice, node, pod_at, service};
 use crate::net::Mac;
+use crate::node::linux::netlink::Link;
+use crate::node::linux::netlink::conntrack::{Connection, Tuple};
 
 fn config(mode: &str) -> Config {
     Config::for_test(&format!(
@@ -59,49 +63,123 @@ fn events_that_change_nothing_here_cost_no_pass() {
     assert!(known.version > before);
 }
 
+fn dns() -> Value {
+    let mut dns = node_port("Cluster");
+    dns["spec"]["ports"][0]["protocol"] = "UDP".into();
+    dns
+}
+
+fn udp_slice(ip: &str) -> Value {
+    let mut slice = slice(&[(ip, "there")]);
+    slice["ports"][0]["protocol"] = "UDP".into();
+    slice
+}
+
 #[test]
 fn a_udp_backend_that_comes_and_goes_between_passes_is_not_missed() {
-    let mut dns = service("a/web", "172.30.0.9");
-    dns["spec"]["ports"][0]["protocol"] = "UDP".into();
-    let backed_by = |ip| {
-        let mut slice = slice(&[(ip, "there")]);
-        slice["ports"][0]["protocol"] = "UDP".into();
-        slice
-    };
-    let mut known = known("shared", vec![dns], vec![backed_by("10.128.2.1")]);
-    known.take_path_changes();
+    let mut known = known("shared", vec![dns()], vec![udp_slice("10.128.2.1")]);
+    known.take_udp_changes();
     for ip in ["10.128.2.2", "10.128.2.1"] {
-        known.apply_slice(Change::Applied(from_value(backed_by(ip)).unwrap()));
+        known.apply_slice(Change::Applied(from_value(udp_slice(ip)).unwrap()));
     }
-    let changes = known.take_path_changes().into_iter();
-    let changes: Vec<_> = changes
-        .map(|(path, is_there)| format!("{} {is_there}", path.backend.ip()))
-        .collect();
-    assert_eq!(changes, ["10.128.2.1 true", "10.128.2.2 false"]);
+    assert_eq!(known.take_udp_changes().len(), 2);
+}
+
+#[test]
+fn a_restarted_agent_flushes_only_the_flows_that_lead_nowhere() {
+    let known = known("shared", vec![dns()], vec![udp_slice("10.128.2.1")]);
+    let judge = Judge {
+        served: Arc::new(Served::new(&known, &config("shared"))),
+        config: Arc::new(config("shared")),
+        changes: [].into(),
+        is_first: true,
+        host_ips: ["172.18.0.10".parse().unwrap()].into(),
+    };
+    let tuple = |from: &str, to: &str| {
+        let [from, to] = [from, to].map(|it| it.parse::<std::net::SocketAddr>().unwrap());
+        Tuple {
+            source: from.ip(),
+            destination: to.ip(),
+            protocol: 17,
+            source_port: from.port(),
+            destination_port: to.port(),
+        }
+    };
+    for (zone, called, answering, is_answered, is_stale) in [
+        (7, "172.30.0.9:80", "10.128.2.1:8080", true, false),
+        (7, "172.30.0.9:80", "10.128.2.2:8080", true, true),
+        (7, "172.30.0.77:80", "192.0.2.1:8080", true, true),
+        (7, "172.18.0.10:30099", "10.128.2.1:8080", true, true),
+        (7, "172.30.0.9:80", "172.30.0.9:80", true, false),
+        (7, "172.30.0.9:80", "172.30.0.9:80", false, true),
+        (7, "192.0.2.1:53", "192.0.2.1:53", false, false),
+        (0, "172.18.0.10:30080", "172.30.0.9:80", true, false),
+        (0, "172.18.0.10:30080", "172.30.0.8:80", true, true),
+        (0, "172.18.0.10:30099", "172.30.0.8:80", true, true),
+        (0, "172.18.0.10:5353", "172.17.0.2:53", true, false),
+    ] {
+        let connection = Connection {
+            original: tuple("192.0.2.9:999", called),
+            reply: tuple(answering, "192.0.2.9:999"),
+            zone,
+            is_answered,
+        };
+        assert_eq!(
+            judge.is_stale(&connection, zone == 0),
+            is_stale,
+            "{called} {answering} in {zone}"
+        );
+    }
+}
+
+fn table(mode: &str, known: &Known) -> String {
+    let (config, entrances) = (config(mode), known.entrances());
+    rules::table(&config, &entrances, &Relays::new(&config, &entrances)).commands("inet t")
 }
 
 #[test]
 fn local_traffic_goes_only_where_its_answers_come_back_from() {
     let targets = |mode, endpoints: &[_]| {
-        let entrances = known(mode, vec![node_port("Local")], vec![slice(endpoints)]).entrances();
-        let Some(Way::Local { targets, .. }) =
-            entrances.into_values().next().map(|entrance| entrance.way)
-        else {
-            panic!("no entrance");
-        };
-        targets.iter().map(ToString::to_string).collect::<Vec<_>>()
+        let table = table(
+            mode,
+            &known(mode, vec![node_port("Local")], vec![slice(endpoints)]),
+        );
+        let targets = table
+            .lines()
+            .filter_map(|rule| Some(rule.split_once("dnat ip to ")?.1.to_owned()));
+        Vec::from_iter(targets.filter(|target| target != "172.30.0.9:80"))
     };
     let mixed = [
         ("10.128.0.5", "here"),
         ("10.128.2.5", "there"),
         ("172.18.0.10", "here"),
     ];
-    assert_eq!(targets("shared", &mixed), ["172.18.0.10:8080"]);
+    assert_eq!(
+        targets("shared", &mixed),
+        ["169.254.169.6:9335", "172.18.0.10:8080"]
+    );
     assert_eq!(
         targets("local", &mixed),
         ["10.128.0.5:8080", "172.18.0.10:8080"]
     );
     assert_eq!(targets("local", &mixed[..2]), ["169.254.169.3:30080"]);
+}
+
+#[test]
+fn a_port_that_nodes_need_stays_closed_until_the_address_is_known_to_be_no_nodes() {
+    let mut git = service("a/web", "172.30.0.9");
+    git["spec"]["externalIPs"] = json!(["172.18.0.11", "192.0.2.1"]);
+    git["spec"]["ports"][0]["port"] = 22.into();
+    let mut known = known("local", vec![], vec![]);
+    known.apply_service(Change::Applied(from_value(git).unwrap()));
+    assert!(!known.is_complete() && known.entrances().is_empty());
+    known.apply_node(Change::Listed(vec![from_value(node(1)).unwrap()]));
+    let addresses = known
+        .entrances()
+        .into_keys()
+        .map(|it| it.address.unwrap().to_string());
+    assert_eq!(Vec::from_iter(addresses), ["192.0.2.1"]);
+    assert!(known.is_complete());
 }
 
 #[test]
@@ -128,13 +206,18 @@ fn source_ranges_that_cannot_be_read_admit_nobody() {
     web["spec"]["type"] = "LoadBalancer".into();
     web["spec"]["loadBalancerSourceRanges"] = json!(["010.0.0.0/8"]);
     web["status"] = json!({"loadBalancer": {"ingress": [{"ip": "203.0.113.1"}]}});
-    let (config, entrances) = (
-        config("shared"),
-        known("shared", vec![web], vec![]).entrances(),
-    );
-    assert!(rules::table(&config, &entrances).contains("chain entrance-0 {\n\tdrop\n"));
+    let (config, known) = (config("shared"), known("shared", vec![web], vec![]));
+    assert!(table("shared", &known).contains("chain to-203.0.113.1-tcp-80 {\n\tdrop\n"));
 
-    let ips = ["172.18.0.10".parse().unwrap()];
+    let own: ipnetwork::IpNetwork = "172.18.0.10/24".parse().unwrap();
+    let end = HostEnd {
+        link: Link::from(rtnetlink::packet_route::link::LinkMessage::default()),
+        shared: vec![own],
+        next_hops: Vec::new(),
+        host_ips: vec![own.ip()],
+        own_ips: vec![own.ip()],
+        host_routed: Vec::new(),
+    };
     let ports = Ports {
         host: 65534,
         uplink: 1,
@@ -144,10 +227,10 @@ fn source_ranges_that_cannot_be_read_admit_nobody() {
         config: &config,
         ports,
         mac: Mac([2; 6]),
-        shared_ips: &ips,
-        host_ips: &ips,
+        end: &end,
+        service_ranges: &[],
     };
-    let flows = bridge.flows(&entrances);
+    let flows = bridge.flows(&known.entrances(), &Relays::default());
     let actions = flows
         .lines()
         .filter(|flow| flow.contains("203.0.113.1"))
@@ -170,10 +253,7 @@ fn source_ranges_are_one_set_without_overlaps() {
         "192.0.2.0/24"
     ]);
     web["status"] = json!({"loadBalancer": {"ingress": [{"ip": "203.0.113.1"}]}});
-    let table = rules::table(
-        &config("local"),
-        &known("local", vec![web], vec![]).entrances(),
-    );
+    let table = table("local", &known("local", vec![web], vec![]));
     assert!(
         table.contains("\tip saddr != { 10.0.0.0/8, 192.0.2.0/24 } drop\n"),
         "{table}"

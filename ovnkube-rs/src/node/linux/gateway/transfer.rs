@@ -17,14 +17,21 @@ use crate::node::linux::netlink::{
     Address, Attempt, KernelError, Link, Netlink, Route, set_sysctl, sysctl,
 };
 
-pub(super) fn transfer(netlink: &mut Netlink, from: &Link, to: &Link) -> Result<(), KernelError> {
+/// Of the global addresses, only those in `cidrs` move.
+pub(super) fn transfer(
+    netlink: &mut Netlink,
+    from: &Link,
+    to: &Link,
+    cidrs: &[IpNetwork],
+) -> Result<(), KernelError> {
     let all = netlink.addresses()?;
     let on = |link: &Link| -> Vec<&Address> {
         all.iter()
             .filter(|address| address.link == link.index)
             .collect()
     };
-    let mut moving = on(from);
+    let (mut moving, staying): (Vec<_>, Vec<_>) =
+        (on(from).into_iter()).partition(|it| !it.is_global() || cidrs.contains(&it.cidr));
     if moving.iter().any(|address| address.cidr.is_ipv6()) {
         set_sysctl(&format!("ipv6/conf/{}/disable_ipv6", to.name), "0")?;
         if let Some(value) = sysctl(&format!("ipv6/conf/{}/accept_ra", from.name)) {
@@ -51,7 +58,7 @@ pub(super) fn transfer(netlink: &mut Netlink, from: &Link, to: &Link) -> Result<
         }
     }
 
-    move_routes(netlink, from, to)?;
+    move_routes(netlink, from, to, &staying)?;
 
     // A primary IPv4 address takes the secondary ones with it, so it goes last.
     for address in moving
@@ -76,8 +83,6 @@ fn copy_address(netlink: &mut Netlink, address: &Address, to: &Link) -> Result<(
     message.header.flags = AddressHeaderFlags::empty();
     message.attributes.retain_mut(|attribute| match attribute {
         AddressAttribute::Label(_) => false,
-        // The DHCP client stays on the old interface, and nothing would renew a lease here.
-        AddressAttribute::CacheInfo(_) => address.is_fleeting(),
         AddressAttribute::Flags(flags) => {
             *flags &= AddressFlags::Noprefixroute;
             flags.set(AddressFlags::Nodad, address.cidr.is_ipv6());
@@ -91,7 +96,12 @@ fn copy_address(netlink: &mut Netlink, address: &Address, to: &Link) -> Result<(
         .attempt(|| format!("add address {} to {}", address.cidr, to.name))
 }
 
-fn move_routes(netlink: &mut Netlink, from: &Link, to: &Link) -> Result<(), KernelError> {
+fn move_routes(
+    netlink: &mut Netlink,
+    from: &Link,
+    to: &Link,
+    staying: &[&Address],
+) -> Result<(), KernelError> {
     let all: Vec<_> = netlink
         .route_messages()?
         .into_iter()
@@ -100,8 +110,11 @@ fn move_routes(netlink: &mut Netlink, from: &Link, to: &Link) -> Result<(), Kern
     let mut moves = Vec::new();
     for (position, old) in all.iter().enumerate() {
         let new = redirected(old, from, to);
-        let link_local = Route::read(old).is_some_and(|route| is_link_local(route.destination));
-        if new != *old && old.header.kind == RouteType::Unicast && !link_local {
+        let stays = Route::read(old).is_some_and(|route| {
+            is_link_local(route.destination)
+                || staying.iter().any(|it| route.source == Some(it.cidr.ip()))
+        });
+        if new != *old && old.header.kind == RouteType::Unicast && !stays {
             let first_of_its_rank = !all[..position].iter().any(|other| same_rank(other, old));
             moves.push((old, new, first_of_its_rank));
         }
@@ -134,8 +147,7 @@ fn move_routes(netlink: &mut Netlink, from: &Link, to: &Link) -> Result<(), Kern
     Ok(())
 }
 
-/// A listed route without what the kernel only reports. It no longer expires, for the same reason
-/// that an address does not.
+/// A listed route without what the kernel only reports.
 fn requestable(mut route: RouteMessage) -> RouteMessage {
     route.header.flags &= RouteFlags::Onlink;
     route.attributes.retain_mut(|attribute| match attribute {

@@ -1,21 +1,20 @@
 //! Keeps the node's way to the outside right: bridge, flows, routes, and what the Node says of them.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
+use ipnetwork::IpNetwork;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, info};
 
-use super::GatewayError;
 use super::bridge::{self, Parts};
-use super::entrances::Entrances;
 use super::flows::{Bridge, Ports};
 use super::openflow::Switch;
-use super::routing::{self, HostEnd};
+use super::routing::{self, BridgeRoutes, HostEnd};
+use super::{GatewayError, Served, internal_bridge};
 use crate::cluster::annotations::{GATEWAY_CONFIG, GatewayConfig};
 use crate::config::{Config, GatewayMode};
 use crate::names;
-use crate::net::{Family, Masquerade, Subnet};
+use crate::net::{Family, Subnet};
 use crate::node::linux::host::{Readiness, waiting};
 use crate::node::linux::netlink::Netlink;
 use crate::node::linux::ovs::{INTEGRATION_BRIDGE, Ovs};
@@ -34,6 +33,10 @@ pub(super) struct Uplink {
     interface: Option<String>,
     switch: Option<Switch>,
     connected_once: bool,
+    /// The host's interface on the bridge, once there is one.
+    pub host_interface: Option<String>,
+    /// The addresses that came to the uplink after it was taken over, and have been reported.
+    reported: Vec<IpNetwork>,
     /// A family of the pods in which the bridge has no address.
     lacking: Option<Family>,
     /// What `flows` were made from, with the version of the demands.
@@ -51,6 +54,8 @@ impl Uplink {
             interface: None,
             switch: None,
             connected_once: false,
+            host_interface: None,
+            reported: Vec::new(),
             lacking: None,
             source: None,
             flows: String::new(),
@@ -60,25 +65,12 @@ impl Uplink {
         }
     }
 
-    pub fn switch(&self) -> Option<&Switch> {
-        self.switch.as_ref()
-    }
-
-    /// The addresses at which OVN may balance this node's node ports.
-    pub fn node_port_ips(&self, config: &Config) -> Vec<IpAddr> {
-        let network = &config.network;
-        let stand_ins = (network.families())
-            .filter(|_| self.mode == GatewayMode::Local)
-            .map(|family| network.masquerade_address(family, Masquerade::LocalPolicy));
-        let own = self.source.iter().flat_map(|(end, ..)| &end.host_ips);
-        own.copied().chain(stand_ins).collect()
-    }
-
-    /// `demands` is `None` until the API server has told them all.
+    /// `served` is `None` until the API server has told all that is asked of this node.
     pub async fn pass(
         &mut self,
         agent: &Agent,
-        demands: Option<(u64, &Entrances)>,
+        served: Option<&Served>,
+        (service_ranges, has_all_ranges): (Vec<IpNetwork>, bool),
     ) -> Result<(), AgentError> {
         let Agent {
             name, config, ovs, ..
@@ -86,7 +78,23 @@ impl Uplink {
         if !ovs.is_connected() || ovs.read(|rows| rows.root().is_none()) {
             return Err(waiting("Open vSwitch to make the gateway in"));
         }
-        let parts = self.connect(config, ovs).await?;
+        let routes = match *agent.readiness.borrow() {
+            Readiness::Ready { pod_mtu } => Some(BridgeRoutes {
+                service_ranges: service_ranges.clone(),
+                has_all_ranges,
+                pod_mtu,
+                is_userspace: ovs.read(|rows| rows.is_userspace()),
+            }),
+            Readiness::NotReady(_) => None,
+        };
+        let Some(parts) = self.connect(agent).await? else {
+            let switch = self.switch_for(config, internal_bridge::NAME);
+            let gateway = internal_bridge::ensure(agent, switch, &service_ranges, routes).await?;
+            self.host_interface = Some(internal_bridge::NAME.to_owned());
+            publish(agent, &gateway);
+            return Ok(());
+        };
+        self.host_interface = Some(parts.host.clone());
         let ports = ovs.read(|rows| parts.ports(name, rows));
         let ports = ports.ok_or_else(|| {
             waiting(format!(
@@ -100,17 +108,11 @@ impl Uplink {
             .as_ref()
             .map(|node| node.internal_ips.clone())
             .unwrap_or_default();
-        let pod_mtu = match *agent.readiness.borrow() {
-            Readiness::Ready { pod_mtu } => Some(pod_mtu),
-            Readiness::NotReady(_) => None,
-        };
         let (shared_config, interface) = (config.clone(), parts.host.clone());
         let end = Netlink::run(move |netlink| {
-            let network = &shared_config.network;
             let end = HostEnd::read(netlink, &interface, &shared_config, &node_ips)?;
-            if let Some(pod_mtu) = pod_mtu.filter(|_| end.link.up) {
-                routing::enable_forwarding(netlink, network)?;
-                end.add_routes(netlink, network, pod_mtu)?;
+            if let Some(routes) = routes.filter(|_| end.link.up) {
+                routes.ensure(netlink, &shared_config, &end.link, &end.shared)?;
             }
             Ok::<_, AgentError>(end)
         });
@@ -130,10 +132,12 @@ impl Uplink {
         };
 
         // The Node has a say in which address is shared, so the first flows wait for it too.
-        let demands = demands.filter(|_| node.is_some() || self.source.is_some());
-        self.write_flows(config, &end, ports, demands).await?;
+        let served = served.filter(|_| node.is_some() || self.source.is_some());
+        self.write_flows(config, &end, ports, served, &service_ranges)
+            .await?;
         ovs.change("map the gateway bridge", |rows, changes| {
-            bridge::map(Some(&parts.bridge), rows, changes)
+            bridge::map(Some(&parts.bridge), rows, changes);
+            changes.remove_bridge(rows, internal_bridge::NAME);
         })
         .await?;
         if node.is_some() {
@@ -148,10 +152,7 @@ impl Uplink {
                 vlan_id: config.gateway.vlan_id,
                 userspace: ovs.read(|rows| rows.is_userspace()),
             };
-            agent.node.publish([(
-                GATEWAY_CONFIG,
-                Some(GatewayConfig::to_annotation(Some(&gateway))),
-            )]);
+            publish(agent, &gateway);
         }
         // The other family works meanwhile.
         if let Some(family) = lacking.filter(|_| self.lacking != lacking) {
@@ -186,27 +187,83 @@ impl Uplink {
         }
     }
 
-    async fn connect(&mut self, config: &Config, ovs: &Ovs) -> Result<Parts, AgentError> {
-        let interface = match self
-            .interface
-            .take()
-            .or_else(|| config.gateway.interface.clone())
-        {
-            Some(interface) => interface,
-            None => default_interface(config)
-                .await?
-                .ok_or(GatewayError::NoDefaultRoute)?,
-        };
-        let interface = self.interface.insert(interface);
-        let parts = ovs.read(|rows| Parts::around(interface, rows))?;
-        self.switch.take_if(|switch| switch.name() != parts.bridge);
-        let switch = self
-            .switch
-            .get_or_insert_with(|| Switch::new(&config.node.ovs_run_dir, &parts.bridge));
+    fn switch_for(&mut self, config: &Config, bridge: &str) -> &mut Switch {
+        self.switch.take_if(|switch| switch.name() != bridge);
+        (self.switch).get_or_insert_with(|| Switch::new(&config.node.ovs_run_dir, bridge))
+    }
 
-        let nic = parts.prepare(ovs, switch).await?;
-        let taking_over = nic.is_some() && !self.connected_once;
-        match parts.connect(config, ovs, nic).await {
+    /// The bridge with an uplink that the node has, or in shared mode is to get.
+    async fn find_parts(
+        &mut self,
+        Agent { config, ovs, .. }: &Agent,
+    ) -> Result<Option<Parts>, AgentError> {
+        let (is_local, mapped) = (self.mode == GatewayMode::Local, ovs.read(bridge::mapped));
+        let mut interface = (self.interface.clone()).or_else(|| config.gateway.interface.clone());
+        if interface.is_none() && is_local && mapped.as_deref() == Some(internal_bridge::NAME) {
+            return Ok(None);
+        } else if interface.is_none() {
+            interface = default_interface(config).await?;
+        }
+        let parts = |interface: &str| ovs.read(|rows| Parts::around(interface, rows));
+        let exists = |parts: &Parts| ovs.read(|rows| rows.bridge(&parts.bridge).is_some());
+        if !is_local {
+            let interface = self
+                .interface
+                .insert(interface.ok_or(GatewayError::NoDefaultRoute)?);
+            return Ok(Some(parts(interface)?));
+        }
+        // At boot the default route may come later than the agent.
+        let earlier =
+            mapped.filter(|it| it != internal_bridge::NAME && config.gateway.interface.is_none());
+        for interface in interface.into_iter().chain(earlier) {
+            if let Some(parts) = Some(parts(&interface)?).filter(exists) {
+                self.interface = Some(interface);
+                return Ok(Some(parts));
+            }
+        }
+        Ok(None)
+    }
+
+    /// `None` in local mode on a node that has no bridge with an uplink.
+    async fn connect(&mut self, agent: &Agent) -> Result<Option<Parts>, AgentError> {
+        let Agent { config, ovs, .. } = agent;
+        let Some(parts) = self.find_parts(agent).await? else {
+            return Ok(None);
+        };
+        let addresses = parts.nic_addresses(ovs).await?;
+        if let Some(nic) = addresses.nic.clone().filter(|_| addresses.is_untouched) {
+            // A boot has given the NIC its addresses back. Only the userspace datapath's tunnels
+            // still need them on a bridge.
+            let can_do_without =
+                self.mode == GatewayMode::Local && !ovs.read(|rows| rows.is_userspace());
+            if can_do_without && parts.ours {
+                parts.give_back(ovs).await?;
+                self.interface = None;
+                return Ok(None);
+            }
+            if let Err(refusal) = parts.ensure_unmanaged(nic).await {
+                parts.give_back(ovs).await?;
+                return Err(refusal);
+            }
+        }
+        for later in addresses
+            .later
+            .iter()
+            .filter(|it| !self.reported.contains(it))
+        {
+            let Parts { uplink, host, .. } = &parts;
+            let message = format!(
+                "{later} cannot be reached on {uplink}, which is a port of the gateway bridge; \
+                 have its owner put it on {host}"
+            );
+            agent.node.warn("AddressOnUplink", &message).await;
+        }
+        self.reported.clone_from(&addresses.later);
+
+        let switch = self.switch_for(config, &parts.bridge);
+        parts.prepare(ovs, switch, addresses.nic.as_ref()).await?;
+        let taking_over = addresses.nic.is_some() && !self.connected_once;
+        match parts.connect(config, ovs, addresses).await {
             Err(cause) if taking_over => {
                 info!("giving {} back: {}", parts.uplink, Report(&cause));
                 parts.give_back(ovs).await?;
@@ -219,7 +276,7 @@ impl Uplink {
             outcome => outcome?,
         }
         self.connected_once = true;
-        Ok(parts)
+        Ok(Some(parts))
     }
 
     async fn write_flows(
@@ -227,17 +284,17 @@ impl Uplink {
         config: &Config,
         end: &HostEnd,
         ports: Ports,
-        demands: Option<(u64, &Entrances)>,
+        served: Option<&Served>,
+        service_ranges: &[IpNetwork],
     ) -> Result<(), AgentError> {
         let (Some(switch), Some(mac)) = (&mut self.switch, end.link.mac) else {
             return Ok(());
         };
         // An earlier agent's flows serve Services that this one has yet to hear of.
-        if demands.is_none() && self.source.is_none() && switch.is_programmed().await? {
+        if served.is_none() && self.source.is_none() && switch.is_programmed().await? {
             return Ok(());
         }
-        let (version, entrances) = demands.unzip();
-        let source = Some((end.clone(), ports, version));
+        let source = Some((end.clone(), ports, served.map(|it| it.version)));
         if self.source != source {
             if self
                 .source
@@ -247,19 +304,27 @@ impl Uplink {
                 self.probe_delay = FIRST_PROBE_DELAY;
                 self.next_probe = Instant::now();
             }
-            let shared_ips: Vec<IpAddr> = end.shared.iter().map(|address| address.ip()).collect();
             let bridge = Bridge {
                 config,
                 ports,
                 mac,
-                shared_ips: &shared_ips,
-                host_ips: &end.host_ips,
+                end,
+                service_ranges,
             };
-            self.flows = bridge.flows(entrances.unwrap_or(&Entrances::new()));
+            let nothing = Served::default();
+            let Served {
+                entrances, relays, ..
+            } = served.unwrap_or(&nothing);
+            self.flows = bridge.flows(entrances, relays);
             self.source = source;
         }
         Ok(switch.ensure(&self.flows).await?)
     }
+}
+
+fn publish(agent: &Agent, gateway: &GatewayConfig) {
+    let annotation = GatewayConfig::to_annotation(Some(gateway));
+    agent.node.publish([(GATEWAY_CONFIG, Some(annotation))]);
 }
 
 /// The bridge copies the answers to the gateway router, which learns from them. It then seldom holds
@@ -290,7 +355,13 @@ pub(in crate::node::linux) async fn dismantle(
     Netlink::run(move |netlink| routing::remove_routes(netlink, &network)).await?;
     let mapped = ovs.current(bridge::mapped).await?;
     // A take-over that was interrupted has mapped nothing yet.
-    let interface = match mapped.clone().or_else(|| config.gateway.interface.clone()) {
+    let with_uplink = mapped
+        .clone()
+        .filter(|bridge| bridge != internal_bridge::NAME);
+    let interface = match with_uplink
+        .clone()
+        .or_else(|| config.gateway.interface.clone())
+    {
         Some(interface) => Some(interface),
         None => default_interface(config).await?,
     };
@@ -300,7 +371,7 @@ pub(in crate::node::linux) async fn dismantle(
     {
         if parts.ours {
             parts.give_back(ovs).await?;
-        } else if mapped.is_some() {
+        } else if with_uplink.is_some() {
             Switch::new(&config.node.ovs_run_dir, &parts.bridge)
                 .replace("priority=0 actions=NORMAL")
                 .await?;
@@ -308,6 +379,7 @@ pub(in crate::node::linux) async fn dismantle(
     }
     let unmap = ovs.change("unmap the gateway bridge", |rows, changes| {
         bridge::map(None, rows, changes);
+        changes.remove_bridge(rows, internal_bridge::NAME);
         let Some(mapped) = &mapped else { return };
         let interfaces = [mapped.as_str(), INTEGRATION_BRIDGE]
             .into_iter()

@@ -52,6 +52,11 @@ impl Address {
         self.cidr.is_ipv6() && self.message.header.flags.intersects(fleeting)
     }
 
+    /// It ends unless a DHCP client or a router renews it.
+    pub fn is_leased(&self) -> bool {
+        !(self.message.header.flags).contains(AddressHeaderFlags::Permanent)
+    }
+
     /// Neither loopback nor link-local.
     pub fn is_global(&self) -> bool {
         let scope = self.message.header.scope;

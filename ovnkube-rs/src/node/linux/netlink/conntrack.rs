@@ -12,8 +12,11 @@ use super::{Attempt, KernelError, is_absent};
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
 
+const IPS_SEEN_REPLY: u8 = 2;
+
 const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_REPLY: u16 = 2;
+const CTA_STATUS: u16 = 3;
 const CTA_ZONE: u16 = 18;
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
@@ -31,6 +34,7 @@ pub(in crate::node::linux) struct Connection {
     pub reply: Tuple,
     /// 0 is the host's own.
     pub zone: u16,
+    pub is_answered: bool,
 }
 
 pub(in crate::node::linux) struct Tuple {
@@ -67,6 +71,7 @@ impl Connection {
             original: Tuple::read(attribute(attributes, CTA_TUPLE_ORIG)?)?,
             reply: Tuple::read(attribute(attributes, CTA_TUPLE_REPLY)?)?,
             zone: number(attributes, CTA_ZONE),
+            is_answered: attribute(attributes, CTA_STATUS)?.last()? & IPS_SEEN_REPLY != 0,
         })
     }
 }

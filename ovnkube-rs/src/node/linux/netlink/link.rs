@@ -26,6 +26,8 @@ pub(in crate::node::linux) struct Link {
     pub is_veth: bool,
     /// The bridge, bond or kernel datapath that it is a port of.
     pub controller: Option<u32>,
+    /// The other end of a veth that leads to another namespace: that namespace's id, and its index.
+    pub peer: Option<(i32, u32)>,
 }
 
 impl From<LinkMessage> for Link {
@@ -38,19 +40,24 @@ impl From<LinkMessage> for Link {
             up: message.header.flags.contains(LinkFlags::Up),
             is_veth: false,
             controller: None,
+            peer: None,
         };
+        let (mut namespace, mut peer_index) = (None, None);
         for attribute in message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok().map(Mac),
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
                 LinkAttribute::Controller(index) => link.controller = Some(index),
+                LinkAttribute::LinkNetNsId(id) => namespace = Some(id),
+                LinkAttribute::Link(index) => peer_index = Some(index),
                 LinkAttribute::LinkInfo(info) => {
                     link.is_veth = info.contains(&LinkInfo::Kind(InfoKind::Veth));
                 }
                 _ => {}
             }
         }
+        link.peer = namespace.zip(peer_index);
         link
     }
 }

@@ -1,13 +1,16 @@
 //! Working inside another network namespace.
 
-use std::fs::File;
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::thread;
 
 use nix::sched::{CloneFlags, setns};
 use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
+use rtnetlink::packet_route::RouteNetlinkMessage::{GetNsId, NewNsId};
+use rtnetlink::packet_route::nsid::{NsidAttribute, NsidMessage};
 
 use super::{Attempt, KernelError, Netlink};
 
@@ -29,12 +32,44 @@ impl Namespace {
                      with HostToContainer propagation",
                 ));
             }
-            if file.metadata()?.ino() == std::fs::metadata("/proc/thread-self/ns/net")?.ino() {
+            if file.metadata()?.ino() == fs::metadata("/proc/thread-self/ns/net")?.ino() {
                 return Err(io::Error::other("it is the host's own"));
             }
             Ok(Self(file))
         };
         open().attempt(|| format!("use the network namespace {path}"))
+    }
+
+    /// The namespaces that `host` has links to, by its id for each. A runtime either mounts a pod's
+    /// namespace in `/run/netns`, or keeps a process in it.
+    pub fn find_all(host: &mut Netlink) -> Result<HashMap<i32, Self>, KernelError> {
+        let entries = |folder| fs::read_dir(folder).into_iter().flatten().flatten();
+        let mounted = entries("/run/netns").map(|entry| entry.path());
+        let of_processes = entries("/proc").map(|entry| entry.path().join("ns/net"));
+        let (mut found, mut seen) = (HashMap::new(), HashSet::new());
+        for path in mounted.chain(of_processes) {
+            if fs::metadata(&path).is_ok_and(|file| seen.insert(file.ino()))
+                && let Ok(namespace) = Self::open(&path.to_string_lossy())
+                && let Some(id) = namespace.id_in(host)?
+            {
+                found.insert(id, namespace);
+            }
+        }
+        Ok(found)
+    }
+
+    fn id_in(&self, host: &mut Netlink) -> Result<Option<i32>, KernelError> {
+        let mut query = NsidMessage::default();
+        query.attributes = vec![NsidAttribute::Fd(self.0.as_raw_fd().cast_unsigned())];
+        let replies = host.request(GetNsId(query), 0);
+        let replies = replies.attempt(|| "identify a network namespace".into())?;
+        Ok(replies.into_iter().find_map(|reply| match reply {
+            NewNsId(message) => message.attributes.into_iter().find_map(|it| match it {
+                NsidAttribute::Id(id @ 0..) => Some(id),
+                _ => None,
+            }),
+            _ => None,
+        }))
     }
 
     /// Blocks while `work` runs inside, on a thread that ends with it and so never has to leave.

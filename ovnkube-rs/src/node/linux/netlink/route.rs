@@ -24,6 +24,8 @@ pub(in crate::node::linux) struct Route {
     pub mtu: Option<u32>,
     pub metric: u32,
     pub table: u32,
+    /// What `ip route` shows as `proto`.
+    pub protocol: RouteProtocol,
 }
 
 impl Route {
@@ -37,7 +39,15 @@ impl Route {
             mtu: None,
             metric: destination.family().pick(0, 1024),
             table: RouteHeader::RT_TABLE_MAIN.into(),
+            protocol: RouteProtocol::Static,
         }
+    }
+
+    /// `ip route add` gives another protocol, and network managers give a metric.
+    pub fn is_as_we_add_them(&self) -> bool {
+        self.protocol == RouteProtocol::Static
+            && self.table == u32::from(RouteHeader::RT_TABLE_MAIN)
+            && self.metric == self.destination.family().pick(0, 1024)
     }
 
     /// The destination of a default route.
@@ -59,6 +69,7 @@ impl Route {
             mtu: None,
             metric: 0,
             table: header.table.into(),
+            protocol: header.protocol,
         };
         for attribute in &message.attributes {
             match attribute {
@@ -139,7 +150,7 @@ impl Netlink {
     /// Adds a route, in place of one with the same destination, table and metric.
     pub fn set_route(&mut self, route: &Route) -> Result<(), KernelError> {
         let mut message = route.message();
-        message.header.protocol = RouteProtocol::Static;
+        message.header.protocol = route.protocol;
         if route.gateway.is_none() {
             message.header.scope = RouteScope::Link;
         }

@@ -1,0 +1,278 @@
+//! Each kind of client, on each interface, through each way into a pod, against policies and `explain`.
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Context, Result, ensure};
+use ipnetwork::IpNetwork;
+use ovnkube_e2e::lab::{PORT, Protocol};
+use ovnkube_e2e::objects::{app, network_policy};
+use ovnkube_e2e::{Kind, eventually, product, side_by_side};
+use serde_json::{Value, json};
+
+use super::policies::external_local;
+use super::scene::{PROTOCOLS, Party, Scene};
+
+const HOST_PORT: u16 = 7100;
+
+/// The address that the pod must see.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Seen {
+    Client,
+    /// The management port of the pod's node, which every policy admits.
+    OwnNode,
+    /// One that a node has put in the client's place, which no policy here admits.
+    Translated,
+}
+
+struct Call<'a> {
+    client: &'a Party,
+    to: SocketAddr,
+    seen: Seen,
+}
+
+struct Matrix<'a> {
+    scene: &'a Scene<'a>,
+    calls: Vec<Call<'a>>,
+}
+
+pub fn only_the_node_itself_passes_as_the_node(scene: &Scene) -> Result<()> {
+    let Scene {
+        api,
+        ns,
+        client,
+        far,
+        n1,
+        n2,
+        ext,
+        ..
+    } = scene;
+    let pod = scene.run_with_host_port("matrix", HOST_PORT)?;
+    let backend = &Party::of_pod(pod.clone());
+    let plain = scene.service("matrix", json!({}), &[backend])?;
+    let local = scene.service("matrix-local", external_local(), &[backend])?;
+    let mut interfaces = vec![n1.clone()];
+    if scene.lab.options.second_nic {
+        interfaces.push(scene.on_second_network(n1)?);
+    }
+
+    use Seen::{Client, OwnNode, Translated};
+    let (clients, mut calls) = ([n1, n2, client, far, ext], Vec::new());
+    // One entry for each of `clients` that can take this way.
+    let mut add = |addresses: &[SocketAddr], row: &[Seen]| {
+        for (client, &seen) in clients.into_iter().zip(row) {
+            calls.extend(addresses.iter().map(|&to| Call { client, to, seen }));
+        }
+    };
+    add(&backend.at(PORT), &[OwnNode, Translated, Client, Client]);
+    add(
+        &plain.cluster_ips,
+        &[Translated, Translated, Client, Client],
+    );
+    add(
+        &plain.outer,
+        &[Translated, Translated, Client, Client, Translated],
+    );
+    add(
+        &local.outer,
+        &[Translated, Translated, Client, Client, Client],
+    );
+    for node in &interfaces {
+        add(
+            &plain.node_port(node)?,
+            &[Translated, Translated, Client, Translated, Translated],
+        );
+        add(
+            &local.node_port(node)?,
+            &[Translated, Client, Client, Translated, Client],
+        );
+        add(
+            &node.at(HOST_PORT),
+            &[OwnNode, Client, Client, Translated, Client],
+        );
+    }
+    let matrix = Matrix { scene, calls };
+    matrix.ensure_sources()?;
+
+    let key = ns.key("matrix");
+    let policy = |rules| {
+        network_policy(
+            &key,
+            json!({"podSelector": app("matrix"), "ingress": rules}),
+        )
+    };
+    api.create(&policy(json!([])))?;
+    matrix.ensure_verdicts(None).context("under deny-all")?;
+    for admitted in [n2, client, far, ext] {
+        let rules = json!([{"from": matrix.peers_for(admitted)?}]);
+        api.patch(Kind::NETWORK_POLICY, &key, &policy(rules))?;
+        (matrix.ensure_verdicts(Some(admitted)))
+            .with_context(|| format!("admitting {} alone", admitted.name))?;
+    }
+    api.delete(Kind::NETWORK_POLICY, &key)?;
+    ns.delete(&pod)
+}
+
+/// The caller's policy names only the backend, and no address of the node.
+pub fn egress_through_the_own_nodes_ports_is_judged_on_the_backend(scene: &Scene) -> Result<()> {
+    let Scene {
+        api, ns, near, n1, ..
+    } = scene;
+    let pod = scene.run_with_host_port("wanted", HOST_PORT + 1)?;
+    let [caller] = ns.run([ns.pod("confined", "n1")])?;
+    let (backend, confined) = (Party::of_pod(pod.clone()), Party::of_pod(caller.clone()));
+    let wanted = scene.service("wanted", json!({}), &[&backend])?;
+    let unwanted = scene.service("unwanted", json!({}), &[near])?;
+    confined.reaches(near, &unwanted.node_port(n1)?)?;
+    confined.reaches(n1, &n1.at(PORT))?;
+
+    let rule = json!({"to": [{"podSelector": app("wanted")}], "ports": [{"port": PORT}, {"port": PORT, "protocol": "UDP"}]});
+    let spec = json!({"podSelector": app("confined"), "policyTypes": ["Egress"], "egress": [rule]});
+    api.create(&network_policy(&ns.key("confined"), spec))?;
+    confined.is_denied(&[unwanted.node_port(n1)?, n1.at(PORT)].concat())?;
+    let ways = [wanted.node_port(n1)?, n1.at(HOST_PORT + 1)].concat();
+    confined.reaches_as(Some(&confined.ips), &backend, &ways)?;
+    api.delete(Kind::NETWORK_POLICY, &ns.key("confined"))?;
+    ns.delete(&caller)?;
+    ns.delete(&pod)
+}
+
+impl Matrix<'_> {
+    fn addresses_of(&self, client: &Party) -> Result<Vec<IpAddr>> {
+        let mut addresses = client.ips.clone();
+        if is_host(client) && self.scene.lab.options.second_nic {
+            addresses.extend(self.scene.on_second_network(client)?.ips);
+        }
+        if client.name == self.scene.ext.name {
+            addresses.extend(&self.scene.internet);
+        }
+        Ok(addresses)
+    }
+
+    fn peers_for(&self, client: &Party) -> Result<Value> {
+        let block = |ip| json!({"ipBlock": {"cidr": IpNetwork::from(ip)}});
+        Ok(match is_host(client) {
+            true => self.addresses_of(client)?.into_iter().map(block).collect(),
+            false => json!([{"podSelector": app(&client.name)}]),
+        })
+    }
+
+    fn ensure_sources(&self) -> Result<()> {
+        let list = "ip -o address show ovn-k8s-mp0 scope global | awk '{print $4}' | cut -d/ -f1";
+        let management = self.scene.n1.netns.sh(list)?;
+        side_by_side(&self.calls, |call| {
+            let own = self.addresses_of(call.client)?;
+            PROTOCOLS.into_iter().try_for_each(|protocol| {
+                let what = format!("{} to arrive by {protocol:?} {}", call.client.name, call.to);
+                eventually(&what, || {
+                    let source = call.client.netns.ask(protocol, call.to)?.client;
+                    let seen = match management.lines().any(|ip| ip == source.to_string()) {
+                        true => Seen::OwnNode,
+                        false if own.contains(&source) => Seen::Client,
+                        false => Seen::Translated,
+                    };
+                    ensure!(seen == call.seen, "as {source}, not {:?}", call.seen);
+                    Ok(())
+                })
+            })
+        })
+    }
+
+    fn ensure_verdicts(&self, admitted: Option<&Party>) -> Result<()> {
+        // A pod of another node calls this node's ports from its own node's address.
+        let is_allowed = |call: &Call| {
+            let is_masqueraded = call.client.name == self.scene.far.name && self.is_open_to(call);
+            call.seen == Seen::OwnNode
+                || admitted.is_some_and(|admitted| {
+                    call.seen == Seen::Client && call.client.name == admitted.name
+                        || is_masqueraded && admitted.name == call.client.node
+                })
+        };
+        let is_admitted_host = |call: &Call| admitted.is_some_and(|it| it.name == call.client.node);
+        let calls = self.calls.iter();
+        let probes = calls.flat_map(|call| PROTOCOLS.map(|protocol| (call, protocol)));
+        let (allowed, denied): (Vec<_>, Vec<_>) = probes.partition(|(call, _)| is_allowed(call));
+        let probe = |call: &Call, protocol: Protocol| {
+            let netns = &call.client.netns;
+            let is_stalled = |error: &anyhow::Error| {
+                // OVN lets a second SYN keep the client's address, and translates the rest again.
+                is_admitted_host(call) && format!("{error:#}").contains("connected, and then")
+            };
+            eventually(&format!("the verdict for {}", call.client.name), || {
+                if is_allowed(call) {
+                    return netns.ask(protocol, call.to).map(drop);
+                }
+                match netns.ensure_denied(protocol, call.to) {
+                    Err(error) if is_stalled(&error) => Ok(()),
+                    outcome => outcome,
+                }
+            })
+        };
+        // What is allowed shows that the policy has arrived, so the denials are this policy's.
+        for probes in [allowed, denied] {
+            side_by_side(probes, |(call, protocol)| probe(call, protocol))?;
+        }
+
+        // Each answer takes a process, so the two kinds of policy share the families between them.
+        let families = self.scene.client.ips.len();
+        let asked = self
+            .calls
+            .iter()
+            .enumerate()
+            .filter(|(index, call)| match admitted {
+                None => index % families == 0,
+                Some(admitted) => {
+                    index % families == families - 1 && call.client.node == admitted.node
+                }
+            });
+        asked
+            .into_iter()
+            .try_for_each(|(_, call)| self.explain(call, is_allowed(call)))
+    }
+
+    /// Whether the host of the call's node keeps its address on the same way, at a port of n1.
+    fn is_open_to(&self, call: &Call) -> bool {
+        self.calls.iter().any(|other| {
+            (other.to, other.seen, &other.client.name) == (call.to, Seen::Client, &call.client.node)
+        })
+    }
+
+    fn explain(&self, call: &Call, is_allowed: bool) -> Result<()> {
+        let Scene { lab, ns, .. } = self.scene;
+        let source = match is_host(call.client) {
+            true => {
+                let route = format!("ip route get {} | grep -o 'src [^ ]*'", call.to.ip());
+                let own = self.addresses_of(call.client)?;
+                let routed: IpAddr = call.client.netns.sh(&route)?.replace("src ", "").parse()?;
+                let same_family = own.iter().find(|ip| ip.is_ipv4() == call.to.is_ipv4());
+                let chosen = own.iter().find(|ip| **ip == routed).or(same_family);
+                chosen.context("no address")?.to_string()
+            }
+            false => ns.key(&call.client.name),
+        };
+        let output = (lab.host("cp").command(product("ovnkube-rs")?)?)
+            .args(["explain", &source, &call.to.ip().to_string()])
+            .arg(format!("--port={}", call.to.port()))
+            .arg(format!("--k8s-kubeconfig={}", lab.kubeconfig()))
+            .arg(format!(
+                "--cluster-subnets={}",
+                lab.options.families.cluster_subnets()
+            ))
+            .arg(format!(
+                "--k8s-service-cidrs={}",
+                lab.options.families.service_cidrs()
+            ))
+            .output()?;
+        ensure!(
+            output.status.code() == Some(i32::from(!is_allowed)),
+            "explain disagrees about {source} to {}:\n{}{}",
+            call.to,
+            String::from_utf8_lossy(&output.stdout),
+            String::from_utf8_lossy(&output.stderr)
+        );
+        Ok(())
+    }
+}
+
+fn is_host(party: &Party) -> bool {
+    party.name == party.node
+}

@@ -1,0 +1,63 @@
+//! A pod's host port as a destination, and the source address that the pod would see.
+
+use std::net::IpAddr;
+
+use super::ends::{Party, What};
+use super::world::World;
+use super::{Path, Port};
+use crate::cluster::{Node, Pod};
+use crate::net::Family;
+
+pub(super) struct HostPort<'a> {
+    pub pod: &'a Pod,
+    node: &'a Node,
+    address: IpAddr,
+    called: Port,
+    container_port: u16,
+}
+
+impl<'a> HostPort<'a> {
+    /// `address` is one of `node`'s.
+    pub fn at(world: &'a World, node: &'a Node, address: IpAddr, called: Port) -> Option<Self> {
+        let pods = world.cluster.pods.iter();
+        let mut on_node = pods.filter(|pod| pod.node == *node.name() && pod.is_on_pod_network());
+        on_node.find_map(|pod| {
+            let port = pod.host_ports.iter().find(|port| {
+                (port.host_port, port.protocol) == (called.number, called.protocol)
+                    && port.is_open_on(address)
+            });
+            Some(Self {
+                pod,
+                node,
+                address,
+                called,
+                container_port: port?.container_port,
+            })
+        })
+    }
+
+    /// Every client keeps its address, but for the node's own processes.
+    pub fn paths(&self, world: &'a World, sources: &[Party<'a>]) -> Vec<Path<'a>> {
+        let family = Some(Family::of(self.address));
+        let mut destinations = world.parties_of(self.pod);
+        destinations.retain(|party| party.speaks(family));
+        let mut paths = Vec::new();
+        for source in sources.iter().filter(|source| source.speaks(family)) {
+            let (source, first_hop) = source.calling(self.node, self.address, self.called, world);
+            let is_own_host = matches!(source.what, What::Host(_)) && source.is_on(self.node);
+            paths.extend(destinations.iter().map(|destination| Path {
+                source: match is_own_host {
+                    true => source.arriving_at(destination, world),
+                    false => source.clone(),
+                },
+                destination: destination.clone(),
+                port: Port {
+                    number: self.container_port,
+                    ..self.called
+                },
+                first_hop: first_hop.clone(),
+            }));
+        }
+        paths
+    }
+}

@@ -1,0 +1,196 @@
+//! A shared gateway's flows for node ports, outer addresses and host ports.
+
+use std::collections::BTreeSet;
+
+use super::{
+    CLASSIFY, ENTRANCES, HOSTS, NODE_PORTS, RELAYED, ROUTERS, SERVED_SOURCE, TO_ROUTER, Writer,
+    commit, ip_word,
+};
+use crate::net::{Family, Masquerade, Protocol, Subnet};
+use crate::node::linux::gateway::entrances::{Entrance, Entrances, Frontend, Way};
+use crate::node::linux::gateway::relays::Relays;
+
+/// Above the source ports that Linux and the router choose by default.
+const FIRST_SPARE_PORT: u32 = 61_000;
+
+impl Writer<'_> {
+    pub(super) fn entrances(&mut self, entrances: &Entrances) {
+        let end = self.bridge.end;
+        for &address in &end.host_ips {
+            let ip = ip_word(Family::of(address));
+            let onward = format!("goto_table:{NODE_PORTS}");
+            self.flows.add(
+                ENTRANCES,
+                50,
+                format_args!("{ip},{ip}_dst={address}"),
+                onward,
+            );
+        }
+        for (frontend, entrance) in entrances {
+            let is_here = match entrance.way {
+                Way::OwnBackends(_) => false,
+                Way::HostPort(_) => frontend.address.is_none_or(|ip| end.host_ips.contains(&ip)),
+                _ => true,
+            };
+            if is_here && end.shared.iter().any(|it| it.family() == frontend.family) {
+                self.entrance(frontend, entrance);
+                self.calls_from(frontend, &entrance.way);
+            }
+        }
+        self.spare_source_ports(entrances);
+    }
+
+    fn entrance(&mut self, frontend: &Frontend, entrance: &Entrance) {
+        let Self {
+            flows,
+            to_host,
+            to_router,
+            zone,
+            ..
+        } = self;
+        let ip = ip_word(frontend.family);
+        let onward = match &entrance.way {
+            Way::Local { on_host: true, .. } => format!("ct({}),{to_host}", commit(*zone, HOSTS)),
+            // Through the router, the pod and its policies see the client, not the host.
+            Way::HostPort(pod) => {
+                format!(
+                    "ct(nat(dst={pod}),{},table={TO_ROUTER})",
+                    commit(*zone, ROUTERS)
+                )
+            }
+            _ => format!("ct({}),{to_router}", commit(*zone, ROUTERS)),
+        };
+        let port = format!(
+            "{},tp_dst={}",
+            protocol_word(frontend.protocol, frontend.family),
+            frontend.port
+        );
+        let (table, matches) = match frontend.address {
+            Some(address) => (ENTRANCES, format!("{port},{ip}_dst={address}")),
+            None => (NODE_PORTS, port),
+        };
+        let Some(admitted) = &entrance.admitted else {
+            return flows.add(table, 100, matches, onward);
+        };
+        flows.add(table, 100, &matches, "drop");
+        for range in admitted {
+            flows.add(
+                table,
+                110,
+                format_args!("{matches},{ip}_src={range}"),
+                &onward,
+            );
+        }
+    }
+
+    /// Every UDP packet to an entrance goes to whoever serves it, answers to the other party too.
+    /// So a call from that port by the other party leaves from another.
+    fn calls_from(&mut self, frontend: &Frontend, way: &Way) {
+        let is_own = |ip| self.bridge.end.own_ips.contains(&ip);
+        if frontend.protocol != Protocol::Udp || !frontend.address.is_none_or(is_own) {
+            return;
+        }
+        let (host, router) = ((&self.from_host, ""), (&self.from_router, self.untag));
+        let callers = match way {
+            Way::Local { on_host: true, .. } => vec![router],
+            Way::HostPort(_) => vec![host, router],
+            _ => vec![host],
+        };
+        let (ip, udp) = (
+            ip_word(frontend.family),
+            protocol_word(Protocol::Udp, frontend.family),
+        );
+        let source = frontend
+            .address
+            .map(|it| format!(",{ip}_src={it}"))
+            .unwrap_or_default();
+        for (caller, untag) in callers {
+            let matches = format!("{caller},{udp},tp_src={}{source}", frontend.port);
+            self.flows.add(
+                CLASSIFY,
+                103,
+                matches,
+                format_args!("{untag}goto_table:{SERVED_SOURCE}"),
+            );
+        }
+    }
+
+    fn spare_source_ports(&mut self, entrances: &Entrances) {
+        let served = entrances.keys().filter(|it| it.protocol == Protocol::Udp);
+        let mut bounds =
+            BTreeSet::from_iter(served.map(|it| u32::from(it.port))).split_off(&FIRST_SPARE_PORT);
+        bounds.extend([FIRST_SPARE_PORT - 1, 1 << 16]);
+        let gaps = bounds.iter().zip(bounds.iter().skip(1));
+        let widest = gaps
+            .filter(|(low, high)| **high > **low + 1)
+            .max_by_key(|(low, high)| **high - **low);
+        let parties = [
+            (self.from_host.clone(), HOSTS, "NORMAL"),
+            (format!("in_port={}", self.patch), ROUTERS, &self.to_outside),
+        ];
+        for (from, mark, onward) in parties {
+            let commit = commit(self.zone, mark);
+            for family in Family::ALL {
+                let matches = format!("{from},{}", ip_word(family));
+                self.flows.add(
+                    SERVED_SOURCE,
+                    0,
+                    matches,
+                    format_args!("ct({commit}),{onward}"),
+                );
+            }
+            for (&address, (low, high)) in self.bridge.end.own_ips.iter().zip(widest.iter().cycle())
+            {
+                let ip = ip_word(Family::of(address));
+                let first = std::net::SocketAddr::new(address, (**low + 1) as u16);
+                let translate = format!("ct(nat(src={first}-{}),{commit}),{onward}", **high - 1);
+                self.flows.add(
+                    SERVED_SOURCE,
+                    100,
+                    format_args!("{from},{ip},{ip}_src={address}"),
+                    translate,
+                );
+            }
+        }
+    }
+
+    pub(super) fn relays(&mut self, relays: &Relays) {
+        let (from_host, zone) = (&self.from_host, self.zone);
+        for shared in &self.bridge.end.shared {
+            let (network, ip) = (&self.bridge.config.network, ip_word(shared.family()));
+            let relay = network.masquerade_address(shared.family(), Masquerade::Relay);
+            // For connections whose relay has gone or moved, for errors, and for later fragments.
+            let as_before = format!("ct(zone={zone},nat,table={TO_ROUTER})");
+            self.flows.add(
+                CLASSIFY,
+                500,
+                format_args!("{from_host},{ip},{ip}_dst={relay}"),
+                as_before,
+            );
+            self.flows.add(
+                TO_ROUTER,
+                100,
+                format_args!("{ip},{ip}_dst={relay}"),
+                "drop",
+            );
+        }
+        for (protocol, relay, pod) in relays.iter() {
+            let family = Family::of(pod.ip());
+            let (ip, protocol) = (ip_word(family), protocol_word(protocol, family));
+            let matches = format!(
+                "{from_host},{protocol},{ip}_dst={},tp_dst={}",
+                relay.ip(),
+                relay.port()
+            );
+            let onward = format!(
+                "ct(nat(dst={pod}),{},table={TO_ROUTER})",
+                commit(zone, RELAYED)
+            );
+            self.flows.add(CLASSIFY, 510, matches, onward);
+        }
+    }
+}
+
+fn protocol_word(protocol: Protocol, family: Family) -> String {
+    format!("{}{}", protocol.as_str(), family.pick("", "6"))
+}

@@ -1,0 +1,159 @@
+//! Local mode's bridge where the host has none: a plain wire between the host and its gateway router.
+//!
+//! It has no uplink, so no NIC is touched. Both ends have addresses of the masquerade subnet, and
+//! nothing in it depends on the node's own. Whatever the router sends out, the host routes.
+
+use ipnetwork::IpNetwork;
+use ovnkube_ovsdb::{Condition, Datum};
+
+use super::bridge;
+use super::flows::{Flows, ip_word};
+use super::openflow::Switch;
+use super::routing::BridgeRoutes;
+use crate::cluster::annotations::GatewayConfig;
+use crate::config::{GatewayMode, Network};
+use crate::names;
+use crate::net::{Family, Mac, Masquerade, Subnet};
+use crate::node::linux::host::waiting;
+use crate::node::linux::netlink::{Netlink, set_sysctl};
+use crate::node::linux::ovs::{Changes, Rows};
+use crate::node::linux::{Agent, AgentError};
+
+pub(super) const NAME: &str = "br-ovnkube";
+
+/// Returns what the Node should say of it.
+pub(super) async fn ensure(
+    Agent {
+        name, config, ovs, ..
+    }: &Agent,
+    switch: &mut Switch,
+    service_ranges: &[IpNetwork],
+    routes: Option<BridgeRoutes>,
+) -> Result<GatewayConfig, AgentError> {
+    let network = &config.network;
+    let mac = Mac::derived_from(network.masquerade_address(Family::V4, Masquerade::Ovn));
+    let mtu = routes.as_ref().map(|routes| routes.pod_mtu);
+    ovs.change("make the gateway bridge", |rows, changes| {
+        plan(mac, mtu, rows, changes);
+        bridge::map(Some(NAME), rows, changes);
+    })
+    .await?;
+    let link = Netlink::run(|netlink| netlink.link(NAME)).await?;
+    let link = link.filter(|link| link.mac == Some(mac));
+    let link = link.ok_or_else(|| waiting(format!("ovs-vswitchd to make {NAME}")))?;
+    let patch = ovs.read(|rows| bridge::patch_port(NAME, name, rows));
+    switch
+        .ensure(&flows(network, mac, patch, service_ranges))
+        .await?;
+
+    let addresses = |role| {
+        network
+            .families()
+            .map(move |family| network.masquerade_address(family, role))
+    };
+    let (own, shared_config) = (
+        Vec::from_iter(addresses(Masquerade::Host).map(IpNetwork::from)),
+        config.clone(),
+    );
+    Netlink::run(move |netlink| {
+        if own.iter().any(IpNetwork::is_ipv6) {
+            set_sysctl(&format!("ipv6/conf/{NAME}/disable_ipv6"), "0")?;
+        }
+        if !link.up {
+            netlink.change_link(&link, |link| link.up())?;
+        }
+        let present = netlink.addresses()?;
+        for &cidr in &own {
+            if !present
+                .iter()
+                .any(|it| it.link == link.index && it.cidr == cidr)
+            {
+                netlink.add_address(&link, cidr)?;
+            }
+        }
+        routes.map_or(Ok(()), |it| it.ensure(netlink, &shared_config, &link, &own))
+    })
+    .await?;
+    Ok(GatewayConfig {
+        mode: GatewayMode::Local,
+        bridge: NAME.into(),
+        interface_id: names::localnet_port(NAME, name),
+        mac,
+        addresses: addresses(Masquerade::Ovn).map(IpNetwork::from).collect(),
+        next_hops: addresses(Masquerade::NextHop).collect(),
+        node_port: config.gateway.node_port,
+        vlan_id: None,
+        userspace: ovs.read(|rows| rows.is_userspace()),
+    })
+}
+
+fn plan(mac: Mac, mtu: Option<u32>, rows: Rows, changes: &mut Changes) {
+    let (row, datapath) = (
+        [Condition::equal("name", NAME)],
+        Datum::from(rows.datapath_type()),
+    );
+    let Some(bridge) = rows.bridge(NAME) else {
+        let columns = vec![
+            ("fail_mode", "secure".into()),
+            ("datapath_type", datapath),
+            ("other_config", Datum::map([("hwaddr", mac.to_string())])),
+        ];
+        return changes.add_bridge(NAME, columns, Vec::new());
+    };
+    if bridge.datapath_type != rows.datapath_type() {
+        changes
+            .transaction
+            .update("Bridge", &row, [("datapath_type", datapath)]);
+    }
+    let wanted = [("hwaddr", Some(mac.to_string()))];
+    changes.set_keys(
+        ("Bridge", &row),
+        "other_config",
+        &bridge.other_config,
+        &wanted,
+    );
+    if let Some(mtu) = mtu.map(i64::from)
+        && rows
+            .interface(NAME)
+            .is_some_and(|it| it.mtu_request != Some(mtu))
+    {
+        changes
+            .transaction
+            .update("Interface", &row, [("mtu_request", Datum::from(mtu))]);
+    }
+}
+
+/// Each end sends to the MAC of a next hop that nobody holds, and is given the packet as from that.
+fn flows(network: &Network, mac: Mac, patch: Option<u32>, service_ranges: &[IpNetwork]) -> String {
+    let mut flows = Flows::default();
+    flows.add(0, 0, "", "drop");
+    let Some(patch) = patch else {
+        return flows.0;
+    };
+    for family in network.families() {
+        let ip = ip_word(family);
+        let next_hop = Mac::derived_from(network.masquerade_address(family, Masquerade::NextHop));
+        let (host, router) = ("LOCAL".to_owned(), patch.to_string());
+        for (from, to) in [(&host, &router), (&router, &host)] {
+            let onward =
+                format!("set_field:{next_hop}->eth_src,set_field:{mac}->eth_dst,output:{to}");
+            flows.add(
+                0,
+                100,
+                format_args!("in_port={from},{ip},dl_dst={next_hop}"),
+                onward,
+            );
+        }
+    }
+    for range in service_ranges {
+        // No load balancer took it, and the host would only send it back.
+        let ip = ip_word(range.family());
+        flows.add(
+            0,
+            110,
+            format_args!("in_port={patch},{ip},{ip}_dst={range}"),
+            "drop",
+        );
+    }
+    flows.0
+}

@@ -1,0 +1,51 @@
+//! What is kept of a ServiceCIDR: a range from which the API server gives cluster IPs.
+
+use ipnetwork::IpNetwork;
+use serde::Deserialize;
+
+use crate::cluster::{Meta, ObjectKey, Revision, kind};
+use crate::net::Subnet;
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(from = "Wire")]
+pub(super) struct ServiceCidr {
+    key: ObjectKey,
+    revision: Revision,
+    pub ranges: Vec<IpNetwork>,
+}
+
+kind!(
+    ServiceCidr,
+    "ServiceCIDR",
+    "networking.k8s.io/v1",
+    "servicecidrs",
+    /// Kubernetes has it since 1.33, and Go ovnkube's roles do not allow it.
+    const IS_OPTIONAL: bool = true;
+);
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Wire {
+    metadata: Meta,
+    spec: Spec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    cidrs: Vec<String>,
+}
+
+impl From<Wire> for ServiceCidr {
+    fn from(Wire { metadata, spec }: Wire) -> Self {
+        let ranges = spec
+            .cidrs
+            .iter()
+            .filter_map(|text| text.parse::<IpNetwork>().ok());
+        Self {
+            key: metadata.key(),
+            revision: metadata.revision(),
+            ranges: ranges.map(Subnet::truncated).collect(),
+        }
+    }
+}

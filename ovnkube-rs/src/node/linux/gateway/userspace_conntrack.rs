@@ -1,0 +1,105 @@
+//! The userspace datapath's connection tracking table, which lives in ovs-vswitchd.
+
+use std::io::{self, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::{Deserializer, json};
+
+use crate::net::Family;
+use crate::node::linux::netlink::conntrack::{Connection, Tuple};
+use crate::node::linux::netlink::{Attempt, KernelError};
+
+const DATAPATH: &str = "netdev@ovs-netdev";
+/// A stopped ovs-vswitchd accepts connections and answers none.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What `ovs-appctl` speaks.
+struct Control(BufReader<UnixStream>);
+
+#[derive(Deserialize)]
+struct Reply {
+    result: Option<String>,
+    error: Option<String>,
+}
+
+impl Control {
+    fn connect(run_dir: &Path) -> io::Result<Self> {
+        let pid = std::fs::read_to_string(run_dir.join("ovs-vswitchd.pid"))?;
+        let stream = UnixStream::connect(run_dir.join(format!("ovs-vswitchd.{}.ctl", pid.trim())))?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        Ok(Self(BufReader::new(stream)))
+    }
+
+    fn call(&mut self, method: &str, params: &[&str]) -> io::Result<Reply> {
+        let request = json!({"id": 0, "method": method, "params": params});
+        self.0.get_mut().write_all(request.to_string().as_bytes())?;
+        Ok(Reply::deserialize(&mut Deserializer::from_reader(
+            &mut self.0,
+        ))?)
+    }
+}
+
+/// Deletes the UDP flows that are `stale`, in every zone. Blocks while it walks the table.
+pub(super) fn flush(
+    run_dir: &Path,
+    stale: impl Fn(&Connection) -> bool,
+) -> Result<(), KernelError> {
+    let flush = || -> io::Result<()> {
+        let mut control = Control::connect(run_dir)?;
+        let Reply { result, error } = control.call("dpctl/dump-conntrack", &[DATAPATH])?;
+        let listing = result.ok_or_else(|| io::Error::other(error.unwrap_or_default()))?;
+        for Connection { original, zone, .. } in listing.lines().filter_map(parse).filter(stale) {
+            let Tuple {
+                source,
+                destination,
+                source_port,
+                destination_port,
+                ..
+            } = original;
+            let ip = Family::of(source).pick("nw", "ipv6");
+            let tuple = format!(
+                "ct_{ip}_src={source},ct_{ip}_dst={destination},ct_nw_proto=17,\
+                 ct_tp_src={source_port},ct_tp_dst={destination_port}"
+            );
+            // It is refused if it has gone meanwhile.
+            control.call(
+                "dpctl/flush-conntrack",
+                &[DATAPATH, &format!("zone={zone}"), &tuple],
+            )?;
+        }
+        Ok(())
+    };
+    flush().attempt(|| "flush stale UDP flows in ovs-vswitchd".into())
+}
+
+/// Reads `udp,orig=(src=A,dst=B,sport=1,dport=2),reply=(src=C,dst=A,sport=3,dport=1),zone=4`.
+fn parse(line: &str) -> Option<Connection> {
+    let (original, rest) = line.strip_prefix("udp,orig=(")?.split_once("),reply=(")?;
+    let (reply, rest) = rest.split_once(')')?;
+    let tuple = |text| {
+        Some(Tuple {
+            source: field(text, "src=")?,
+            destination: field(text, "dst=")?,
+            protocol: libc::IPPROTO_UDP as u8,
+            source_port: field(text, "sport=")?,
+            destination_port: field(text, "dport=")?,
+        })
+    };
+    Some(Connection {
+        original: tuple(original)?,
+        reply: tuple(reply)?,
+        zone: field(rest, "zone=").unwrap_or(0),
+        // The listing does not say.
+        is_answered: true,
+    })
+}
+
+fn field<T: std::str::FromStr>(text: &str, name: &str) -> Option<T> {
+    text.split(',')
+        .find_map(|it| it.strip_prefix(name))?
+        .parse()
+        .ok()
+}

@@ -1,0 +1,84 @@
+//! Gives running pods the node's pod MTU whenever that changes.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use super::port::PodPort;
+use crate::backoff::Backoff;
+use crate::node::linux::Agent;
+use crate::node::linux::host::Readiness;
+use crate::node::linux::netlink::{Attempt, KernelError, Link, Namespace, Netlink};
+use crate::report::Report;
+
+/// The least time between two looks, since every pod that comes or goes asks for one.
+const PAUSE: Duration = Duration::from_millis(500);
+
+/// Runs for as long as the agent does.
+pub(in crate::node::linux) async fn follow_mtu(mut agent: Agent) {
+    let mut backoff = Backoff::default();
+    // The ports are looked at again as they change, since an ADD may have begun with the old MTU.
+    let mut checked = (0, Vec::new());
+    loop {
+        let readiness = agent.readiness.borrow_and_update().clone();
+        if let Readiness::Ready { pod_mtu } = readiness {
+            let ports = agent.ovs.read(PodPort::all);
+            let names = Vec::from_iter(ports.into_iter().map(|port| port.name));
+            let mut new = names.clone();
+            new.retain(|name| checked.0 != pod_mtu || !checked.1.contains(name));
+            if !new.is_empty()
+                && let Err(error) = Netlink::run(move |host| set_mtu(host, &new, pod_mtu)).await
+            {
+                warn!("{}; will retry", Report(&error));
+                backoff.wait().await;
+                continue;
+            }
+            backoff.reset();
+            checked = (pod_mtu, names);
+        }
+        tokio::time::sleep(PAUSE).await;
+        tokio::select! {
+            () = crate::node::changed(&mut agent.readiness) => {}
+            () = agent.ovs.changed() => {}
+        }
+    }
+}
+
+/// Tries every veth before it reports a failure.
+fn set_mtu(host: &mut Netlink, names: &[String], mtu: u32) -> Result<(), KernelError> {
+    let mut veths = Vec::new();
+    for name in names {
+        veths.extend(host.link(name)?.filter(|it| it.is_veth && it.mtu != mtu));
+    }
+    if veths.is_empty() {
+        return Ok(());
+    }
+    let namespaces = Namespace::find_all(host)?;
+    let outcomes = veths
+        .iter()
+        .map(|it| set_both_ends(host, it, &namespaces, mtu));
+    outcomes.collect::<Vec<_>>().into_iter().collect()
+}
+
+/// The pod's end comes first, since the host's end is how a later look knows that it is done.
+fn set_both_ends(
+    host: &mut Netlink,
+    veth: &Link,
+    namespaces: &HashMap<i32, Namespace>,
+    mtu: u32,
+) -> Result<(), KernelError> {
+    let pod_end = (veth.peer).and_then(|(id, index)| Some((namespaces.get(&id)?, index)));
+    let (namespace, index) = (pod_end.ok_or(nix::Error::ENOENT))
+        .attempt(|| format!("find the pod behind {} to change its MTU", veth.name))?;
+    namespace.enter(|pod| match pod.link_at(index)? {
+        Some(link) => pod.change_link(&link, |link| link.mtu(mtu)),
+        None => Ok(()),
+    })?;
+    host.change_link(veth, |link| link.mtu(mtu))?;
+    info!(
+        "changed the MTU of the pod behind {} from {} to {mtu}",
+        veth.name, veth.mtu
+    );
+    Ok(())
+}

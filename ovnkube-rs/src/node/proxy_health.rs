@@ -1,0 +1,119 @@
+//! kube-proxy's `/healthz` and `/livez`, by which cloud load balancers choose their nodes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use http::{HeaderValue, Response, StatusCode, header};
+use k8s_openapi::jiff::Timestamp;
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::own_node::OwnNode;
+use crate::backoff::Backoff;
+use crate::config::Config;
+use crate::http_server;
+
+/// For how long rules may be out of date before the node counts as broken, as with kube-proxy.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    last_updated: Timestamp,
+    behind_since: Option<Instant>,
+}
+
+/// Whether the node's Service rules follow the cluster. An earlier agent's rules count as right.
+#[derive(Clone, Default)]
+pub(super) struct ProxyHealth(watch::Sender<Progress>);
+
+impl ProxyHealth {
+    pub fn update_begins(&self) {
+        self.0
+            .send_modify(|it| it.behind_since = it.behind_since.or(Some(Instant::now())));
+    }
+
+    pub fn update_succeeded(&self) {
+        self.0.send_replace(Progress {
+            last_updated: Timestamp::now(),
+            behind_since: None,
+        });
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        (self.0.borrow().behind_since).is_none_or(|since| since.elapsed() < PATIENCE)
+    }
+
+    /// Waits for the port if another program has it, as kube-proxy does until it is removed.
+    pub async fn serve(self, config: Arc<Config>, node: OwnNode) {
+        let Some(address) = &config.proxy_health_address else {
+            return;
+        };
+        let (mut backoff, mut is_reported) = (Backoff::default(), false);
+        let listeners = loop {
+            match http_server::listen(address).await {
+                Ok(listeners) => break listeners,
+                Err(error) if !is_reported && node.get().is_some() => {
+                    let message = format!(
+                        "cannot answer load balancers at {address}: {error}; stop the program that \
+                         has the port, or give --healthz-bind-address another"
+                    );
+                    node.warn("HealthzPortUnavailable", &message).await;
+                    is_reported = true;
+                }
+                Err(_) => {}
+            }
+            backoff.wait().await;
+        };
+        let answer =
+            move |path: &str| self.answer(path, node.get().is_some_and(|it| it.is_leaving));
+        let servers = listeners
+            .into_iter()
+            .map(|it| http_server::serve(it, answer.clone()));
+        join_all(servers).await;
+    }
+
+    fn answer(&self, path: &str, is_leaving: bool) -> Response<String> {
+        let mut body = json!({
+            "lastUpdated": self.0.borrow().last_updated.to_string(),
+            "currentTime": Timestamp::now().to_string(),
+            "healthy": self.is_healthy(),
+        });
+        if path == "/healthz" {
+            body["nodeEligible"] = (!is_leaving).into();
+        }
+        let mut response = Response::new(body.to_string());
+        *response.status_mut() = match path {
+            "/healthz" if is_leaving => StatusCode::SERVICE_UNAVAILABLE,
+            "/healthz" | "/livez" if self.is_healthy() => StatusCode::OK,
+            "/healthz" | "/livez" => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::NOT_FOUND,
+        };
+        let json = HeaderValue::from_static("application/json");
+        response.headers_mut().insert(header::CONTENT_TYPE, json);
+        response
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_leaving_node_is_alive_but_not_eligible_and_a_stuck_one_is_neither() {
+        let health = ProxyHealth::default();
+        let statuses = |is_leaving| {
+            ["/healthz", "/livez"].map(|path| health.answer(path, is_leaving).status().as_u16())
+        };
+        health.update_begins();
+        assert_eq!([statuses(false), statuses(true)], [[200, 200], [503, 200]]);
+        health
+            .0
+            .send_modify(|it| it.behind_since = it.behind_since.map(|since| since - PATIENCE));
+        health.update_begins();
+        assert_eq!(statuses(false), [503, 503]);
+        health.update_succeeded();
+        assert_eq!(statuses(false), [200, 200]);
+    }
+}

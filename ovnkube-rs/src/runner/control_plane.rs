@@ -1,0 +1,36 @@
+//! The addresses through which this process is told what to do. No Service may take those: an agent
+//! that had lost one to a Service could never learn that the Service is gone.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures::future::join_all;
+use http::Uri;
+use tokio::net::lookup_host;
+use tokio::time::timeout;
+
+use crate::config::Config;
+
+/// After a reboot, names may not resolve until the agent has made the bridge.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Those of the API server at `url`, and of OVN's databases.
+pub(super) async fn servers(url: Option<Uri>, config: &Config) -> Vec<SocketAddr> {
+    let api_server = url.and_then(|url| {
+        let usual_port = if url.scheme_str() == Some("http") {
+            80
+        } else {
+            443
+        };
+        Some(format!(
+            "{}:{}",
+            url.host()?,
+            url.port_u16().unwrap_or(usual_port)
+        ))
+    });
+    let databases = (config.northbound.addresses.iter()).chain(&config.southbound.addresses);
+    let databases = databases.filter_map(|it| it.strip_prefix("tcp:").or(it.strip_prefix("ssl:")));
+    let names = databases.chain(api_server.as_deref());
+    let found = join_all(names.map(|name| timeout(LOOKUP_TIMEOUT, lookup_host(name)))).await;
+    found.into_iter().flatten().flatten().flatten().collect()
+}
