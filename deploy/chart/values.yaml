@@ -23,8 +23,9 @@ serviceCIDRs: []
 mtu: 0
 
 gateway:
-  # `shared` or `local`.
-  mode: shared
+  # `local` leaves the hosts' NICs alone, and `shared` puts each uplink in a bridge. If empty, an
+  # upgrade keeps the mode that it has, and a new install gets `local`; `shared` on the userspace datapath.
+  mode: ""
   # The uplink or its bridge. If empty, that of each node's default route.
   interface: ""
 

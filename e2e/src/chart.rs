@@ -46,6 +46,14 @@ impl Chart {
             .run()
     }
 
+    /// Runs `helm template`, which cannot look at the cluster.
+    pub fn render(&self, values: &[&str]) -> Result<String> {
+        self.command("helm")?
+            .args(["template", "ovnkube-rs", Self::FOLDER])
+            .args(values.iter().map(|value| format!("--set={value}")))
+            .run()
+    }
+
     /// Runs `helm uninstall`.
     pub fn uninstall(&self) -> Result<String> {
         self.command("helm")?

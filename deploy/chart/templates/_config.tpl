@@ -6,7 +6,7 @@
         "apiserver" (include "apiServer" .)
         "service-cidrs" (join "," .Values.serviceCIDRs)
         "ovn-config-namespace" .Release.Namespace)
-      "gateway" (dict "mode" .Values.gateway.mode "interface" .Values.gateway.interface "nodeport" true) }}
+      "gateway" (dict "mode" (include "gateway.mode" .) "interface" .Values.gateway.interface "nodeport" true) }}
 {{- if eq .Values.mode "zones" }}
   {{- $_ := set $sections "ovnkubernetesfeature" (dict "enable-interconnect" true) }}
 {{- else }}

@@ -20,6 +20,22 @@
 {{- required "the API server's address cannot be read from the cluster: set apiServer=https://HOST:6443" $url }}
 {{- end }}
 
+{{/* A change of mode breaks the pods' connections to the outside, so it is never guessed. */}}
+{{- define "gateway.mode" -}}
+{{- $mode := dig "gateway" "mode" .Values.gateway.mode .Values.config }}
+{{- if not $mode }}
+  {{- $installed := lookup "v1" "ConfigMap" .Release.Namespace "ovnkube-config" | dig "data" "ovn_k8s.conf" "" }}
+  {{- range regexFindAll `(?m)^mode = "(shared|local)"` $installed -1 }}
+    {{- $mode = regexFind "shared|local" . }}
+  {{- end }}
+{{- end }}
+{{- if and (not $mode) .Release.IsInstall (lookup "v1" "Namespace" "" "kube-system") }}
+  {{- /* The userspace datapath needs its tunnel address on a bridge. */}}
+  {{- $mode = ternary "shared" "local" (eq .Values.ovs.datapath "userspace") }}
+{{- end }}
+{{- required "the gateway mode cannot be read from the cluster: set gateway.mode=local for a new install, or the mode that the cluster has, which is shared unless you chose otherwise" $mode }}
+{{- end }}
+
 {{/* A JSON list of {name, address}. RAFT knows a member by its address, so earlier choices stay. */}}
 {{- define "database.nodes" -}}
 {{- $nodes := .Values.database.nodes }}

@@ -1,4 +1,9 @@
 {{- $central := eq .Values.mode "central" }}
+{{- /* Before the agent takes a NIC, it reads what these managers record of it. */}}
+{{- $managers := dict }}
+{{- if eq (include "gateway.mode" .) "shared" }}
+  {{- $managers = dict "systemd" "/run/systemd" "network-manager" "/run/NetworkManager" }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -44,6 +49,9 @@ spec:
             - {name: cni-conf, mountPath: /etc/cni/net.d}
             - {name: cni-socket, mountPath: /run/ovn-kubernetes}
             - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
+            {{- range $name, $path := $managers }}
+            - {name: {{ $name }}, mountPath: {{ $path }}, readOnly: true}
+            {{- end }}
             - {name: ovs-run, mountPath: /run/openvswitch}
             - {name: ovn-run, mountPath: /run/ovn}
             {{- if $central }}
@@ -70,12 +78,12 @@ spec:
         {{- end }}
       volumes:
         {{- include "volume.config" . | nindent 8 }}
-        {{- range $name, $path := dict
+        {{- range $name, $path := merge (dict
               "cni-bin" .Values.cni.binDir
               "cni-conf" .Values.cni.confDir
               "cni-socket" "/run/ovn-kubernetes"
               "netns" "/run/netns"
-              "ovs-run" "/run/openvswitch" }}
+              "ovs-run" "/run/openvswitch") $managers }}
         - name: {{ $name }}
           hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}
         {{- end }}

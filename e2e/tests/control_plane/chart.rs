@@ -54,6 +54,7 @@ fn the_chart_finds_its_settings_and_keeps_what_must_not_change() -> Result<()> {
     chart.apply(&[])?;
     let config = get(Kind::CONFIG_MAP, "ovnkube-config")?["data"].to_string();
     assert!(config.contains("https://api.lab.invalid:6443"), "{config}");
+    assert!(config.contains(r#"mode = \"local\""#), "{config}");
     assert_eq!(members()?, ["m-control"]);
     let before = lasting()?;
 
@@ -71,7 +72,15 @@ fn the_chart_finds_its_settings_and_keeps_what_must_not_change() -> Result<()> {
     );
     refused(&["database.members=1"], "cannot shrink");
 
-    chart.apply(&["mode=zones"])?;
+    chart.apply(&["gateway.mode=shared"])?;
+    chart.apply(&["mode=zones", "gateway.mode="])?;
+    let config = get(Kind::CONFIG_MAP, "ovnkube-config")?["data"].to_string();
+    assert!(config.contains(r#"mode = \"shared\""#), "{config}");
+    let blind = ["mode=zones", "apiServer=https://api.lab.invalid"];
+    let error = format!("{:#}", chart.render(&blind).unwrap_err());
+    assert!(error.contains("set gateway.mode="), "{error}");
+    chart.render(&[&blind[..], &["gateway.mode=local"]].concat())?;
+
     let databases = Chart::key("ovnkube-database");
     assert_eq!(api.find(Kind("apps/v1", "DaemonSet"), &databases)?, None);
     Ok(())
