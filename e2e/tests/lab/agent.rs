@@ -141,6 +141,10 @@ fn a_restart_keeps_running_pods_and_collects_orphans() -> Result<()> {
     for pod in [&no_veth, &no_port, &no_pod] {
         pod.call("ADD", limited.clone())?.result()?;
     }
+    let mut mirror = namespace.pod("no-mirror", "n1");
+    mirror["metadata"]["annotations"] = json!({"kubernetes.io/config.mirror": "5a71c"});
+    let no_mirror = BarePod::of(&node, lab.api()?.create(&mirror)?)?;
+    no_mirror.add()?;
     let everything = "ip -brief address | sort; ip route; nft list ruleset; ls /etc/cni/net.d
         ovs-vsctl --columns=_uuid,name list Port";
     let before = node.sh(everything)?;
@@ -155,6 +159,7 @@ fn a_restart_keeps_running_pods_and_collects_orphans() -> Result<()> {
     no_veth.sh("ip link delete eth0")?;
     node.sh(&format!("ovs-vsctl del-port {}", no_port.port()))?;
     lab.api()?.delete(Kind::POD, &namespace.key("no-pod"))?;
+    lab.api()?.delete(Kind::POD, &namespace.key("no-mirror"))?;
     node.sh("ip link add not-ours type veth peer name not-ours-either")?;
     // A pod as Go ovnkube connects it; its older releases write no pod-if-name.
     let adopted = create("adopted")?;
@@ -179,6 +184,8 @@ fn a_restart_keeps_running_pods_and_collects_orphans() -> Result<()> {
     no_pod.wait_for_parts(&[])?;
     assert_eq!(node.sh("ovs-vsctl list QoS")?, "");
     node.sh("ip link show not-ours")?;
+    assert_eq!(no_mirror.parts()?, ["port", "veth"]);
+    no_mirror.del()?;
 
     live.call("CHECK", json!({"prevResult": result}))?
         .result()?;
@@ -265,9 +272,31 @@ fn the_pod_mtu_follows_the_tunnel_interface_and_a_misfit_is_refused() -> Result<
         annotation(&lab, "node-pod-mtu")
     })?;
     eventually("the new MTU", || {
-        node.sh("ip link show ovn-k8s-mp0 | grep 'mtu 1300'")
-            .map(drop)
-    })
+        node.sh("ip link show ovn-k8s-mp0 | grep 'mtu 1300'")?;
+        near.netns.sh("ip link show eth0 | grep 'mtu 1300'")
+    })?;
+
+    // An MTU that was given cannot follow the interface, so each pod is told.
+    node.sh("ovs-vsctl set Interface br-ex mtu_request=1350")?;
+    eventually("an Event on the pod", || {
+        let events = json!(lab.api()?.events(Kind::POD, &namespace.key("a"))?);
+        ensure!(events.to_string().contains("MtuDoesNotFit"), "{events}");
+        Ok(())
+    })?;
+    agent.restart()?;
+    eventually("the pod to follow the interface", || {
+        near.netns.sh("ip link show eth0 | grep 'mtu 1292'")?;
+        let full_size = format!("ping -c 1 -W 2 -M do -s {} {}", 1292 - 28, far.ips[0]);
+        near.netns.sh(&full_size)
+    })?;
+
+    // A runtime that starts while the agent is away checks every sandbox, and replaces any that fails.
+    let pod = BarePod::create(&lab, &namespace, "checked", "n1")?;
+    let result = pod.add()?;
+    agent.kill()?;
+    let check = pod.call("CHECK", json!({"prevResult": result}))?;
+    assert_eq!(check.result()?, Value::Null);
+    Ok(())
 }
 
 #[test]

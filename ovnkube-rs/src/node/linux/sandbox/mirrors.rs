@@ -6,7 +6,7 @@
 use ovnkube_ovsdb::Condition;
 use tracing::warn;
 
-use super::port::{POD_UID, PodPort};
+use super::port::{POD_UID, PodPort, STATIC_POD};
 use crate::backoff::Backoff;
 use crate::names;
 use crate::node::linux::Agent;
@@ -40,12 +40,15 @@ pub(in crate::node::linux) async fn follow_mirror_pods(agent: &Agent) {
                     });
                     if let Some((mirror, interface)) = mirror.zip(rows.interface(&port.name)) {
                         let row = [Condition::equal("name", port.name.as_str())];
-                        let uid = [(POD_UID, Some(mirror.revision.uid.to_string()))];
+                        let ids = [
+                            (POD_UID, Some(mirror.revision.uid.to_string())),
+                            (STATIC_POD, Some("true".to_owned())),
+                        ];
                         changes.set_keys(
                             ("Interface", &row),
                             "external_ids",
                             &interface.external_ids,
-                            &uid,
+                            &ids,
                         );
                     }
                 }

@@ -39,7 +39,9 @@ async fn collect_ports_without_pod(server: &Server<Sandboxes>) {
         .await;
     let pods = sandboxes.agent.pods.all().await;
     let alive: HashSet<_> = pods.iter().map(|pod| names::pod_port(&pod.key)).collect();
-    orphans.retain(|port| (port.logical_port.as_deref()).is_none_or(|it| !alive.contains(it)));
+    orphans.retain(|port| {
+        (port.logical_port.as_deref()).is_none_or(|it| !alive.contains(it) && !port.is_static)
+    });
     let is_orphan = |attachment: &_| orphans.iter().any(|port| port.attachment == *attachment);
     if let Err(error) = server.collect(is_orphan).await {
         warn!("cannot collect the ports of deleted pods: {error}");

@@ -15,6 +15,8 @@ use crate::node::pods::Pod;
 const SANDBOX: &str = "sandbox";
 pub(super) const LOGICAL_PORT: &str = "iface-id";
 pub(super) const POD_UID: &str = "iface-id-ver";
+/// Marks the port of a static pod, which runs on while the API server has no Pod for it.
+pub(super) const STATIC_POD: &str = "k8s.ovn.org/static-pod";
 const INTERFACE_NAME: &str = "pod-if-name";
 const MAC: &str = "attached_mac";
 const ADDRESSES: &str = "ip_addresses";
@@ -28,7 +30,7 @@ pub(super) struct PodPort {
     pub logical_port: Option<String>,
     pub mac: Option<Mac>,
     pub addresses: Vec<IpNetwork>,
-    pub installed: bool,
+    pub is_static: bool,
     row: Uuid,
     qos: Option<Uuid>,
 }
@@ -54,7 +56,7 @@ impl PodPort {
             logical_port: interface.id(LOGICAL_PORT).map(str::to_owned),
             mac: interface.id(MAC).and_then(|mac| mac.parse().ok()),
             addresses: addresses.filter_map(|cidr| cidr.parse().ok()).collect(),
-            installed: interface.is_installed(),
+            is_static: interface.id(STATIC_POD).is_some(),
             row,
             qos: port
                 .qos
@@ -108,14 +110,17 @@ pub(super) fn plan_addition(
         ..
     } = &sandbox.attachment;
     let addresses: Vec<_> = network.addresses.iter().map(ToString::to_string).collect();
-    let ids = Datum::map([
+    let (mac, addresses) = (network.mac.to_string(), addresses.join(","));
+    let ids = [
         (LOGICAL_PORT, logical_port.as_str()),
         (POD_UID, &pod.revision.uid),
-        (MAC, &network.mac.to_string()),
-        (ADDRESSES, &addresses.join(",")),
+        (MAC, &mac),
+        (ADDRESSES, &addresses),
         (SANDBOX, container),
         (INTERFACE_NAME, inner_name),
-    ]);
+    ];
+    let is_static = pod.is_mirror().then_some((STATIC_POD, "true"));
+    let ids = Datum::map(ids.into_iter().chain(is_static));
     let mut interface = vec![("external_ids", ids)];
     // ovs-ctl deletes transient ports at boot.
     let mut port = vec![("other_config", Datum::map([("transient", "true")]))];
