@@ -2,6 +2,7 @@
 //! `docs/performance.md` defines each figure.
 
 mod chart;
+mod cleanups;
 mod cluster;
 mod controller;
 mod figures;

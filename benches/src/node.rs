@@ -70,6 +70,8 @@ pub fn measure() -> Result<Column> {
         Figure("Agent: wake-ups in those", ""),
         agent.sleeps()?.saturating_sub(sleeps),
     );
+    let pods = Vec::from_iter(together.iter().map(|(_, sandbox)| sandbox));
+    crate::cleanups::measure(&lab, &pods, &mut column)?;
     Ok(column)
 }
 
