@@ -42,7 +42,8 @@ lab-down: ## Remove that cluster
 	@$(LAB) down
 
 build-tests: setup
-	cargo build $(ALL) --all-targets --test deploy
+	cargo build $(ALL) --all-targets
+	cargo build $(ALL) --test deploy
 
 format-check: setup
 	cargo fmt --all --check

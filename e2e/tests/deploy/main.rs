@@ -151,11 +151,11 @@ fn an_agent_can_change_only_its_own_node(cluster: &Cluster) -> Result<()> {
         agent.request(Method::PATCH, &path, Some(&patch))
     };
     annotate("nodes/n1")?;
-    let refusal = format!("{:#}", annotate("nodes/n2").unwrap_err());
+    let refusal = format!("{:?}", annotate("nodes/n2").err());
     assert!(refusal.contains("only its own node"), "{refusal}");
     let remote = cluster.pod_on("node", "n2")?;
     let refusal = annotate(&format!("namespaces/{}/pods/{remote}", Chart::NAMESPACE));
-    assert!(format!("{:#}", refusal.unwrap_err()).contains("forbidden"));
+    assert!(format!("{:?}", refusal.err()).contains("forbidden"));
     api.annotate(Kind::NODE, "n1", "example.com/note", None)
         .map(drop)
 }
