@@ -29,7 +29,7 @@ use std::time::Duration;
 use ipnetwork::IpNetwork;
 use smol_str::SmolStr;
 
-use crate::cluster::selector::Selector;
+use crate::net::selector::Selector;
 use crate::net::{Family, Masquerade, PerFamily, Subnet};
 pub(crate) use api_access::{ApiAccess, Credential};
 pub(crate) use bind_address::BindAddress;
@@ -37,6 +37,9 @@ pub use error::ConfigError;
 pub(crate) use found::{FoundRanges, Origin};
 pub use process::{LogFormat, ProcessSettings};
 use sources::{Host, Sources};
+
+/// The zone of a cluster that has only one.
+pub(crate) const GLOBAL_ZONE: &str = "global";
 
 /// Everything that a controller or an agent is told at start.
 #[derive(Debug, Clone)]

@@ -3,9 +3,11 @@
 mod annotator;
 mod heartbeat;
 mod leader;
+pub(crate) mod northbound;
 mod observer;
 mod own_thread;
 mod patches;
+pub(crate) mod southbound;
 mod standby;
 #[cfg(test)]
 mod tests;
@@ -21,12 +23,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use crate::cluster::api::{Api, ClusterReplaced};
-use crate::cluster::lease::{self, Candidate, Term};
+use crate::api_server::api::{Api, ClusterReplaced};
+use crate::api_server::lease::{self, Candidate, Term};
+use crate::api_server::ranges::stranded::StrandedPods;
 use crate::config::Config;
-use crate::connection::{AddressError, ClusterRecord, OtherCluster};
-use crate::northbound::NorthboundError;
-use crate::ranges::stranded::StrandedPods;
+use crate::controller::northbound::NorthboundError;
+use crate::ovn::connection::{AddressError, ClusterRecord, OtherCluster};
 use crate::telemetry::ControllerMetrics;
 use heartbeat::DatabaseLost;
 #[cfg(test)]

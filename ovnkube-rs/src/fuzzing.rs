@@ -6,14 +6,14 @@ use std::sync::{Arc, LazyLock};
 
 use serde_json::{Value, json};
 
-use crate::cluster::annotations::{POD_NETWORKS, PodNetwork, parse};
-use crate::cluster::state::Cluster;
-use crate::cluster::watch::Change;
-use crate::cluster::{Node, Pod};
 use crate::config::Config;
 use crate::ipam::NoPorts;
 use crate::model::Model;
-use crate::plan::pod_network;
+use crate::objects::annotations::{POD_NETWORKS, PodNetwork, parse};
+use crate::objects::cluster::Cluster;
+use crate::objects::store::Change;
+use crate::objects::{Node, Pod};
+use crate::topology::pod_network;
 
 /// Reads a configuration file. Settings that are accepted must be good enough to plan with.
 pub fn config_file(path: &Path) {

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use crate::Config;
-use crate::cluster::state::{Cluster, ClusterChange};
 use crate::ipam::NoPorts;
 use crate::model::Model;
-use crate::plan::Owner;
+use crate::objects::cluster::{Cluster, ClusterChange};
+use crate::topology::Owner;
 
 /// Kubernetes objects, as the controller keeps them.
 #[derive(Clone)]

@@ -4,13 +4,11 @@
 //! [`Planner`] and [`Allocator`] are the controller's pure parts, which need no server, and
 //! [`Inspection`] runs the program's subcommands.
 
-mod api_client;
+mod api_server;
 mod backoff;
-mod cluster;
 mod config;
-mod connection;
 mod controller;
-mod database_ports;
+mod features;
 #[cfg(test)]
 mod fixtures;
 #[cfg(fuzzing)]
@@ -22,19 +20,15 @@ mod inspect;
 pub mod internals;
 mod ipam;
 mod model;
-mod names;
 mod net;
 mod node;
-mod northbound;
+mod objects;
 mod offline;
-mod placement;
-mod plan;
-mod ranges;
-mod reconcile;
+mod ovn;
 mod report;
 mod runner;
-mod southbound;
 mod telemetry;
+mod topology;
 
 pub use config::{Config, ConfigError, LogFormat, ProcessSettings};
 pub use inspect::{Findings, Inspection, InspectionError};

@@ -3,6 +3,8 @@
 //! Like the allocators and planners that it joins, it does no I/O.
 
 #[cfg(test)]
+mod golden;
+#[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
@@ -12,14 +14,16 @@ use std::sync::Arc;
 
 use smol_str::SmolStr;
 
-use crate::cluster::selector::Selector;
-use crate::cluster::state::{Cluster, ClusterChange, ClusterDelta};
-use crate::cluster::store::Delta;
-use crate::cluster::{EndpointSlice, HostPort, NetworkPolicy, Node, ObjectKey, Pod};
 use crate::config::Config;
+use crate::features::services::depends_on_nodes;
 use crate::ipam::{ExistingPorts, NodeAllocator, PodAllocator};
-use crate::placement::Placement;
-use crate::plan::{Index, Inputs, OvnRelease, Owner, depends_on_nodes};
+use crate::net::selector::Selector;
+use crate::objects::cluster::{Cluster, ClusterChange, ClusterDelta};
+use crate::objects::placement::Placement;
+use crate::objects::store::Delta;
+use crate::objects::{EndpointSlice, HostPort, NetworkPolicy, Node, ObjectKey, Pod};
+use crate::ovn::release::OvnRelease;
+use crate::topology::{Index, Inputs, Owner};
 
 #[derive(Debug)]
 pub(crate) struct Model {

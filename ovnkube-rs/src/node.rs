@@ -29,9 +29,9 @@ pub(crate) use self::platform::AgentError;
 pub(crate) use self::prerequisites::{Check, Verdict, prerequisites};
 #[cfg(windows)]
 use self::windows as platform;
-use crate::cluster::api::Api;
-use crate::cluster::events::Warning;
+use crate::api_server::api::Api;
 use crate::config::Config;
+use crate::objects::warning::Warning;
 use crate::report::Report;
 use crate::telemetry::NodeMetrics;
 

@@ -10,13 +10,15 @@ pub use allocator::{AllocationError, Allocator};
 pub use planner::{PlannedRow, Planner, PlannerError};
 pub(crate) use planner::{plain, plain_columns};
 
-use crate::cluster::Node;
-use crate::cluster::state::{Cluster, ClusterChange};
-use crate::cluster::watch::Change;
 use crate::config::Config;
 use crate::ipam::{ExistingPorts, NoPorts};
 use crate::model::Model;
-use crate::plan::{Inputs, OvnRelease, Owner, Plan};
+use crate::objects::Node;
+use crate::objects::cluster::{Cluster, ClusterChange};
+use crate::objects::store::Change;
+use crate::ovn::plan::Plan;
+use crate::ovn::release::OvnRelease;
+use crate::topology::{Inputs, Owner};
 
 /// A model whose nodes are given at once the annotations that a controller would write.
 #[derive(Debug)]

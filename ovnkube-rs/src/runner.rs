@@ -14,12 +14,13 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{error, info, warn};
 
-use crate::cluster::api::Api;
+use crate::api_server::api::Api;
+use crate::api_server::client;
+use crate::api_server::ranges::Memory;
 use crate::config::{Config, ConfigError};
-use crate::ranges::Memory;
+use crate::node;
 use crate::report::Report;
 use crate::telemetry::{ControllerMetrics, Health, NodeMetrics, Readiness, Registrar, Server};
-use crate::{api_client, node};
 use roles::Roles;
 
 /// Runs the controller, the node agent or both, on the caller's tokio runtime.
@@ -104,7 +105,7 @@ impl Runner {
         let (client, url) = match self.client {
             Some(client) => (client, None),
             None => {
-                let connected = api_client::connect_with_url(&config.api_access);
+                let connected = client::connect_with_url(&config.api_access);
                 connected
                     .map(|(client, url)| (client, Some(url)))
                     .map_err(RunError::new)?

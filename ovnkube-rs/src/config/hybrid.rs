@@ -7,7 +7,7 @@ use smol_str::SmolStr;
 use super::parse::{Parsed, boolean, number};
 use super::sources::Sources;
 use super::{ConfigError, Hybrid, table};
-use crate::cluster::selector::{Requirement, Selector, Test};
+use crate::net::selector::{Requirement, Selector, Test};
 
 pub(super) fn read(sources: &Sources) -> Result<Hybrid, ConfigError> {
     Ok(Hybrid {

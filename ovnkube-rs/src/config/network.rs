@@ -8,7 +8,7 @@ use super::parse::{self, Parsed};
 use super::setting::Setting;
 use super::sources::Sources;
 use super::{ClusterSubnet, ConfigError, Network, table};
-use crate::names::GLOBAL_ZONE;
+use crate::config::GLOBAL_ZONE;
 use crate::net::{Family, PerFamily, Subnet};
 
 const JOIN: PerFamily<&Setting> = PerFamily {

@@ -10,7 +10,7 @@ use super::{
     Config, ConfigError, Defaulted, Duties, Gateway, GatewayMode, Kubernetes, Node, Overrides,
     Policy, Roles, api_access, database, election, hybrid, network, process, table,
 };
-use crate::names::GLOBAL_ZONE;
+use crate::config::GLOBAL_ZONE;
 
 pub(super) fn config(sources: Sources, host: &Host) -> Result<Config, ConfigError> {
     Ok(Config {

@@ -13,13 +13,13 @@ use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
 use super::patches::Patch;
+use crate::api_server::api::{Api, ApiError};
 use crate::backoff::Backoff;
-use crate::cluster::api::{Api, ApiError};
-use crate::cluster::state::ClusterChange;
-use crate::cluster::watch::Change;
-use crate::cluster::{Kind, ObjectKey};
-use crate::plan::Owner;
+use crate::objects::cluster::ClusterChange;
+use crate::objects::store::Change;
+use crate::objects::{Kind, ObjectKey};
 use crate::report::Report;
+use crate::topology::Owner;
 
 /// Slow answers must not hold up the leader's other work.
 const LONGEST_GATHERING: Duration = Duration::from_millis(30);

@@ -7,22 +7,23 @@ use futures::future::OptionFuture;
 use tokio::time::sleep_until;
 use tracing::{info, warn};
 
-use super::ControllerError;
 use super::annotator::Annotator;
 use super::heartbeat::Heartbeat;
 use super::observer::Observer;
-use super::patches;
 use super::standby::View;
 use super::warnings::Warnings;
-use crate::cluster::api::Api;
-use crate::cluster::lease::Term;
-use crate::cluster::state::{ClusterChange, Watches};
+use super::{ControllerError, patches};
+use crate::api_server::api::Api;
+use crate::api_server::lease::Term;
+use crate::api_server::watches::Watches;
+use crate::controller::northbound::Northbound;
+use crate::controller::southbound::Southbound;
 use crate::ipam::{ExistingPorts, NoPorts};
 use crate::model::Model;
-use crate::northbound::Northbound;
-use crate::plan::{Owner, Plan};
-use crate::southbound::Southbound;
+use crate::objects::cluster::ClusterChange;
+use crate::ovn::plan::Plan;
 use crate::telemetry::ControllerMetrics;
+use crate::topology::Owner;
 
 pub(super) struct Leader {
     model: Model,

@@ -10,12 +10,12 @@ use foldhash::{HashMap, HashSet};
 use smol_str::SmolStr;
 use tokio::time::{Instant, sleep_until};
 
-use crate::cluster::state::{Cluster, ClusterChange};
-use crate::cluster::watch::Change;
-use crate::cluster::{ObjectKey, Pod};
 use crate::ipam::Usage;
-use crate::plan::{Inputs, Owner};
+use crate::objects::cluster::{Cluster, ClusterChange};
+use crate::objects::store::Change;
+use crate::objects::{ObjectKey, Pod};
 use crate::telemetry::{ControllerMetrics, set};
+use crate::topology::{Inputs, Owner};
 
 /// The gauges that take a look at every node and pod lag by a second for each so many of them,
 /// which keeps their share of the CPU the same at any size.

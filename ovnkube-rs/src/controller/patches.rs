@@ -8,16 +8,16 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use smol_str::SmolStr;
 
-use crate::cluster::annotations::{
-    HYBRID_ROUTER_IP, HYBRID_ROUTER_MAC, HYBRID_SUBNET, NODE_ID, NODE_SUBNETS, POD_NETWORKS,
-    TRANSIT_ADDRESSES, by_family,
-};
-use crate::cluster::{AddressCondition, Kind, Node, Pod, Revision};
 use crate::config::Config;
 use crate::ipam::{ExistingPorts, NodeAllocation};
 use crate::net::{Mac, Subnet};
-use crate::placement::Placement;
-use crate::plan::{Inputs, Owner, pod_network, pod_refusal};
+use crate::objects::annotations::{
+    HYBRID_ROUTER_IP, HYBRID_ROUTER_MAC, HYBRID_SUBNET, NODE_ID, NODE_SUBNETS, POD_NETWORKS,
+    TRANSIT_ADDRESSES, by_family,
+};
+use crate::objects::placement::Placement;
+use crate::objects::{AddressCondition, Kind, Node, Pod, Revision};
+use crate::topology::{Inputs, Owner, pod_network, pod_refusal};
 
 /// Set by a new leader on the nodes and hybrid pods that await their allocation, and removed with it.
 pub(super) const ALLOCATION_EPOCH: &str = "k8s.ovn.org/allocation-epoch";

@@ -16,26 +16,28 @@ use super::ControllerError;
 use super::heartbeat::Heartbeat;
 use super::leader::Leader;
 use super::patches::{ALLOCATION_EPOCH, lacks_allocation};
+use crate::api_server::api::Api;
+use crate::api_server::lease::{Candidate, Term, Victory};
+use crate::api_server::ranges::stranded;
+use crate::api_server::watches::Watches;
 use crate::backoff::Backoff;
-use crate::cluster::api::Api;
-use crate::cluster::lease::{Candidate, Term, Victory};
-use crate::cluster::state::{Cluster, Watches};
-use crate::cluster::{Kind, Node, Pod};
 use crate::config::Config;
-use crate::connection::{AddressError, ClusterRecord, Connection};
+use crate::controller::northbound::{self, Northbound, NorthboundError};
+use crate::controller::southbound::{self, Southbound};
 use crate::ipam::NodeAllocator;
 use crate::model::Model;
-use crate::northbound::{self, Northbound, NorthboundError};
-use crate::placement::Placement;
-use crate::ranges::stranded;
+use crate::objects::cluster::Cluster;
+use crate::objects::placement::Placement;
+use crate::objects::{Kind, Node, Pod};
+use crate::ovn::connection::{AddressError, ClusterRecord, Connection};
 use crate::report::Report;
-use crate::southbound::{self, Southbound};
 use crate::telemetry::ControllerMetrics;
+use crate::topology::Owner;
 
 /// A cluster manager has neither.
 pub(super) struct Databases {
     northbound: Option<Northbound>,
-    southbound: Option<Connection>,
+    southbound: Option<Connection<Owner>>,
 }
 
 impl Databases {

@@ -11,11 +11,11 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
+use crate::api_server::api::Api;
 use crate::backoff::Backoff;
-use crate::cluster::api::Api;
-use crate::cluster::events::Warning;
-use crate::plan::Owner;
+use crate::objects::warning::Warning;
 use crate::report::Report;
+use crate::topology::Owner;
 
 /// Beyond this many waiting Events, a problem is only logged.
 const BACKLOG: usize = 10_000;

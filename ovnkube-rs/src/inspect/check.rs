@@ -11,11 +11,12 @@ use serde_json::Value;
 
 use super::databases;
 use super::output::{Findings, Output, table};
-use crate::cluster::api::Api;
+use crate::api_server::api::Api;
+use crate::api_server::client;
 use crate::config::Config;
+use crate::controller::southbound;
 use crate::node::{self, Check, Verdict};
 use crate::report::Report;
-use crate::{api_client, southbound};
 
 const NOTES: &str = "Run it on a node as root, with the agent's flags. With --connectivity it runs \
     anywhere, and needs the right to make a namespace with pods in it.\n\n\
@@ -44,7 +45,7 @@ pub(super) async fn run(
     config: Config,
     interrupt: impl Future<Output = ()>,
 ) -> Result<Findings> {
-    let api = api_client::connect(&config.api_access).map(Api::new);
+    let api = client::connect(&config.api_access).map(Api::new);
     let checks = if arguments.connectivity {
         let api = api?;
         let mut checks = arguments.trial.run(&api, interrupt).await?;

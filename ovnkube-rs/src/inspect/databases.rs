@@ -11,8 +11,8 @@ use smol_str::SmolStr;
 use tokio::time::timeout;
 
 use crate::config::{Config, Database};
-use crate::connection::{Connection, Kind};
-use crate::northbound::{self, Northbound};
+use crate::controller::northbound::{self, Northbound};
+use crate::ovn::connection::{Connection, Kind};
 use crate::report::Report;
 
 /// Enough for the largest database to arrive.

@@ -11,9 +11,9 @@ use k8s_openapi::api::networking::v1::NetworkPolicySpec;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::cluster::state::{Cluster, ClusterChange};
-use crate::cluster::watch::Change;
-use crate::cluster::{Kind, Namespace, NetworkPolicy, Node, ObjectKey, misspelling};
+use crate::objects::cluster::{Cluster, ClusterChange};
+use crate::objects::store::Change;
+use crate::objects::{Kind, Namespace, NetworkPolicy, Node, ObjectKey, misspelling};
 
 const MAX_MIB: usize = 256;
 const EXTENSIONS: [&str; 3] = ["json", "yaml", "yml"];

@@ -10,10 +10,10 @@ use serde_json::{Value, json};
 
 use super::output::{self, Findings};
 use super::source::{Live, Source};
-use crate::cluster::state::Cluster;
 use crate::config::Config;
+use crate::objects::cluster::Cluster;
 use crate::offline::{PlannedRow, Planner};
-use crate::plan::tables::{Router, RouterPort, Switch, SwitchPort};
+use crate::ovn::tables::{Router, RouterPort, Switch, SwitchPort};
 
 const NOTES: &str = "Without -f, it plans for the live cluster's objects. It takes the \
     controller's flags, such as --cluster-subnets and --gateway-mode.\n\n\

@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 use clap::Args;
 
 use super::manifests::Manifests;
-use crate::cluster::api::Api;
-use crate::cluster::state::Cluster;
+use crate::api_server::api::Api;
+use crate::api_server::{client, ranges};
 use crate::config::Config;
-use crate::{api_client, ranges};
+use crate::objects::cluster::Cluster;
 
 #[derive(Debug, Args)]
 pub(super) struct Source {
@@ -33,7 +33,7 @@ impl Source {
 }
 
 pub(super) async fn live_cluster(config: &Config) -> Result<(Api, Cluster)> {
-    let api = Api::new(api_client::connect(&config.api_access)?);
+    let api = Api::new(client::connect(&config.api_access)?);
     let cluster = Cluster::list(&api).await;
     let cluster = cluster.context("cannot read the cluster (see --kubeconfig)")?;
     Ok((api, cluster))

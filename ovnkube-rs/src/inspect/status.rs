@@ -17,13 +17,13 @@ use self::stuck::{Bindings, Stuck};
 use super::databases::{self, Server};
 use super::output::{Findings, Output, table};
 use super::source::Live;
-use crate::cluster::Node;
 use crate::config::Config;
+use crate::controller::{northbound, southbound};
 use crate::ipam::{NoPorts, Usage};
 use crate::model::Model;
-use crate::placement::Placement;
-use crate::plan::Inputs;
-use crate::{northbound, southbound};
+use crate::objects::Node;
+use crate::objects::placement::Placement;
+use crate::topology::Inputs;
 
 const NOTES: &str = "Give it the controller's flags. In a cluster of zones it lists every zone, \
     and looks into the databases of the one that --zone names.\n\n\

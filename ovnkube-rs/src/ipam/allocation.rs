@@ -3,11 +3,11 @@
 use ipnetwork::IpNetwork;
 use smol_str::SmolStr;
 
-use crate::cluster::Node;
-use crate::cluster::annotations::{HYBRID_SUBNET, NODE_ID, NODE_SUBNETS};
 use crate::config::Network;
 use crate::net::{Family, PerFamily, Subnet};
-use crate::placement::Placement;
+use crate::objects::Node;
+use crate::objects::annotations::{HYBRID_SUBNET, NODE_ID, NODE_SUBNETS};
+use crate::objects::placement::Placement;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct NodeAllocation {

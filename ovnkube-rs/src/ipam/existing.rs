@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use smol_str::SmolStr;
 
-use crate::cluster::{ObjectKey, PodAddresses};
+use crate::objects::{ObjectKey, PodAddresses};
 
 /// What the northbound database already says about addresses.
 pub(crate) trait ExistingPorts {

@@ -11,12 +11,12 @@ use smol_str::SmolStr;
 use super::Usage;
 use super::allocation::{Held, NodeAllocation, NodeProblem};
 use super::ledger::{Ledger, Pool, Span};
-use crate::cluster::Node;
-use crate::cluster::state::Cluster;
 use crate::config::{ClusterSubnet, Config};
-use crate::names;
 use crate::net::{Family, PerFamily, Subnet};
-use crate::placement::Placement;
+use crate::objects::Node;
+use crate::objects::cluster::Cluster;
+use crate::objects::placement::Placement;
+use crate::ovn::names;
 
 /// Id 1 would be the cluster router's join address.
 const FIRST_ID: u32 = 2;

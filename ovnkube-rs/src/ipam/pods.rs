@@ -15,11 +15,11 @@ use self::evidence::{Evidence, Precedence};
 use self::overlay::Overlay;
 use super::ledger::{Ledger, Pool, Span};
 use super::{ExistingPorts, NodeAllocator, Usage};
-use crate::cluster::state::Cluster;
-use crate::cluster::{Node, ObjectKey, Pod, PodAddresses};
 use crate::config::Config;
 use crate::net::{Family, PerFamily, Subnet, numeric};
-use crate::placement::Placement;
+use crate::objects::cluster::Cluster;
+use crate::objects::placement::Placement;
+use crate::objects::{Node, ObjectKey, Pod, PodAddresses};
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Assignment {

@@ -6,14 +6,14 @@ use std::net::IpAddr;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::cluster::annotations::{NODE_SUBNETS, POD_NETWORKS};
-use crate::cluster::{ObjectKey, PodAddresses};
 use crate::controller::patch_for;
 use crate::fixtures::objects::{annotated, node, pod, pod_at, pod_claiming, windows_node};
 use crate::fixtures::{Simulation, seeded};
 use crate::ipam::ExistingPorts;
 use crate::net::Mac;
-use crate::plan::Owner;
+use crate::objects::annotations::{NODE_SUBNETS, POD_NETWORKS};
+use crate::objects::{ObjectKey, PodAddresses};
+use crate::topology::Owner;
 
 const V4: &str = "--cluster-subnets=10.128.0.0/14/24";
 
@@ -21,7 +21,7 @@ fn port_of(cluster: &Simulation, name: &str) -> Option<PodAddresses> {
     Some(cluster.database.port(&ObjectKey::new("a", name))?.addresses)
 }
 
-fn stored(cluster: &Simulation, name: &str) -> crate::cluster::Pod {
+fn stored(cluster: &Simulation, name: &str) -> crate::objects::Pod {
     let pods = &cluster.inputs().cluster.pods;
     pods.get(&ObjectKey::new("a", name)).unwrap().clone()
 }

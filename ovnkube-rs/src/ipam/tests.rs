@@ -2,9 +2,9 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use crate::cluster::annotations::{NODE_ID, NODE_SUBNETS};
 use crate::fixtures::Simulation;
 use crate::fixtures::objects::{annotated, node, pod, pod_at};
+use crate::objects::annotations::{NODE_ID, NODE_SUBNETS};
 
 const V4: &str = "--cluster-subnets=10.128.0.0/14/24";
 

@@ -5,16 +5,16 @@ mod addresses;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::cluster::ObjectKey;
-use crate::cluster::annotations::{
-    CHASSIS_ID, GATEWAY_CONFIG, HOST_CIDRS, HYBRID_ROUTER_IP, NODE_ID, NODE_SUBNETS,
-    TRANSIT_ADDRESSES, ZONE_NAME,
-};
 use crate::fixtures::objects::{
     annotated, endpoint_slice, labelled, node, object, pod, policy, service, windows_node,
 };
 use crate::fixtures::{Simulation, seeded};
-use crate::plan::Owner;
+use crate::objects::ObjectKey;
+use crate::objects::annotations::{
+    CHASSIS_ID, GATEWAY_CONFIG, HOST_CIDRS, HYBRID_ROUTER_IP, NODE_ID, NODE_SUBNETS,
+    TRANSIT_ADDRESSES, ZONE_NAME,
+};
+use crate::topology::Owner;
 
 /// Room for two nodes of three, and for four pods on each.
 const CRAMPED: &str = "--cluster-subnets=10.0.0.0/28/29,fd01::/48 --k8s-service-cidrs=172.30.0.0/16,fd02::/112 \

@@ -34,9 +34,9 @@ use super::own_node::OwnNode;
 use super::pods::Pods;
 use super::proxy_health::ProxyHealth;
 use super::spawn;
-use crate::cluster::annotations::Malformed;
-use crate::cluster::api::Api;
+use crate::api_server::api::Api;
 use crate::config::Config;
+use crate::objects::annotations::Malformed;
 use crate::telemetry::{NodeMetrics, RoleHealth};
 
 /// Why the agent cannot set the node up.

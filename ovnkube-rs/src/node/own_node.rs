@@ -10,11 +10,12 @@ use tokio::sync::watch;
 use tracing::warn;
 
 use super::changed;
+use crate::api_server::api::Api;
+use crate::api_server::watch::{Scope, Watch};
 use crate::backoff::Backoff;
-use crate::cluster::api::Api;
-use crate::cluster::events::Warning;
-use crate::cluster::watch::{Change, Scope, Watch};
-use crate::cluster::{Meta, Node, ObjectKey, Revision, kind};
+use crate::objects::store::Change;
+use crate::objects::warning::Warning;
+use crate::objects::{Meta, Node, ObjectKey, Revision, kind};
 use crate::report::Report;
 
 /// `None` is an annotation that must be absent.

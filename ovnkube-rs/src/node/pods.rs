@@ -9,10 +9,11 @@ use smol_str::SmolStr;
 use tokio::sync::watch;
 
 use super::changed;
-use crate::cluster::annotations::{Malformed, OtherNetworks, POD_NETWORKS, PodNetwork};
-use crate::cluster::api::Api;
-use crate::cluster::watch::{Change, Scope, Watch};
-use crate::cluster::{
+use crate::api_server::api::Api;
+use crate::api_server::watch::{Scope, Watch};
+use crate::objects::annotations::{Malformed, OtherNetworks, POD_NETWORKS, PodNetwork};
+use crate::objects::store::Change;
+use crate::objects::{
     AddressCondition, HostPort, Kind, Meta, ObjectKey, PodAddresses, PodSpec, PodStatus, Revision,
     kind,
 };

@@ -27,9 +27,9 @@ use super::windows_plan::Overlay;
 use super::windows_plan::network::OVERLAY;
 use super::windows_plan::schema::Network;
 use super::{Check, spawn};
-use crate::cluster::annotations::Malformed;
-use crate::cluster::api::Api;
+use crate::api_server::api::Api;
 use crate::config::Config;
+use crate::objects::annotations::Malformed;
 use crate::report::Report;
 use crate::telemetry::{NodeMetrics, RoleHealth};
 

@@ -7,11 +7,11 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::Planner;
-use crate::cluster::state::Cluster;
-use crate::cluster::watch::Change;
-use crate::cluster::{Node, ObjectKey, Pod, PodAddresses};
 use crate::config::Config;
 use crate::ipam::Assignment;
+use crate::objects::cluster::Cluster;
+use crate::objects::store::Change;
+use crate::objects::{Node, ObjectKey, Pod, PodAddresses};
 
 const NAMESPACE: &str = "default";
 

@@ -10,13 +10,13 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Projection;
-use crate::cluster::state::{Cluster, ClusterChange};
-use crate::cluster::watch::Change;
-use crate::cluster::{ObjectKey, misspelling};
 use crate::config::{Config, FoundRanges};
 use crate::ipam::NoPorts;
-use crate::plan::OvnRelease;
-use crate::plan::rows::{Member, Row};
+use crate::objects::cluster::{Cluster, ClusterChange};
+use crate::objects::store::Change;
+use crate::objects::{ObjectKey, misspelling};
+use crate::ovn::release::OvnRelease;
+use crate::ovn::rows::{Member, Row};
 
 /// Gives the addresses and the northbound rows that a controller would, and does no I/O.
 ///

@@ -11,11 +11,12 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::RunError;
-use crate::cluster::api::Api;
+use crate::api_server::api::Api;
+use crate::api_server::ranges::{self, Memory, stranded};
 use crate::config::{Config, FoundRanges};
-use crate::ranges::{self, Memory, stranded};
+use crate::ovn::database_ports;
 use crate::telemetry::{ControllerMetrics, NodeMetrics};
-use crate::{controller, database_ports, node};
+use crate::{controller, node};
 
 /// How long an agent waits for the API server before it starts on the ranges that it remembers.
 const HEAD_START: Duration = Duration::from_secs(3);

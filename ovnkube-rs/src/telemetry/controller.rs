@@ -6,7 +6,7 @@ use super::registrar::LATENCY_BUCKETS;
 use super::{Health, Registrar, RoleHealth};
 use crate::config::Config;
 use crate::net::PerFamily;
-use crate::reconcile::Reconciler;
+use crate::ovn::reconcile::{OwnerKey, Reconciler};
 
 #[derive(Clone)]
 pub(crate) struct ControllerMetrics {
@@ -137,7 +137,12 @@ impl ControllerMetrics {
     }
 
     /// Takes what `reconciler` has done. The first pass after a take-over is not counted as repair.
-    pub fn database(&self, name: &str, reconciler: &mut Reconciler, was_in_sync: bool) {
+    pub fn database(
+        &self,
+        name: &str,
+        reconciler: &mut Reconciler<impl OwnerKey>,
+        was_in_sync: bool,
+    ) {
         set(&self.queue_depth, name, reconciler.backlog());
         let activity = reconciler.take_activity();
         let repairs = self.repairs.with_label_values(&[name]);

@@ -1,7 +1,7 @@
 use super::*;
-use crate::cluster::ObjectKey;
 use crate::fixtures::Simulation;
 use crate::fixtures::objects::{annotated, labelled, node, pod, windows_node};
+use crate::objects::ObjectKey;
 
 const V4: &str = "--cluster-subnets=10.128.0.0/14/24";
 

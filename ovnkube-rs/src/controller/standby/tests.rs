@@ -1,9 +1,9 @@
 use serde_json::Value;
 
 use super::*;
-use crate::cluster::annotations::{NODE_ID, NODE_SUBNETS};
-use crate::cluster::state::ClusterChange;
 use crate::fixtures::objects::{annotated, node, pod, pod_at, windows_node};
+use crate::objects::annotations::{NODE_ID, NODE_SUBNETS};
+use crate::objects::cluster::ClusterChange;
 
 fn cluster_of(objects: impl IntoIterator<Item = Value>) -> Cluster {
     let mut cluster = Cluster::default();

@@ -1,8 +1,8 @@
 use serde::Deserialize;
 
 use super::*;
-use crate::cluster::Pod;
 use crate::fixtures::objects::pod;
+use crate::objects::Pod;
 
 /// The warnings, and the Events that they would publish.
 fn unpublished() -> (Warnings, impl FnMut() -> Vec<String>) {

@@ -10,7 +10,7 @@ use futures::future::try_join_all;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use crate::cluster::api::Api;
+use crate::api_server::api::Api;
 use crate::net::Family;
 use crate::node::Check;
 

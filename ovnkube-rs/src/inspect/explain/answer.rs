@@ -6,8 +6,8 @@ use std::net::IpAddr;
 
 use serde::Serialize;
 
-use crate::cluster::network_policy::Direction;
 use crate::net::Protocol;
+use crate::objects::network_policy::Direction;
 
 #[derive(Serialize)]
 pub(super) struct Answer {

@@ -10,8 +10,8 @@ use super::host_port::HostPort;
 use super::service::Entrance;
 use super::world::{World, addresses_of};
 use super::{Path, Port};
-use crate::cluster::{Node, ObjectKey, Pod};
 use crate::net::{Family, Subnet, numeric};
+use crate::objects::{Node, ObjectKey, Pod};
 
 #[derive(Debug, Clone)]
 pub(super) enum End {

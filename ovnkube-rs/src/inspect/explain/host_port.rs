@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use super::ends::{Party, What};
 use super::world::World;
 use super::{Path, Port};
-use crate::cluster::{Node, Pod};
 use crate::net::Family;
+use crate::objects::{Node, Pod};
 
 pub(super) struct HostPort<'a> {
     pub pod: &'a Pod,

@@ -8,10 +8,10 @@ use super::Path;
 use super::answer::{Connection, Endpoint, EndpointKind, Miss, Reason, RuleName, Side};
 use super::ends::{Door, Party, What};
 use super::world::World;
-use crate::cluster::network_policy::{Direction, IpBlock, Peer, Port, PortName};
-use crate::cluster::selector::Selector;
-use crate::cluster::{NetworkPolicy, ObjectKey};
 use crate::net::Subnet;
+use crate::net::selector::Selector;
+use crate::objects::network_policy::{Direction, IpBlock, Peer, Port, PortName};
+use crate::objects::{NetworkPolicy, ObjectKey};
 
 pub(super) struct Judge<'a> {
     pub world: &'a World,

@@ -10,9 +10,9 @@ use super::ends::{Door, Party, What};
 use super::world::World;
 use super::{Path, Port};
 
-use crate::cluster::network_policy::PortName;
-use crate::cluster::{Backends, EndpointSlice, Node, Pod, Service, ServicePort};
 use crate::net::Family;
+use crate::objects::network_policy::PortName;
+use crate::objects::{Backends, EndpointSlice, Node, Pod, Service, ServicePort};
 
 /// A Service, and the way in which it is called.
 pub(super) struct Entrance<'a> {

@@ -9,12 +9,12 @@ use k8s_openapi::api::core::v1::ServiceSpec;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::cluster::misspelling::WORKLOADS;
-use crate::cluster::state::Cluster;
-use crate::cluster::watch::Change;
-use crate::cluster::{AddressClaims, NetworkPolicy, ObjectKey, Pod, Service};
 use crate::config::Config;
 use crate::inspect::manifests::{Manifest, Manifests};
+use crate::objects::cluster::Cluster;
+use crate::objects::misspelling::WORKLOADS;
+use crate::objects::store::Change;
+use crate::objects::{AddressClaims, NetworkPolicy, ObjectKey, Pod, Service};
 
 pub(super) struct World {
     pub cluster: Cluster,

@@ -7,10 +7,10 @@ use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 
-use crate::cluster::api::Api;
-use crate::cluster::lease;
-use crate::cluster::state::Cluster;
+use crate::api_server::api::Api;
+use crate::api_server::lease;
 use crate::config::Config;
+use crate::objects::cluster::Cluster;
 
 #[derive(Serialize)]
 pub(super) struct Leader {

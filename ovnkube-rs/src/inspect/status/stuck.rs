@@ -10,15 +10,17 @@ use ovnkube_ovsdb::Transaction;
 use serde::Serialize;
 use smol_str::SmolStr;
 
-use crate::cluster::api::Api;
-use crate::cluster::events::{SOURCE, Warning};
-use crate::cluster::{Node, ObjectKey, Pod};
+use crate::api_server::api::Api;
+use crate::api_server::events::SOURCE;
 use crate::config::Config;
+use crate::controller::southbound;
 use crate::inspect::databases::{self, Server};
-use crate::placement::Placement;
-use crate::plan::{Inputs, Owner};
+use crate::objects::placement::Placement;
+use crate::objects::warning::Warning;
+use crate::objects::{Node, ObjectKey, Pod};
+use crate::ovn::names;
 use crate::report::Report;
-use crate::{names, southbound};
+use crate::topology::{Inputs, Owner};
 
 /// A reason in one word, and what to look at.
 type Lack = (&'static str, &'static str);

@@ -4,9 +4,9 @@
 use std::net::IpAddr;
 
 use super::Assignment;
-use crate::cluster::{Pod, PodAddresses};
 use crate::ipam::ExistingPort;
 use crate::net::Mac;
+use crate::objects::{Pod, PodAddresses};
 
 /// Where two pods have proof of one address, the first in this order keeps it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

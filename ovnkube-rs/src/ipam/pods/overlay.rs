@@ -11,12 +11,12 @@ use ipnetwork::IpNetwork;
 use smol_str::SmolStr;
 
 use super::{Context, ExistingPorts, PodAllocator, pod_addresses};
-use crate::cluster::state::Cluster;
-use crate::cluster::{Node, ObjectKey};
 use crate::ipam::NodeAllocator;
 use crate::ipam::ledger::Span;
 use crate::net::{Family, Subnet, numeric};
-use crate::placement::Placement;
+use crate::objects::cluster::Cluster;
+use crate::objects::placement::Placement;
+use crate::objects::{Node, ObjectKey};
 
 /// Go ovnkube's choice.
 const PREFERRED_OFFSET: u128 = 3;

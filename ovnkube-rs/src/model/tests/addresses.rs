@@ -6,12 +6,12 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::{CRAMPED, HYBRID_RANGE};
-use crate::cluster::ObjectKey;
-use crate::cluster::annotations::POD_NETWORKS;
 use crate::fixtures::objects::{node, object, pod, policy, windows_node};
 use crate::fixtures::{Simulation, seeded};
 use crate::ipam::ExistingPorts;
-use crate::plan::Owner;
+use crate::objects::ObjectKey;
+use crate::objects::annotations::POD_NETWORKS;
+use crate::topology::Owner;
 
 /// More than the first node has room for.
 const PODS: usize = 7;

@@ -44,11 +44,11 @@ use super::netlink::{Netlink, set_sysctl};
 use super::nftables::{Content, Table};
 use super::{Agent, AgentError, management};
 use crate::backoff::Backoff;
-use crate::cluster::events::Warning;
 use crate::config::Config;
 use crate::net::Protocol;
 use crate::node::proxy_health::ProxyHealth;
 use crate::node::spawn;
+use crate::objects::warning::Warning;
 use crate::report::Report;
 
 pub(super) const NFT_TABLE: &str = "ovnkube-rs-gateway";

@@ -17,15 +17,15 @@ use super::tunnel::{self, Endpoint};
 use super::userspace::{self, UplinkFilter};
 use super::{Agent, AgentError, chassis};
 use crate::backoff::Backoff;
-use crate::cluster::annotations::{
-    CHASSIS_ID, ENCAP_IPS, GATEWAY_CONFIG, GatewayConfig, HOST_CIDRS, MASQUERADE_SUBNET, ZONE_NAME,
-    by_family,
-};
-use crate::cluster::events::Warning;
-use crate::cluster::{Node, ObjectKey};
 use crate::config::{GatewayMode, Network};
 use crate::net::{Mac, Subnet};
 use crate::node::cni::config_file;
+use crate::objects::annotations::{
+    CHASSIS_ID, ENCAP_IPS, GATEWAY_CONFIG, GatewayConfig, HOST_CIDRS, MASQUERADE_SUBNET, ZONE_NAME,
+    by_family,
+};
+use crate::objects::warning::Warning;
+use crate::objects::{Node, ObjectKey};
 use crate::report::Report;
 
 const POD_MTU: &str = "k8s.ovn.org/node-pod-mtu";

@@ -17,11 +17,11 @@ use self::flows::{Own, Peer};
 use super::gateway::Switch;
 use super::host::waiting;
 use super::{Agent, AgentError};
+use crate::api_server::watch::{Scope, Watch};
 use crate::backoff::Backoff;
-use crate::cluster::Node;
-use crate::cluster::store::Store;
-use crate::cluster::watch::{Change, Scope, Watch};
 use crate::net::Subnet;
+use crate::objects::Node;
+use crate::objects::store::{Change, Store};
 use crate::report::Report;
 
 /// The least time between passes, since every pod that comes or goes asks for one.

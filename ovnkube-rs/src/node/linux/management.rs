@@ -8,8 +8,8 @@ use ovnkube_ovsdb::{Condition, Datum};
 use super::netlink::{KernelError, Link, Netlink, Route, set_sysctl};
 use super::ovs::{Changes, INTEGRATION_BRIDGE, Rows};
 use crate::config::Network;
-use crate::names;
 use crate::net::{Family, Mac, Masquerade, Subnet};
+use crate::ovn::names;
 
 pub(super) const NAME: &str = "ovn-k8s-mp0";
 pub(super) const NFT_TABLE: &str = "ovnkube-rs-management";

@@ -8,16 +8,16 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::{Agent, AgentError, Readiness, hcn};
-use crate::cluster::annotations::{HYBRID_ROUTER_MAC, HYBRID_SUBNET};
-use crate::cluster::api::Api;
-use crate::cluster::store::Store;
-use crate::cluster::watch::{Scope, Watch};
-use crate::cluster::{EndpointSlice, Kind, Node, ObjectKey, Service};
+use crate::api_server::api::Api;
+use crate::api_server::watch::{Scope, Watch};
 use crate::node::cni::config_file;
 use crate::node::windows_plan::Overlay;
 use crate::node::windows_plan::network::{self, Peers};
 use crate::node::windows_plan::sandbox::Record;
 use crate::node::windows_plan::services::{self, Here, Step, Wanted};
+use crate::objects::annotations::{HYBRID_ROUTER_MAC, HYBRID_SUBNET};
+use crate::objects::store::Store;
+use crate::objects::{EndpointSlice, Kind, Node, ObjectKey, Service};
 use crate::report::Report;
 
 /// How soon a loss is noticed, or a failure is tried again, if nothing else happens.

@@ -10,14 +10,14 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{Agent, AgentError, hcn};
-use crate::cluster::ObjectKey;
-use crate::cluster::annotations::POD_NETWORKS;
 use crate::net::Subnet;
 use crate::node::changed;
 use crate::node::cni::{Backend, Server};
 use crate::node::windows_plan::Overlay;
 use crate::node::windows_plan::sandbox::{Record, namespace_of};
 use crate::node::windows_plan::schema::Network;
+use crate::objects::ObjectKey;
+use crate::objects::annotations::POD_NETWORKS;
 use crate::report::Report;
 
 /// Between the attempts of an ADD that found the network gone.

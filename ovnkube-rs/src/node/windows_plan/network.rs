@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::schema::{self, Ipam, Network, Policy, Route};
-use crate::cluster::Node;
 use crate::config::Hybrid;
 use crate::net::{Mac, Subnet};
+use crate::objects::Node;
 
 /// Go ovnkube's names, so that its networks are taken over and kube-proxy's settings stay right.
 pub(in crate::node) const OVERLAY: &str = "OVNKubernetesHybridOverlayNetwork";

@@ -7,9 +7,9 @@ use serde_json::json;
 
 use super::Overlay;
 use super::schema::{self, Dns, Endpoint, Guid, IpConfig, Policy, Route};
-use crate::cluster::annotations::{POD_NETWORKS, PodNetwork};
 use crate::config::Config;
 use crate::net::{Family, Mac, Protocol, Subnet};
+use crate::objects::annotations::{POD_NETWORKS, PodNetwork};
 
 /// Tells our pods' endpoints from those of other programs on the same network.
 const SUFFIX: &str = "_ovnkube";

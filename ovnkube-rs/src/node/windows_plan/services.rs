@@ -9,8 +9,8 @@ use serde_json::json;
 use super::Overlay;
 use super::network::Peers;
 use super::schema::{self, Endpoint, Guid, IpConfig, LoadBalancer, Policy, PortMapping};
-use crate::cluster::{Backends, EndpointSlice, Node, Service, ServicePort};
 use crate::net::{Family, Mac, Subnet, numeric};
+use crate::objects::{Backends, EndpointSlice, Node, Service, ServicePort};
 
 /// Starts the names of the remote endpoints that we make.
 const NAME: &str = "ovnkube-remote-";

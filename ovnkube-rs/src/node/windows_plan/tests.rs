@@ -10,10 +10,10 @@ use super::network::{self, Peers, PolicyStep};
 use super::sandbox::{self, Record};
 use super::schema::{Endpoint, Guid, LoadBalancer, Policy};
 use super::services::{self, Here, Step, Wanted};
-use crate::cluster::annotations::{HYBRID_ROUTER_MAC, HYBRID_SUBNET};
-use crate::cluster::{EndpointSlice, Node, Service};
 use crate::config::Config;
 use crate::net::Mac;
+use crate::objects::annotations::{HYBRID_ROUTER_MAC, HYBRID_SUBNET};
+use crate::objects::{EndpointSlice, Node, Service};
 
 const NAMESPACE: &str = "{C0FFEE00-1111-2222-3333-000000000001}";
 

@@ -6,18 +6,17 @@ use ipnetwork::IpNetwork;
 use ovnkube_ovsdb::{Condition, Datum};
 use tracing::info;
 
-use super::GatewayError;
 use super::flows::Ports;
-use super::managers;
 use super::openflow::Switch;
 use super::transfer::transfer;
+use super::{GatewayError, managers};
 use crate::config::Config;
-use crate::names::{self, PHYSICAL_NETWORK};
 use crate::node::linux::AgentError;
 use crate::node::linux::host::waiting;
 use crate::node::linux::netlink::{KernelError, Link, Netlink};
 use crate::node::linux::ovs::{Changes, INTEGRATION_BRIDGE, Ovs, Rows};
 use crate::node::linux::userspace::UplinkFilter;
+use crate::ovn::names::{self, PHYSICAL_NETWORK};
 
 const MAPPINGS: &str = "ovn-bridge-mappings";
 const UPLINK_ID: &str = "bridge-uplink";

@@ -10,16 +10,16 @@ use smol_str::SmolStr;
 
 use super::entrances::{Demands, Entrances, Frontend, HealthCheck, Here, UdpBackends};
 use super::service_cidr::ServiceCidr;
-use crate::cluster::api::Api;
-use crate::cluster::events::Warning;
-use crate::cluster::limit::MOST_WARNINGS;
-use crate::cluster::store::Store;
-use crate::cluster::watch::{Change, Scope, Watch};
-use crate::cluster::{AddressClaims, EndpointSlice, Node, ObjectKey, Service};
+use crate::api_server::api::Api;
+use crate::api_server::watch::{Scope, Watch};
 use crate::config::Config;
 use crate::net::{Protocol, Subnet};
 use crate::node::linux::Agent;
 use crate::node::pods::{Pod, Pods};
+use crate::objects::limit::MOST_WARNINGS;
+use crate::objects::store::{Change, Store};
+use crate::objects::warning::Warning;
+use crate::objects::{AddressClaims, EndpointSlice, Node, ObjectKey, Service};
 
 pub(super) struct Follower {
     api: Api,

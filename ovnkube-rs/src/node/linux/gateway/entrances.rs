@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
 
-use crate::cluster::{AddressClaims, Backends, EndpointSlice, Service, ServicePort};
 use crate::config::{Config, GatewayMode};
 use crate::net::{Family, Masquerade, Protocol};
 use crate::node::pods::Pod;
+use crate::objects::{AddressClaims, Backends, EndpointSlice, Service, ServicePort};
 
 pub(super) type Entrances = BTreeMap<Frontend, Entrance>;
 

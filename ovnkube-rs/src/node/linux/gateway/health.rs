@@ -13,9 +13,9 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::entrances::HealthCheck;
-use crate::cluster::ObjectKey;
 use crate::http_server;
 use crate::node::proxy_health::ProxyHealth;
+use crate::objects::ObjectKey;
 
 pub(super) struct HealthServers(BTreeMap<(ObjectKey, u16), Server>, ProxyHealth);
 

@@ -10,14 +10,14 @@ use super::bridge;
 use super::flows::{Flows, ip_word};
 use super::openflow::Switch;
 use super::routing::BridgeRoutes;
-use crate::cluster::annotations::GatewayConfig;
 use crate::config::{GatewayMode, Network};
-use crate::names;
 use crate::net::{Family, Mac, Masquerade, Subnet};
 use crate::node::linux::host::waiting;
 use crate::node::linux::netlink::{Netlink, set_sysctl};
 use crate::node::linux::ovs::{Changes, Rows};
 use crate::node::linux::{Agent, AgentError};
+use crate::objects::annotations::GatewayConfig;
+use crate::ovn::names;
 
 pub(super) const NAME: &str = "br-ovnkube";
 

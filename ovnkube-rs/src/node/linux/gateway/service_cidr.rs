@@ -3,8 +3,8 @@
 use ipnetwork::IpNetwork;
 use serde::Deserialize;
 
-use crate::cluster::{Meta, ObjectKey, Revision, kind};
 use crate::net::Subnet;
+use crate::objects::{Meta, ObjectKey, Revision, kind};
 
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(from = "Wire")]

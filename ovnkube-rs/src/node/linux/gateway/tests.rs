@@ -10,12 +10,12 @@ use super::relays::Relays;
 use super::routing::HostEnd;
 use super::stale_flows::Judge;
 use super::{Served, rules};
-use crate::cluster::watch::Change;
 use crate::config::Config;
 use crate::fixtures::objects::{endpoint_slice, node, pod_at, service};
 use crate::net::Mac;
 use crate::node::linux::netlink::Link;
 use crate::node::linux::netlink::conntrack::{Connection, Tuple};
+use crate::objects::store::Change;
 
 fn config(mode: &str) -> Config {
     Config::for_test(&format!(

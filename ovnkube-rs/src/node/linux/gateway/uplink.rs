@@ -11,14 +11,14 @@ use super::flows::{Bridge, Ports};
 use super::openflow::Switch;
 use super::routing::{self, BridgeRoutes, HostEnd};
 use super::{GatewayError, Served, internal_bridge};
-use crate::cluster::annotations::{GATEWAY_CONFIG, GatewayConfig};
 use crate::config::{Config, GatewayMode};
-use crate::names;
 use crate::net::{Family, Subnet};
 use crate::node::linux::host::{Readiness, waiting};
 use crate::node::linux::netlink::Netlink;
 use crate::node::linux::ovs::{INTEGRATION_BRIDGE, Ovs};
 use crate::node::linux::{Agent, AgentError};
+use crate::objects::annotations::{GATEWAY_CONFIG, GatewayConfig};
+use crate::ovn::names;
 use crate::report::Report;
 
 /// How often the flows are compared with the real table, for changes that no event announces.

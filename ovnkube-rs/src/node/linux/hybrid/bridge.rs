@@ -3,10 +3,10 @@
 use ovnkube_ovsdb::{Condition, Datum};
 
 use super::flows::Ports;
-use crate::names;
 use crate::node::linux::host::waiting;
 use crate::node::linux::ovs::{Changes, INTEGRATION_BRIDGE, Rows};
 use crate::node::linux::{Agent, AgentError};
+use crate::ovn::names;
 
 pub(super) const NAME: &str = "br-ext";
 const TUNNEL: &str = "ext-vxlan";

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
-use crate::cluster::Node;
 use crate::config::Hybrid;
 use crate::net::{Mac, Subnet};
+use crate::objects::Node;
 
 /// Tables. Whatever matches no flow is dropped.
 const CLASSIFY: u8 = 0;
@@ -119,7 +119,7 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
-    use crate::cluster::annotations::{HYBRID_ROUTER_MAC, HYBRID_SUBNET};
+    use crate::objects::annotations::{HYBRID_ROUTER_MAC, HYBRID_SUBNET};
 
     fn node(year: u16, subnet: &str, mac: &str, address: &str) -> Node {
         let metadata = json!({

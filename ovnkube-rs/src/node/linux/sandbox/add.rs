@@ -8,10 +8,6 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{Sandboxes, open_namespace, port, veth};
-use crate::cluster::PodAddresses;
-use crate::cluster::annotations::{POD_NETWORKS, PodNetwork};
-use crate::cluster::events::Warning;
-use crate::names;
 use crate::net::{Family, Subnet};
 use crate::node::cni::Backend;
 use crate::node::linux::host::Readiness;
@@ -20,6 +16,10 @@ use crate::node::linux::ovs::OvsError;
 use crate::node::linux::{Agent, southbound};
 use crate::node::pods::Pod;
 use crate::node::{changed, publish};
+use crate::objects::PodAddresses;
+use crate::objects::annotations::{POD_NETWORKS, PodNetwork};
+use crate::objects::warning::Warning;
+use crate::ovn::names;
 
 /// After this long in one wait, the pod gets an Event.
 const SLOW: Duration = Duration::from_secs(15);

@@ -8,8 +8,8 @@ use tracing::warn;
 
 use super::port::{POD_UID, PodPort, STATIC_POD};
 use crate::backoff::Backoff;
-use crate::names;
 use crate::node::linux::Agent;
+use crate::ovn::names;
 use crate::report::Report;
 
 /// Runs for as long as the agent does.

@@ -9,10 +9,10 @@ use tracing::{info, warn};
 use super::port::{self, PodPort};
 use super::{Sandboxes, veth};
 use crate::backoff::Backoff;
-use crate::names;
 use crate::node::cni::Server;
 use crate::node::linux::netlink::{self, KernelError, Netlink};
 use crate::node::linux::ovs::{Port, Qos, Rows};
+use crate::ovn::names;
 use crate::report::Report;
 
 /// Gives a DEL time to come, and lets one search serve many deletions.

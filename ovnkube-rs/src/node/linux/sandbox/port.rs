@@ -6,11 +6,11 @@ use ipnetwork::IpNetwork;
 use ovnkube_cni::{Attachment, Sandbox};
 use ovnkube_ovsdb::{Condition, Datum, Mutation, Uuid};
 
-use crate::cluster::annotations::PodNetwork;
-use crate::names;
 use crate::net::Mac;
 use crate::node::linux::ovs::{Changes, INTEGRATION_BRIDGE, Interface, Qos, Rows};
 use crate::node::pods::Pod;
+use crate::objects::annotations::PodNetwork;
+use crate::ovn::names;
 
 const SANDBOX: &str = "sandbox";
 pub(super) const LOGICAL_PORT: &str = "iface-id";

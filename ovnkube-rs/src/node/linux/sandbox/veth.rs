@@ -7,10 +7,10 @@ use ovnkube_cni::{Attachment, Expected};
 use sha2::{Digest, Sha256};
 
 use super::port::PodPort;
-use crate::cluster::annotations::PodNetwork;
 use crate::net::Family;
 use crate::node::linux::netlink::{KernelError, Link, Namespace, Netlink, Route, Veth};
 use crate::node::linux::userspace;
+use crate::objects::annotations::PodNetwork;
 
 const NAME_LENGTH: usize = 15;
 

@@ -1,0 +1,9 @@
+//! All traffic with the Kubernetes API server: requests, watches, the lease and Events.
+
+pub(crate) mod api;
+pub(crate) mod client;
+pub(crate) mod events;
+pub(crate) mod lease;
+pub(crate) mod ranges;
+pub(crate) mod watch;
+pub(crate) mod watches;

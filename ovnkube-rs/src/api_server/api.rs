@@ -1,0 +1,280 @@
+//! Requests to the API server, each with a deadline and an error that names it.
+
+mod identity;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{AsyncBufRead, TryStreamExt};
+use http::{HeaderMap, Method, Request, Response, header};
+use http_body_util::BodyExt;
+use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::fmt::rfc2822::DateTimeParser;
+use kube::client::Body;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::Value;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::objects::{Kind, ObjectKey};
+use identity::PinnedCluster;
+pub(crate) use identity::{ClusterReplaced, ID_NAMESPACE};
+
+/// Longer than the API server's own limit of 60 s, so that its error comes first.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
+/// The most that a `Retry-After` header can hold a request back.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
+const JSON: &str = "application/json";
+/// Spares the server encoding a whole object that we would throw away.
+const METADATA_ONLY: &str =
+    "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+
+#[derive(Debug, thiserror::Error)]
+#[error("{method} {path} failed at the API server")]
+pub(crate) struct ApiError {
+    method: Method,
+    path: String,
+    #[source]
+    cause: Cause,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Cause {
+    #[error("{message} (HTTP {code})")]
+    Refused {
+        code: u16,
+        message: String,
+        retry_after: Duration,
+    },
+    #[error("no answer in time")]
+    TimedOut,
+    #[error(transparent)]
+    Other(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Cause {
+    fn other(error: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self::Other(error.into())
+    }
+}
+
+impl ApiError {
+    pub fn code(&self) -> Option<u16> {
+        match self.cause {
+            Cause::Refused { code, .. } => Some(code),
+            _ => None,
+        }
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.code() == Some(404)
+    }
+
+    /// The server is away, slow or overloaded, rather than against this request.
+    pub fn is_transient(&self) -> bool {
+        matches!(self.code(), None | Some(401 | 429 | 500..))
+    }
+
+    /// Whether the server refused the request with `text` among its words.
+    pub fn mentions(&self, text: &str) -> bool {
+        matches!(&self.cause, Cause::Refused { message, .. } if message.contains(text))
+    }
+
+    /// The object changed or already exists.
+    pub fn is_conflict(&self) -> bool {
+        self.code() == Some(409)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Api {
+    client: kube::Client,
+    restores: watch::Sender<()>,
+    pinned: Option<Arc<PinnedCluster>>,
+}
+
+impl Api {
+    pub fn new(client: kube::Client) -> Self {
+        Self {
+            client,
+            restores: watch::Sender::new(()),
+            pinned: None,
+        }
+    }
+
+    /// Tells every watch of this process what one of them has found: etcd went back in time.
+    pub(super) fn announce_restore(&self) {
+        self.restores.send_replace(());
+    }
+
+    pub(super) fn restores(&self) -> watch::Receiver<()> {
+        self.restores.subscribe()
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ApiError> {
+        self.call(Method::GET, path, JSON, JSON, None).await
+    }
+
+    /// Also returns the time of day by the server's clock.
+    pub(super) async fn get_dated<T: DeserializeOwned>(
+        &self,
+        path: &str,
+    ) -> Result<(T, Option<Timestamp>), ApiError> {
+        let request = Request::get(path).header(header::ACCEPT, JSON);
+        let reply = async {
+            let (head, body) = self.send(request.body(Vec::new())).await?.into_parts();
+            let date = head.headers.get(header::DATE);
+            let date = date.and_then(|date| DateTimeParser::new().parse_timestamp(date).ok());
+            Ok((from_json(body).await?, date))
+        };
+        within_deadline(Method::GET, path, reply).await
+    }
+
+    pub async fn create<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &Value,
+    ) -> Result<T, ApiError> {
+        self.call(Method::POST, path, JSON, JSON, Some(body)).await
+    }
+
+    pub async fn replace<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &Value,
+    ) -> Result<T, ApiError> {
+        self.call(Method::PUT, path, JSON, JSON, Some(body)).await
+    }
+
+    pub async fn delete(&self, path: &str) -> Result<(), ApiError> {
+        let reply = self.call(Method::DELETE, path, JSON, JSON, None);
+        reply.await.map(|IgnoredAny| ())
+    }
+
+    /// A strategic merge patch through `status`, the subresource that ovnkube's roles may write.
+    /// A `uid` or `resourceVersion` in its metadata is a precondition.
+    pub async fn patch_status<K: Kind>(
+        &self,
+        key: &ObjectKey,
+        patch: &Value,
+    ) -> Result<(), ApiError> {
+        self.patch_status_at(&K::path(key), patch).await
+    }
+
+    pub async fn patch_status_at(&self, object_path: &str, patch: &Value) -> Result<(), ApiError> {
+        let path = format!("{object_path}/status");
+        let format = "application/strategic-merge-patch+json";
+        let reply = self.call(Method::PATCH, &path, format, METADATA_ONLY, Some(patch));
+        reply.await.map(|IgnoredAny| ())
+    }
+
+    pub(super) async fn stream(&self, path: &str) -> Result<impl AsyncBufRead + use<>, ApiError> {
+        let request = Request::get(path).header(header::ACCEPT_ENCODING, "identity");
+        let reply = self.send(request.body(Vec::new()));
+        let body = within_deadline(Method::GET, path, reply).await?.into_body();
+        let chunks = body.into_data_stream().map_err(std::io::Error::other);
+        Ok(chunks.into_async_read())
+    }
+
+    /// kube's own methods would drop the headers of a refusal.
+    async fn send(&self, request: http::Result<Request<Vec<u8>>>) -> Result<Response<Body>, Cause> {
+        let request = request.map_err(Cause::other)?.map(Body::from);
+        let reply = self.client.send(request).await.map_err(Cause::other)?;
+        if reply.status().is_success() {
+            return Ok(reply);
+        }
+        let (head, body) = reply.into_parts();
+        let text = body.collect().await.map_err(Cause::other)?.to_bytes();
+        let status: Value = serde_json::from_slice(&text).unwrap_or_default();
+        Err(Cause::Refused {
+            code: head.status.as_u16(),
+            message: match status["message"].as_str() {
+                Some(message) => message.to_owned(),
+                None => String::from_utf8_lossy(&text).trim().to_owned(),
+            },
+            retry_after: retry_after(&head.headers),
+        })
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        content_type: &str,
+        accept: &str,
+        body: Option<&Value>,
+    ) -> Result<T, ApiError> {
+        let request = Request::builder()
+            .method(method.clone())
+            .uri(path)
+            .header(header::CONTENT_TYPE, content_type)
+            .header(header::ACCEPT, accept)
+            .body(
+                body.and_then(|it| serde_json::to_vec(it).ok())
+                    .unwrap_or_default(),
+            );
+        let reply = async { from_json(self.send(request).await?.into_body()).await };
+        within_deadline(method, path, reply).await
+    }
+}
+
+async fn from_json<T: DeserializeOwned>(body: Body) -> Result<T, Cause> {
+    let text = body.collect().await.map_err(Cause::other)?.to_bytes();
+    serde_json::from_slice(&text).map_err(Cause::other)
+}
+
+/// The API server gives it in seconds, never as a date.
+fn retry_after(headers: &HeaderMap) -> Duration {
+    let text = headers.get(header::RETRY_AFTER);
+    let seconds = text.and_then(|text| text.to_str().ok()?.parse().ok());
+    Duration::from_secs(seconds.unwrap_or(0)).min(LONGEST_RETRY_AFTER)
+}
+
+/// A refusal is returned only once its `Retry-After` has passed, so that no caller retries sooner.
+async fn within_deadline<T>(
+    method: Method,
+    path: &str,
+    reply: impl Future<Output = Result<T, Cause>>,
+) -> Result<T, ApiError> {
+    let cause = match timeout(REQUEST_TIMEOUT, reply).await {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(cause)) => cause,
+        Err(_) => Cause::TimedOut,
+    };
+    if let Cause::Refused { retry_after, .. } = &cause
+        && !retry_after.is_zero()
+    {
+        // Requests that were refused together should not come back together.
+        sleep(retry_after.mul_f64(1.0 + fastrand::f64() / 2.0)).await;
+    }
+    let path = path.split('?').next().unwrap_or(path).to_owned();
+    Err(ApiError {
+        method,
+        path,
+        cause,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::ready;
+
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_refusal_is_held_back_for_as_long_as_the_server_asks_up_to_a_limit() {
+        for (text, seconds) in [("8", 8), ("86400", 60), ("0", 0), ("-1", 0), ("soon", 0)] {
+            let headers = HeaderMap::from_iter([(header::RETRY_AFTER, text.parse().unwrap())]);
+            assert_eq!(retry_after(&headers).as_secs(), seconds);
+            let refusal = ready(Err::<(), _>(Cause::Refused {
+                code: 429,
+                message: String::new(),
+                retry_after: retry_after(&headers),
+            }));
+            let returned = within_deadline(Method::GET, "/", refusal).now_or_never();
+            assert_eq!(returned.is_some(), seconds == 0, "{text}");
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! List, then watch, for ever: outages, expired versions and restores of etcd only delay the next
+//! change.
+
+mod watcher;
+
+use futures::future::{BoxFuture, FutureExt};
+use serde::Deserialize;
+use smol_str::SmolStr;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::api::{Api, ApiError};
+use crate::objects::store::Change;
+use crate::objects::{Kind, ObjectKey};
+use watcher::Watcher;
+
+const PAGE_SIZE: usize = 500;
+const QUEUE_LENGTH: usize = 1024;
+
+/// Which objects a watch covers.
+#[derive(Debug, Clone)]
+pub(crate) enum Scope {
+    All,
+    Named(ObjectKey),
+    /// The pods that are scheduled to this node.
+    OnNode(SmolStr),
+}
+
+impl Scope {
+    fn path_and_selector<K: Kind>(&self) -> (String, String) {
+        let (namespace, selector) = match self {
+            Self::All => ("", String::new()),
+            Self::Named(key) => (
+                key.namespace.as_str(),
+                format!("metadata.name={}", key.name),
+            ),
+            Self::OnNode(node) => ("", format!("spec.nodeName={node}")),
+        };
+        (K::collection_path(namespace), selector)
+    }
+}
+
+/// The changes to one kind of object. The first is always a list that reflects every write that
+/// the API server had committed when the watch was started. Dropping it ends the watch.
+pub(crate) struct Watch<K> {
+    changes: mpsc::Receiver<Change<K>>,
+    catch_ups: mpsc::UnboundedSender<oneshot::Sender<()>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl<K: Kind> Watch<K> {
+    pub fn start(api: &Api, scope: Scope) -> Self {
+        let (sender, changes) = mpsc::channel(QUEUE_LENGTH);
+        let (catch_ups, catch_up_requests) = mpsc::unbounded_channel();
+        let (path, selector) = scope.path_and_selector::<K>();
+        let watcher = Watcher {
+            api: api.clone(),
+            path,
+            selector,
+            sender,
+        };
+        Self {
+            changes,
+            catch_ups,
+            _task: AbortOnDropHandle::new(tokio::spawn(watcher.run(catch_up_requests))),
+        }
+    }
+
+    /// Cancel safe.
+    pub async fn next(&mut self) -> Change<K> {
+        match self.changes.recv().await {
+            Some(change) => change,
+            // The task ends only when its runtime does.
+            None => std::future::pending().await,
+        }
+    }
+
+    /// The changes that have arrived so far.
+    pub fn waiting(&mut self) -> impl Iterator<Item = Change<K>> {
+        (0..self.changes.len()).map_while(|_| self.changes.try_recv().ok())
+    }
+
+    /// Completes once every write that the API server has committed by now has arrived.
+    pub fn catch_up(&self) -> BoxFuture<'static, ()> {
+        let (done, caught_up) = oneshot::channel();
+        let _ = self.catch_ups.send(done);
+        caught_up.map(drop).boxed()
+    }
+}
+
+#[derive(Deserialize)]
+struct Page<K> {
+    metadata: PageMeta,
+    items: Option<Vec<K>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PageMeta {
+    resource_version: SmolStr,
+    r#continue: String,
+}
+
+/// One look at the objects of a kind.
+pub(crate) async fn list<K: Kind>(api: &Api, scope: Scope) -> Result<Vec<K>, ApiError> {
+    let (path, selector) = scope.path_and_selector::<K>();
+    Ok(all_pages(api, &path, &selector).await?.0)
+}
+
+fn url(path: &str, selector: &str, query: &[(&str, &str)]) -> String {
+    let query = form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(query)
+        .append_pair("fieldSelector", selector)
+        .finish();
+    format!("{path}?{query}")
+}
+
+/// The objects, and the version that they are of.
+async fn all_pages<K: Kind>(
+    api: &Api,
+    path: &str,
+    selector: &str,
+) -> Result<(Vec<K>, SmolStr), ApiError> {
+    let limit = PAGE_SIZE.to_string();
+    let mut objects = Vec::new();
+    let mut token = String::new();
+    loop {
+        let url = url(path, selector, &[("limit", &limit), ("continue", &token)]);
+        let page: Page<K> = api.get(&url).await?;
+        for mut object in page.items.into_iter().flatten() {
+            if let Some(neighbour) = objects.last() {
+                object.share(neighbour);
+            }
+            objects.push(object);
+        }
+        token = page.metadata.r#continue;
+        if token.is_empty() {
+            return Ok((objects, page.metadata.resource_version));
+        }
+    }
+}

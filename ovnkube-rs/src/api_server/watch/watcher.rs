@@ -1,0 +1,347 @@
+//! The task behind a watch, and when it may resume rather than list.
+//!
+//! After a restore of etcd the API server uses the same resource versions for other changes, and
+//! accepts a watch from any of them in silence. So a watch resumes only if the server's version is
+//! not behind ours, and either the server replays our last event or there was no outage in which
+//! etcd could have been restored.
+
+use std::mem::take;
+use std::pin::Pin;
+use std::time::Duration;
+
+use futures::{AsyncBufRead, AsyncBufReadExt};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use smol_str::SmolStr;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{debug, warn};
+
+use super::{Page, all_pages, url};
+use crate::api_server::api::{Api, ApiError};
+use crate::backoff::Backoff;
+use crate::objects::store::Change;
+use crate::objects::{Kind, Meta, Revision};
+use crate::report::Report;
+
+/// A healthy watch carries a bookmark every minute, so a longer silence is a dead link.
+const SILENCE_LIMIT: Duration = Duration::from_secs(90);
+const SECOND_ASKING: Duration = Duration::from_secs(1);
+/// A restore of etcd stops every API server for longer than this.
+const SHORTEST_RESTORE: Duration = Duration::from_secs(2);
+/// A server replays at once the events that it has.
+const REPLAY_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often an optional kind that is missing or forbidden is asked for again.
+const OPTIONAL_RECHECK: Duration = Duration::from_secs(60);
+const WATCH_SECONDS: &str = "3600";
+/// The server sends a bookmark two seconds before a watch times out.
+const CATCH_UP_SECONDS: &str = "3";
+
+type Stream = Pin<Box<dyn AsyncBufRead + Send>>;
+
+#[derive(Deserialize)]
+#[serde(tag = "type", content = "object", rename_all = "UPPERCASE")]
+enum Event<K> {
+    Added(K),
+    Modified(K),
+    Deleted { metadata: Meta },
+    Bookmark { metadata: Meta },
+    Error { code: u16, message: String },
+}
+
+#[derive(Debug, thiserror::Error)]
+enum WatchError {
+    #[error(transparent)]
+    Request(#[from] ApiError),
+    #[error("the stream ended")]
+    Closed,
+    #[error("the stream was silent for {SILENCE_LIMIT:?}")]
+    Silent,
+    #[error("the stream broke")]
+    Broken(#[source] std::io::Error),
+    #[error("an event could not be read")]
+    Unreadable(#[source] serde_json::Error),
+    #[error("{message} (HTTP {code})")]
+    Ended { code: u16, message: String },
+    #[error("the API server no longer has changes that it had, as after a restore of etcd")]
+    Restored,
+    #[error("etcd may have been restored while the API server was out of reach")]
+    MaybeRestored,
+}
+
+impl WatchError {
+    fn code(&self) -> Option<u16> {
+        match self {
+            Self::Request(error) => error.code(),
+            Self::Ended { code, .. } => Some(*code),
+            _ => None,
+        }
+    }
+
+    fn is_expired(&self) -> bool {
+        self.code() == Some(410)
+    }
+
+    fn needs_relist(&self) -> bool {
+        self.is_expired() || matches!(self, Self::Unreadable(_) | Self::MaybeRestored)
+    }
+
+    /// A server that throttles or forbids is running, so those do not count.
+    fn is_outage(&self) -> bool {
+        matches!(self, Self::Silent)
+            || matches!(self, Self::Request(_)) && matches!(self.code(), None | Some(500..))
+    }
+}
+
+/// How far the changes have been passed on.
+struct Position {
+    version: SmolStr,
+    /// The object of the last event since the list.
+    last_event: Option<Revision>,
+    /// For how long no API server has answered since the last stream.
+    outage: Duration,
+    just_listed: bool,
+}
+
+impl Position {
+    fn number(&self) -> Option<u64> {
+        self.version.parse().ok()
+    }
+
+    fn pass(&mut self, event: Revision) {
+        self.version = event.resource_version.clone();
+        self.last_event = Some(event);
+    }
+}
+
+pub(super) struct Watcher<K> {
+    pub api: Api,
+    pub path: String,
+    pub selector: String,
+    pub sender: mpsc::Sender<Change<K>>,
+}
+
+impl<K: Kind> Watcher<K> {
+    pub async fn run(self, mut catch_ups: mpsc::UnboundedReceiver<oneshot::Sender<()>>) {
+        let mut restores = self.api.restores();
+        let mut backoff = Backoff::default();
+        let mut position = None;
+        let mut catching_up = Vec::new();
+        let mut was_forbidden = false;
+        loop {
+            if restores.borrow_and_update().has_changed() {
+                position = None;
+            }
+            let started = Instant::now();
+            let outcome = match &mut position {
+                None => self.list().await.map(|listed| position = Some(listed)),
+                Some(position) if !catching_up.is_empty() => {
+                    // Dropping a sender completes its future.
+                    self.catch_up(position).await.map(|()| catching_up.clear())
+                }
+                Some(position) => tokio::select! {
+                    biased;
+                    Ok(()) = restores.changed() => {
+                        restores.mark_changed();
+                        Ok(())
+                    }
+                    Some(request) = catch_ups.recv() => {
+                        catching_up.push(request);
+                        Ok(())
+                    }
+                    ended = self.keep_up(position) => ended,
+                },
+            };
+            let Err(error) = outcome else { continue };
+            if K::IS_OPTIONAL && matches!(error.code(), Some(403 | 404)) {
+                // A forbidden kind may have objects, so it is never given as empty.
+                if error.code() == Some(404) {
+                    self.send(Change::Listed(Vec::new())).await;
+                } else if !std::mem::replace(&mut was_forbidden, true) {
+                    warn!("cannot follow {}: {}", K::PLURAL, Report(&error));
+                }
+                position = None;
+                sleep(OPTIONAL_RECHECK).await;
+                continue;
+            }
+            match &error {
+                WatchError::Closed | WatchError::Silent => {}
+                WatchError::Restored => {
+                    warn!("listing everything again: {error}");
+                    self.api.announce_restore();
+                }
+                _ if error.needs_relist() => {
+                    debug!("listing {} again: {}", K::PLURAL, Report(&error));
+                    position = None;
+                }
+                _ => warn!("cannot watch {}, will retry: {}", K::PLURAL, Report(&error)),
+            }
+            if position.is_some() && started.elapsed() > Duration::from_secs(1) {
+                backoff.reset();
+            }
+            backoff.wait().await;
+            if let Some(position) = position.as_mut().filter(|_| error.is_outage()) {
+                position.outage += started.elapsed();
+            }
+        }
+    }
+
+    async fn list(&self) -> Result<Position, WatchError> {
+        let (objects, version) = all_pages(&self.api, &self.path, &self.selector).await?;
+        self.api.confirm_cluster().await?;
+        self.send(Change::Listed(objects)).await;
+        Ok(Position {
+            version,
+            last_event: None,
+            outage: Duration::ZERO,
+            just_listed: true,
+        })
+    }
+
+    /// Passes on changes until the stream ends. Cancel safe.
+    async fn keep_up(&self, position: &mut Position) -> Result<(), WatchError> {
+        let stream = if take(&mut position.just_listed) {
+            self.open(&position.version, WATCH_SECONDS).await?
+        } else {
+            self.present_version(position).await?;
+            self.reopen(position, WATCH_SECONDS).await?
+        };
+        self.follow(stream, position, None).await
+    }
+
+    /// A fresh list is quickest in a small cluster. In a large one the watch gets there first,
+    /// with the next event or bookmark.
+    async fn catch_up(&self, position: &mut Position) -> Result<(), WatchError> {
+        let present = tokio::select! {
+            present = self.present_version(position) => present?,
+            // The first may go out on a pooled connection that has died in silence.
+            present = async {
+                sleep(SECOND_ASKING).await;
+                self.present_version(position).await
+            } => present?,
+        };
+        let following = async {
+            let stream = self.reopen(position, CATCH_UP_SECONDS).await?;
+            self.follow(stream, position, present).await
+        };
+        tokio::select! {
+            Ok(()) = following => {}
+            listed = self.list() => *position = listed?,
+        }
+        Ok(())
+    }
+
+    /// The server's version, unless it is behind ours.
+    async fn present_version(&self, position: &Position) -> Result<Option<u64>, WatchError> {
+        // With a selector, the server might have to search every object for the first match.
+        let url = url(&self.path, "", &[("limit", "1")]);
+        let page: Page<IgnoredAny> = self.api.get(&url).await?;
+        self.api.confirm_cluster().await?;
+        let present: Option<u64> = page.metadata.resource_version.parse().ok();
+        match present.zip(position.number()) {
+            Some((present, ours)) if present < ours => Err(WatchError::Restored),
+            _ => Ok(present),
+        }
+    }
+
+    /// A stream of the changes after `position`.
+    async fn reopen(&self, position: &mut Position, seconds: &str) -> Result<Stream, WatchError> {
+        let may_be_restored = position.outage >= SHORTEST_RESTORE;
+        if let Some(last) = position.last_event.clone() {
+            match self.replay(&last, seconds).await {
+                Ok(stream) => {
+                    position.pass(last);
+                    return Ok(stream);
+                }
+                // Bookmarks may have brought us to a version that the server still has.
+                Err(error) if error.is_expired() && !may_be_restored => {}
+                Err(error) => return Err(error),
+            }
+        } else if may_be_restored {
+            return Err(WatchError::MaybeRestored);
+        }
+        self.open(&position.version, seconds).await
+    }
+
+    /// Watches from just before `last`, and checks that the server has that event too.
+    async fn replay(&self, last: &Revision, seconds: &str) -> Result<Stream, WatchError> {
+        let Ok(version @ 2..) = last.resource_version.parse::<u64>() else {
+            return Err(WatchError::MaybeRestored);
+        };
+        let mut stream = self.open(&(version - 1).to_string(), seconds).await?;
+        let first = timeout(REPLAY_TIMEOUT, Self::read(&mut stream, &mut Vec::new())).await;
+        let first = match first.map_err(|_| WatchError::MaybeRestored)?? {
+            Event::Added(object) | Event::Modified(object) => object.revision().clone(),
+            Event::Deleted { metadata } => metadata.revision(),
+            Event::Bookmark { .. } => return Err(WatchError::MaybeRestored),
+            Event::Error { code, message } => return Err(WatchError::Ended { code, message }),
+        };
+        if first.uid == last.uid && first.resource_version == last.resource_version {
+            Ok(stream)
+        } else {
+            Err(WatchError::Restored)
+        }
+    }
+
+    async fn open(&self, version: &str, seconds: &str) -> Result<Stream, WatchError> {
+        let query = [
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("timeoutSeconds", seconds),
+            ("resourceVersion", version),
+        ];
+        let url = url(&self.path, &self.selector, &query);
+        let stream = self.api.stream(&url).await?;
+        debug!("watching {} from version {version}", K::PLURAL);
+        Ok(Box::pin(stream))
+    }
+
+    /// Passes on changes until `position` has reached `goal`. Cancel safe: `position` advances only
+    /// past what was passed on.
+    async fn follow(
+        &self,
+        mut stream: Stream,
+        position: &mut Position,
+        goal: Option<u64>,
+    ) -> Result<(), WatchError> {
+        position.outage = Duration::ZERO;
+        let mut line = Vec::new();
+        while goal.is_none() || position.number() < goal {
+            let waiting = Instant::now();
+            let event = match timeout(SILENCE_LIMIT, Self::read(&mut stream, &mut line)).await {
+                // After a pause of this process, old data can be there before the timer fires.
+                Ok(event) if waiting.elapsed() < SILENCE_LIMIT => event?,
+                _ => return Err(WatchError::Silent),
+            };
+            match event {
+                Event::Added(object) | Event::Modified(object) => {
+                    let revision = object.revision().clone();
+                    self.send(Change::Applied(object)).await;
+                    position.pass(revision);
+                }
+                Event::Deleted { metadata } => {
+                    self.send(Change::Deleted(metadata.key())).await;
+                    position.pass(metadata.revision());
+                }
+                Event::Bookmark { metadata } => position.version = metadata.resource_version,
+                Event::Error { code, message } => return Err(WatchError::Ended { code, message }),
+            }
+        }
+        Ok(())
+    }
+
+    async fn read(stream: &mut Stream, line: &mut Vec<u8>) -> Result<Event<K>, WatchError> {
+        line.clear();
+        let read = stream.read_until(b'\n', line).await;
+        read.map_err(WatchError::Broken)?;
+        if !line.ends_with(b"\n") {
+            return Err(WatchError::Closed);
+        }
+        serde_json::from_slice(line).map_err(WatchError::Unreadable)
+    }
+
+    async fn send(&self, change: Change<K>) {
+        // The receiver goes only with the `Watch`, which aborts this task.
+        let _ = self.sender.send(change).await;
+    }
+}

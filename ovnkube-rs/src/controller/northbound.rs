@@ -1,0 +1,88 @@
+//! What is particular to OVN's northbound database.
+
+mod addresses;
+mod adoption;
+mod ownership;
+#[cfg(test)]
+#[cfg(target_os = "linux")]
+mod tests;
+mod unsupported;
+mod zone;
+
+use std::net::IpAddr;
+
+use crate::config::Network;
+use crate::ipam::ExistingPorts;
+use crate::objects::cluster::Cluster;
+use crate::ovn::connection::{AddressError, Connection, Kind, OtherCluster};
+use crate::ovn::release::OvnRelease;
+use crate::ovn::tables::{NORTHBOUND, NorthboundGlobal};
+use crate::topology::Owner;
+use addresses::{Mentions, Ports};
+use unsupported::Unsupported;
+use zone::OtherZone;
+
+pub(crate) static KIND: Kind = Kind {
+    name: "OVN_Northbound",
+    label: "northbound",
+    flag: "--nb-address",
+    tables: NORTHBOUND,
+    global: NorthboundGlobal::TABLE,
+    is_ours: ownership::is_ours,
+};
+
+pub(crate) type Northbound = Connection<Owner, Mentions>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum NorthboundError {
+    #[error(transparent)]
+    Address(#[from] AddressError),
+    #[error("refusing to lead")]
+    Unsupported(#[from] Unsupported),
+    #[error("refusing to lead")]
+    OtherZone(#[from] OtherZone),
+}
+
+impl Northbound {
+    /// Waits for the database, and refuses it if taking it over would break something.
+    pub fn vet(
+        &self,
+        network: &Network,
+    ) -> impl Future<Output = Result<(), NorthboundError>> + use<> {
+        let features = self.snapshot(unsupported::monitor(KIND.name));
+        let identity = self.snapshot(zone::monitor(KIND.name));
+        let zone = network.zone.clone();
+        async move {
+            unsupported::check(&features.await?)?;
+            Ok(zone::check(&identity.await?, &zone)?)
+        }
+    }
+
+    /// Refuses another cluster's database. It must be called after each [`Self::follow`] of a
+    /// leader, since the next one would adopt a database that has no record.
+    pub fn check_cluster(&self, cluster: &Cluster) -> Result<(), OtherCluster> {
+        if !self.is_connected() || self.check_record()? {
+            return Ok(());
+        }
+        let stranger = adoption::node_of_another_cluster(self.reconciler.actual(), cluster);
+        let judged = self.served_cluster().zip(stranger);
+        judged.map_or(Ok(()), |(ours, node)| ours.admit_unknown(&KIND, node))
+    }
+
+    /// Known once the database has been connected to.
+    pub fn ovn_release(&self) -> OvnRelease {
+        OvnRelease::of_northbound_schema(self.reconciler.actual().schema_version())
+    }
+
+    pub fn ports(&self) -> impl ExistingPorts {
+        Ports {
+            actual: self.reconciler.actual(),
+            mentions: &self.observer,
+        }
+    }
+
+    /// The addresses that have left their last port or set since the previous call.
+    pub fn take_released(&mut self) -> Vec<IpAddr> {
+        self.observer.take_released()
+    }
+}

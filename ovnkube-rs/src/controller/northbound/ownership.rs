@@ -1,0 +1,126 @@
+//! Which northbound rows an ovnkube made. Go ovnkube marks only some, so others go by their names.
+
+use std::net::IpAddr;
+
+use ipnetwork::IpNetwork;
+use ovnkube_ovsdb::{Atom, Record};
+
+use crate::net::Subnet;
+use crate::ovn::names::{self, Link};
+use crate::ovn::reconcile::Actual;
+use crate::ovn::rows::{ID_TAG, RowKey, Table};
+use crate::ovn::tables::{RouterPort, Switch, SwitchPort, TemplateVariables};
+
+pub(super) fn is_ours(
+    actual: &Actual,
+    table: &'static Table,
+    record: &Record,
+    holder: Option<&RowKey>,
+) -> bool {
+    let text = |column| table.text(record, column).unwrap_or_default();
+    let external_id = |key| table.entry(record, "external_ids", key);
+    if let Some(id) = external_id(ID_TAG) {
+        return id.split(':').next() == Some(names::CONTROLLER);
+    }
+    if external_id("name").is_some_and(|name| name.starts_with("hybrid-subnet-")) {
+        return true;
+    }
+    let name = text("name");
+    let holder = holder.map_or("", |holder| &holder.id);
+    match table.name {
+        "Logical_Switch" if name == names::TRANSIT_SWITCH => true,
+        "Logical_Switch_Port" if text("type") == "remote" => name.starts_with("tstor-"),
+        "Logical_Router_Static_Route" => is_gos_route(actual, table, record),
+        // A gateway router's translation to its node's own address.
+        "NAT" => {
+            let mut own = networks(actual, &Link::external(holder).router_port);
+            text("type") == "snat"
+                && own.any(|network| text("external_ip").parse() == Ok(network.ip()))
+        }
+        _ if table == TemplateVariables::TABLE => ["NODEIP_IPv4_0", "NODEIP_IPv6_0"]
+            .iter()
+            .any(|variable| table.entry(record, "variables", variable).is_some()),
+        "Logical_Switch" => is_our_switch(actual, name, record),
+        "Logical_Switch_Port" => {
+            let linked = text("type") == "router"
+                && ["stor-", "jtor-", "etor-", "tstor-"]
+                    .iter()
+                    .any(|prefix| name.starts_with(prefix));
+            let localnet = text("type") == "localnet"
+                && holder.starts_with("ext_")
+                && table.entry(record, "options", "network_name") == Some(names::PHYSICAL_NETWORK);
+            let overlay = name.starts_with("int-") && text("addresses").starts_with("0a:58:");
+            linked || localnet || overlay || external_id("pod") == Some("true")
+        }
+        "Logical_Router" => name.starts_with("GR_") && external_id("physical_ip").is_some(),
+        // One that an operator pins has a real MAC, not a derived one.
+        "Static_MAC_Binding" => {
+            ["rtoe-GR_", "rtoj-GR_", "rtos-"]
+                .iter()
+                .any(|prefix| text("logical_port").starts_with(prefix))
+                && text("mac").starts_with("0a:58:")
+        }
+        "Logical_Router_Port" => ["rtos-", "rtoj-", "rtoe-", "rtots-"]
+            .iter()
+            .any(|prefix| name.starts_with(prefix)),
+        "Logical_Router_Policy" => {
+            text("match").starts_with("inport == \"rtos-") && text("match").ends_with(" */")
+        }
+        "Load_Balancer" => {
+            external_id(names::KIND_KEY) == Some("Service")
+                && external_id(names::OWNER_KEY).is_some()
+        }
+        _ => false,
+    }
+}
+
+/// A node's switch has a link to the cluster router or a management port, both named after it.
+/// Its external switch has a link to its gateway router.
+fn is_our_switch(actual: &Actual, name: &str, record: &Record) -> bool {
+    let telltales = match name.strip_prefix("ext_") {
+        Some(node) => vec![Link::external(&names::gateway_router(node)).switch_port],
+        None => vec![Link::node(name).switch_port, names::management_port(name)],
+    };
+    let ports = Switch::TABLE
+        .value(record, "ports")
+        .into_iter()
+        .flat_map(|ports| ports.atoms());
+    let mut keys = ports
+        .filter_map(Atom::as_uuid)
+        .filter_map(|port| actual.key(port));
+    keys.any(|key| key.table == SwitchPort::TABLE && telltales.contains(&key.id))
+}
+
+/// Go ovnkube's routes lead across the join switch, to a management port, or out of a gateway.
+fn is_gos_route(actual: &Actual, table: &Table, record: &Record) -> bool {
+    let text = |column| table.text(record, column).unwrap_or_default();
+    let marks = ["ic-node", "k8s.ovn.org/node-masquerade-subnet"];
+    if marks
+        .iter()
+        .any(|key| table.entry(record, "external_ids", key).is_some())
+    {
+        return true;
+    }
+    let (Ok(prefix), Ok(next_hop)) = (
+        text("ip_prefix").parse::<IpNetwork>(),
+        text("nexthop").parse::<IpAddr>(),
+    ) else {
+        return false;
+    };
+    let join = networks(actual, &Link::join(names::CLUSTER_ROUTER).router_port)
+        .find(|join| join.contains(next_hop));
+    match (text("policy") == "src-ip", join) {
+        (true, Some(_)) => true,
+        (true, None) => prefix.contains(next_hop) && next_hop == prefix.management_address(),
+        (false, Some(join)) => next_hop == join.ip() || prefix == next_hop.into(),
+        (false, None) => prefix.prefix() == 0 && text("output_port").starts_with("rtoe-GR_"),
+    }
+}
+
+/// A router port's addresses.
+fn networks<'a>(actual: &'a Actual, port: &str) -> impl Iterator<Item = IpNetwork> + use<'a> {
+    let record = actual.find(&RouterPort::TABLE.key(port));
+    let networks = record.and_then(|record| RouterPort::TABLE.value(record, "networks"));
+    let texts = networks.into_iter().flat_map(|set| set.atoms());
+    texts.filter_map(|text| text.as_str()?.parse().ok())
+}

@@ -1,0 +1,208 @@
+//! The southbound database: the other zones' chassis go in, and what OVN leaves behind goes out.
+//!
+//! It runs beside the leader's loop, so that pods never wait for this database.
+
+mod chassis;
+mod cleanup;
+mod mac_bindings;
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+use futures::future::OptionFuture;
+use ovnkube_ovsdb::Record;
+use tokio::sync::mpsc;
+use tokio::time::sleep_until;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::warn;
+
+use crate::api_server::lease::Term;
+use crate::config::Config;
+use crate::controller::northbound::Northbound;
+use crate::ovn::connection::{AddressError, Connection, Kind};
+use crate::ovn::plan::Plan;
+use crate::ovn::reconcile::Actual;
+use crate::ovn::rows::{RowKey, Table};
+use crate::ovn::tables::{
+    Chassis, ChassisPrivate, DatapathBinding, Encap, Router, SOUTHBOUND, SouthboundGlobal,
+    SouthboundMacBinding,
+};
+use crate::report::Report;
+use crate::telemetry::{ControllerMetrics, set};
+use crate::topology::{Inputs, NodeChassis, Owner};
+use cleanup::Cleanup;
+use mac_bindings::Routers;
+
+/// As one zone among others sees it.
+pub(crate) static KIND: Kind = Kind {
+    name: "OVN_Southbound",
+    label: "southbound",
+    flag: "--sb-address",
+    tables: SOUTHBOUND,
+    global: SouthboundGlobal::TABLE,
+    is_ours: is_remote_chassis,
+};
+
+/// Central mode has no remote chassis, and so no use for `Port_Binding`, which has a row for each pod.
+static CENTRAL: Kind = Kind {
+    tables: &[
+        SouthboundGlobal::TABLE,
+        Chassis::TABLE,
+        Encap::TABLE,
+        ChassisPrivate::TABLE,
+        DatapathBinding::TABLE,
+        SouthboundMacBinding::TABLE,
+    ],
+    is_ours: |_, _, _, _| false,
+    ..KIND
+};
+
+const WITHOUT_IT: &str = "pods are served without the southbound database, but until --sb-address \
+    leads to it a deleted Node's chassis stays there, and repairing a router can stop ovn-northd";
+
+/// Every other chassis is written by its own ovn-controller.
+fn is_remote_chassis(
+    _: &Actual,
+    table: &'static Table,
+    record: &Record,
+    _: Option<&RowKey>,
+) -> bool {
+    table == Chassis::TABLE && chassis::is_remote(record)
+}
+
+/// `None` for a controller that has no such database, or can do without one that it cannot use.
+pub(crate) fn connection(
+    name: &str,
+    config: &Config,
+) -> Result<Option<Connection<Owner>>, AddressError> {
+    if !config.roles.duties.programs_zone {
+        return Ok(None);
+    }
+    if config.network.interconnect {
+        return Connection::new(&KIND, &config.southbound, name).map(Some);
+    }
+    let connection = Connection::new(&CENTRAL, &config.southbound, name);
+    Ok(connection
+        .inspect_err(|error| warn!("{}; {WITHOUT_IT}", Report(error)))
+        .ok())
+}
+
+enum Message {
+    Plans(Vec<(Owner, Plan, Option<NodeChassis>)>),
+    /// `None` while the northbound replica may be out of date.
+    Routers(Option<Routers>),
+}
+
+pub(crate) struct Southbound {
+    messages: mpsc::UnboundedSender<Message>,
+    /// The version of the northbound routers that was last sent.
+    routers_version: Option<u64>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Southbound {
+    pub fn start(connection: Connection<Owner>, term: Term, metrics: ControllerMetrics) -> Self {
+        let (messages, received) = mpsc::unbounded_channel();
+        Self {
+            messages,
+            routers_version: None,
+            _task: AbortOnDropHandle::new(tokio::spawn(keep(connection, term, metrics, received))),
+        }
+    }
+
+    /// Plans these owners again. The first call must name every owner: the rest is pruned.
+    pub fn plan(&self, stale: &BTreeSet<Owner>, inputs: Inputs) {
+        let plans = Vec::from_iter(stale.iter().filter_map(|owner| {
+            let plan = inputs.plan_southbound(owner)?;
+            Some((owner.clone(), plan, NodeChassis::of(inputs, owner)))
+        }));
+        if !plans.is_empty() {
+            let _ = self.messages.send(Message::Plans(plans));
+        }
+    }
+
+    /// Passes on which routers the northbound database has, if that may have changed.
+    pub fn follow_routers(&mut self, northbound: &Northbound) {
+        let actual = northbound.reconciler.actual();
+        let version = (northbound.is_fenced()).then(|| actual.version(Router::TABLE));
+        if std::mem::replace(&mut self.routers_version, version) != version {
+            let routers = version.map(|_| Routers::of(actual));
+            let _ = self.messages.send(Message::Routers(routers));
+        }
+    }
+}
+
+async fn keep(
+    mut connection: Connection<Owner>,
+    term: Term,
+    metrics: ControllerMetrics,
+    mut received: mpsc::UnboundedReceiver<Message>,
+) {
+    let mut plans = HashMap::default();
+    let mut cleanup = Cleanup::default();
+    let (mut planned, mut leads, mut in_sync_once, mut warned) = (false, false, false, false);
+    loop {
+        let is_ours = planned && connection.is_connected() && cleanup.is_our_database(&connection);
+        // Not even the epoch is written to another cluster's database.
+        if is_ours && !std::mem::replace(&mut leads, true) {
+            connection.lead(term.clone());
+        }
+        let may_write =
+            |connection: &Connection<Owner>| is_ours && connection.is_writable() && term.is_valid();
+        if may_write(&connection) {
+            cleanup.run(&mut connection);
+        }
+        while may_write(&connection) {
+            commit_plans(&mut connection, &plans);
+            if connection.reconciler.stale_count() == 0 {
+                break;
+            }
+        }
+        if connection.has_failed() && !in_sync_once && !std::mem::replace(&mut warned, true) {
+            warn!("{WITHOUT_IT}");
+        }
+        set(&metrics.connected, KIND.label, connection.is_connected());
+        metrics.database(KIND.label, &mut connection.reconciler, in_sync_once);
+        in_sync_once |= may_write(&connection);
+        let timers = [connection.reconciler.next_retry(), cleanup.next_run()];
+        let wake = (timers.into_iter().flatten().min()).filter(|_| may_write(&connection));
+        tokio::select! {
+            () = connection.follow() => {}
+            Some(()) = OptionFuture::from(wake.map(sleep_until)) => {}
+            Some(message) = received.recv() => match message {
+                Message::Routers(routers) => cleanup.set_routers(routers),
+                Message::Plans(changed) => {
+                    planned = true;
+                    for (owner, plan, chassis) in changed {
+                        if let Owner::Node(name) = &owner {
+                            cleanup.set_node(name, chassis);
+                        }
+                        connection.reconciler.mark_stale(owner.clone());
+                        if plan.rows.is_empty() {
+                            plans.remove(&owner);
+                        } else {
+                            plans.insert(owner, plan);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn commit_plans(connection: &mut Connection<Owner>, plans: &HashMap<Owner, Plan>) {
+    for owner in connection.reconciler.take_stale() {
+        let plan = plans.get(&owner).cloned().unwrap_or_default();
+        connection.reconciler.want(owner, plan);
+    }
+    connection.commit();
+    for refusal in connection.reconciler.take_refusals() {
+        let subject = refusal
+            .owner
+            .map_or("a stray chassis".to_owned(), |owner| owner.to_string());
+        warn!(
+            "the southbound database did not take the rows of {subject}: {}",
+            refusal.cause
+        );
+    }
+}

@@ -1,0 +1,204 @@
+//! Removes the chassis of Nodes that are gone, which OVN leaves to whoever manages it.
+//!
+//! Every node keeps a tunnel to such a chassis, and no other machine can register its address.
+//! A chassis is marked once a Node names it, so it is known as ours after that Node has gone.
+
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+use ovnkube_ovsdb::{Atom, Condition, Datum, Mutation, Record, Transaction, Uuid};
+use smol_str::SmolStr;
+use tokio::time::Instant;
+use tracing::info;
+
+use crate::ovn::names::PHYSICAL_NETWORK;
+use crate::ovn::reconcile::Actual;
+use crate::ovn::tables::{Chassis, ChassisPrivate, Encap};
+use crate::topology::NodeChassis;
+
+/// The external id that holds the name of a chassis's Node.
+const MARK: &str = "k8s.ovn.org/node";
+/// An ovn-controller that outlives its Node registers again at once, so the next try waits this long.
+const RETRY_AFTER: Duration = Duration::from_secs(300);
+/// How long a chassis at a Node's tunnel address may wait for an annotation to name it.
+const ANNOTATION_GRACE: Duration = Duration::from_secs(10);
+
+type Nodes = HashMap<SmolStr, NodeChassis>;
+
+pub(super) fn is_remote(chassis: &Record) -> bool {
+    Chassis::TABLE.entry(chassis, "other_config", "is-remote") == Some("true")
+}
+
+/// A chassis that an ovn-controller has written.
+#[derive(Debug, Clone, Default)]
+struct Registered<'a> {
+    uuid: Uuid,
+    name: &'a str,
+    mark: Option<&'a str>,
+    addresses: Vec<IpAddr>,
+    /// It has the bridge mapping that an agent sets, so it may be from before there were marks.
+    has_our_mapping: bool,
+}
+
+fn registered(southbound: &Actual) -> impl Iterator<Item = Registered<'_>> {
+    let table = Chassis::TABLE;
+    let address = move |encap: &Atom| {
+        let encap = southbound.record(Encap::TABLE, encap.as_uuid()?)?;
+        Encap::TABLE.text(encap, "ip")?.parse::<IpAddr>().ok()
+    };
+    let local = southbound.records(table).filter(|(_, row)| !is_remote(row));
+    local.map(move |(uuid, row)| {
+        let encaps = table.value(row, "encaps").map_or(&[][..], Datum::atoms);
+        let mappings = table.entry(row, "other_config", "ovn-bridge-mappings");
+        Registered {
+            uuid,
+            name: table.text(row, "name").unwrap_or_default(),
+            mark: table.entry(row, "external_ids", MARK),
+            addresses: encaps.iter().filter_map(address).collect(),
+            has_our_mapping: (mappings.unwrap_or_default().split(','))
+                .any(|mapping| mapping.split(':').next() == Some(PHYSICAL_NETWORK)),
+        }
+    })
+}
+
+pub(super) fn has_only_unknown_chassis(southbound: &Actual, nodes: &Nodes) -> bool {
+    let ids: HashSet<&str> = nodes.values().filter_map(|it| it.id.as_deref()).collect();
+    let mut found = registered(southbound).peekable();
+    found.peek().is_some() && !found.any(|chassis| ids.contains(chassis.name))
+}
+
+#[derive(Debug, PartialEq)]
+enum Action {
+    /// With this Node's name.
+    Mark(SmolStr),
+    /// For this reason.
+    Remove(String),
+}
+
+struct Removal {
+    /// A row with another UUID has been registered since.
+    uuid: Uuid,
+    node: SmolStr,
+    expires: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct ChassisCleanup {
+    /// The marked chassis that were removed lately, by name.
+    removals: HashMap<SmolStr, Removal>,
+    /// The chassis that no Node names and that hold a Node's address, with the end of their grace.
+    blocking: HashMap<Uuid, Instant>,
+}
+
+impl ChassisCleanup {
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let expiries = self.removals.values().map(|removal| removal.expires);
+        expiries.chain(self.blocking.values().copied()).min()
+    }
+
+    pub fn write(
+        &mut self,
+        southbound: &Actual,
+        nodes: &Nodes,
+        now: Instant,
+        transaction: &mut Transaction,
+    ) {
+        for (chassis, action) in self.decide(registered(southbound), nodes, now) {
+            let this_row = [Condition::uuid(chassis.uuid)];
+            match action {
+                Action::Mark(node) => {
+                    let replace = [
+                        Mutation::delete("external_ids", MARK),
+                        Mutation::insert("external_ids", Datum::map([(MARK, node.as_str())])),
+                    ];
+                    transaction.mutate(Chassis::TABLE.name, &this_row, &replace);
+                }
+                Action::Remove(reason) => {
+                    info!("removing chassis {}: {reason}", chassis.name);
+                    // Two groups that lost their chassis would break that table's unique index.
+                    transaction.delete("IGMP_Group", &[Condition::equal("chassis", chassis.uuid)]);
+                    transaction.delete(Chassis::TABLE.name, &this_row);
+                    let by_name = [Condition::equal("name", chassis.name)];
+                    transaction.delete(ChassisPrivate::TABLE.name, &by_name);
+                }
+            }
+        }
+        // ovn-controller writes both rows at once. One that is left alone holds `hv_cfg` back.
+        for (uuid, private) in southbound.records(ChassisPrivate::TABLE) {
+            let name = ChassisPrivate::TABLE.text(private, "name");
+            if name.is_some_and(|name| southbound.find(&Chassis::TABLE.key(name)).is_none()) {
+                let still_alone = [
+                    Condition::uuid(uuid),
+                    Condition::equal("chassis", Datum::default()),
+                ];
+                transaction.delete(ChassisPrivate::TABLE.name, &still_alone);
+            }
+        }
+    }
+
+    fn decide<'a>(
+        &mut self,
+        registered: impl Iterator<Item = Registered<'a>>,
+        nodes: &Nodes,
+        now: Instant,
+    ) -> Vec<(Registered<'a>, Action)> {
+        let mut by_id: HashMap<&str, &SmolStr> = HashMap::default();
+        let mut by_address: HashMap<IpAddr, &SmolStr> = HashMap::default();
+        for (name, node) in nodes {
+            if let Some(id) = &node.id {
+                by_id.insert(id.as_str(), name);
+                by_address.extend(node.addresses.iter().map(|&address| (address, name)));
+            }
+        }
+        self.removals
+            .retain(|id, removal| removal.expires > now && !by_id.contains_key(id.as_str()));
+        let was_blocking = std::mem::take(&mut self.blocking);
+
+        let mut actions = Vec::new();
+        for chassis in registered {
+            let marked_node = chassis.mark.and_then(|name| nodes.get(name));
+            if let Some(&node) = by_id.get(chassis.name) {
+                if marked_node.is_none_or(|it| it.id.as_deref() != Some(chassis.name)) {
+                    actions.push((chassis, Action::Mark(node.clone())));
+                }
+                continue;
+            }
+            let returned = (self.removals.get(chassis.name)).filter(|it| it.uuid != chassis.uuid);
+            let blocked = (chassis.addresses.iter())
+                .find_map(|address| by_address.get(address))
+                .filter(|_| chassis.mark.is_some() || chassis.has_our_mapping);
+            let grace_ends = was_blocking.get(&chassis.uuid).copied();
+            let grace_ends = grace_ends.unwrap_or(now + ANNOTATION_GRACE);
+            // A Node that has no id yet may be about to name the same chassis again.
+            let is_abandoned = marked_node.is_none_or(|it| it.id.is_some());
+            let action = match (chassis.mark, returned, blocked) {
+                (Some(node), None, _) if is_abandoned => Some(Action::Remove(format!(
+                    "Node {node} is gone, or has another chassis"
+                ))),
+                (.., Some(node)) if grace_ends <= now => Some(Action::Remove(format!(
+                    "no Node names it, and it holds the tunnel address of Node {node}"
+                ))),
+                // The mark lets a later leader finish the job.
+                (None, Some(removal), _) => Some(Action::Mark(removal.node.clone())),
+                _ => None,
+            };
+            if blocked.is_some() {
+                self.blocking.insert(chassis.uuid, grace_ends);
+            }
+            if let (Some(Action::Remove(_)), Some(node)) = (&action, chassis.mark) {
+                let removal = Removal {
+                    uuid: chassis.uuid,
+                    node: node.into(),
+                    expires: now + RETRY_AFTER,
+                };
+                self.removals.insert(chassis.name.into(), removal);
+            }
+            actions.extend(action.map(|action| (chassis, action)));
+        }
+        actions
+    }
+}

@@ -1,0 +1,57 @@
+//! The namespaces that have a pod in this zone. Only their policies need rows here.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::HashMap;
+use smol_str::SmolStr;
+
+use crate::config::{Config, GLOBAL_ZONE};
+use crate::objects::ObjectKey;
+use crate::objects::cluster::Cluster;
+use crate::objects::placement::Placement;
+
+/// The names of the local pods, by namespace.
+#[derive(Debug, Default)]
+pub(super) struct Presence(HashMap<SmolStr, BTreeSet<SmolStr>>);
+
+/// Its controller also speaks for the cluster, of every policy.
+fn has_all(config: &Config) -> bool {
+    config.network.zone == GLOBAL_ZONE
+}
+
+impl Presence {
+    pub fn covers(&self, namespace: &str, config: &Config) -> bool {
+        has_all(config) || self.0.contains_key(namespace)
+    }
+
+    /// Returns the namespaces that came or went.
+    pub fn update<'a>(
+        &mut self,
+        changed: impl Iterator<Item = &'a ObjectKey>,
+        cluster: &Cluster,
+        config: &Config,
+    ) -> Vec<SmolStr> {
+        let mut before = BTreeMap::new();
+        for key in changed.take_while(|_| !has_all(config)) {
+            let ObjectKey { namespace, name } = key;
+            before
+                .entry(namespace)
+                .or_insert_with(|| self.0.contains_key(namespace));
+            let pod = cluster.pods.get(key).filter(|pod| pod.is_on_pod_network());
+            let node = pod.and_then(|pod| cluster.node(&pod.node));
+            if node.is_some_and(|node| Placement::of(node, config) == Placement::Local) {
+                self.0
+                    .entry(namespace.clone())
+                    .or_default()
+                    .insert(name.clone());
+            } else if let Some(pods) = self.0.get_mut(namespace)
+                && pods.remove(name)
+                && pods.is_empty()
+            {
+                self.0.remove(namespace);
+            }
+        }
+        before.retain(|namespace, was| *was != self.0.contains_key(*namespace));
+        before.into_keys().cloned().collect()
+    }
+}

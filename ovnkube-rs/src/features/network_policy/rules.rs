@@ -1,0 +1,313 @@
+//! A policy's rules, as ACLs that allow.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use smol_str::{SmolStr, format_smolstr};
+
+use super::acl::{self, Identity, Verdict};
+use super::blocks::Cidrs;
+use super::selection::{Group, Role, Selection};
+use crate::config::Config;
+use crate::net::selector::Selector;
+use crate::net::{Family, Protocol, Subnet};
+use crate::objects::ObjectKey;
+use crate::objects::network_policy::{Direction, NetworkPolicy, Peer, Port, PortName, Rule};
+use crate::objects::warning::Warning;
+use crate::ovn::plan::{Plan, Stage};
+use crate::ovn::rows::joined;
+use crate::ovn::tables::{AddressSet, PortGroup};
+use crate::topology::Inputs;
+
+/// A part of a rule that OVN can match as one conjunction. It is one ACL or, with a named port, one
+/// for each number, so that no pod's coming or going changes an ACL's text.
+struct Clause {
+    direction: Direction,
+    rule: usize,
+    peers: Peers,
+    ports: Ports,
+}
+
+#[derive(Clone)]
+enum Peers {
+    Any,
+    Selected(Vec<Selection>),
+    Blocks(Cidrs),
+}
+
+#[derive(Clone)]
+enum Ports {
+    Any,
+    Numbered(Protocol, Vec<RangeInclusive<u16>>),
+    /// Its number is that of the destination's group.
+    Named(PortName),
+}
+
+/// Every selection that `policy` uses.
+pub(super) fn selections(policy: &NetworkPolicy, config: &Config) -> Vec<Selection> {
+    let isolated = Direction::ALL
+        .into_iter()
+        .filter(|&direction| policy.rules(direction).is_some());
+    let mut selections = Vec::from_iter(
+        isolated.map(|direction| Selection::subjects(policy, Role::Isolated(direction))),
+    );
+    let mut subject_ports = BTreeSet::new();
+    for clause in clauses(policy, config) {
+        if subject_ports.insert(clause.subject_port().cloned()) {
+            selections.push(subjects_having(policy, clause.subject_port()));
+        }
+        if let Peers::Selected(peers) = clause.peers {
+            selections.extend(peers);
+        }
+    }
+    selections
+}
+
+fn subjects_having(policy: &NetworkPolicy, port: Option<&PortName>) -> Selection {
+    let subjects = Selection::subjects(policy, Role::Subject);
+    port.into_iter().fold(subjects, Selection::having)
+}
+
+fn clauses(policy: &NetworkPolicy, config: &Config) -> Vec<Clause> {
+    let mut clauses = Vec::new();
+    for direction in Direction::ALL {
+        for (index, rule) in policy.rules(direction).into_iter().flatten().enumerate() {
+            let peer_kinds = peers_of(rule, policy, config);
+            for ports in ports_of(rule) {
+                let mut add = |peers| {
+                    clauses.push(Clause {
+                        direction,
+                        rule: index,
+                        peers,
+                        ports: ports.clone(),
+                    })
+                };
+                for peers in peer_kinds.iter().cloned() {
+                    match (&ports, direction) {
+                        (Ports::Named(port), Direction::Egress) => {
+                            for pods in peers.into_pods() {
+                                add(Peers::Selected(vec![pods.having(port)]));
+                            }
+                        }
+                        _ => add(peers),
+                    }
+                }
+            }
+        }
+    }
+    clauses
+}
+
+impl Peers {
+    fn into_pods(self) -> Vec<Selection> {
+        match self {
+            Self::Any => vec![Selection::any_pod(None)],
+            Self::Selected(selections) => selections,
+            Self::Blocks(cidrs) => vec![Selection::any_pod(Some(cidrs))],
+        }
+    }
+}
+
+fn peers_of(rule: &Rule, policy: &NetworkPolicy, config: &Config) -> Vec<Peers> {
+    let Some(peers) = &rule.peers else {
+        return vec![Peers::Any];
+    };
+    let (mut selections, mut blocks) = (BTreeMap::new(), Vec::new());
+    for peer in peers {
+        match peer {
+            Peer::Pods { namespaces, pods } => {
+                let selection =
+                    Selection::peers(policy, namespaces.as_ref(), pods.as_ref(), config);
+                selections.insert(selection.id(), selection);
+            }
+            Peer::Block(block) => blocks.push(block),
+        }
+    }
+    let cidrs = Cidrs::of(blocks.into_iter());
+    let selected =
+        (!selections.is_empty()).then(|| Peers::Selected(selections.into_values().collect()));
+    let blocks = (!cidrs.all().is_empty()).then_some(Peers::Blocks(cidrs));
+    selected.into_iter().chain(blocks).collect()
+}
+
+fn ports_of(rule: &Rule) -> Vec<Ports> {
+    let Some(ports) = &rule.ports else {
+        return vec![Ports::Any];
+    };
+    let (mut numbered, mut named) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
+    for port in ports.iter().cloned() {
+        match port {
+            Port::Numbered(protocol, range) => numbered.entry(protocol).or_default().push(range),
+            Port::Named(name) => drop(named.insert(name)),
+        }
+    }
+    let numbered = numbered
+        .into_iter()
+        .map(|(protocol, ranges)| Ports::Numbered(protocol, ranges));
+    numbered
+        .chain(named.into_iter().map(Ports::Named))
+        .collect()
+}
+
+pub(crate) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
+    let has_rows = inputs.index.policies.has_rows(key, inputs.config);
+    let Some(policy) = inputs
+        .cluster
+        .network_policies
+        .get(key)
+        .filter(|_| has_rows)
+    else {
+        // What it allowed ends before its pods leave their deny group.
+        return Plan::at(Stage::Foundation);
+    };
+    let mut plan = Plan::at(Stage::Policy);
+    for problem in &policy.unreadable {
+        let message = format!("{problem}; that part allows nothing");
+        plan.warnings
+            .push(Warning::about(policy, "InvalidNetworkPolicy", message));
+    }
+    let index = &inputs.index.policies;
+    let numbers = |direction, pods: Option<&Selector>, port: &PortName| {
+        let destinations = match direction {
+            Direction::Ingress => subjects_having(policy, Some(port)),
+            Direction::Egress => Selection::peers(policy, None, pods, inputs.config).having(port),
+        };
+        index.groups(&destinations).len()
+    };
+    if let Some(refusal) = policy.refusal(numbers) {
+        plan.stage = Stage::Foundation;
+        plan.warnings
+            .push(Warning::about(policy, "NetworkPolicyTooLarge", refusal));
+        return plan;
+    }
+    let mut subject_groups = BTreeMap::new();
+    // Two peers of a rule can come to the same destinations of a named port.
+    let mut seen = BTreeSet::new();
+    for clause in clauses(policy, inputs.config) {
+        let peer_groups = match (&clause.peers, &clause.ports, clause.direction) {
+            (Peers::Selected(pods), Ports::Named(_), Direction::Egress) => {
+                let groups = pods.iter().flat_map(|pods| index.groups(pods));
+                let groups = groups.filter(|&group| seen.insert((clause.rule, group)));
+                groups.map(|group| vec![group]).collect()
+            }
+            (Peers::Selected(pods), ..) => vec![pods.iter().map(|pods| pods.id().into()).collect()],
+            _ => vec![Vec::new()],
+        };
+        let subject_groups = subject_groups
+            .entry(clause.subject_port().cloned())
+            .or_insert_with(|| index.groups(&subjects_having(policy, clause.subject_port())));
+        for &subjects in subject_groups.iter() {
+            for peers in &peer_groups {
+                clause.add_acl(&mut plan, inputs, key, subjects, peers);
+            }
+        }
+    }
+    plan
+}
+
+impl Clause {
+    /// The named port that its subjects must have.
+    fn subject_port(&self) -> Option<&PortName> {
+        match (&self.ports, self.direction) {
+            (Ports::Named(port), Direction::Ingress) => Some(port),
+            _ => None,
+        }
+    }
+
+    fn add_acl(
+        &self,
+        plan: &mut Plan,
+        inputs: Inputs,
+        policy: &ObjectKey,
+        subjects: Group,
+        peers: &[Group],
+    ) {
+        let destination = self.direction.pick(Some(&subjects), peers.first()).copied();
+        let numbered = destination.filter(|group| group.port.is_some());
+        let terms = [
+            Some(self.peer_match(inputs, peers)),
+            self.port_match(numbered.and_then(|group| group.port)),
+            Some(acl::subjects(self.direction, &subjects.port_group())),
+        ];
+        let r#match = joined(terms.iter().flatten(), " && ");
+        let owner = format_smolstr!("{}:{}", policy.namespace, policy.name);
+        let acl = acl::new(
+            &self.identity(&owner, numbered),
+            self.direction,
+            Verdict::Allow,
+            &r#match,
+        );
+        let name = format!("NP:{owner}:{}:{}", self.direction.as_str(), self.rule);
+        let namespace = inputs.cluster.namespace(&policy.namespace);
+        let acl = acl::logged(
+            acl,
+            &name,
+            namespace.and_then(|namespace| namespace.logging.allow),
+        );
+        plan.add_to(PortGroup::acls(subjects.port_group()), acl);
+        for family in inputs.config.network.families() {
+            let sets = peers.iter().map(|group| group.address_set(family));
+            plan.needs
+                .extend(sets.map(|name| AddressSet::TABLE.key(name)));
+        }
+    }
+
+    fn identity(&self, owner: &SmolStr, numbered: Option<Group>) -> Identity {
+        let protocol = match self.ports {
+            Ports::Any => "None",
+            Ports::Numbered(protocol, _) | Ports::Named(PortName { protocol, .. }) => {
+                protocol.as_str()
+            }
+        };
+        let blocks = matches!(self.peers, Peers::Blocks(_));
+        let identity = Identity::new("NetworkPolicy", owner)
+            .with("direction", self.direction.as_str())
+            .with("gress-index", self.rule)
+            .with("port-policy-protocol", protocol)
+            .with("ip-block-index", if blocks { -2 } else { -1 });
+        numbered.into_iter().fold(identity, |identity, group| {
+            identity.with("named-port", group)
+        })
+    }
+
+    fn peer_match(&self, inputs: Inputs, groups: &[Group]) -> String {
+        let among = |family, values: String| {
+            let end = self.direction.pick("src", "dst");
+            (!values.is_empty()).then(|| format!("{}.{end} == {{{values}}}", acl::ip(family)))
+        };
+        match &self.peers {
+            Peers::Any => "ip".to_owned(),
+            Peers::Selected(_) => {
+                acl::either(inputs.config.network.families().filter_map(|family| {
+                    let sets = groups
+                        .iter()
+                        .map(|group| format!("${}", group.address_set(family)));
+                    among(family, joined(sets, ", "))
+                }))
+            }
+            Peers::Blocks(cidrs) => acl::either(Family::ALL.into_iter().filter_map(|family| {
+                let cidrs = cidrs.all().iter().filter(|cidr| cidr.family() == family);
+                among(family, joined(cidrs, ", "))
+            })),
+        }
+    }
+
+    fn port_match(&self, number: Option<u16>) -> Option<String> {
+        let (protocol, ranges) = match &self.ports {
+            Ports::Any => return None,
+            Ports::Numbered(protocol, ranges) => (protocol.as_str(), ranges.clone()),
+            Ports::Named(port) => (
+                port.protocol.as_str(),
+                Vec::from_iter(number.map(|n| n..=n)),
+            ),
+        };
+        if ranges.contains(&Port::EVERY_NUMBER) {
+            return Some(protocol.to_owned());
+        }
+        let terms = ranges.into_iter().map(|range| match range.into_inner() {
+            (first, last) if first == last => format!("{protocol}.dst=={first}"),
+            (first, last) => format!("{first}<={protocol}.dst<={last}"),
+        });
+        Some(format!("{protocol} && {}", acl::either(terms)))
+    }
+}

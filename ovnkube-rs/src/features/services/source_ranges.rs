@@ -1,0 +1,67 @@
+//! Holds pods to `loadBalancerSourceRanges`. Their own switch balances a load balancer's address, so
+//! they never pass the node's filter for outsiders.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use smol_str::format_smolstr;
+
+use crate::features::network_policy::cluster_acls;
+use crate::net::Family;
+use crate::objects::Service;
+use crate::ovn::names;
+use crate::ovn::plan::Plan;
+use crate::ovn::rows::{Map, joined};
+use crate::ovn::tables::Acl;
+use crate::topology::Inputs;
+
+/// These run before load balancing, and network policies after it, so neither overrides the other.
+const DROP_PRIORITY: i64 = 1020;
+const ALLOW_PRIORITY: i64 = 1021;
+
+pub(super) fn add(plan: &mut Plan, inputs: Inputs, service: &Service) {
+    if service.source_ranges.is_none() || service.ports.is_empty() {
+        return;
+    }
+    let mut ports_by_address = BTreeMap::<_, Vec<_>>::new();
+    for port in &service.ports {
+        let ips = inputs.index.claims.outer_ips(service, port, inputs.config);
+        for ip in BTreeSet::from_iter(ips) {
+            let ports = ports_by_address.entry(ip).or_default();
+            ports.push(format!("{}.dst == {}", port.protocol.as_str(), port.port));
+        }
+    }
+    for (address, ports) in ports_by_address {
+        let Some(admitted) = service.admitted(address) else {
+            continue;
+        };
+        let ports = joined(ports, " || ");
+        let ip = Family::of(address).pick("ip4", "ip6");
+        let called = format_smolstr!("{ip}.dst == {address} && ({ports})");
+        let allow = (!admitted.is_empty())
+            .then(|| format_smolstr!("{called} && {ip}.src == {{{}}}", joined(admitted, ", ")));
+        let allow = allow.map(|r#match| ("allow-related", ALLOW_PRIORITY, r#match));
+        for (action, priority, r#match) in
+            allow.into_iter().chain([("drop", DROP_PRIORITY, called)])
+        {
+            let id = names::row_id(
+                "SourceRanges",
+                [
+                    service.key.to_string().as_str(),
+                    &address.to_string(),
+                    action,
+                ],
+            );
+            plan.add_to(
+                cluster_acls(),
+                Acl {
+                    direction: "from-lport",
+                    action,
+                    priority,
+                    r#match,
+                    external_ids: Map::tagged(id),
+                    ..Acl::default()
+                },
+            );
+        }
+    }
+}

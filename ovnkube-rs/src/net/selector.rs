@@ -1,0 +1,130 @@
+//! Label selectors, in a form that makes different spellings of one selector equal.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use smol_str::SmolStr;
+
+use super::Labels;
+
+/// Requirements that must all hold. With none, it selects everything. Cheap to clone.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Selector(Arc<[Requirement]>);
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Requirement {
+    pub key: SmolStr,
+    pub test: Test,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Test {
+    In(Box<[SmolStr]>),
+    NotIn(Box<[SmolStr]>),
+    Exists,
+    DoesNotExist,
+}
+
+impl Selector {
+    pub fn requirements(&self) -> &[Requirement] {
+        &self.0
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.0.iter().all(|Requirement { key, test }| {
+            let value = labels.get(key);
+            let among = |values: &[SmolStr]| value.is_some_and(|v| values.binary_search(v).is_ok());
+            match test {
+                Test::In(values) => among(values),
+                Test::NotIn(values) => !among(values),
+                Test::Exists => value.is_some(),
+                Test::DoesNotExist => value.is_none(),
+            }
+        })
+    }
+}
+
+impl FromIterator<Requirement> for Selector {
+    fn from_iter<I: IntoIterator<Item = Requirement>>(requirements: I) -> Self {
+        Self(BTreeSet::from_iter(requirements).into_iter().collect())
+    }
+}
+
+/// As `kubectl --selector` reads it. Different selectors never read alike.
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |values: &[SmolStr]| Vec::from_iter(values.iter().map(word)).join(",");
+        for (index, Requirement { key, test }) in self.0.iter().enumerate() {
+            f.write_str(if index == 0 { "" } else { "," })?;
+            let key = word(key);
+            match test {
+                Test::In(values) if values.len() == 1 => write!(f, "{key}={}", list(values)),
+                Test::In(values) => write!(f, "{key} in ({})", list(values)),
+                Test::NotIn(values) => write!(f, "{key} notin ({})", list(values)),
+                Test::Exists => write!(f, "{key}"),
+                Test::DoesNotExist => write!(f, "!{key}"),
+            }?;
+        }
+        Ok(())
+    }
+}
+
+/// API servers before 1.27 took any text as an expression's value.
+fn word(text: &SmolStr) -> String {
+    if (text.chars()).all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c)) {
+        text.to_string()
+    } else {
+        format!("{text:?}")
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct WireSelector {
+    match_labels: BTreeMap<SmolStr, SmolStr>,
+    match_expressions: Vec<Expression>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Expression {
+    key: SmolStr,
+    operator: SmolStr,
+    values: BTreeSet<SmolStr>,
+}
+
+impl TryFrom<WireSelector> for Selector {
+    type Error = String;
+
+    fn try_from(wire: WireSelector) -> Result<Self, String> {
+        let mut requirements = BTreeSet::new();
+        for (key, value) in wire.match_labels {
+            let test = Test::In([value].into());
+            requirements.insert(Requirement { key, test });
+        }
+        for expression in wire.match_expressions {
+            let (key, operator) = (expression.key, expression.operator);
+            let values = Box::from_iter(expression.values);
+            let test = match (operator.as_str(), values.len()) {
+                ("In", 1..) => Test::In(values),
+                ("NotIn", 1..) => Test::NotIn(values),
+                ("Exists", 0) => Test::Exists,
+                ("DoesNotExist", 0) => Test::DoesNotExist,
+                _ => {
+                    return Err(format!(
+                        "the operator {operator:?} on {key:?} is neither In or NotIn with values, \
+                         nor Exists or DoesNotExist without"
+                    ));
+                }
+            };
+            requirements.insert(Requirement { key, test });
+        }
+        Ok(Self(requirements.into_iter().collect()))
+    }
+}

@@ -1,0 +1,30 @@
+//! Slim forms of the Kubernetes objects that we read, and the stores that hold them. No I/O.
+
+pub(crate) mod annotations;
+mod backends;
+pub(crate) mod cluster;
+mod endpoint_slice;
+pub(crate) mod limit;
+mod meta;
+pub(crate) mod misspelling;
+mod namespace;
+pub(crate) mod network_policy;
+mod node;
+pub(crate) mod placement;
+mod pod;
+mod pod_spec;
+mod pod_status;
+mod service;
+pub(crate) mod store;
+pub(crate) mod warning;
+
+pub(crate) use backends::Backends;
+pub(crate) use endpoint_slice::{Endpoint, EndpointSlice};
+pub(crate) use meta::{Kind, Meta, ObjectKey, Revision, kind};
+pub(crate) use namespace::Namespace;
+pub(crate) use network_policy::NetworkPolicy;
+pub(crate) use node::Node;
+pub(crate) use pod::Pod;
+pub(crate) use pod_spec::{HostPort, PodSpec};
+pub(crate) use pod_status::{AddressCondition, PodAddresses, PodStatus};
+pub(crate) use service::{AddressClaims, Service, ServicePort};

@@ -1,0 +1,110 @@
+//! Everything that the controller watches, as one value.
+
+use super::store::{Change, Delta, Store};
+use super::{EndpointSlice, Kind, Namespace, NetworkPolicy, Node, ObjectKey, Pod, Service};
+
+/// The one list of watched kinds. It is handed to a macro that declares something for each.
+macro_rules! with_watched_kinds {
+    ($declare:ident) => {
+        $declare! {
+            nodes: Node,
+            pods: Pod,
+            services: Service,
+            endpoint_slices: EndpointSlice,
+            namespaces: Namespace,
+            network_policies: NetworkPolicy,
+        }
+    };
+}
+pub(crate) use with_watched_kinds;
+
+macro_rules! stores {
+    ($($field:ident: $kind:ident),* $(,)?) => {
+        #[derive(Debug, Clone, Default)]
+        pub(crate) struct Cluster {
+            $(pub $field: Store<$kind>,)*
+        }
+
+        #[derive(Debug)]
+        #[allow(clippy::large_enum_variant, reason = "passed on at once, never stored")]
+        pub(crate) enum ClusterChange {
+            $($kind(Change<$kind>),)*
+        }
+
+        #[derive(Debug)]
+        pub(crate) enum ClusterDelta {
+            $($kind(Delta<$kind>),)*
+        }
+
+        $(impl From<Change<$kind>> for ClusterChange {
+            fn from(change: Change<$kind>) -> Self {
+                Self::$kind(change)
+            }
+        })*
+
+        impl ClusterChange {
+            pub fn is_watched(api_version: &str, kind: &str) -> bool {
+                [$(($kind::API_VERSION, $kind::KIND)),*].contains(&(api_version, kind))
+            }
+
+            /// The change that a manifest stands for; `None` where its kind is not watched.
+            pub fn applied(object: &serde_json::Value) -> serde_json::Result<Option<Self>> {
+                match object["kind"].as_str() {
+                    $(Some(stringify!($kind)) => {
+                        serde::Deserialize::deserialize(object).map(|object| Some(Self::$kind(Change::Applied(object))))
+                    })*
+                    _ => Ok(None),
+                }
+            }
+
+            #[cfg(test)]
+            pub fn deleted(kind: &str, key: ObjectKey) -> Option<Self> {
+                match kind {
+                    $(stringify!($kind) => Some(Self::$kind(Change::Deleted(key))),)*
+                    _ => None,
+                }
+            }
+        }
+
+        impl Cluster {
+            /// Whether every kind has been listed. Until then, absence means nothing.
+            pub fn is_listed(&self) -> bool {
+                [$(self.$field.is_listed()),*].into_iter().all(|listed| listed)
+            }
+
+            pub fn apply(&mut self, change: ClusterChange) -> Vec<ClusterDelta> {
+                match change {
+                    $(ClusterChange::$kind(change) => {
+                        self.$field.apply(change).into_iter().map(ClusterDelta::$kind).collect()
+                    })*
+                }
+            }
+
+            /// The kind that `change` is about, and what it would do; `None` for a whole list.
+            pub fn event_of(&self, change: &ClusterChange) -> Option<[&'static str; 2]> {
+                match change {
+                    $(ClusterChange::$kind(change) => {
+                        Some([stringify!($kind), self.$field.event_of(change)?])
+                    })*
+                }
+            }
+
+            /// The deltas that would fill an empty cluster to this state.
+            pub fn contents(&self) -> Vec<ClusterDelta> {
+                std::iter::empty()$(.chain(self.$field.contents().map(ClusterDelta::$kind)))*.collect()
+            }
+        }
+    };
+}
+
+with_watched_kinds!(stores);
+
+impl Cluster {
+    pub fn namespace(&self, name: &str) -> Option<&Namespace> {
+        self.namespaces.get(&ObjectKey::cluster_scoped(name))
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.get(&ObjectKey::cluster_scoped(name))
+    }
+}

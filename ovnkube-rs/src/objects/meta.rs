@@ -1,0 +1,142 @@
+//! What every Kubernetes object has: a kind, a key, a revision and labels.
+
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use smol_str::SmolStr;
+
+use crate::net::Labels;
+
+/// A slim view of one API resource. Reading one never fails over a value that the API server
+/// accepts: what is wrong with it is kept in the object, so that it cannot stall a watch.
+pub(crate) trait Kind: DeserializeOwned + Send + 'static {
+    const KIND: &'static str;
+    /// `v1`, or `group/version`.
+    const API_VERSION: &'static str;
+    const PLURAL: &'static str;
+    /// Whether an API server may lack it, or a role that is otherwise enough may forbid it.
+    const IS_OPTIONAL: bool = false;
+
+    fn key(&self) -> &ObjectKey;
+    fn revision(&self) -> &Revision;
+
+    /// Takes over from the object's previous version what this one cannot supply.
+    fn inherit(&mut self, _previous: &Self) {}
+
+    /// Shares what it can with the object that a list has before it.
+    fn share(&mut self, _neighbour: &Self) {}
+
+    /// The URL path of the objects in `namespace`, or of all where it is empty.
+    fn collection_path(namespace: &str) -> String {
+        let root = if Self::API_VERSION.contains('/') {
+            "apis"
+        } else {
+            "api"
+        };
+        match namespace {
+            "" => format!("/{root}/{}/{}", Self::API_VERSION, Self::PLURAL),
+            _ => format!(
+                "/{root}/{}/namespaces/{namespace}/{}",
+                Self::API_VERSION,
+                Self::PLURAL
+            ),
+        }
+    }
+
+    fn path(key: &ObjectKey) -> String {
+        format!("{}/{}", Self::collection_path(&key.namespace), key.name)
+    }
+}
+
+/// Implements [`Kind`] for a struct with `key` and `revision` fields.
+macro_rules! kind {
+    ($type:ty, $kind:literal, $api_version:literal, $plural:literal $(, $method:item)?) => {
+        impl $crate::objects::Kind for $type {
+            const KIND: &'static str = $kind;
+            const API_VERSION: &'static str = $api_version;
+            const PLURAL: &'static str = $plural;
+
+            fn key(&self) -> &$crate::objects::ObjectKey {
+                &self.key
+            }
+
+            fn revision(&self) -> &$crate::objects::Revision {
+                &self.revision
+            }
+
+            $($method)?
+        }
+    };
+}
+pub(crate) use kind;
+
+/// The namespace is empty for an object that has none.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct ObjectKey {
+    pub namespace: SmolStr,
+    pub name: SmolStr,
+}
+
+impl ObjectKey {
+    pub fn new(namespace: impl Into<SmolStr>, name: impl Into<SmolStr>) -> Self {
+        Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        }
+    }
+
+    pub fn cluster_scoped(name: impl Into<SmolStr>) -> Self {
+        Self::new("", name)
+    }
+}
+
+impl fmt::Display for ObjectKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.namespace.as_str() {
+            "" => f.write_str(&self.name),
+            namespace => write!(f, "{namespace}/{}", self.name),
+        }
+    }
+}
+
+/// Which incarnation of an object this is, and which version of it.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Revision {
+    pub uid: SmolStr,
+    pub resource_version: SmolStr,
+}
+
+/// Ignores the version, so that objects are equal when nothing that we read has changed.
+impl PartialEq for Revision {
+    fn eq(&self, other: &Self) -> bool {
+        self.uid == other.uid
+    }
+}
+
+/// `metadata` on the wire. `A` names the annotations that matter; the rest are skipped unread.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Meta<A = serde::de::IgnoredAny> {
+    pub name: SmolStr,
+    pub namespace: SmolStr,
+    pub uid: SmolStr,
+    pub resource_version: SmolStr,
+    pub creation_timestamp: Option<SmolStr>,
+    pub deletion_timestamp: Option<serde::de::IgnoredAny>,
+    pub labels: Labels,
+    pub annotations: A,
+}
+
+impl<A> Meta<A> {
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey::new(self.namespace.clone(), self.name.clone())
+    }
+
+    pub fn revision(&self) -> Revision {
+        Revision {
+            uid: self.uid.clone(),
+            resource_version: self.resource_version.clone(),
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! OVN's databases: how rows are described and named, and how a database is made to hold them.
+//!
+//! Only `connection` and `database_ports` do I/O.
+
+pub(crate) mod connection;
+pub(crate) mod database_ports;
+pub(crate) mod names;
+pub(crate) mod plan;
+pub(crate) mod reconcile;
+pub(crate) mod release;
+pub(crate) mod rows;
+pub(crate) mod tables;

@@ -1,0 +1,400 @@
+//! A controller's connection to one OVN database: the reconciler's transactions, behind the fence.
+
+mod clearance;
+mod cluster_record;
+mod fence;
+#[cfg(test)]
+#[cfg(target_os = "linux")]
+mod tests;
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use futures::future::OptionFuture;
+use ovnkube_ovsdb::{
+    Change, Client, Endpoint, Event, Monitor, Options, Refusal, Replica, Session, Transaction,
+    TransactionError, Update,
+};
+use tokio::time::{Instant, sleep_until};
+use tracing::{debug, info, warn};
+
+use crate::api_server::lease::Term;
+use crate::config::Database;
+use crate::ovn::reconcile::{Actual, OwnerKey, Ownership, Reconciler};
+use crate::ovn::rows::Table;
+use crate::report::Report;
+use clearance::Clearance;
+pub(crate) use cluster_record::{ClusterRecord, OtherCluster};
+use fence::Fence;
+
+const FAILED_WAIT: &str = "timed out";
+
+/// One of OVN's databases.
+#[derive(Debug)]
+pub(crate) struct Kind {
+    pub name: &'static str,
+    /// What messages call it.
+    pub label: &'static str,
+    pub flag: &'static str,
+    pub tables: &'static [&'static Table],
+    /// The table of one row that holds the epoch.
+    pub global: &'static Table,
+    pub is_ours: Ownership,
+}
+
+/// An index that is kept beside the replica.
+pub(crate) trait Observer: Default {
+    fn clear(&mut self) {}
+    fn observe(&mut self, _change: &Change) {}
+}
+
+impl Observer for () {}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0} cannot be used")]
+pub(crate) struct AddressError(&'static str, #[source] ovnkube_ovsdb::Error);
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read the {} database: {causes} (see {})", kind.label, kind.flag)]
+pub(crate) struct Unreadable {
+    kind: &'static Kind,
+    causes: String,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Purpose {
+    Fence,
+    Batch,
+    /// Operations that are no owner's, from [`Connection::commit_with`].
+    Cleanup,
+}
+
+pub(crate) struct Connection<O, I = ()> {
+    kind: &'static Kind,
+    session: Session,
+    pub reconciler: Reconciler<O>,
+    fence: Fence,
+    /// `None` on a standby.
+    clearance: Option<Clearance>,
+    pub observer: I,
+    connected: bool,
+    /// At most one transaction is under way, so that each is built on the outcome of the last.
+    in_flight: Option<(Purpose, Instant)>,
+    timeout: Duration,
+    /// The one that was last connected to comes first.
+    endpoints: Vec<Endpoint>,
+    options: Options,
+    complaints: Complaints,
+}
+
+/// Logs why each server cannot be used, once for as long as the reason lasts.
+#[derive(Default)]
+struct Complaints(HashMap<String, String>);
+
+impl Complaints {
+    fn make(
+        &mut self,
+        Kind { label, flag, .. }: &Kind,
+        endpoint: &Endpoint,
+        reason: &ovnkube_ovsdb::Error,
+    ) {
+        let text = Report(reason).to_string();
+        if self.0.insert(endpoint.to_string(), text.clone()).as_ref() == Some(&text) {
+            return;
+        }
+        if matches!(reason, ovnkube_ovsdb::Error::Refused(Refusal::NotLeader)) {
+            info!("the {label} server at {endpoint} is not its cluster's leader");
+        } else {
+            warn!(
+                "no connection to the {label} database at {endpoint}: {text}; will retry (see {flag})"
+            );
+        }
+    }
+}
+
+impl<O: OwnerKey, I: Observer> Connection<O, I> {
+    /// `leader` names this process in the epoch.
+    pub fn new(
+        kind: &'static Kind,
+        database: &Database,
+        leader: &str,
+    ) -> Result<Self, AddressError> {
+        let monitor = Actual::monitor(kind.name, kind.tables);
+        let reconciler = Reconciler::new(kind.tables, &monitor, kind.is_ours);
+        let session = Session::new(database.endpoints(), monitor, database.options());
+        Ok(Self {
+            kind,
+            session: session.map_err(|error| AddressError(kind.flag, error))?,
+            reconciler,
+            fence: Fence::new(kind.global, leader),
+            clearance: None,
+            observer: I::default(),
+            connected: false,
+            in_flight: None,
+            timeout: database.transaction_timeout,
+            endpoints: database.endpoints(),
+            options: database.options(),
+            complaints: Complaints::default(),
+        })
+    }
+
+    /// Waits for the database, and reads it as it is now, over a connection of its own.
+    pub fn snapshot(
+        &self,
+        monitor: Monitor,
+    ) -> impl Future<Output = Result<Replica, AddressError>> + use<O, I> {
+        let (kind, mut replica) = (self.kind, Replica::new(&monitor));
+        let session = Session::new(self.endpoints.clone(), monitor, self.options.clone());
+        async move {
+            let mut session = session.map_err(|error| AddressError(kind.flag, error))?;
+            let mut complaints = Complaints::default();
+            loop {
+                match session.next().await {
+                    Event::Connected { update, .. } => {
+                        let applied = replica.apply(update, |_| {});
+                        if applied.is_ok() {
+                            return Ok(replica);
+                        }
+                    }
+                    Event::Disconnected {
+                        endpoint, reason, ..
+                    } => complaints.make(kind, &endpoint, &reason),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    /// Fills the replica, or fails once every server has been tried.
+    pub async fn load(&mut self) -> Result<(), Unreadable> {
+        let mut causes = Vec::new();
+        while !self.connected && causes.len() < self.endpoints.len() {
+            match self.session.next().await {
+                Event::Disconnected {
+                    endpoint, reason, ..
+                } => causes.push(format!("{endpoint}: {}", Report(&reason))),
+                event => self.take(event),
+            }
+        }
+        self.connected.then_some(()).ok_or(Unreadable {
+            kind: self.kind,
+            causes: causes.join("; "),
+        })
+    }
+
+    /// From now on, no epoch is written to another cluster's database, and so nothing else.
+    pub fn serve(&mut self, cluster: ClusterRecord) {
+        self.fence.cluster = Some(cluster);
+    }
+
+    /// Whether the database says which cluster it is for, unless that is one that we may not take.
+    pub fn check_record(&self) -> Result<bool, OtherCluster> {
+        let found = (self.fence).recorded(self.reconciler.actual(), cluster_record::ID_KEY);
+        match self.fence.cluster.as_ref().zip(found) {
+            Some((ours, found)) => ours.admit(self.kind, found).map(|()| true),
+            None => Ok(false),
+        }
+    }
+
+    pub fn served_cluster(&self) -> Option<&ClusterRecord> {
+        self.fence.cluster.as_ref()
+    }
+
+    /// Those of the last leader, with commas between.
+    pub fn recorded_pod_ranges(&self) -> Option<&str> {
+        (self.fence).recorded(self.reconciler.actual(), cluster_record::POD_RANGES_KEY)
+    }
+
+    /// The connection, while we can write through it.
+    pub fn fenced_client(&self) -> Option<Client> {
+        self.session.client().filter(|_| self.is_fenced())
+    }
+
+    /// From now on, [`Self::follow`] keeps an epoch of `term` in the database.
+    pub fn lead(&mut self, term: Term) {
+        self.clearance = Some(Clearance::new(term));
+    }
+
+    /// Waits for the next thing that the server sends, and takes it in. Cancel safe.
+    pub async fn follow(&mut self) {
+        let unfenced = self.is_idle() && !self.is_fenced() && self.check_record().is_ok();
+        if let Some(clearance) = self.clearance.as_mut().filter(|_| unfenced) {
+            clearance.seek(|| self.fence.sight(self.reconciler.actual()));
+        }
+        let cleared = OptionFuture::from(self.clearance.as_mut().map(Clearance::granted));
+        let overdue = OptionFuture::from(self.in_flight.map(|(_, deadline)| sleep_until(deadline)));
+        tokio::select! {
+            biased;
+            Some(seen) = cleared => {
+                if self.is_idle() {
+                    let mut transaction = Transaction::new(self.kind.name);
+                    self.fence.write(&seen, &mut transaction);
+                    self.submit(Purpose::Fence, transaction);
+                }
+            }
+            event = self.session.next() => self.take(event),
+            Some(()) = overdue => {
+                warn!("the {} database left a transaction unanswered for {:?} (--db-txn-timeout)", self.kind.label, self.timeout);
+                self.session.reconnect();
+            }
+        }
+    }
+
+    fn take(&mut self, event: Event) {
+        match event {
+            Event::Connected {
+                endpoint,
+                schema,
+                update,
+                ..
+            } => {
+                info!(
+                    "connected to the {} database at {endpoint}, schema {}",
+                    self.kind.label, schema.version
+                );
+                self.complaints = Complaints::default();
+                self.endpoints.sort_by_key(|other| *other != endpoint);
+                self.connected = true;
+                self.reconciler.set_schema(schema);
+                self.apply(update);
+                if let Err(other) = self.check_record() {
+                    warn!("not writing to {endpoint}: {other}");
+                }
+            }
+            Event::Update(update) => self.apply(update),
+            Event::Reply { result, .. } => self.conclude(result.map(drop)),
+            Event::Disconnected {
+                endpoint, reason, ..
+            } => {
+                self.connected = false;
+                self.fence.drop_epoch();
+                self.complaints.make(self.kind, &endpoint, &reason);
+            }
+            _ => {}
+        }
+    }
+
+    fn apply(&mut self, update: Update) {
+        if update.is_replacement() {
+            self.observer.clear();
+        }
+        if let Err(error) = self
+            .reconciler
+            .apply(update, |change| self.observer.observe(change))
+        {
+            // The session fetches a fresh copy by itself.
+            warn!(
+                "the {} replica is out of step: {}",
+                self.kind.label,
+                Report(&error)
+            );
+            self.connected = false;
+        }
+    }
+
+    fn conclude(&mut self, result: Result<(), TransactionError>) {
+        let Some((purpose, _)) = self.in_flight.take() else {
+            return;
+        };
+        match (purpose, result) {
+            (Purpose::Fence, Ok(())) => self.fence.written(),
+            (Purpose::Fence, Err(error)) => {
+                warn!(
+                    "could not write the leader's epoch to {}: {}",
+                    self.kind.global.name,
+                    Report(&error)
+                );
+                self.fence.failed();
+            }
+            (Purpose::Cleanup, Ok(())) => {}
+            (Purpose::Cleanup, Err(ref failure @ TransactionError::Failed { operation, .. }))
+                if operation != Some(fence::OPERATION) =>
+            {
+                let label = self.kind.label;
+                warn!("the {label} database refused a clean-up: {failure}; will retry");
+            }
+            (Purpose::Cleanup, Err(_)) => self.fence.drop_epoch(),
+            (Purpose::Batch, Ok(())) => self.reconciler.committed(),
+            (
+                Purpose::Batch,
+                Err(
+                    ref failure @ TransactionError::Failed {
+                        operation,
+                        ref error,
+                        ..
+                    },
+                ),
+            ) if operation != Some(fence::OPERATION) => {
+                debug!(
+                    "the {} database refused a batch: {failure}",
+                    self.kind.label
+                );
+                if error == FAILED_WAIT {
+                    // It was built on a row that has gone since, as the replica knows by now.
+                    self.reconciler.abandoned();
+                } else {
+                    self.reconciler.refused(failure.to_string(), Instant::now());
+                }
+            }
+            (Purpose::Batch, Err(_)) => {
+                self.fence.drop_epoch();
+                self.reconciler.abandoned();
+            }
+        }
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.connected
+    }
+
+    /// Whether every server has failed since the last good connection began.
+    pub fn has_failed(&self) -> bool {
+        self.complaints.0.len() >= self.endpoints.len()
+    }
+
+    fn is_idle(&self) -> bool {
+        self.connected && self.in_flight.is_none()
+    }
+
+    /// Whether the replica is current, and nobody else can commit.
+    pub fn is_fenced(&self) -> bool {
+        self.connected && self.fence.holds(self.reconciler.actual())
+    }
+
+    /// Whether the next batch may be planned.
+    pub fn is_writable(&self) -> bool {
+        self.is_idle() && self.is_fenced()
+    }
+
+    /// Sends the next batch, if there is any difference.
+    pub fn commit(&mut self) {
+        let mut transaction = Transaction::new(self.kind.name);
+        self.fence.guard(&mut transaction);
+        if self.reconciler.next_batch(&mut transaction, Instant::now()) {
+            debug!(
+                "committing {} operations to the {} database",
+                transaction.len(),
+                self.kind.label
+            );
+            self.submit(Purpose::Batch, transaction);
+        }
+    }
+
+    /// Sends the operations that `write` adds, behind the fence, and says whether there were any.
+    pub fn commit_with(&mut self, write: impl FnOnce(&Actual, &mut Transaction)) -> bool {
+        let mut transaction = Transaction::new(self.kind.name);
+        self.fence.guard(&mut transaction);
+        let guard_only = transaction.len();
+        write(self.reconciler.actual(), &mut transaction);
+        let has_operations = transaction.len() > guard_only;
+        if has_operations {
+            self.submit(Purpose::Cleanup, transaction);
+        }
+        has_operations
+    }
+
+    fn submit(&mut self, purpose: Purpose, transaction: Transaction) {
+        self.session.submit(transaction);
+        self.in_flight = Some((purpose, Instant::now() + self.timeout));
+    }
+}

@@ -1,0 +1,387 @@
+//! Makes a database hold what the plans want, by committing the difference. It knows no table by
+//! name and does no I/O: it takes plans and updates, and gives transactions.
+//!
+//! Deletion, restart, repair and take-over are all this one cycle, between transactions:
+//! [`Reconciler::want`] for every stale owner, then [`Reconciler::next_batch`].
+
+mod activity;
+mod actual;
+mod batch;
+mod diff;
+mod preview;
+mod queue;
+mod strays;
+#[cfg(test)]
+#[cfg(target_os = "linux")]
+mod tests;
+mod wanted;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::hash::Hash;
+use std::mem::take;
+use std::sync::Arc;
+
+use ovnkube_ovsdb::{Change, ChangeKind, Monitor, Record, Schema, Transaction, Update};
+use tokio::time::Instant;
+
+use crate::ovn::plan::Plan;
+use crate::ovn::rows::{RowKey, Table};
+use activity::{Activity, Tally};
+pub(crate) use actual::Actual;
+use batch::Batch;
+pub(crate) use preview::Step;
+use queue::{Job, Queue, Source};
+use strays::Suspect;
+use wanted::Wanted;
+
+/// Keeps a transaction to tens of milliseconds at the server, so that a new pod never waits long.
+const MOST_ROWS: usize = 1000;
+const MOST_JOBS: usize = 16_384;
+
+/// Says whose plan a plan is. Where two owners want one row, the first in order has it.
+pub(crate) trait OwnerKey: Clone + Ord + Hash + Display {}
+
+impl<T: Clone + Ord + Hash + Display> OwnerKey for T {}
+
+/// Whether a row that no plan wants was made by an ovnkube. If not, it is never touched.
+/// A row of a non-root table is asked about only while one of our rows refers to it, and the last
+/// argument is that row.
+pub(crate) type Ownership = fn(&Actual, &'static Table, &Record, Option<&RowKey>) -> bool;
+
+/// Work that the database refused, and that is set aside for a later try.
+#[derive(Debug)]
+pub(crate) struct Refusal<O> {
+    /// `None` for the removal of a stray row.
+    pub owner: Option<O>,
+    pub cause: String,
+}
+
+pub(crate) struct Reconciler<O> {
+    actual: Actual,
+    wanted: Wanted<O>,
+    is_ours: Ownership,
+    stale: BTreeSet<O>,
+    suspects: Vec<Suspect>,
+    queue: Queue<O>,
+    in_flight: Vec<(Source<O>, Job)>,
+    /// Halved by each refusal, until the job at fault stands alone.
+    job_limit: usize,
+    refusals: Vec<Refusal<O>>,
+    /// The owners whose latest plan has a row that is another's, and that have yet to be told.
+    outranked: BTreeMap<O, RowKey>,
+    tally: Tally<O>,
+}
+
+impl<O: OwnerKey> Reconciler<O> {
+    /// `monitor` starts with [`Actual::monitor`] of the same `tables`.
+    pub fn new(tables: &'static [&'static Table], monitor: &Monitor, is_ours: Ownership) -> Self {
+        Self {
+            actual: Actual::new(tables, monitor),
+            wanted: Wanted::default(),
+            is_ours,
+            stale: BTreeSet::new(),
+            suspects: Vec::new(),
+            queue: Queue::default(),
+            in_flight: Vec::new(),
+            job_limit: MOST_JOBS,
+            refusals: Vec::new(),
+            outranked: BTreeMap::new(),
+            tally: Tally::default(),
+        }
+    }
+
+    pub fn actual(&self) -> &Actual {
+        &self.actual
+    }
+
+    pub fn set_schema(&mut self, schema: Arc<Schema>) {
+        self.actual.set_schema(schema);
+    }
+
+    /// Applies an update to the replica, and shows each change to `observe`.
+    pub fn apply(
+        &mut self,
+        update: Update,
+        mut observe: impl FnMut(&Change),
+    ) -> Result<(), ovnkube_ovsdb::Error> {
+        let replaces = update.is_replacement();
+        if replaces {
+            self.stale.extend(self.wanted.owners().cloned());
+            self.tally.disturbed.extend(self.wanted.owners().cloned());
+            self.suspects = vec![Suspect::Everything];
+        }
+        // A standby keeps no list of what changed: it will look at everything when it leads.
+        let is_standby = self.wanted.is_empty() && self.awaits_full_survey();
+        let follow = !replaces && !is_standby;
+        let Self {
+            actual,
+            wanted,
+            stale,
+            suspects,
+            tally,
+            ..
+        } = self;
+        actual.apply(
+            update,
+            |key| wanted.owner(key).is_some(),
+            |change, table, key| {
+                observe(change);
+                let Some(table) = table else { return };
+                let values_changed = match change.kind {
+                    ChangeKind::Modified(columns) => columns
+                        .iter()
+                        .any(|changed| !table.columns[changed.column].is_set()),
+                    _ => true,
+                };
+                if values_changed && let Some(owner) = key.and_then(|key| wanted.owner(key)) {
+                    stale.insert(owner.clone());
+                    tally.disturbed.insert(owner.clone());
+                }
+                if follow {
+                    suspects.extend(Suspect::raised_by(change, table, values_changed));
+                }
+            },
+        )?;
+        if !follow {
+            self.actual.forget_deleted();
+        }
+        Ok(())
+    }
+
+    fn awaits_full_survey(&self) -> bool {
+        matches!(self.suspects.first(), Some(Suspect::Everything))
+    }
+
+    /// Nobody examines the sets of a row that is waiting to be deleted. If a plan comes to want that
+    /// row, the addresses or ACLs of its earlier use must not stay in it.
+    fn suspect_adopted_rows(&mut self, plan: &Plan) {
+        if self.awaits_full_survey() {
+            return;
+        }
+        let keys = plan.rows.iter().map(|row| &row.key);
+        for key in keys.filter(|key| self.wanted.owner(key).is_none()) {
+            let existing = self.actual.uuids(key).iter();
+            (self.suspects).extend(existing.map(|&uuid| Suspect::NewRow(key.table, uuid)));
+        }
+    }
+
+    pub fn mark_stale(&mut self, owner: O) {
+        self.stale.insert(owner);
+    }
+
+    /// The owners whose rows have changed in the database. Each must be planned again.
+    pub fn take_stale(&mut self) -> BTreeSet<O> {
+        take(&mut self.stale)
+    }
+
+    /// Replaces what `owner` wants. Returns whether the database already holds all of it.
+    pub fn want(&mut self, owner: O, mut plan: Plan) -> bool {
+        self.suspect_adopted_rows(&plan);
+        let dropped = self.wanted.replace(&owner, &plan);
+        self.stale.extend(self.wanted.reassigned().iter().cloned());
+        let has_all_rows = self.drop_others_rows(&owner, &mut plan);
+        let disturbed = self.tally.disturbed.remove(&owner);
+        let source = Source::Owner(owner);
+        let queued = self.queue.remove(&source);
+        let is_repair = disturbed && queued.is_none();
+        let mut job = queued.unwrap_or_default();
+        job.stage = plan.stage;
+        job.removals
+            .extend(strays::removals_of(dropped, &self.actual));
+        job.removals
+            .retain(|removal| removal.is_due(&self.actual, &self.wanted));
+        job.rows = plan.rows;
+        job.rows.retain(|row| {
+            !diff::is_present(row, &self.actual) && !self.actual.is_awaited(&row.key)
+        });
+        job.needs = plan.needs;
+        job.members = plan.members;
+        job.members.retain(|member| {
+            !self.actual.has_member(member) && !self.actual.is_awaited(&member.set.row)
+        });
+        job.restorations.retain(|member| {
+            self.wanted.has_member(&member.set, &member.element) && !self.actual.has_member(member)
+        });
+        let settled = job.is_empty();
+        if settled {
+            self.queue.forget(&source);
+        } else {
+            self.tally.activity.repairs += usize::from(is_repair);
+            self.queue.push(source, job);
+        }
+        settled && has_all_rows
+    }
+
+    /// Two owners would overwrite each other's values for ever. Returns whether `plan` is unchanged.
+    fn drop_others_rows(&mut self, owner: &O, plan: &mut Plan) -> bool {
+        self.outranked.remove(owner);
+        plan.rows.retain(|row| {
+            let is_own = self.wanted.owner(&row.key) == Some(owner);
+            if !is_own {
+                self.outranked.insert(owner.clone(), row.key.clone());
+            }
+            is_own
+        });
+        !self.outranked.contains_key(owner)
+    }
+
+    fn report_outranked(&mut self) {
+        for (owner, row) in take(&mut self.outranked) {
+            if let Some(holder) = self.wanted.owner(&row) {
+                self.refusals.push(Refusal {
+                    owner: Some(owner),
+                    cause: format!("{row:?} belongs to {holder}"),
+                });
+            }
+        }
+    }
+
+    /// Adds the next batch of differences to `transaction`, and says whether there were any.
+    /// One of [`Self::committed`], [`Self::refused`] and [`Self::abandoned`] must follow if so.
+    pub fn next_batch(&mut self, transaction: &mut Transaction, now: Instant) -> bool {
+        // These owners are stale, and their jobs have a row too many or too few.
+        if !self.wanted.reassigned().is_empty() {
+            return false;
+        }
+        self.report_outranked();
+        self.queue_strays();
+        self.queue.release_due(now);
+        let mut batch = Batch::new(&self.actual, &self.wanted, transaction);
+        // Each job waits here until the jobs that it builds on are in.
+        let mut chain: Vec<(Source<O>, Job, Vec<Source<O>>)> = Vec::new();
+        while batch.rows() < MOST_ROWS && self.in_flight.len() < self.job_limit {
+            let next = match chain.last_mut() {
+                None => self.queue.pop(),
+                Some((.., needs)) => {
+                    std::iter::from_fn(|| needs.pop()).find_map(|need| self.queue.take_ready(need))
+                }
+            };
+            if let Some((source, job)) = next {
+                let needs = job.owners_built_on(&self.wanted);
+                chain.push((source, job, needs));
+                continue;
+            }
+            let Some((source, job, _)) = chain.pop() else {
+                break;
+            };
+            match batch.add(&job) {
+                Ok(true) => self.in_flight.push((source, job)),
+                Ok(false) => {
+                    // An earlier job of this batch, or someone else, has done its work.
+                    self.stale.extend(source.owner().cloned());
+                    self.queue.forget(&source);
+                }
+                Err(missing) => {
+                    let cause = format!("it needs {missing:?}, which could not be written");
+                    self.refusals.push(Refusal {
+                        owner: source.owner().cloned(),
+                        cause,
+                    });
+                    self.queue.set_aside(source, job, now);
+                }
+            }
+        }
+        batch.finish();
+        for (source, job, _) in chain {
+            self.queue.push_front(source, job);
+        }
+        self.tally.sent(transaction.len(), now);
+        !self.in_flight.is_empty()
+    }
+
+    fn queue_strays(&mut self) {
+        let survey = strays::Survey {
+            actual: &self.actual,
+            wanted: &self.wanted,
+            is_ours: self.is_ours,
+        };
+        let before = self.queue.len();
+        for suspect in take(&mut self.suspects) {
+            survey.examine(suspect, &mut self.queue);
+        }
+        self.tally.activity.repairs += self.queue.len() - before;
+        self.actual.forget_deleted();
+    }
+
+    pub fn stale_count(&self) -> usize {
+        self.stale.len()
+    }
+
+    /// How many jobs are waiting or under way.
+    pub fn backlog(&self) -> usize {
+        self.queue.len() + self.in_flight.len()
+    }
+
+    pub fn take_activity(&mut self) -> Activity {
+        take(&mut self.tally.activity)
+    }
+
+    fn tally_batch(&mut self, failed: bool) {
+        let sources = self.in_flight.iter().map(|(source, _)| source);
+        (self.tally).concluded(sources.filter_map(Source::owner), failed);
+    }
+
+    /// Our own commit raises suspects too. They are cleared before the plans change again, or a pod
+    /// that is deleted right after its port was made would count as a repair.
+    fn clear_expected_suspects(&mut self) {
+        if self.awaits_full_survey() {
+            return;
+        }
+        let survey = strays::Survey {
+            actual: &self.actual,
+            wanted: &self.wanted,
+            is_ours: self.is_ours,
+        };
+        self.suspects.retain(|suspect| {
+            let mut findings = Queue::default();
+            survey.examine(suspect.clone(), &mut findings);
+            findings.len() > 0
+        });
+    }
+
+    pub fn committed(&mut self) {
+        self.tally_batch(false);
+        self.clear_expected_suspects();
+        self.job_limit = (self.job_limit * 2).min(MOST_JOBS);
+        for (source, _) in take(&mut self.in_flight) {
+            match source {
+                // Planning it again is the proof that the transaction did what it should.
+                Source::Owner(owner) => drop(self.stale.insert(owner)),
+                stray => self.queue.forget(&stray),
+            }
+        }
+    }
+
+    pub fn refused(&mut self, cause: String, now: Instant) {
+        self.tally_batch(true);
+        if self.in_flight.len() > 1 {
+            self.job_limit = self.in_flight.len() / 2;
+            self.abandoned();
+        } else if let Some((source, job)) = self.in_flight.pop() {
+            self.refusals.push(Refusal {
+                owner: source.owner().cloned(),
+                cause,
+            });
+            self.queue.set_aside(source, job, now);
+        }
+    }
+
+    /// The batch may or may not have been committed, through no fault of its own.
+    pub fn abandoned(&mut self) {
+        self.tally_batch(true);
+        for (source, job) in take(&mut self.in_flight).into_iter().rev() {
+            self.stale.extend(source.owner().cloned());
+            self.queue.push_front(source, job);
+        }
+    }
+
+    pub fn take_refusals(&mut self) -> Vec<Refusal<O>> {
+        take(&mut self.refusals)
+    }
+
+    /// When work that was set aside is next due.
+    pub fn next_retry(&self) -> Option<Instant> {
+        self.queue.next_retry()
+    }
+}

@@ -1,0 +1,62 @@
+//! What a reconciler has done, for the metrics.
+
+use std::time::Duration;
+
+use foldhash::HashSet;
+use tokio::time::Instant;
+
+use super::OwnerKey;
+
+#[derive(Debug, Default)]
+pub(crate) struct Activity {
+    pub batches: Vec<Concluded>,
+    /// Jobs that arose from a change in the database, rather than in a plan.
+    pub repairs: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Concluded {
+    pub operations: usize,
+    pub took: Duration,
+    pub failed: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Tally<O> {
+    pub activity: Activity,
+    /// Owners whose rows have changed since they were planned, other than by our own batch.
+    pub disturbed: HashSet<O>,
+    under_way: Option<(usize, Instant)>,
+}
+
+impl<O> Default for Tally<O> {
+    fn default() -> Self {
+        Self {
+            activity: Activity::default(),
+            disturbed: HashSet::default(),
+            under_way: None,
+        }
+    }
+}
+
+impl<O: OwnerKey> Tally<O> {
+    pub fn sent(&mut self, operations: usize, now: Instant) {
+        self.under_way = Some((operations, now));
+    }
+
+    pub fn concluded<'a>(&mut self, owners: impl Iterator<Item = &'a O>, failed: bool)
+    where
+        O: 'a,
+    {
+        for owner in owners {
+            self.disturbed.remove(owner);
+        }
+        if let Some((operations, sent)) = self.under_way.take() {
+            self.activity.batches.push(Concluded {
+                operations,
+                took: sent.elapsed(),
+                failed,
+            });
+        }
+    }
+}

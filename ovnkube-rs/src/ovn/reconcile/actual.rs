@@ -1,0 +1,250 @@
+//! The replica, with its rows found by key.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use ovnkube_ovsdb::{
+    Atom, Change, ChangeKind, ColumnSchema, Datum, Monitor, Record, Replica, Schema, TableRequest,
+    Update, Uuid,
+};
+use smallvec::SmallVec;
+
+use crate::ovn::rows::{Element, Member, RowKey, SetKey, Table};
+
+pub(crate) struct Actual {
+    tables: &'static [&'static Table],
+    replica: Replica,
+    schema: Option<Arc<Schema>>,
+    keys: HashMap<Uuid, RowKey>,
+    /// The row that counts comes first; the others are duplicates.
+    rows: HashMap<RowKey, SmallVec<[Uuid; 1]>>,
+    /// Their keys are kept until the sets that lost them have been examined.
+    deleted: Vec<Uuid>,
+    /// One for each table.
+    versions: Vec<u64>,
+}
+
+impl Actual {
+    /// Asks for `tables`, without the columns that the server does not have.
+    pub fn monitor(database: &str, tables: &[&Table]) -> Monitor {
+        tables
+            .iter()
+            .fold(Monitor::new(database), |monitor, table| {
+                let names = table.columns.iter().map(|column| column.name);
+                let request = TableRequest::records(table.name, names.clone());
+                monitor.table(names.fold(request, TableRequest::optional_column))
+            })
+    }
+
+    pub(super) fn new(tables: &'static [&'static Table], monitor: &Monitor) -> Self {
+        Self {
+            tables,
+            replica: Replica::new(monitor),
+            schema: None,
+            keys: HashMap::default(),
+            rows: HashMap::default(),
+            deleted: Vec::new(),
+            versions: vec![0; tables.len()],
+        }
+    }
+
+    pub(super) fn set_schema(&mut self, schema: Arc<Schema>) {
+        self.schema = Some(schema);
+    }
+
+    /// Empty until the first connection.
+    pub fn schema_version(&self) -> &str {
+        self.schema.as_ref().map_or("", |schema| &schema.version)
+    }
+
+    /// Applies `update`, and reports each change with its table, if that is one of ours, and its key.
+    /// A wanted row keeps its key when its name is damaged, so that it is mended in place.
+    pub(super) fn apply(
+        &mut self,
+        update: Update,
+        is_wanted: impl Fn(&RowKey) -> bool,
+        mut report: impl FnMut(&Change, Option<&'static Table>, Option<&RowKey>),
+    ) -> Result<(), ovnkube_ovsdb::Error> {
+        let Self {
+            tables,
+            replica,
+            keys,
+            rows,
+            deleted,
+            versions,
+            ..
+        } = self;
+        if update.is_replacement() {
+            keys.clear();
+            rows.clear();
+            deleted.clear();
+            versions.iter_mut().for_each(|version| *version += 1);
+        }
+        let mut duplicated = Vec::new();
+        let applied = replica.apply(update, |change| {
+            let (Some(&table), Some(record)) = (tables.get(change.table), change.row::<Record>())
+            else {
+                return report(&change, None, None);
+            };
+            versions[change.table] += 1;
+            let uuid = change.uuid;
+            let gone = matches!(change.kind, ChangeKind::Deleted);
+            if gone
+                || !matches!(change.kind, ChangeKind::Modified(_))
+                || !keys.get(&uuid).is_some_and(&is_wanted)
+            {
+                if let Some(key) = keys.get(&uuid)
+                    && let Some(uuids) = rows.get_mut(key)
+                {
+                    uuids.retain(|other| *other != uuid);
+                    if uuids.is_empty() {
+                        rows.remove(key);
+                    }
+                }
+                if gone {
+                    deleted.push(uuid);
+                } else if let Some(key) = table.identify(|column| record.columns().get(column)) {
+                    let uuids = rows.entry(key.clone()).or_default();
+                    uuids.push(uuid);
+                    duplicated.extend((uuids.len() > 1).then(|| key.clone()));
+                    keys.insert(uuid, key);
+                } else {
+                    keys.remove(&uuid);
+                }
+            }
+            report(&change, Some(table), keys.get(&uuid));
+        });
+        for key in duplicated {
+            self.prefer_fullest(&key);
+        }
+        applied
+    }
+
+    /// Of two switches with one name, the one with the ports must stay.
+    fn prefer_fullest(&mut self, key: &RowKey) {
+        let Some(mut uuids) = self.rows.remove(key) else {
+            return;
+        };
+        uuids.sort_by_key(|&uuid| std::cmp::Reverse(self.member_count(key.table, uuid)));
+        self.rows.insert(key.clone(), uuids);
+    }
+
+    /// The size of all of a row's sets together.
+    pub(super) fn member_count(&self, table: &Table, uuid: Uuid) -> usize {
+        let values = self.record(table, uuid).map_or(&[][..], Record::columns);
+        let columns = table.columns.iter().zip(values);
+        columns
+            .filter(|(column, _)| column.is_set())
+            .map(|(_, set)| set.len())
+            .sum()
+    }
+
+    pub(super) fn forget_deleted(&mut self) {
+        for uuid in std::mem::take(&mut self.deleted) {
+            // A restore can bring a row back under its old UUID.
+            if self
+                .keys
+                .get(&uuid)
+                .is_some_and(|key| self.record(key.table, uuid).is_none())
+            {
+                self.keys.remove(&uuid);
+            }
+        }
+    }
+
+    pub(super) fn tables(&self) -> &'static [&'static Table] {
+        self.tables
+    }
+
+    /// A number that grows with every change to `table`.
+    pub fn version(&self, table: &Table) -> u64 {
+        let index = self.tables.iter().position(|known| *known == table);
+        index.map_or(0, |index| self.versions[index])
+    }
+
+    pub fn records(&self, table: &Table) -> impl Iterator<Item = (Uuid, &Record)> {
+        let index = self.tables.iter().position(|known| *known == table);
+        index
+            .into_iter()
+            .flat_map(|index| self.replica.records(index).iter())
+    }
+
+    pub fn record(&self, table: &Table, uuid: Uuid) -> Option<&Record> {
+        let index = self.tables.iter().position(|known| *known == table)?;
+        self.replica.records(index).get(uuid)
+    }
+
+    pub fn key(&self, uuid: Uuid) -> Option<&RowKey> {
+        self.keys.get(&uuid)
+    }
+
+    pub(super) fn uuids(&self, key: &RowKey) -> &[Uuid] {
+        self.rows.get(key).map_or(&[], SmallVec::as_slice)
+    }
+
+    pub(super) fn uuid(&self, key: &RowKey) -> Option<Uuid> {
+        self.uuids(key).first().copied()
+    }
+
+    pub fn find(&self, key: &RowKey) -> Option<&Record> {
+        self.record(key.table, self.uuid(key)?)
+    }
+
+    /// A borrowed row that its maker has not made: there is nothing to keep right yet.
+    pub(super) fn is_awaited(&self, key: &RowKey) -> bool {
+        key.table.borrowed && self.uuid(key).is_none()
+    }
+
+    pub(super) fn members(&self, set: &SetKey) -> Option<&Datum> {
+        Some(&self.find(&set.row)?[set.column])
+    }
+
+    pub(super) fn atom(&self, element: &Element) -> Option<Atom> {
+        match element {
+            Element::Row(key) => self.uuid(key).map(Atom::Uuid),
+            Element::Text(text) => Some(Atom::String(text.clone())),
+        }
+    }
+
+    /// What an atom of a set stands for; `None` for a row that bears no key.
+    pub(super) fn element(&self, atom: &Atom) -> Option<Element> {
+        match atom {
+            Atom::Uuid(uuid) => self.key(*uuid).cloned().map(Element::Row),
+            Atom::String(text) => Some(Element::Text(text.clone())),
+            _ => None,
+        }
+    }
+
+    pub(super) fn has_member(&self, member: &Member) -> bool {
+        let present = self.members(&member.set).zip(self.atom(&member.element));
+        present.is_some_and(|(set, atom)| set.contains(&atom))
+    }
+
+    /// `None` where the server does not have the column.
+    pub(super) fn column_schema(&self, table: &Table, column: usize) -> Option<&ColumnSchema> {
+        self.schema
+            .as_ref()?
+            .table(table.name)?
+            .column(table.columns[column].name)
+    }
+
+    /// Rows of any other table live only as long as something refers to them.
+    pub(super) fn is_root(&self, table: &Table) -> bool {
+        let schema = self
+            .schema
+            .as_ref()
+            .and_then(|schema| schema.table(table.name));
+        schema.is_some_and(|schema| schema.is_root)
+    }
+
+    /// The table, if it is one of ours, that a set column refers to.
+    pub(super) fn referenced_table(&self, set: &SetKey) -> Option<&'static Table> {
+        let name = self
+            .column_schema(set.row.table, set.column)?
+            .kind
+            .key
+            .ref_table
+            .as_ref()?;
+        self.tables.iter().copied().find(|table| table.name == name)
+    }
+}

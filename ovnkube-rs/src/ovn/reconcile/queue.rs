@@ -1,0 +1,195 @@
+//! Differences that await a transaction, in order of urgency.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use tokio::time::Instant;
+
+use super::OwnerKey;
+use super::strays::Removal;
+use super::wanted::Wanted;
+use crate::backoff::Backoff;
+use crate::ovn::plan::Stage;
+use crate::ovn::rows::{Member, Row, RowKey};
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(super) enum Source<O> {
+    Owner(O),
+    /// A difference that belongs to no owner, with a serial number.
+    Stray(i64),
+}
+
+impl<O: OwnerKey> Source<O> {
+    pub fn owner(&self) -> Option<&O> {
+        match self {
+            Self::Owner(owner) => Some(owner),
+            Self::Stray(_) => None,
+        }
+    }
+}
+
+/// Changes that go in one transaction, or not at all.
+#[derive(Debug, Default)]
+pub(super) struct Job {
+    pub stage: Stage,
+    pub rows: Vec<Row>,
+    pub members: Vec<Member>,
+    pub needs: Vec<RowKey>,
+    /// Members of any owner that were taken out of this owner's sets.
+    pub restorations: Vec<Member>,
+    pub removals: Vec<Removal>,
+    /// Its place within its stage, which it keeps when its owner is planned again.
+    ticket: Option<i64>,
+}
+
+impl Job {
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty() && self.additions().next().is_none() && self.removals.is_empty()
+    }
+
+    pub fn additions(&self) -> impl Iterator<Item = &Member> + Clone {
+        self.members.iter().chain(&self.restorations)
+    }
+
+    /// The owners of the sets that it joins, and of the rows that it puts in them or names.
+    pub fn owners_built_on<O: OwnerKey>(&self, wanted: &Wanted<O>) -> Vec<Source<O>> {
+        let rows = self.additions().flat_map(Member::rows).chain(&self.needs);
+        let mut owners: Vec<&O> = rows.filter_map(|row| wanted.owner(row)).collect();
+        owners.dedup();
+        owners.into_iter().cloned().map(Source::Owner).collect()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Place {
+    Ready(Stage, i64),
+    SetAside(Instant, i64),
+}
+
+#[derive(Debug)]
+pub(super) struct Queue<O> {
+    jobs: HashMap<Source<O>, (Place, Job)>,
+    order: BTreeMap<Place, Source<O>>,
+    backoffs: HashMap<Source<O>, Backoff>,
+    serial: i64,
+}
+
+impl<O> Default for Queue<O> {
+    fn default() -> Self {
+        Self {
+            jobs: HashMap::default(),
+            order: BTreeMap::default(),
+            backoffs: HashMap::default(),
+            serial: 0,
+        }
+    }
+}
+
+impl<O: OwnerKey> Queue<O> {
+    fn next_serial(&mut self) -> i64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub fn len(&self) -> usize {
+        self.jobs.len()
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = (&Source<O>, &Job)> {
+        self.jobs.iter().map(|(source, (_, job))| (source, job))
+    }
+
+    fn put(&mut self, place: Place, source: Source<O>, job: Job) {
+        self.order.insert(place, source.clone());
+        self.jobs.insert(source, (place, job));
+    }
+
+    pub fn push(&mut self, source: Source<O>, mut job: Job) {
+        let ticket = job.ticket.unwrap_or_else(|| self.next_serial());
+        job.ticket = Some(ticket);
+        self.put(Place::Ready(job.stage, ticket), source, job);
+    }
+
+    pub fn push_front(&mut self, source: Source<O>, mut job: Job) {
+        job.ticket = Some(-self.next_serial());
+        self.push(source, job);
+    }
+
+    /// Lets `amend` add to the job of `owner`, or to a new one, which is at `stage`.
+    pub fn amend(&mut self, owner: Option<&O>, stage: Stage, amend: impl FnOnce(&mut Job)) {
+        let source = owner
+            .cloned()
+            .map_or_else(|| Source::Stray(self.next_serial()), Source::Owner);
+        if let Some((_, job)) = self.jobs.get_mut(&source) {
+            return amend(job);
+        }
+        let mut job = Job {
+            stage,
+            ..Job::default()
+        };
+        amend(&mut job);
+        self.push(source, job);
+    }
+
+    pub fn remove(&mut self, source: &Source<O>) -> Option<Job> {
+        let (place, job) = self.jobs.remove(source)?;
+        self.order.remove(&place);
+        Some(job)
+    }
+
+    /// Takes the job of `source`, unless it has been set aside.
+    pub fn take_ready(&mut self, source: Source<O>) -> Option<(Source<O>, Job)> {
+        let (Place::Ready(..), _) = self.jobs.get(&source)? else {
+            return None;
+        };
+        self.remove(&source).map(|job| (source, job))
+    }
+
+    pub fn pop(&mut self) -> Option<(Source<O>, Job)> {
+        let Some(first) = self.order.values().next().cloned() else {
+            // A resync leaves a table as large as the cluster behind.
+            self.jobs.shrink_to_fit();
+            return None;
+        };
+        self.take_ready(first)
+    }
+
+    pub fn set_aside(&mut self, source: Source<O>, job: Job, now: Instant) {
+        let due = now
+            + self
+                .backoffs
+                .entry(source.clone())
+                .or_default()
+                .next_delay();
+        let place = Place::SetAside(due, self.next_serial());
+        self.put(place, source, job);
+    }
+
+    /// Drops the memory of `source`'s failures.
+    pub fn forget(&mut self, source: &Source<O>) {
+        self.backoffs.remove(source);
+    }
+
+    fn first_set_aside(&self) -> Option<(Instant, &Source<O>)> {
+        let after_ready = Place::Ready(Stage::Removal, i64::MAX)..;
+        self.order
+            .range(after_ready)
+            .find_map(|(place, source)| match place {
+                Place::SetAside(due, _) => Some((*due, source)),
+                Place::Ready(..) => None,
+            })
+    }
+
+    pub fn next_retry(&self) -> Option<Instant> {
+        self.first_set_aside().map(|(due, _)| due)
+    }
+
+    pub fn release_due(&mut self, now: Instant) {
+        while let Some((_, source)) = self.first_set_aside().filter(|(due, _)| *due <= now) {
+            let source = source.clone();
+            if let Some(job) = self.remove(&source) {
+                self.push(source, job);
+            }
+        }
+    }
+}

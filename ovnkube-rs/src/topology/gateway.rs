@@ -1,0 +1,296 @@
+//! A node's gateway router, with its ways to the join switch and to the outside.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use ipnetwork::IpNetwork;
+use smol_str::{SmolStr, ToSmolStr, format_smolstr};
+
+use super::Inputs;
+use super::cluster::{router_port, switch_port};
+use super::node::gateway_mtu;
+use crate::config::GatewayMode;
+use crate::net::{Family, Mac, Masquerade, Subnet};
+use crate::objects::Node;
+use crate::objects::annotations::{GatewayConfig, MASQUERADE_SUBNET};
+use crate::ovn::names::{self, CLUSTER_ROUTER, JOIN_SWITCH, Link, PHYSICAL_NETWORK};
+use crate::ovn::plan::Plan;
+use crate::ovn::rows::{ID_TAG, Map, joined};
+use crate::ovn::tables::{
+    ControlPlaneProtection, LoadBalancerGroup, Nat, Route, Router, RouterPort, StaticMacBinding,
+    Switch, SwitchPort,
+};
+
+/// After this many seconds OVN forgets a neighbour, so that one whose MAC changed is found again.
+const NEIGHBOUR_LIFETIME: u32 = 300;
+
+/// A local node that has all that its gateway router needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Gateway<'a> {
+    pub config: &'a GatewayConfig,
+    inputs: Inputs<'a>,
+    node: &'a Node,
+    chassis: &'a SmolStr,
+    id: u32,
+}
+
+impl<'a> Gateway<'a> {
+    pub fn of(inputs: Inputs<'a>, name: &str) -> Option<Self> {
+        let (node, allocation) = inputs.local_node(name)?;
+        let gateway = Self {
+            config: node.gateway_config()?,
+            inputs,
+            node,
+            chassis: node.chassis_id()?,
+            id: allocation.id()?,
+        };
+        gateway.addresses().next().is_some().then_some(gateway)
+    }
+
+    pub fn router(self) -> SmolStr {
+        names::gateway_router(self.node.name())
+    }
+
+    /// Without an uplink, the router has an address of its own in the masquerade subnet.
+    pub fn shares_host_address(self) -> bool {
+        let masquerade = &self.inputs.config.network.masquerade;
+        !self
+            .addresses()
+            .any(|it| masquerade[it.family()].contains(it.ip()))
+    }
+
+    /// The router's outer address in each family that pods have.
+    pub fn addresses(self) -> impl Iterator<Item = IpNetwork> + Clone {
+        let in_family = move |family| {
+            self.config
+                .addresses
+                .iter()
+                .find(|address| address.family() == family)
+        };
+        self.inputs
+            .config
+            .network
+            .families()
+            .filter_map(in_family)
+            .copied()
+    }
+
+    /// Where the cluster router sends what this node's pods address to the outside, if not to the host.
+    pub fn egress_hop(self, family: Family) -> Option<IpAddr> {
+        let routed = self.addresses().any(|address| address.family() == family);
+        (routed && self.config.mode == GatewayMode::Shared).then(|| self.join_network(family).ip())
+    }
+
+    pub fn add_to(self, plan: &mut Plan) {
+        self.add_router(plan);
+        self.add_join_link(plan);
+        self.add_external_switch(plan);
+        for address in self.addresses() {
+            self.add_routes_inward(plan, address.family());
+            self.add_routes_outward(plan, address);
+            self.add_snat(plan, address.ip());
+        }
+    }
+
+    fn join_network(self, family: Family) -> IpNetwork {
+        let join = self.inputs.config.network.join[family];
+        join.with_address(join.host(self.id.into()))
+    }
+
+    fn add_router(self, plan: &mut Plan) {
+        let ips = self.addresses().map(|address| address.ip());
+        plan.add(Router {
+            name: self.router(),
+            enabled: None,
+            options: Map::of("chassis", self.chassis)
+                .with("lb_force_snat_ip", "router_ip")
+                // The host's own zone, so that the two never pick the same source port.
+                .with_some("snat-ct-zone", self.shares_host_address().then_some(0))
+                .with("always_learn_from_arp_request", false)
+                // Otherwise each router gets flows for every other one on the join switch.
+                .with("dynamic_neigh_routers", true)
+                .with("mac_binding_age_threshold", NEIGHBOUR_LIFETIME),
+            external_ids: Map::of("physical_ips", joined(ips.clone(), ","))
+                .with_some("physical_ip", ips.min()),
+        });
+        let protection = ControlPlaneProtection::TABLE.key(names::CONTROL_PLANE_PROTECTION);
+        plan.join(Router::copp(self.router()), protection);
+        for group in [names::CLUSTER_BALANCERS, names::ROUTER_BALANCERS] {
+            plan.join(
+                Router::load_balancer_group(self.router()),
+                LoadBalancerGroup::TABLE.key(group),
+            );
+        }
+    }
+
+    /// The userspace datapath spoils the MTU in an ICMPv6 error whose NAT it has to undo.
+    fn checks_size_after_nat(self) -> bool {
+        self.inputs.ovn.translates_late_icmp_errors() && !self.config.userspace
+    }
+
+    fn add_join_link(self, plan: &mut Plan) {
+        let link = Link::join(&self.router());
+        let networks = self
+            .addresses()
+            .map(|address| self.join_network(address.family()));
+        // Only what goes on to a pod is held to the pods' MTU.
+        let mtu = gateway_mtu(self.inputs, self.node);
+        let mtu = mtu.filter(|_| self.checks_size_after_nat());
+        let port = RouterPort {
+            options: Map::default().with_some("gateway_mtu", mtu),
+            ..router_port(&link, networks.clone())
+        };
+        plan.add_to(Router::ports(self.router()), port);
+        plan.add_to(Switch::ports(JOIN_SWITCH), switch_port(&link));
+
+        if !self.inputs.ovn.buffered_packets_lose_nat() {
+            return;
+        }
+        // The cluster router's MAC follows from its address, so no packet need wait for it.
+        let network = &self.inputs.config.network;
+        let mac = Mac::of_port(
+            network
+                .families()
+                .map(|family| network.join[family].router_address()),
+        );
+        for (join, mac) in networks.zip(mac.iter().cycle()) {
+            plan.add(pinned_neighbour(&link, join.router_address(), *mac));
+        }
+    }
+
+    fn add_external_switch(self, plan: &mut Plan) {
+        let switch = names::external_switch(self.node.name());
+        let link = Link::external(&self.router());
+        let mac = self.config.mac.to_smolstr();
+        // An ICMP error that is raised here, before any NAT, quotes the packet as its sender knows it.
+        let mtu = gateway_mtu(self.inputs, self.node);
+        let mtu = mtu.filter(|_| !self.checks_size_after_nat());
+        let router_end = RouterPort {
+            mac: mac.clone(),
+            options: Map::default().with_some("gateway_mtu", mtu),
+            external_ids: Map::of("gateway-physical-ip", "yes"),
+            ..router_port(&link, self.addresses())
+        };
+        let mut switch_end = switch_port(&link);
+        switch_end.addresses = Some(mac);
+        switch_end.options = (switch_end.options)
+            .with("nat-addresses", "router")
+            .with("exclude-lb-vips-from-garp", true);
+        let localnet = SwitchPort {
+            name: self.config.interface_id.clone(),
+            r#type: "localnet",
+            addresses: Some("unknown".into()),
+            tag_request: self.config.vlan_id.map(i64::from),
+            tag: self.config.vlan_id.map(i64::from),
+            options: Map::of("network_name", PHYSICAL_NETWORK),
+            ..SwitchPort::default()
+        };
+        plan.add(Switch {
+            name: switch.clone(),
+            ..Switch::default()
+        });
+        plan.add_to(Router::ports(self.router()), router_end);
+        plan.add_to(Switch::ports(switch.clone()), switch_end);
+        plan.add_to(Switch::ports(switch), localnet);
+    }
+
+    /// Between this router and the pods.
+    fn add_routes_inward(self, plan: &mut Plan, family: Family) {
+        let join = self.join_network(family);
+        for range in self.inputs.config.network.pod_ranges(family) {
+            add_route(plan, &self.router(), route(range, join.router_address()));
+        }
+        // Outranks the routes by source, so that an answer returns to the router that did the SNAT.
+        add_route(plan, CLUSTER_ROUTER, route(join.ip(), join.ip()));
+    }
+
+    /// From this router to its host and to the outside.
+    fn add_routes_outward(self, plan: &mut Plan, address: IpNetwork) {
+        let (network, family) = (&self.inputs.config.network, address.family());
+        let link = Link::external(&self.router());
+        let to_host = network.masquerade_address(family, Masquerade::NextHop);
+        plan.add(pinned_neighbour(&link, to_host, Mac::derived_from(to_host)));
+
+        let mut routes = vec![Route {
+            external_ids: Map::of(MASQUERADE_SUBNET, ""),
+            ..route(network.masquerade[family], to_host)
+        }];
+        // The host would not answer ARP for these from a router that has its own address.
+        let on_link = |ip: &&IpAddr| address.contains(**ip) && **ip != address.ip();
+        let host_addresses = self.node.host_addresses.iter().flatten();
+        routes.extend(
+            host_addresses
+                .filter(on_link)
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .map(|ip| route(ip, to_host)),
+        );
+        let next_hop = self
+            .config
+            .next_hops
+            .iter()
+            .find(|hop| Family::of(**hop) == family);
+        routes.extend(next_hop.map(|hop| route(family.pick("0.0.0.0/0", "::/0"), *hop)));
+        for route in routes {
+            add_route(
+                plan,
+                &self.router(),
+                Route {
+                    output_port: Some(link.router_port.clone()),
+                    ..route
+                },
+            );
+        }
+    }
+
+    fn add_snat(self, plan: &mut Plan, external_ip: IpAddr) {
+        let (config, family) = (self.inputs.config, Family::of(external_ip));
+        let ports = &config.gateway.ephemeral_ports;
+        let ports = format_smolstr!("{}-{}", ports.start(), ports.end());
+        let pods = config
+            .network
+            .pod_ranges(family)
+            .map(|range| range.to_smolstr());
+        for source in pods.chain([self.join_network(family).ip().to_smolstr()]) {
+            let snat = Nat {
+                r#type: "snat",
+                external_ip: external_ip.to_smolstr(),
+                external_port_range: ports.clone(),
+                external_ids: Map::tagged(names::row_id("Snat", [self.router().as_str(), &source])),
+                logical_ip: source,
+            };
+            plan.add_to(Router::nat(self.router()), snat);
+        }
+    }
+}
+
+fn route(prefix: impl ToSmolStr, next_hop: IpAddr) -> Route {
+    Route {
+        ip_prefix: prefix.to_smolstr(),
+        nexthop: next_hop.to_smolstr(),
+        ..Route::default()
+    }
+}
+
+fn add_route(plan: &mut Plan, router: &str, route: Route) {
+    let id = names::row_id(
+        "Route",
+        [router, route.policy.unwrap_or("dst-ip"), &route.ip_prefix],
+    );
+    plan.add_to(
+        Router::static_routes(router),
+        Route {
+            external_ids: route.external_ids.with(ID_TAG, id),
+            ..route
+        },
+    );
+}
+
+fn pinned_neighbour(link: &Link, ip: IpAddr, mac: Mac) -> StaticMacBinding {
+    StaticMacBinding {
+        logical_port: link.router_port.clone(),
+        ip: ip.to_smolstr(),
+        mac: mac.to_smolstr(),
+        override_dynamic_mac: true,
+    }
+}

@@ -1,0 +1,152 @@
+//! A node's switch, its link to the cluster router, and its management port.
+
+use smol_str::{SmolStr, ToSmolStr, format_smolstr};
+
+use super::cluster::{port_addresses, router_network, router_port, switch_port};
+use super::gateway::Gateway;
+use super::{Inputs, chassis, zones};
+use crate::config::Network;
+use crate::features::{hybrid_overlay, network_policy};
+use crate::ipam::NodeAllocation;
+use crate::net::{Family, Mac, Subnet};
+use crate::objects::Node;
+use crate::objects::warning::Warning;
+use crate::ovn::names::{self, CLUSTER_ROUTER, Link};
+use crate::ovn::plan::{Plan, Stage};
+use crate::ovn::rows::Map;
+use crate::ovn::tables::{
+    GatewayChassis, LoadBalancerGroup, Route, Router, RouterPolicy, RouterPort, Switch, SwitchPort,
+};
+
+pub(super) fn plan(inputs: Inputs, name: &SmolStr) -> Plan {
+    // Also when the node is gone: its switch must go before another gets its subnet.
+    let mut plan = Plan::at(Stage::Foundation);
+    if let (Some(node), Some(allocation)) = (inputs.cluster.node(name), inputs.nodes.get(name)) {
+        let malformed = node
+            .malformed_annotations()
+            .map(|error| Warning::about(node, "MalformedAnnotation", error));
+        let problems = allocation
+            .problems
+            .iter()
+            .map(|problem| Warning::about(node, problem.reason(), problem));
+        plan.warnings.extend(malformed.chain(problems));
+        plan.warnings.extend(chassis::conflict(inputs, node));
+    }
+    if let Some((node, allocation)) = inputs.local_node(name) {
+        add_switch(&mut plan, node, allocation);
+        add_router_link(&mut plan, inputs, node, allocation);
+        add_management_port(&mut plan, node, allocation);
+        let gateway = Gateway::of(inputs, name);
+        add_egress_routes(&mut plan, node, allocation, gateway);
+        if let Some(gateway) = gateway {
+            gateway.add_to(&mut plan);
+        }
+    }
+    zones::add_transit_link(&mut plan, inputs, name);
+    hybrid_overlay::add_node_rows(&mut plan, inputs, name);
+    plan
+}
+
+/// The size above which a router answers with ICMP, where the node's OVS can measure packets.
+pub(super) fn gateway_mtu(inputs: Inputs, node: &Node) -> Option<u32> {
+    let mtu = inputs.config.network.mtu.or(node.pod_mtu);
+    node.checks_mtu.then(|| mtu.unwrap_or(Network::DEFAULT_MTU))
+}
+
+fn add_switch(plan: &mut Plan, node: &Node, allocation: &NodeAllocation) {
+    plan.add(Switch {
+        name: node.name().clone(),
+        other_config: Map::default()
+            .with_some("subnet", allocation.subnet(Family::V4))
+            .with_some(
+                "ipv6_prefix",
+                allocation.subnet(Family::V6).map(|subnet| subnet.ip()),
+            ),
+    });
+    for group in [names::CLUSTER_BALANCERS, names::SWITCH_BALANCERS] {
+        plan.join(
+            Switch::load_balancer_group(node.name().clone()),
+            LoadBalancerGroup::TABLE.key(group),
+        );
+    }
+}
+
+fn add_router_link(plan: &mut Plan, inputs: Inputs, node: &Node, allocation: &NodeAllocation) {
+    let link = Link::node(node.name());
+    let port = RouterPort {
+        options: Map::default().with_some("gateway_mtu", gateway_mtu(inputs, node)),
+        ..router_port(&link, allocation.subnets().map(router_network))
+    };
+    plan.add_to(Router::ports(CLUSTER_ROUTER), port);
+    plan.add_to(Switch::ports(node.name().clone()), switch_port(&link));
+    // Pinned to its node, the switch costs the other nodes' ovn-controllers nothing.
+    if let Some(chassis) = node.chassis_id() {
+        let pin = GatewayChassis {
+            name: format_smolstr!("{}-{chassis}", link.router_port),
+            chassis_name: chassis.clone(),
+            priority: 1,
+        };
+        plan.add_to(RouterPort::gateway_chassis(link.router_port), pin);
+    }
+}
+
+/// What pods send out of the cluster goes to their host.
+fn add_egress_routes(
+    plan: &mut Plan,
+    node: &Node,
+    allocation: &NodeAllocation,
+    gateway: Option<Gateway>,
+) {
+    for subnet in allocation.subnets() {
+        let router = gateway.and_then(|gateway| gateway.egress_hop(subnet.family()));
+        let route = Route {
+            ip_prefix: subnet.to_smolstr(),
+            nexthop: router.unwrap_or(subnet.management_address()).to_smolstr(),
+            policy: Some("src-ip"),
+            external_ids: Map::tagged(names::row_id(
+                "NodeEgress",
+                [node.name().as_str(), subnet.family().pick("v4", "v6")],
+            )),
+            ..Route::default()
+        };
+        plan.add_to(Router::static_routes(CLUSTER_ROUTER), route);
+    }
+}
+
+fn add_management_port(plan: &mut Plan, node: &Node, allocation: &NodeAllocation) {
+    let name = node.name();
+    let addresses = allocation.subnets().map(Subnet::management_address);
+    let annotated_mac = node.management_mac.as_ref().ok().copied().flatten();
+    let mac = annotated_mac.or_else(|| Mac::of_port(addresses.clone()));
+    let port = SwitchPort {
+        name: names::management_port(name),
+        addresses: mac.map(|mac| port_addresses(mac, addresses.clone())),
+        ..SwitchPort::default()
+    };
+    let port = plan.add_to(Switch::ports(name.clone()), port);
+    network_policy::add_node_rows(plan, name, port, addresses);
+
+    // A pod reaches its own host through the management port. A node's name is a DNS name, so it
+    // cannot end the string or the comment.
+    let router_port = Link::node(name).router_port;
+    for &host_address in node.host_addresses.iter().flatten() {
+        let family = Family::of(host_address);
+        let Some(subnet) = allocation.subnet(family) else {
+            continue;
+        };
+        let ip = family.pick("ip4", "ip6");
+        let policy = RouterPolicy {
+            priority: 1004,
+            r#match: format_smolstr!(
+                "inport == \"{router_port}\" && {ip}.dst == {host_address} /* {name} */"
+            ),
+            action: "reroute",
+            nexthops: vec![subnet.management_address().to_smolstr()],
+            external_ids: Map::tagged(names::row_id(
+                "HostReroute",
+                [name, host_address.to_string().as_str()],
+            )),
+        };
+        plan.add_to(Router::policies(CLUSTER_ROUTER), policy);
+    }
+}

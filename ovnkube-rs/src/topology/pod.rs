@@ -1,0 +1,137 @@
+//! A pod's port, and the annotation that tells its node about it.
+
+use ipnetwork::IpNetwork;
+
+use super::Inputs;
+use super::cluster::port_addresses;
+use crate::features::services::host_ports;
+use crate::features::{hybrid_overlay, network_policy};
+use crate::ipam::{Assignment, PodProblem};
+use crate::net::{Family, Masquerade, Subnet};
+use crate::objects::annotations::{PodNetwork, PodRoute};
+use crate::objects::warning::Warning;
+use crate::objects::{ObjectKey, Pod};
+use crate::ovn::names;
+use crate::ovn::plan::{Plan, Stage};
+use crate::ovn::rows::{Map, RowKey};
+use crate::ovn::tables::{Switch, SwitchPort};
+
+const RESERVED_NAME: &str = "its port would have the name of a node's gateway port; rename the pod";
+
+pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
+    // Also when the pod is gone: its address is not free until its port is.
+    let mut plan = Plan::at(Stage::Pod);
+    let Some(pod) = inputs.cluster.pods.get(key) else {
+        return plan;
+    };
+    let Some(outcome) = inputs.pods.outcome(key) else {
+        network_policy::add_memberships(&mut plan, inputs, pod, None);
+        return plan;
+    };
+    match &pod.recorded {
+        Ok(Some(_)) if !pod.proven_ips().is_empty() => {}
+        Ok(_) => plan.stage = Stage::NewPod,
+        Err(malformed) => plan
+            .warnings
+            .push(Warning::about(pod, "MalformedAnnotation", malformed)),
+    }
+    match outcome {
+        Ok(_) if is_named_like_a_gateway_port(inputs, pod) => {
+            plan.warnings
+                .push(Warning::about(pod, "ReservedPodName", RESERVED_NAME));
+        }
+        Ok(assignment) => {
+            let port = add_port(&mut plan, inputs, pod, assignment);
+            host_ports::add(&mut plan, inputs, pod, &assignment.addresses.ips);
+            network_policy::add_memberships(&mut plan, inputs, pod, port);
+            plan.warnings
+                .extend(hybrid_overlay::unenforced_policies(inputs, pod));
+        }
+        Err(problem @ PodProblem::Exhausted(_)) => {
+            plan.warnings
+                .push(Warning::about(pod, "PodAddressesExhausted", problem))
+        }
+        Err(problem @ (PodProblem::Taken(..) | PodProblem::OutsideSubnet(_))) => {
+            plan.warnings
+                .push(Warning::about(pod, "InvalidPodAddress", problem));
+        }
+        Err(PodProblem::NodeNotReady | PodProblem::Unreadable) => {}
+    }
+    plan
+}
+
+/// Why `pod` gets no port, where the cause is its own and its node's agent cannot see it.
+pub(crate) fn pod_refusal(inputs: Inputs, pod: &Pod) -> Option<String> {
+    match inputs.pods.outcome_of(pod)? {
+        Ok(_) => is_named_like_a_gateway_port(inputs, pod).then(|| RESERVED_NAME.to_owned()),
+        Err(PodProblem::NodeNotReady | PodProblem::Unreadable) => None,
+        Err(problem) => Some(problem.to_string()),
+    }
+}
+
+/// `<bridge>_<node>` has the same form as `<namespace>_<pod>`.
+fn is_named_like_a_gateway_port(inputs: Inputs, pod: &Pod) -> bool {
+    let gateway = inputs
+        .cluster
+        .node(&pod.key.name)
+        .and_then(|node| node.gateway_config());
+    gateway.is_some_and(|gateway| gateway.interface_id == names::pod_port(&pod.key))
+}
+
+fn add_port(plan: &mut Plan, inputs: Inputs, pod: &Pod, assignment: &Assignment) -> Option<RowKey> {
+    let (node, _) = inputs.local_node(&pod.node)?;
+    let addresses = port_addresses(
+        assignment.addresses.mac,
+        assignment.addresses.ips.iter().copied(),
+    );
+    let port = SwitchPort {
+        name: names::pod_port(&pod.key),
+        addresses: Some(addresses.clone()),
+        port_security: Some(addresses),
+        options: Map::default()
+            .with_some(
+                "iface-id-ver",
+                assignment.port_bears_uid.then_some(&pod.revision.uid),
+            )
+            .with_some("requested-chassis", node.chassis_id()),
+        external_ids: Map::of("namespace", &pod.key.namespace).with("pod", true),
+        ..SwitchPort::default()
+    };
+    Some(plan.add_to(Switch::ports(pod.node.clone()), port))
+}
+
+/// What `pod`'s annotation should say, once it has addresses.
+pub(crate) fn pod_network(inputs: Inputs, pod: &Pod) -> Option<PodNetwork> {
+    let network = &inputs.config.network;
+    let assigned = &inputs.pods.get(&pod.key)?.addresses;
+    let node = inputs.nodes.get(&pod.node)?;
+    let mut annotation = PodNetwork {
+        addresses: Vec::new(),
+        mac: assigned.mac,
+        gateways: Vec::new(),
+        routes: Vec::new(),
+    };
+    for &ip in &assigned.ips {
+        let family = Family::of(ip);
+        let Some(subnet) = node.subnet(family) else {
+            // The cluster has dropped this family, and the pod keeps the address that it runs with.
+            annotation.addresses.push(ip.into());
+            continue;
+        };
+        let gateway = subnet.router_address();
+        annotation.addresses.push(subnet.with_address(ip));
+        annotation.gateways.push(gateway);
+        // These stay on this interface even when another network supplies the default route.
+        let hairpin = IpNetwork::from(network.masquerade_address(family, Masquerade::Hairpin));
+        let destinations = (network.pod_ranges(family))
+            .chain(network.service_cidr(family))
+            .chain([hairpin, network.join[family]]);
+        annotation
+            .routes
+            .extend(destinations.map(|destination| PodRoute {
+                destination,
+                next_hop: Some(gateway),
+            }));
+    }
+    Some(annotation)
+}

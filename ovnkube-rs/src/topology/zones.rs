@@ -1,0 +1,180 @@
+//! The transit switch, and how this zone's nodes reach those of the others over it.
+
+use ipnetwork::IpNetwork;
+use smol_str::{SmolStr, ToSmolStr};
+
+use super::Inputs;
+use super::chassis::is_undisputed;
+use super::cluster::{router_port, switch_port};
+use crate::ipam::NodeAllocation;
+use crate::net::{Mac, Subnet};
+use crate::objects::Node;
+use crate::objects::placement::Placement;
+use crate::ovn::names::{self, CLUSTER_ROUTER, Link, TRANSIT_SWITCH};
+use crate::ovn::plan::{Plan, Stage};
+use crate::ovn::rows::{Map, joined};
+use crate::ovn::tables::{
+    Chassis, Encap, NorthboundGlobal, PortBinding, Route, Router, RouterPort, SouthboundGlobal,
+    Switch, SwitchPort,
+};
+
+/// Every zone must give the transit switch the same key. This is Go ovnkube's for the default network.
+const TRANSIT_TUNNEL_KEY: u32 = 16_711_683;
+const GENEVE_PORT: u16 = 6081;
+
+pub(super) fn add_transit_switch(plan: &mut Plan, inputs: Inputs) {
+    let network = &inputs.config.network;
+    if !network.interconnect {
+        return;
+    }
+    plan.add(NorthboundGlobal {
+        name: network.zone.clone(),
+        options: Map::of("name", &network.zone),
+        external_ids: Map::default(),
+    });
+    plan.add(Switch {
+        name: TRANSIT_SWITCH.into(),
+        other_config: Map::of("interconn-ts", TRANSIT_SWITCH)
+            .with("requested-tnl-key", TRANSIT_TUNNEL_KEY)
+            .with("mcast_snoop", true)
+            .with("mcast_querier", false)
+            .with("mcast_flood_unregistered", true),
+    });
+}
+
+/// A node with all that its place on the transit switch needs.
+struct Transit<'a> {
+    node: &'a Node,
+    allocation: &'a NodeAllocation,
+    chassis: &'a SmolStr,
+    id: u32,
+    networks: Vec<IpNetwork>,
+    link: Link,
+}
+
+impl<'a> Transit<'a> {
+    fn of(inputs: Inputs<'a>, name: &str) -> Option<Self> {
+        let network = &inputs.config.network;
+        let node = inputs.cluster.node(name).filter(|_| network.interconnect)?;
+        let allocation = inputs.nodes.get(name)?;
+        let mut networks = node.transit_addresses.clone().ok()?;
+        networks.retain(|address| allocation.subnet(address.family()).is_some());
+        let transit = Self {
+            node,
+            allocation,
+            chassis: node.chassis_id()?,
+            id: allocation.id()?,
+            networks,
+            link: Link::transit(name),
+        };
+        (!transit.networks.is_empty() && node.zone.is_some()).then_some(transit)
+    }
+
+    fn add_local(&self, plan: &mut Plan) {
+        let router_end = RouterPort {
+            options: Map::of("mcast_flood", true),
+            ..router_port(&self.link, self.networks.iter().copied())
+        };
+        plan.add_to(Router::ports(CLUSTER_ROUTER), router_end);
+        let mut switch_end = switch_port(&self.link);
+        switch_end.options = switch_end.options.with("requested-tnl-key", self.id);
+        switch_end.external_ids = Map::of("node", self.node.name());
+        plan.add_to(Switch::ports(TRANSIT_SWITCH), switch_end);
+    }
+
+    fn add_remote(&self, plan: &mut Plan, inputs: Inputs) {
+        let name = self.node.name();
+        let mac = Mac::of_port(self.networks.iter().map(IpNetwork::ip));
+        let port = SwitchPort {
+            name: self.link.switch_port.clone(),
+            r#type: "remote",
+            addresses: mac.map(|mac| format!("{mac} {}", joined(&self.networks, " ")).into()),
+            options: Map::of("requested-tnl-key", self.id).with("requested-chassis", self.chassis),
+            external_ids: Map::of("node", name),
+            ..SwitchPort::default()
+        };
+        plan.add_to(Switch::ports(TRANSIT_SWITCH), port);
+
+        for transit in &self.networks {
+            let family = transit.family();
+            // Its gateway router hides outside clients behind its join address, and must get the replies.
+            let gateway = IpNetwork::from(inputs.config.network.join[family].host(self.id.into()));
+            for destination in self.allocation.subnet(family).into_iter().chain([gateway]) {
+                let ip_prefix = destination.to_smolstr();
+                let route = Route {
+                    external_ids: Map::tagged(names::row_id(
+                        "RemoteNode",
+                        [name.as_str(), &ip_prefix],
+                    ))
+                    .with("ic-node", name),
+                    ip_prefix,
+                    nexthop: transit.ip().to_smolstr(),
+                    ..Route::default()
+                };
+                plan.add_to(Router::static_routes(CLUSTER_ROUTER), route);
+            }
+        }
+    }
+}
+
+pub(super) fn add_transit_link(plan: &mut Plan, inputs: Inputs, name: &str) {
+    let Some(transit) = Transit::of(inputs, name) else {
+        return;
+    };
+    match Placement::of(transit.node, inputs.config) {
+        Placement::Local => transit.add_local(plan),
+        Placement::Remote => transit.add_remote(plan, inputs),
+        Placement::Hybrid | Placement::Unmanaged => {}
+    }
+}
+
+/// It holds only the epoch, but gives a zone that has no remote node a plan all the same.
+pub(super) fn plan_southbound_global() -> Plan {
+    let mut plan = Plan::at(Stage::Foundation);
+    plan.add(SouthboundGlobal::default());
+    plan
+}
+
+/// The southbound rows of a remote node, which its own ovn-controller writes only in its own zone.
+pub(super) fn plan_chassis(inputs: Inputs, name: &str) -> Plan {
+    let mut plan = Plan::at(Stage::Foundation);
+    let is_remote =
+        |transit: &Transit| Placement::of(transit.node, inputs.config) == Placement::Remote;
+    let Some(Transit {
+        node,
+        chassis,
+        link,
+        ..
+    }) = Transit::of(inputs, name).filter(is_remote)
+    else {
+        return plan;
+    };
+    if !is_undisputed(inputs, name) {
+        return plan;
+    }
+    let port = inputs.config.node.encap_port;
+    for address in node.tunnel_addresses() {
+        let encap = Encap {
+            r#type: "geneve",
+            ip: address.to_smolstr(),
+            chassis_name: chassis.clone(),
+            options: Map::of("csum", true)
+                .with_some("dst_port", (port != GENEVE_PORT).then_some(port)),
+        };
+        plan.add_to(Chassis::encaps(chassis.clone()), encap);
+    }
+    if !plan.rows.is_empty() {
+        let row = plan.add(Chassis {
+            name: chassis.clone(),
+            hostname: node.name().clone(),
+            other_config: Map::of("is-remote", true),
+            external_ids: Map::default(),
+        });
+        // The northd of OVN 23.03 leaves a remote port unbound. Later ones bind it as we do.
+        plan.add(PortBinding {
+            logical_port: link.switch_port.clone(),
+        });
+        plan.join(PortBinding::chassis(link.switch_port), row);
+    }
+    plan
+}
