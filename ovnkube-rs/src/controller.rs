@@ -6,7 +6,6 @@ mod leader;
 pub(crate) mod northbound;
 mod observer;
 mod own_thread;
-mod patches;
 pub(crate) mod southbound;
 mod standby;
 #[cfg(test)]
@@ -31,8 +30,6 @@ use crate::controller::northbound::NorthboundError;
 use crate::ovn::connection::{AddressError, ClusterRecord, OtherCluster};
 use crate::telemetry::ControllerMetrics;
 use heartbeat::DatabaseLost;
-#[cfg(test)]
-pub(crate) use patches::patch_for;
 use standby::{Databases, Standby, View};
 
 const WAITING: &str = "waiting for the API server and the northbound database";

@@ -1,5 +1,17 @@
-//! What is built on the topology, one folder each.
+//! What is built on the topology, one folder each. No feature imports another.
 
-pub(crate) mod hybrid_overlay;
-pub(crate) mod network_policy;
+mod hybrid_overlay;
+mod network_policy;
 pub(crate) mod services;
+
+/// The list of features. To add one, nest another pair.
+type Features = (
+    services::Services,
+    (
+        network_policy::NetworkPolicies,
+        hybrid_overlay::HybridOverlay,
+    ),
+);
+
+/// The model with every feature.
+pub(crate) type Model = crate::model::Model<Features>;

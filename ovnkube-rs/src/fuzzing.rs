@@ -7,8 +7,8 @@ use std::sync::{Arc, LazyLock};
 use serde_json::{Value, json};
 
 use crate::config::Config;
+use crate::features::Model;
 use crate::ipam::NoPorts;
-use crate::model::Model;
 use crate::objects::annotations::{POD_NETWORKS, PodNetwork, parse};
 use crate::objects::cluster::Cluster;
 use crate::objects::store::Change;
@@ -56,8 +56,8 @@ fn plan(config: Arc<Config>, annotations: Value) {
     cluster.apply(Change::Listed(pods).into());
 
     let mut model = Model::new(config, cluster);
-    for owner in model.settle(&NoPorts) {
-        model.inputs().plan(&owner);
+    for owner in model.allocate_and_take_stale(&NoPorts) {
+        model.plan(&owner);
     }
     let inputs = model.inputs();
     let unrecorded = inputs

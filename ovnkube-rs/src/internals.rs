@@ -7,10 +7,10 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use crate::Config;
+use crate::features::Model;
 use crate::ipam::NoPorts;
-use crate::model::Model;
+use crate::networks::Owner;
 use crate::objects::cluster::{Cluster, ClusterChange};
-use crate::topology::Owner;
 
 /// Kubernetes objects, as the controller keeps them.
 #[derive(Clone)]
@@ -39,7 +39,7 @@ impl Planner {
     /// Indexes `objects`, and allocates whatever they lack.
     pub fn allocate(config: &Arc<Config>, objects: Objects) -> Self {
         let mut model = Model::new(config.clone(), objects.0);
-        let owners = model.settle(&NoPorts);
+        let owners = model.allocate_and_take_stale(&NoPorts);
         Self { model, owners }
     }
 
@@ -55,12 +55,12 @@ impl Planner {
         if let Some(change) = ClusterChange::applied(manifest)? {
             self.model.apply(change);
         }
-        let stale = self.model.settle(&NoPorts);
+        let stale = self.model.allocate_and_take_stale(&NoPorts);
         Ok(self.plan(&stale))
     }
 
     fn plan<'a>(&self, owners: impl IntoIterator<Item = &'a Owner>) -> usize {
-        let rows = |owner| black_box(self.model.inputs().plan(owner)).rows.len();
+        let rows = |owner| black_box(self.model.plan(owner)).rows.len();
         owners.into_iter().map(rows).sum()
     }
 }

@@ -19,14 +19,18 @@ mod inspect;
 #[doc(hidden)]
 pub mod internals;
 mod ipam;
+#[cfg(test)]
+mod layering;
 mod model;
 mod net;
+mod networks;
 mod node;
 mod objects;
 mod offline;
 mod ovn;
 mod report;
 mod runner;
+mod selections;
 mod telemetry;
 mod topology;
 

@@ -1,7 +1,9 @@
 //! The cluster's state with its allocations, and which owners' plans each change makes stale.
 //!
-//! Like the allocators and planners that it joins, it does no I/O.
+//! Like the allocators and planners that it joins, it does no I/O. It is generic over its features,
+//! and knows none of them.
 
+mod feature;
 #[cfg(test)]
 mod golden;
 #[cfg(test)]
@@ -15,276 +17,253 @@ use std::sync::Arc;
 use smol_str::SmolStr;
 
 use crate::config::Config;
-use crate::features::services::depends_on_nodes;
 use crate::ipam::{ExistingPorts, NodeAllocator, PodAllocator};
-use crate::net::selector::Selector;
+use crate::networks::{Network, Owner, Subject};
 use crate::objects::cluster::{Cluster, ClusterChange, ClusterDelta};
+use crate::objects::patch::Patch;
 use crate::objects::placement::Placement;
 use crate::objects::store::Delta;
-use crate::objects::{EndpointSlice, HostPort, NetworkPolicy, Node, ObjectKey, Pod};
+use crate::objects::{Node, ObjectKey, Pod};
+use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
-use crate::topology::{Index, Inputs, Owner};
+use crate::selections::Selections;
+use crate::topology::{Inputs, NodeIndex, records};
+pub(crate) use feature::{Feature, Marks};
 
 #[derive(Debug)]
-pub(crate) struct Model {
-    config: Arc<Config>,
-    cluster: Cluster,
-    nodes: NodeAllocator,
-    pods: PodAllocator,
-    index: Index,
-    ovn: OvnRelease,
+pub(crate) struct Model<F> {
+    state: State,
+    features: F,
     changed_nodes: BTreeSet<SmolStr>,
     changed_pods: BTreeSet<ObjectKey>,
-    /// The Services whose plans a change to a node can change.
-    services_on_nodes: BTreeSet<ObjectKey>,
-    node_left_zone: bool,
-    stale: BTreeSet<Owner>,
+    marks: Marks,
 }
 
-impl Model {
-    /// `cluster` must be complete, since what it does not hold is free to hand out.
+/// What [`Inputs`] borrows. It is apart from the features, so that they can read it as they change.
+#[derive(Debug)]
+struct State {
+    config: Arc<Config>,
+    cluster: Cluster,
+    network: Network,
+    nodes: NodeAllocator,
+    pods: PodAllocator,
+    selections: Selections,
+    index: NodeIndex,
+    ovn: OvnRelease,
+}
+
+impl State {
+    fn inputs(&self) -> Inputs<'_> {
+        Inputs {
+            config: &self.config,
+            cluster: &self.cluster,
+            network: &self.network,
+            nodes: &self.nodes,
+            pods: &self.pods,
+            selections: &self.selections,
+            index: &self.index,
+            ovn: self.ovn,
+        }
+    }
+}
+
+impl<F: Feature> Model<F> {
+    /// Models the default network. `cluster` must be complete, since what it does not hold is free
+    /// to hand out.
     pub fn new(config: Arc<Config>, cluster: Cluster) -> Self {
+        Self::of_network(Network::default_of(&config), config, cluster)
+    }
+
+    fn of_network(network: Network, config: Arc<Config>, cluster: Cluster) -> Self {
         let mut model = Self {
-            nodes: NodeAllocator::new(config.clone()),
-            pods: PodAllocator::new(config.clone()),
-            config,
-            cluster,
-            index: Index::default(),
-            ovn: OvnRelease::default(),
+            state: State {
+                nodes: NodeAllocator::new(config.clone(), &network),
+                pods: PodAllocator::new(config.clone(), &network),
+                config,
+                cluster,
+                network,
+                selections: Selections::default(),
+                index: NodeIndex::default(),
+                ovn: OvnRelease::default(),
+            },
+            features: F::default(),
             changed_nodes: BTreeSet::new(),
             changed_pods: BTreeSet::new(),
-            services_on_nodes: BTreeSet::new(),
-            node_left_zone: false,
-            stale: BTreeSet::from([Owner::Cluster]),
+            marks: Marks::default(),
         };
-        for delta in model.cluster.contents() {
+        model.marks.stale.insert(Subject::Network);
+        for delta in model.state.cluster.contents() {
             model.note(delta);
         }
         model
     }
 
     pub fn inputs(&self) -> Inputs<'_> {
-        Inputs {
-            config: &self.config,
-            cluster: &self.cluster,
-            nodes: &self.nodes,
-            pods: &self.pods,
-            index: &self.index,
-            ovn: self.ovn,
-        }
+        self.state.inputs()
+    }
+
+    pub fn into_cluster(self) -> Cluster {
+        self.state.cluster
     }
 
     /// OVN can be upgraded under a running controller.
     pub fn set_ovn_release(&mut self, ovn: OvnRelease) {
-        if replace(&mut self.ovn, ovn) != ovn {
-            let nodes = self.index.local_nodes.iter().cloned().map(Owner::Node);
-            let services = self.services_on_nodes.iter().cloned().map(Owner::Service);
-            self.stale.extend(nodes.chain(services));
+        if replace(&mut self.state.ovn, ovn) != ovn {
+            let nodes = self.state.index.local_nodes.iter().cloned();
+            self.marks.stale.extend(nodes.map(Subject::Node));
+            self.features.on_ovn_change(&mut self.marks);
         }
     }
 
     pub fn apply(&mut self, change: impl Into<ClusterChange>) {
-        for delta in self.cluster.apply(change.into()) {
+        for delta in self.state.cluster.apply(change.into()) {
             self.note(delta);
         }
     }
 
-    /// The northbound database has let go of `address`, so a waiting pod may have it.
+    /// The northbound database no longer holds `address`, so a waiting pod may have it.
     pub fn address_released(&mut self, address: IpAddr) {
-        if let Some(node) = self.nodes.node_of(address) {
-            self.changed_pods
-                .extend(self.pods.waiting_on(node).cloned());
-            self.pods.relieve_overlay(node);
+        let State { nodes, pods, .. } = &mut self.state;
+        if let Some(node) = nodes.node_of(address) {
+            self.changed_pods.extend(pods.waiting_on(node).cloned());
+            pods.retry_overlay_if_waiting(node);
         }
-    }
-
-    pub fn into_cluster(self) -> Cluster {
-        self.cluster
     }
 
     /// Allocates for what has changed, and returns every owner whose plan may now be different.
-    pub fn settle(&mut self, ports: &impl ExistingPorts) -> BTreeSet<Owner> {
-        let mut pods = take(&mut self.changed_pods);
-        self.pods.enrol(&mut pods, &self.cluster);
-
-        let had_overlay = self.nodes.has_hybrid();
-        let mut reviewed = self.changed_nodes.clone();
-        let recorded_addresses = |node: &str| {
-            let pods = self
-                .pods
-                .on_node(node)
-                .filter_map(|key| self.cluster.pods.get(key));
-            let on_pod_network = pods.filter(|pod| pod.annotated_addresses().is_some());
-            on_pod_network.flat_map(Pod::proven_ips).copied().collect()
-        };
-        for node in self.nodes.update(
-            take(&mut self.changed_nodes),
-            &self.cluster,
-            recorded_addresses,
-        ) {
-            self.pods.reset_node(&node, self.nodes.get(&node).is_none());
-            pods.extend(self.pods.on_node(&node).cloned());
-            reviewed.insert(node.clone());
-            self.stale.insert(Owner::Node(node));
-        }
-        if self.nodes.has_hybrid() != had_overlay {
-            self.stale.insert(Owner::Cluster);
-            reviewed.extend(self.cluster.nodes.iter().map(|node| node.name().clone()));
-        }
-        self.pods.review_overlay(reviewed);
-
-        self.pods
-            .update(&mut pods, &self.cluster, &self.nodes, ports);
-        self.stale.extend(pods.into_iter().map(Owner::Pod));
-        let reviewed = self.pods.take_reviewed();
-        self.stale.extend(reviewed.into_iter().map(Owner::Node));
-        (self.index.policies).settle(&mut self.stale, &self.cluster, &self.config);
-        self.mark_affected_by_claims();
-        self.spread_from_nodes_to_services();
-        take(&mut self.stale)
+    pub fn allocate_and_take_stale(&mut self, ports: &impl ExistingPorts) -> BTreeSet<Owner> {
+        self.allocate(ports);
+        (self.features).on_allocated(self.state.inputs(), &mut self.marks);
+        self.apply_declarations();
+        let (state, mut stale) = (&mut self.state, take(&mut self.marks.stale));
+        (state.selections).add_affected(&mut stale, &state.cluster, &state.config);
+        BTreeSet::from_iter(stale.into_iter().map(|it| state.network.owner(it)))
     }
 
-    /// The Services and host ports that may have gained or lost an address to another object.
-    fn mark_affected_by_claims(&mut self) {
-        let services = self.index.claims.take_affected();
-        self.stale.extend(services.into_iter().map(Owner::Service));
-        let ports = self.index.claims.take_changed_ports();
-        if !ports.is_empty() {
-            let is_changed = |port: &HostPort| ports.contains(&(port.protocol, port.host_port));
-            let pods = self.index.pods_with_host_ports.iter().filter(|key| {
-                (self.cluster.pods.get(key))
-                    .is_some_and(|pod| pod.host_ports.iter().any(is_changed))
-            });
-            self.stale.extend(pods.cloned().map(Owner::Pod));
+    /// All that `owner` wants in the northbound database. An owner of another network wants nothing.
+    pub fn plan(&self, owner: &Owner) -> Plan {
+        if owner.network != self.state.network.id {
+            return Plan::default();
         }
+        let mut plan = self.inputs().plan_topology(&owner.subject);
+        self.features.plan(&owner.subject, self.inputs(), &mut plan);
+        plan
     }
 
-    fn spread_from_nodes_to_services(&mut self) {
-        for owner in &self.stale {
-            let Owner::Service(key) = owner else { continue };
-            if depends_on_nodes(self.inputs(), key) {
-                self.services_on_nodes.insert(key.clone());
-            } else {
-                self.services_on_nodes.remove(key);
+    /// The write that the Node or Pod behind `subject` needs now, given the committed `ports`.
+    pub fn patch_for(&self, subject: &Subject, ports: &impl ExistingPorts) -> Option<Patch> {
+        let inputs = self.inputs();
+        match subject {
+            Subject::Node(name) => {
+                let node = inputs.cluster.node(name)?;
+                let mut edits = records::node_edits(node, inputs)?;
+                self.features.edit_node(node, inputs, ports, &mut edits);
+                edits.into_patch(node)
             }
+            Subject::Pod(key) => {
+                let pod = inputs.cluster.pods.get(key)?;
+                records::pod_edits(pod, inputs, ports)?.into_patch(pod)
+            }
+            _ => None,
         }
-        let is_local = |owner: &Owner| matches!(owner, Owner::Node(name) if self.index.local_nodes.contains(name));
-        if take(&mut self.node_left_zone) || self.stale.iter().any(is_local) {
-            self.stale
-                .extend(self.services_on_nodes.iter().cloned().map(Owner::Service));
+    }
+
+    fn allocate(&mut self, ports: &impl ExistingPorts) {
+        let State {
+            cluster,
+            nodes,
+            pods,
+            ..
+        } = &mut self.state;
+        let mut changed_pods = take(&mut self.changed_pods);
+        pods.sync_tracked_pods(&mut changed_pods, cluster);
+
+        let mut changed_nodes = take(&mut self.changed_nodes);
+        let recorded_addresses = |node: &str| {
+            let on_node = pods.on_node(node).filter_map(|key| cluster.pods.get(key));
+            let annotated = on_node.filter(|pod| pod.annotated_addresses().is_some());
+            annotated.flat_map(Pod::proven_ips).copied().collect()
+        };
+        for node in nodes.update(changed_nodes.clone(), cluster, recorded_addresses) {
+            pods.reset_node(&node, nodes.get(&node).is_none());
+            changed_pods.extend(pods.on_node(&node).cloned());
+            changed_nodes.insert(node.clone());
+            self.marks.stale.insert(Subject::Node(node));
+        }
+        pods.review_overlay(changed_nodes, cluster, nodes);
+
+        pods.update(&mut changed_pods, cluster, nodes, ports);
+        let stale = &mut self.marks.stale;
+        stale.extend(changed_pods.into_iter().map(Subject::Pod));
+        stale.extend(pods.take_reviewed().into_iter().map(Subject::Node));
+    }
+
+    fn apply_declarations(&mut self) {
+        for (user, selections) in self.marks.declared.drain(..) {
+            self.state.selections.declare(&user, selections);
         }
     }
 
     fn note(&mut self, delta: ClusterDelta) {
+        (self.features).on_change(&delta, self.state.inputs(), &mut self.marks);
+        self.apply_declarations();
+        let state = &mut self.state;
         match delta {
             ClusterDelta::Node(delta) => self.note_node(delta),
-            ClusterDelta::Pod(Delta { key, .. }) => {
-                match self
-                    .cluster
-                    .pods
-                    .get(&key)
-                    .is_some_and(|pod| !pod.host_ports.is_empty())
-                {
-                    true => self.index.pods_with_host_ports.insert(key.clone()),
-                    false => self.index.pods_with_host_ports.remove(&key),
-                };
-                self.changed_pods.insert(key);
-            }
-            ClusterDelta::Service(Delta { key, old }) => {
-                let versions = [old.as_deref(), self.cluster.services.get(&key)];
-                self.index.claims.update_service(versions, &self.config);
-                self.stale.insert(Owner::Service(key));
-            }
-            ClusterDelta::EndpointSlice(delta) => self.note_slice(delta),
+            ClusterDelta::Pod(delta) => drop(self.changed_pods.insert(delta.key)),
             ClusterDelta::Namespace(delta) => {
-                (self.index.policies).note_namespace(delta, &self.cluster, &self.config)
+                (state.selections).note_namespace(&delta, &state.cluster, &state.config);
             }
-            ClusterDelta::NetworkPolicy(delta) => {
-                self.note_policy_on_hybrid_pods(&delta);
-                (self.index.policies).note_policy(delta, &self.cluster, &self.config)
-            }
+            _ => {}
         }
     }
 
     fn note_node(&mut self, Delta { key, old }: Delta<Node>) {
-        let versions = [old.as_deref(), self.cluster.nodes.get(&key)];
-        self.index.claims.update_node(versions);
-        let [before, after] = versions.map(|node| node.map(|node| &node.host_addresses));
+        let State {
+            config,
+            cluster,
+            pods,
+            index,
+            ..
+        } = &mut self.state;
+        let stale = &mut self.marks.stale;
+        let versions = [old.as_deref(), cluster.nodes.get(&key)];
+        let [before, after] =
+            versions.map(|node| node.map(|node| (node.chassis_id(), Placement::of(node, config))));
         if before != after {
-            let pods = self.pods.on_node(&key.name);
-            let with_ports = pods.filter(|pod| self.index.pods_with_host_ports.contains(pod));
-            self.stale.extend(with_ports.cloned().map(Owner::Pod));
-        }
-        let [before, after] = versions
-            .map(|node| node.map(|node| (node.chassis_id(), Placement::of(node, &self.config))));
-        if before != after {
-            self.changed_pods
-                .extend(self.pods.on_node(&key.name).cloned());
+            self.changed_pods.extend(pods.on_node(&key.name).cloned());
         } else if let [Some(old), Some(new)] = versions
             && old.differs_only_in_labels(new)
         {
             return;
         }
-        if after.is_some_and(|(_, placement)| placement == Placement::Local) {
-            self.index.local_nodes.insert(key.name.clone());
-        } else {
-            self.node_left_zone |= self.index.local_nodes.remove(&key.name);
-        }
+        match after.is_some_and(|(_, placement)| placement == Placement::Local) {
+            true => index.local_nodes.insert(key.name.clone()),
+            false => index.local_nodes.remove(&key.name),
+        };
         let has_switch = after.is_some_and(|(_, placement)| placement.has_switch());
-        let rivals = (self.index.chassis).update(&key.name, versions[1].filter(|_| has_switch));
-        self.stale.extend(rivals.into_iter().map(Owner::Node));
+        let rivals = (index.chassis).update(&key.name, versions[1].filter(|_| has_switch));
+        stale.extend(rivals.into_iter().map(Subject::Node));
         // Only a node that enters this zone costs a look at every pod.
-        if versions.map(|node| self.pods.follows(node)) == [false, true] {
-            let pods = self.cluster.pods.iter().filter(|pod| pod.node == key.name);
-            self.changed_pods.extend(pods.map(|pod| pod.key.clone()));
+        let [was_tracked, is_tracked] = versions.map(|node| pods.tracks_pods_of(node));
+        if !was_tracked && is_tracked {
+            let on_node = cluster.pods.iter().filter(|pod| pod.node == key.name);
+            self.changed_pods.extend(on_node.map(|pod| pod.key.clone()));
         }
+        // A pod gets no port while its port's name would be that of this node's localnet port.
         for gateway in versions
             .into_iter()
             .flatten()
             .filter_map(Node::gateway_config)
         {
-            let namesake = gateway
-                .interface_id
-                .rsplit_once('_')
-                .map(|(namespace, name)| ObjectKey::new(namespace, name));
-            self.stale.extend(
-                namesake
-                    .filter(|pod| self.cluster.pods.get(pod).is_some())
-                    .map(Owner::Pod),
+            let pod = gateway.interface_id.rsplit_once('_');
+            let pod = pod.map(|(namespace, name)| ObjectKey::new(namespace, name));
+            stale.extend(
+                pod.filter(|pod| cluster.pods.get(pod).is_some())
+                    .map(Subject::Pod),
             );
         }
-        self.stale.insert(Owner::Node(key.name.clone()));
+        stale.insert(Subject::Node(key.name.clone()));
         self.changed_nodes.insert(key.name);
-    }
-
-    /// Their warnings name the policies that select them.
-    fn note_policy_on_hybrid_pods(&mut self, Delta { key, old }: &Delta<NetworkPolicy>) {
-        let versions = [old.as_deref(), self.cluster.network_policies.get(key)];
-        let [before, after] = versions.map(|policy| Some(&policy?.subjects));
-        if before == after || !self.nodes.has_hybrid() {
-            return;
-        }
-        let selects = |subjects: Option<&Selector>, pod: &Pod| {
-            subjects.is_some_and(|it| it.matches(&pod.labels))
-        };
-        let affected = (self.cluster.pods.in_namespace(&key.namespace))
-            .filter(|pod| self.nodes.is_hybrid(&pod.node))
-            .filter(|pod| selects(before, pod) != selects(after, pod));
-        self.stale
-            .extend(affected.map(|pod| Owner::Pod(pod.key.clone())));
-    }
-
-    fn note_slice(&mut self, Delta { key, old }: Delta<EndpointSlice>) {
-        let versions = [old.as_deref(), self.cluster.endpoint_slices.get(&key)];
-        self.index.claims.update_slice(versions);
-        let [from, to] = versions.map(|slice| slice?.service.as_ref());
-        self.index.move_slice(&key, from, to);
-        self.stale.extend(
-            [from, to]
-                .into_iter()
-                .flatten()
-                .cloned()
-                .map(Owner::Service),
-        );
     }
 }

@@ -10,6 +10,7 @@ pub(crate) mod misspelling;
 mod namespace;
 pub(crate) mod network_policy;
 mod node;
+pub(crate) mod patch;
 pub(crate) mod placement;
 mod pod;
 mod pod_spec;

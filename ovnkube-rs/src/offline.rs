@@ -11,14 +11,15 @@ pub use planner::{PlannedRow, Planner, PlannerError};
 pub(crate) use planner::{plain, plain_columns};
 
 use crate::config::Config;
+use crate::features::Model;
 use crate::ipam::{ExistingPorts, NoPorts};
-use crate::model::Model;
+use crate::networks::{Owner, Subject};
 use crate::objects::Node;
 use crate::objects::cluster::{Cluster, ClusterChange};
 use crate::objects::store::Change;
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
-use crate::topology::{Inputs, Owner};
+use crate::topology::Inputs;
 
 /// A model whose nodes are given at once the annotations that a controller would write.
 #[derive(Debug)]
@@ -48,7 +49,7 @@ impl Projection {
     }
 
     pub fn plans(&self) -> impl Iterator<Item = (&Owner, Plan)> {
-        (self.owners.iter()).map(|owner| (owner, self.inputs().plan(owner)))
+        (self.owners.iter()).map(|owner| (owner, self.model.plan(owner)))
     }
 
     fn apply(&mut self, change: impl Into<ClusterChange>) {
@@ -57,17 +58,17 @@ impl Projection {
     }
 
     fn settle(&mut self, ports: &impl ExistingPorts) {
-        let mut stale = self.model.settle(ports);
-        let nodes = stale.iter().filter_map(|owner| match owner {
-            Owner::Node(name) => annotated(self.inputs(), name),
+        let mut stale = self.model.allocate_and_take_stale(ports);
+        let nodes = stale.iter().filter_map(|owner| match &owner.subject {
+            Subject::Node(name) => annotated(self.inputs(), name),
             _ => None,
         });
         for node in Vec::from_iter(nodes) {
             self.model.apply(Change::Applied(node));
         }
-        stale.extend(self.model.settle(ports));
+        stale.extend(self.model.allocate_and_take_stale(ports));
         for owner in stale {
-            if self.inputs().plan(&owner).is_empty() {
+            if self.model.plan(&owner).is_empty() {
                 self.owners.remove(&owner);
             } else {
                 self.owners.insert(owner);
@@ -89,7 +90,7 @@ fn annotated(inputs: Inputs, name: &str) -> Option<Node> {
     if let Some(id) = allocation.id_to_record(old) {
         node.id = Ok(Some(id));
     }
-    if let Some(transit) = allocation.transit_to_record(old, &inputs.config.network) {
+    if let Some(transit) = allocation.transit_to_record(old, inputs.config, inputs.network) {
         node.transit_addresses = Ok(transit);
     }
     inputs.config.roles.duties.manages_cluster.then_some(node)

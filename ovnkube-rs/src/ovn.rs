@@ -4,8 +4,10 @@
 
 pub(crate) mod connection;
 pub(crate) mod database_ports;
+pub(crate) mod group;
 pub(crate) mod names;
 pub(crate) mod plan;
+pub(crate) mod priorities;
 pub(crate) mod reconcile;
 pub(crate) mod release;
 pub(crate) mod rows;

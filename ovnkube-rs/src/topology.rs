@@ -1,65 +1,44 @@
-//! Pure functions from the cluster's state to the rows that should exist, one owner at a time.
+//! The core planners: the routers, switches and ports of a network, its nodes and its pods.
+//!
+//! Each is a pure function from the cluster's state to the rows of one subject. Features add theirs
+//! to the same plan afterwards.
 
 mod chassis;
-pub(crate) mod cluster;
+mod cluster;
 pub(crate) mod gateway;
-mod index;
+mod groups;
 mod node;
+pub(crate) mod parts;
 mod pod;
+pub(crate) mod records;
 mod zones;
 
-use std::fmt;
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use smol_str::SmolStr;
 
 use crate::config::Config;
-use crate::features::network_policy::{self, Group};
-use crate::features::{hybrid_overlay, services};
-use crate::ipam::{NodeAllocation, NodeAllocator, PodAllocator};
+use crate::ipam::{Assignment, NodeAllocation, NodeAllocator, PodAllocator};
 use crate::net::Family;
+use crate::networks::{Network, Subject};
 use crate::objects::cluster::Cluster;
-use crate::objects::network_policy::Direction;
 use crate::objects::placement::Placement;
 use crate::objects::warning::Warning;
 use crate::objects::{Node, ObjectKey, Pod};
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
+use crate::selections::Selections;
+use chassis::ChassisClaims;
 pub(crate) use chassis::NodeChassis;
-pub(crate) use index::Index;
 pub(crate) use pod::{pod_network, pod_refusal};
 
-/// What a part of the plan belongs to. No row has two owners; a set's member may.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Owner {
-    Cluster,
-    Node(SmolStr),
-    Pod(ObjectKey),
-    Service(ObjectKey),
-    Namespace(SmolStr),
-    Policy(ObjectKey),
-    /// A namespace's deny group.
-    Isolation(SmolStr, Direction),
-    /// The pods that a selector picks, for every policy that uses it.
-    Group(Group),
-    /// A node as a peer of policies.
-    Host(SmolStr),
-}
-
-impl fmt::Display for Owner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cluster => f.write_str("the cluster"),
-            Self::Node(name) => write!(f, "Node {name}"),
-            Self::Pod(key) => write!(f, "Pod {key}"),
-            Self::Service(key) => write!(f, "Service {key}"),
-            Self::Namespace(name) => write!(f, "Namespace {name}"),
-            Self::Policy(key) => write!(f, "NetworkPolicy {key}"),
-            Self::Isolation(name, direction) => write!(f, "the {direction} isolation of {name}"),
-            Self::Group(group) => write!(f, "the pod selector {group}"),
-            Self::Host(name) => write!(f, "Node {name} as a peer"),
-        }
-    }
+/// Look-ups that spare planners a scan of all nodes.
+#[derive(Debug, Default)]
+pub(crate) struct NodeIndex {
+    /// The nodes of this zone, which may be one among thousands.
+    pub local_nodes: BTreeSet<SmolStr>,
+    pub chassis: ChassisClaims,
 }
 
 /// Everything that planners may read.
@@ -67,34 +46,39 @@ impl fmt::Display for Owner {
 pub(crate) struct Inputs<'a> {
     pub config: &'a Config,
     pub cluster: &'a Cluster,
+    /// The network that is being planned. The allocators and the selections are this network's.
+    pub network: &'a Network,
     pub nodes: &'a NodeAllocator,
     pub pods: &'a PodAllocator,
-    pub index: &'a Index,
+    pub selections: &'a Selections,
+    pub index: &'a NodeIndex,
     pub ovn: OvnRelease,
 }
 
 impl<'a> Inputs<'a> {
-    pub fn plan(self, owner: &Owner) -> Plan {
-        match owner {
-            Owner::Cluster => cluster::plan(self),
-            Owner::Node(name) => node::plan(self, name),
-            Owner::Pod(key) => pod::plan(self, key),
-            Owner::Service(key) => services::plan(self, key),
-            Owner::Namespace(name) => network_policy::plan_namespace(self, name),
-            Owner::Policy(key) => network_policy::plan_rules(self, key),
-            Owner::Isolation(name, direction) => {
-                network_policy::plan_isolation(self, name, *direction)
-            }
-            Owner::Group(group) => network_policy::plan_group(self, *group),
-            Owner::Host(name) => network_policy::plan_host(self, name),
+    /// The northbound rows of `subject`, before any feature has added to them.
+    pub fn plan_topology(self, subject: &Subject) -> Plan {
+        match subject {
+            Subject::Network => cluster::plan(self),
+            Subject::Node(name) => node::plan(self, name),
+            Subject::Pod(key) => pod::plan(self, key),
+            Subject::Group(group) => groups::plan_group(self, *group),
+            Subject::Host(name) => groups::plan_host(self, name),
+            Subject::Feature(..) => Plan::default(),
         }
     }
 
-    /// What the southbound database should hold for `owner`, if owners of its kind have rows there.
-    pub fn plan_southbound(self, owner: &Owner) -> Option<Plan> {
-        match owner {
-            Owner::Cluster => Some(zones::plan_southbound_global()),
-            Owner::Node(name) => Some(zones::plan_chassis(self, name)),
+    /// A pod that has been given addresses and is not refused a port.
+    pub fn addressed_pod(self, key: &ObjectKey) -> Option<(&'a Pod, &'a Assignment)> {
+        let (pod, assignment) = (self.cluster.pods.get(key)?, self.pods.get(key)?);
+        (!pod::is_named_like_a_gateway_port(self, pod)).then_some((pod, assignment))
+    }
+
+    /// What the southbound database should hold for `subject`, if subjects of its kind have rows there.
+    pub fn plan_southbound(self, subject: &Subject) -> Option<Plan> {
+        match subject {
+            Subject::Network => Some(zones::plan_southbound_global()),
+            Subject::Node(name) => Some(zones::plan_chassis(self, name)),
             _ => None,
         }
     }
@@ -106,7 +90,7 @@ impl<'a> Inputs<'a> {
         }
         // A pod that another network plugin has connected runs with an address outside the ranges.
         let in_cluster = |&ip: &IpAddr| {
-            let mut ranges = self.config.network.pod_ranges(Family::of(ip)).peekable();
+            let mut ranges = self.network.pod_ranges(Family::of(ip)).peekable();
             ranges.peek().is_none() || ranges.any(|range| range.contains(ip))
         };
         let ips = pod.proven_ips();
@@ -116,12 +100,10 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    /// Whether it is for this controller, of all the zones', to raise this warning of `owner`'s.
-    pub fn speaks_for(self, owner: &Owner, warning: &Warning) -> bool {
-        let Owner::Pod(key) = owner else {
-            // Only a node's own zone knows that it is full.
-            return self.config.roles.duties.manages_cluster
-                || warning.reason == hybrid_overlay::NODE_FULL;
+    /// Whether this controller, of all the zones' controllers, is the one to publish `warning`.
+    pub fn should_publish(self, subject: &Subject, warning: &Warning) -> bool {
+        let Subject::Pod(key) = subject else {
+            return self.config.roles.duties.manages_cluster || warning.is_zone_local;
         };
         let node = self
             .cluster
@@ -129,29 +111,6 @@ impl<'a> Inputs<'a> {
             .get(key)
             .and_then(|pod| self.cluster.node(&pod.node));
         node.is_some_and(|node| Placement::of(node, self.config).addresses_pods(self.config))
-    }
-
-    /// A warning on the object behind `owner`, if there is one.
-    pub fn warning(self, owner: &Owner, reason: &'static str, message: &str) -> Option<Warning> {
-        let Cluster { pods, services, .. } = self.cluster;
-        match owner {
-            Owner::Cluster | Owner::Group(_) => None,
-            Owner::Namespace(name) | Owner::Isolation(name, _) => Some(Warning::about(
-                self.cluster.namespace(name)?,
-                reason,
-                message,
-            )),
-            Owner::Policy(key) => Some(Warning::about(
-                self.cluster.network_policies.get(key)?,
-                reason,
-                message,
-            )),
-            Owner::Node(name) | Owner::Host(name) => {
-                Some(Warning::about(self.cluster.node(name)?, reason, message))
-            }
-            Owner::Pod(key) => Some(Warning::about(pods.get(key)?, reason, message)),
-            Owner::Service(key) => Some(Warning::about(services.get(key)?, reason, message)),
-        }
     }
 
     pub fn local_nodes(self) -> impl Iterator<Item = &'a Node> {

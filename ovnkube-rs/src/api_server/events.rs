@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::api::{Api, ApiError};
-use crate::objects::warning::{Subject, Warning};
+use crate::objects::warning::{ObjectRef, Warning};
 
 pub(crate) const SOURCE: &str = "ovnkube-rs";
 /// The API server refuses a longer message in its newer Events API.
@@ -14,7 +14,7 @@ const MESSAGE_LIMIT: usize = 1024;
 
 impl Warning {
     pub async fn publish(&self, api: &Api) -> Result<(), ApiError> {
-        let Subject {
+        let ObjectRef {
             kind,
             api_version,
             key,

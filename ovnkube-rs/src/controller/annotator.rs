@@ -12,14 +12,14 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
-use super::patches::Patch;
 use crate::api_server::api::{Api, ApiError};
 use crate::backoff::Backoff;
+use crate::networks::Subject;
 use crate::objects::cluster::ClusterChange;
+use crate::objects::patch::Patch;
 use crate::objects::store::Change;
 use crate::objects::{Kind, ObjectKey};
 use crate::report::Report;
-use crate::topology::Owner;
 
 /// Slow answers must not hold up the leader's other work.
 const LONGEST_GATHERING: Duration = Duration::from_millis(30);
@@ -36,13 +36,13 @@ struct Attempt {
 pub(super) struct Annotator {
     api: Api,
     concurrency: usize,
-    queue: VecDeque<Owner>,
-    queued: HashSet<Owner>,
-    attempts: HashMap<Owner, Attempt>,
-    requests: JoinSet<(Owner, Result<(), ApiError>)>,
+    queue: VecDeque<Subject>,
+    queued: HashSet<Subject>,
+    attempts: HashMap<Subject, Attempt>,
+    requests: JoinSet<(Subject, Result<(), ApiError>)>,
     /// Objects that the server refused, which wait without holding up the others.
-    delays: JoinSet<Owner>,
-    refusals: Vec<(Owner, String)>,
+    delays: JoinSet<Subject>,
+    refusals: Vec<(Subject, String)>,
 }
 
 impl Annotator {
@@ -64,13 +64,13 @@ impl Annotator {
         self.queue.len() + self.requests.len() + self.delays.len()
     }
 
-    /// Queues a look at whether `owner` needs a patch.
-    pub fn consider(&mut self, owner: Owner) {
-        if self.queued.insert(owner.clone()) {
-            match owner {
+    /// Queues a look at whether `subject` needs a patch.
+    pub fn consider(&mut self, subject: Subject) {
+        if self.queued.insert(subject.clone()) {
+            match subject {
                 // Its pods wait for it.
-                Owner::Node(_) => self.queue.push_front(owner),
-                _ => self.queue.push_back(owner),
+                Subject::Node(_) => self.queue.push_front(subject),
+                _ => self.queue.push_back(subject),
             }
         }
     }
@@ -78,18 +78,24 @@ impl Annotator {
     /// A new version shows a patch's effect, or lets one that met a conflict be made again.
     pub fn observe(&mut self, change: &ClusterChange) {
         match change {
-            ClusterChange::Pod(change) => self.observe_kind(change, |key| Owner::Pod(key.clone())),
+            ClusterChange::Pod(change) => {
+                self.observe_kind(change, |key| Subject::Pod(key.clone()))
+            }
             ClusterChange::Node(change) => {
-                self.observe_kind(change, |key| Owner::Node(key.name.clone()))
+                self.observe_kind(change, |key| Subject::Node(key.name.clone()))
             }
             _ => {}
         }
     }
 
-    fn observe_kind<K: Kind>(&mut self, change: &Change<K>, owner: impl Fn(&ObjectKey) -> Owner) {
+    fn observe_kind<K: Kind>(
+        &mut self,
+        change: &Change<K>,
+        subject: impl Fn(&ObjectKey) -> Subject,
+    ) {
         let changed = match change {
-            Change::Applied(object) => vec![owner(object.key())],
-            Change::Deleted(key) => vec![owner(key)],
+            Change::Applied(object) => vec![subject(object.key())],
+            Change::Deleted(key) => vec![subject(key)],
             Change::Listed(_) => {
                 // A restore of etcd can bring back the very version that was patched.
                 for attempt in self.attempts.values_mut() {
@@ -98,32 +104,32 @@ impl Annotator {
                 self.attempts.keys().cloned().collect()
             }
         };
-        for owner in changed {
+        for subject in changed {
             // A repeat has waited its turn already.
-            if self.attempts.contains_key(&owner) && self.queued.insert(owner.clone()) {
-                self.queue.push_front(owner);
+            if self.attempts.contains_key(&subject) && self.queued.insert(subject.clone()) {
+                self.queue.push_front(subject);
             }
         }
     }
 
     /// Starts requests while there is room. Each patch is made at the last moment, from the newest state.
-    pub fn dispatch(&mut self, patch_for: impl Fn(&Owner) -> Option<Patch>) {
+    pub fn dispatch(&mut self, patch_for: impl Fn(&Subject) -> Option<Patch>) {
         while self.requests.len() < self.concurrency
-            && let Some(owner) = self.queue.pop_front()
+            && let Some(subject) = self.queue.pop_front()
         {
-            self.queued.remove(&owner);
+            self.queued.remove(&subject);
             if self
                 .attempts
-                .get(&owner)
+                .get(&subject)
                 .is_some_and(|attempt| attempt.under_way)
             {
                 continue;
             }
-            let Some(patch) = patch_for(&owner) else {
-                self.attempts.remove(&owner);
+            let Some(patch) = patch_for(&subject) else {
+                self.attempts.remove(&subject);
                 continue;
             };
-            let attempt = self.attempts.entry(owner.clone()).or_default();
+            let attempt = self.attempts.entry(subject.clone()).or_default();
             if attempt
                 .resource_version
                 .replace(patch.resource_version.clone())
@@ -132,16 +138,16 @@ impl Annotator {
                 continue;
             }
             attempt.under_way = true;
-            debug!("annotating {owner}");
+            debug!("annotating {subject}");
             let (api, mut backoff) = (self.api.clone(), attempt.backoff);
             self.requests.spawn(async move {
                 let result = api.patch_status_at(&patch.path, &patch.body).await;
                 if let Some(error) = result.as_ref().err().filter(|error| error.is_transient()) {
                     // Holding the slot eases the load on a server that is in trouble.
-                    warn!("cannot annotate {owner}, will retry: {}", Report(error));
+                    warn!("cannot annotate {subject}, will retry: {}", Report(error));
                     backoff.wait().await;
                 }
-                (owner, result)
+                (subject, result)
             });
         }
     }
@@ -149,8 +155,8 @@ impl Annotator {
     /// Waits for a request or a delay to end. Cancel safe.
     pub async fn progress(&mut self) {
         tokio::select! {
-            Some(Ok((owner, result))) = self.requests.join_next() => self.conclude(owner, result),
-            Some(Ok(owner)) = self.delays.join_next() => self.resume(owner),
+            Some(Ok((subject, result))) = self.requests.join_next() => self.conclude(subject, result),
+            Some(Ok(subject)) = self.delays.join_next() => self.resume(subject),
             else => std::future::pending().await,
         }
     }
@@ -168,12 +174,12 @@ impl Annotator {
     }
 
     /// The patches that the server has refused for a reason of their object's own, with the cause.
-    pub fn take_refusals(&mut self) -> Vec<(Owner, String)> {
+    pub fn take_refusals(&mut self) -> Vec<(Subject, String)> {
         std::mem::take(&mut self.refusals)
     }
 
-    fn conclude(&mut self, owner: Owner, result: Result<(), ApiError>) {
-        let Some(attempt) = self.attempts.get_mut(&owner) else {
+    fn conclude(&mut self, subject: Subject, result: Result<(), ApiError>) {
+        let Some(attempt) = self.attempts.get_mut(&subject) else {
             return;
         };
         if let Some(error) = result
@@ -183,27 +189,27 @@ impl Annotator {
             attempt.resource_version = None;
             let delay = attempt.backoff.next_delay();
             if !error.is_transient() {
-                (self.refusals).push((owner.clone(), Report(&error).to_string()));
+                (self.refusals).push((subject.clone(), Report(&error).to_string()));
                 self.delays.spawn(async move {
                     sleep(delay).await;
-                    owner
+                    subject
                 });
                 return;
             }
         }
-        self.resume(owner);
+        self.resume(subject);
     }
 
-    fn resume(&mut self, owner: Owner) {
-        let Some(attempt) = self.attempts.get_mut(&owner) else {
+    fn resume(&mut self, subject: Subject) {
+        let Some(attempt) = self.attempts.get_mut(&subject) else {
             return;
         };
         attempt.under_way = false;
         // After a failure it goes to the back, so that a few bad objects cannot hold every slot.
         if attempt.resource_version.is_none() {
-            self.consider(owner);
-        } else if self.queued.insert(owner.clone()) {
-            self.queue.push_front(owner);
+            self.consider(subject);
+        } else if self.queued.insert(subject.clone()) {
+            self.queue.push_front(subject);
         }
     }
 }

@@ -7,23 +7,25 @@ use futures::future::OptionFuture;
 use tokio::time::sleep_until;
 use tracing::{info, warn};
 
+use super::ControllerError;
 use super::annotator::Annotator;
 use super::heartbeat::Heartbeat;
 use super::observer::Observer;
 use super::standby::View;
 use super::warnings::Warnings;
-use super::{ControllerError, patches};
 use crate::api_server::api::Api;
 use crate::api_server::lease::Term;
 use crate::api_server::watches::Watches;
 use crate::controller::northbound::Northbound;
 use crate::controller::southbound::Southbound;
+use crate::features::Model;
 use crate::ipam::{ExistingPorts, NoPorts};
-use crate::model::Model;
+use crate::networks::Owner;
 use crate::objects::cluster::ClusterChange;
+use crate::objects::warning::Warning;
 use crate::ovn::plan::Plan;
 use crate::telemetry::ControllerMetrics;
-use crate::topology::Owner;
+use crate::topology::records;
 
 pub(super) struct Leader {
     model: Model,
@@ -106,7 +108,8 @@ impl Leader {
                 northbound.check_cluster(self.model.inputs().cluster)?;
             }
             self.annotator.gather().await;
-            for (owner, cause) in self.annotator.take_refusals() {
+            for (subject, cause) in self.annotator.take_refusals() {
+                let owner = self.model.inputs().network.owner(subject);
                 self.report(Some(owner), "AnnotationRefused", &cause);
             }
             // What has arrived meanwhile goes into the same batch.
@@ -134,7 +137,7 @@ impl Leader {
     fn act(&mut self) {
         // Taken out for the while, so that both it and the rest can be borrowed.
         let Some(mut northbound) = self.northbound.take() else {
-            let stale = self.model.settle(&NoPorts);
+            let stale = self.model.allocate_and_take_stale(&NoPorts);
             self.plan(stale, |_, _| true);
             return self.annotate(&NoPorts);
         };
@@ -143,7 +146,7 @@ impl Leader {
             for address in northbound.take_released() {
                 self.model.address_released(address);
             }
-            let mut stale = self.model.settle(&northbound.ports());
+            let mut stale = self.model.allocate_and_take_stale(&northbound.ports());
             stale.append(&mut northbound.reconciler.take_stale());
             self.plan(stale, |owner, plan| northbound.reconciler.want(owner, plan));
             northbound.commit();
@@ -177,31 +180,30 @@ impl Leader {
             southbound.plan(&stale, inputs);
         }
         for owner in stale {
-            let mut plan = inputs.plan(&owner);
+            let mut plan = self.model.plan(&owner);
             let mut warnings = std::mem::take(&mut plan.warnings);
-            warnings.retain(|warning| inputs.speaks_for(&owner, warning));
-            let settled = want(owner.clone(), plan);
-            self.warnings.replace(&owner, warnings, settled);
-            self.observer.planned(&owner, inputs, settled);
-            if patches::may_be_due(&owner, inputs, settled) {
-                self.annotator.consider(owner);
+            warnings.retain(|warning| inputs.should_publish(&owner.subject, warning));
+            let in_sync = want(owner.clone(), plan);
+            self.warnings.replace(&owner, warnings, in_sync);
+            self.observer.planned(&owner.subject, inputs, in_sync);
+            if records::may_be_due(&owner.subject, inputs, in_sync) {
+                self.annotator.consider(owner.subject);
             }
         }
     }
 
     fn annotate(&mut self, ports: &impl ExistingPorts) {
-        let inputs = self.model.inputs();
         self.annotator
-            .dispatch(|owner| patches::patch_for(owner, inputs, ports));
+            .dispatch(|subject| self.model.patch_for(subject, ports));
     }
 
     fn report(&mut self, owner: Option<Owner>, reason: &'static str, cause: &str) {
         self.observer.schedule_survey();
-        match owner
-            .as_ref()
-            .map(|owner| (owner, self.model.inputs().warning(owner, reason, cause)))
-        {
-            Some((owner, Some(warning))) => self.warnings.add(owner, warning),
+        let cluster = self.model.inputs().cluster;
+        match owner.as_ref().map(|it| (it, it.subject.object(cluster))) {
+            Some((owner, Some(object))) => self
+                .warnings
+                .add(owner, Warning::new(object, reason, cause)),
             Some((owner, None)) => warn!("{owner}: {cause}"),
             None => warn!("a stray row: {cause}"),
         }

@@ -13,11 +13,11 @@ use std::net::IpAddr;
 
 use crate::config::Network;
 use crate::ipam::ExistingPorts;
+use crate::networks::Owner;
 use crate::objects::cluster::Cluster;
 use crate::ovn::connection::{AddressError, Connection, Kind, OtherCluster};
 use crate::ovn::release::OvnRelease;
 use crate::ovn::tables::{NORTHBOUND, NorthboundGlobal};
-use crate::topology::Owner;
 use addresses::{Mentions, Ports};
 use unsupported::Unsupported;
 use zone::OtherZone;

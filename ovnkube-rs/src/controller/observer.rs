@@ -11,11 +11,12 @@ use smol_str::SmolStr;
 use tokio::time::{Instant, sleep_until};
 
 use crate::ipam::Usage;
+use crate::networks::Subject;
 use crate::objects::cluster::{Cluster, ClusterChange};
 use crate::objects::store::Change;
 use crate::objects::{ObjectKey, Pod};
 use crate::telemetry::{ControllerMetrics, set};
-use crate::topology::{Inputs, Owner};
+use crate::topology::Inputs;
 
 /// The gauges that take a look at every node and pod lag by a second for each so many of them,
 /// which keeps their share of the CPU the same at any size.
@@ -79,10 +80,10 @@ impl Observer {
         }
     }
 
-    /// `settled` says that the database holds all that `owner` wants.
-    pub fn planned(&mut self, owner: &Owner, inputs: Inputs, settled: bool) {
+    /// `in_sync` says that the database holds all that `subject` wants.
+    pub fn planned(&mut self, subject: &Subject, inputs: Inputs, in_sync: bool) {
         self.schedule_survey();
-        if let (Owner::Pod(key), true) = (owner, settled)
+        if let (Subject::Pod(key), true) = (subject, in_sync)
             && let Some(arrival) = self.arrivals.get_mut(key)
             && inputs.pods.get(key).is_some()
             && !std::mem::replace(&mut arrival.has_port, true)
@@ -140,10 +141,14 @@ impl Observer {
         }
 
         if inputs.config.roles.duties.manages_cluster {
-            for family in inputs.config.network.families() {
+            for family in inputs.network.families() {
                 let Usage { used, capacity } = inputs.nodes.usage(family);
-                set(&metrics.subnets[family], "default", capacity);
-                set(&metrics.subnets_allocated[family], "default", used);
+                set(&metrics.subnets[family], &inputs.network.name, capacity);
+                set(
+                    &metrics.subnets_allocated[family],
+                    &inputs.network.name,
+                    used,
+                );
             }
         }
     }

@@ -19,6 +19,7 @@ use tracing::warn;
 use crate::api_server::lease::Term;
 use crate::config::Config;
 use crate::controller::northbound::Northbound;
+use crate::networks::{Owner, Subject};
 use crate::ovn::connection::{AddressError, Connection, Kind};
 use crate::ovn::plan::Plan;
 use crate::ovn::reconcile::Actual;
@@ -29,7 +30,7 @@ use crate::ovn::tables::{
 };
 use crate::report::Report;
 use crate::telemetry::{ControllerMetrics, set};
-use crate::topology::{Inputs, NodeChassis, Owner};
+use crate::topology::{Inputs, NodeChassis};
 use cleanup::Cleanup;
 use mac_bindings::Routers;
 
@@ -113,8 +114,8 @@ impl Southbound {
     /// Plans these owners again. The first call must name every owner: the rest is pruned.
     pub fn plan(&self, stale: &BTreeSet<Owner>, inputs: Inputs) {
         let plans = Vec::from_iter(stale.iter().filter_map(|owner| {
-            let plan = inputs.plan_southbound(owner)?;
-            Some((owner.clone(), plan, NodeChassis::of(inputs, owner)))
+            let plan = inputs.plan_southbound(&owner.subject)?;
+            Some((owner.clone(), plan, NodeChassis::of(inputs, &owner.subject)))
         }));
         if !plans.is_empty() {
             let _ = self.messages.send(Message::Plans(plans));
@@ -174,7 +175,7 @@ async fn keep(
                 Message::Plans(changed) => {
                     planned = true;
                     for (owner, plan, chassis) in changed {
-                        if let Owner::Node(name) = &owner {
+                        if let Subject::Node(name) = &owner.subject {
                             cleanup.set_node(name, chassis);
                         }
                         connection.reconciler.mark_stale(owner.clone());

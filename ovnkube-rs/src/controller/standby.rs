@@ -15,7 +15,6 @@ use tracing::warn;
 use super::ControllerError;
 use super::heartbeat::Heartbeat;
 use super::leader::Leader;
-use super::patches::{ALLOCATION_EPOCH, lacks_allocation};
 use crate::api_server::api::Api;
 use crate::api_server::lease::{Candidate, Term, Victory};
 use crate::api_server::ranges::stranded;
@@ -24,15 +23,16 @@ use crate::backoff::Backoff;
 use crate::config::Config;
 use crate::controller::northbound::{self, Northbound, NorthboundError};
 use crate::controller::southbound::{self, Southbound};
+use crate::features::Model;
 use crate::ipam::NodeAllocator;
-use crate::model::Model;
+use crate::networks::{Network, Owner};
 use crate::objects::cluster::Cluster;
 use crate::objects::placement::Placement;
 use crate::objects::{Kind, Node, Pod};
 use crate::ovn::connection::{AddressError, ClusterRecord, Connection};
 use crate::report::Report;
 use crate::telemetry::ControllerMetrics;
-use crate::topology::Owner;
+use crate::topology::records::{ALLOCATION_EPOCH, lacks_allocation};
 
 /// A cluster manager has neither.
 pub(super) struct Databases {
@@ -271,7 +271,7 @@ fn contested_nodes(cluster: &Cluster, config: &Arc<Config>) -> Vec<String> {
     let unserved: Vec<&Node> = nodes
         .filter(|node| lacks_allocation(node, config))
         .collect();
-    let mut trial = NodeAllocator::new(config.clone());
+    let mut trial = NodeAllocator::new(config.clone(), &Network::default_of(config));
     let names = cluster.nodes.iter().map(|node| node.name().clone());
     trial.update(names.collect(), cluster, |_| Vec::new());
     let gets_something = |node: &&Node| {

@@ -13,9 +13,9 @@ use tracing::warn;
 
 use crate::api_server::api::Api;
 use crate::backoff::Backoff;
+use crate::networks::Owner;
 use crate::objects::warning::Warning;
 use crate::report::Report;
-use crate::topology::Owner;
 
 /// Beyond this many waiting Events, a problem is only logged.
 const BACKLOG: usize = 10_000;

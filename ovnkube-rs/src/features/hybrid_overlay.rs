@@ -1,4 +1,4 @@
-//! The way from this zone's nodes to those that have no switch.
+//! The hybrid overlay: how this zone's nodes reach Windows nodes and others that have no OVN switch.
 //!
 //! Each local node has one port, which its agent joins to a VXLAN bridge, and one policy that sends
 //! there whatever is for an address set. Each hybrid node has a member of that set and one route. So
@@ -9,32 +9,110 @@ mod tests;
 
 use smol_str::{ToSmolStr, format_smolstr};
 
+use crate::ipam::ExistingPorts;
+use crate::model::{Feature, Marks};
+use crate::net::selector::Selector;
 use crate::net::{Family, Mac, Subnet};
-use crate::objects::Pod;
+use crate::networks::Subject;
+use crate::objects::annotations::{HYBRID_ROUTER_IP, HYBRID_ROUTER_MAC};
+use crate::objects::cluster::ClusterDelta;
+use crate::objects::patch::Edits;
+use crate::objects::placement::Placement;
+use crate::objects::store::Delta;
 use crate::objects::warning::Warning;
-use crate::ovn::names::{self, CLUSTER_ROUTER, Link};
+use crate::objects::{Node, Pod};
+use crate::ovn::names::Link;
 use crate::ovn::plan::Plan;
+use crate::ovn::priorities::REROUTE_TO_HYBRID_OVERLAY;
 use crate::ovn::rows::{Map, joined};
 use crate::ovn::tables::{AddressSet, Route, Router, RouterPolicy, Switch, SwitchPort};
 use crate::topology::Inputs;
-use crate::topology::cluster::port_addresses;
+use crate::topology::parts::port_addresses;
 
 const SUBNETS: &str = "hybrid_overlay_subnets";
-const PRIORITY: i64 = 1002;
-pub(crate) const NODE_FULL: &str = "HybridOverlayAddressUnavailable";
 
-pub(crate) fn add_cluster_rows(plan: &mut Plan, inputs: Inputs) {
-    if inputs.nodes.has_hybrid() {
-        plan.add(AddressSet {
-            name: SUBNETS.into(),
-            external_ids: Map::tagged(names::row_id("HybridOverlay", ["subnets"])),
-        });
-    }
+#[derive(Debug, Default)]
+pub(crate) struct HybridOverlay {
+    /// Whether the cluster had a hybrid node when allocation last ran.
+    is_in_use: bool,
 }
 
-pub(crate) fn add_node_rows(plan: &mut Plan, inputs: Inputs, name: &str) {
-    add_destination(plan, inputs, name);
-    add_exit(plan, inputs, name);
+impl Feature for HybridOverlay {
+    /// A hybrid pod's warning names the policies that select it, so it follows their changes.
+    fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
+        let ClusterDelta::NetworkPolicy(Delta { key, old }) = delta else {
+            return;
+        };
+        let versions = [old.as_deref(), inputs.cluster.network_policies.get(key)];
+        let [before, after] = versions.map(|policy| Some(&policy?.subjects));
+        if before == after || !self.is_in_use {
+            return;
+        }
+        let selects = |subjects: Option<&Selector>, pod: &Pod| {
+            subjects.is_some_and(|it| it.matches(&pod.labels))
+        };
+        let affected = (inputs.cluster.pods.in_namespace(&key.namespace))
+            .filter(|pod| inputs.nodes.is_hybrid(&pod.node))
+            .filter(|pod| selects(before, pod) != selects(after, pod));
+        marks
+            .stale
+            .extend(affected.map(|pod| Subject::Pod(pod.key.clone())));
+    }
+
+    fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
+        if self.is_in_use != inputs.nodes.has_hybrid() {
+            self.is_in_use = inputs.nodes.has_hybrid();
+            marks.stale.insert(Subject::Network);
+        }
+    }
+
+    fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
+        match subject {
+            _ if !self.is_in_use => {}
+            Subject::Network => {
+                plan.add(AddressSet {
+                    name: inputs.network.scoped(SUBNETS),
+                    external_ids: Map::tagged(inputs.network.row_id("HybridOverlay", ["subnets"])),
+                });
+            }
+            Subject::Node(name) => {
+                add_destination(plan, inputs, name);
+                add_exit(plan, inputs, name);
+            }
+            Subject::Pod(key) => {
+                let pod = inputs.addressed_pod(key);
+                (plan.warnings).extend(pod.and_then(|(pod, _)| unenforced_policies(inputs, pod)));
+            }
+            _ => {}
+        }
+    }
+
+    /// The address is announced only once its port is committed, so that the next leader finds it.
+    fn edit_node(
+        &self,
+        node: &Node,
+        inputs: Inputs,
+        ports: &impl ExistingPorts,
+        edits: &mut Edits,
+    ) {
+        if Placement::of(node, inputs.config) != Placement::Local {
+            return;
+        }
+        let ip = inputs
+            .pods
+            .overlay_address(node.name())
+            .and_then(Result::ok);
+        let mac = ip.map(Mac::derived_from);
+        let recorded = node.hybrid_router_ip == Ok(ip) && node.hybrid_router_mac == Ok(mac);
+        if !recorded && (ip.is_none() || ports.overlay_address(node.name()) == ip) {
+            edits
+                .annotations
+                .insert(HYBRID_ROUTER_IP, ip.map(|ip| ip.to_string()));
+            edits
+                .annotations
+                .insert(HYBRID_ROUTER_MAC, mac.map(|mac| mac.to_string()));
+        }
+    }
 }
 
 fn add_destination(plan: &mut Plan, inputs: Inputs, name: &str) {
@@ -42,16 +120,28 @@ fn add_destination(plan: &mut Plan, inputs: Inputs, name: &str) {
     let Some(subnet) = hybrid.and_then(|node| node.subnet(Family::V4)) else {
         return;
     };
-    plan.join(AddressSet::addresses(SUBNETS), subnet.to_smolstr());
+    plan.join(
+        AddressSet::addresses(inputs.network.scoped(SUBNETS)),
+        subnet.to_smolstr(),
+    );
     // OVN shows its policies only packets that have a route, and those of a gateway router would have
     // none. The next hop is a dead end, for a node that has no exit.
     let route = Route {
         ip_prefix: subnet.to_smolstr(),
-        nexthop: inputs.config.network.join.v4.router_address().to_smolstr(),
-        external_ids: Map::tagged(names::row_id("HybridNode", [name])),
+        nexthop: inputs
+            .network
+            .topology
+            .join
+            .v4
+            .router_address()
+            .to_smolstr(),
+        external_ids: Map::tagged(inputs.network.row_id("HybridNode", [name])),
         ..Route::default()
     };
-    plan.add_to(Router::static_routes(CLUSTER_ROUTER), route);
+    plan.add_to(
+        Router::static_routes(inputs.network.cluster_router()),
+        route,
+    );
 }
 
 fn add_exit(plan: &mut Plan, inputs: Inputs, name: &str) {
@@ -63,40 +153,47 @@ fn add_exit(plan: &mut Plan, inputs: Inputs, name: &str) {
     let address = match outcome {
         Ok(address) => address,
         Err(full) => {
-            let warning = Warning::about(node, NODE_FULL, full);
+            let warning = Warning {
+                is_zone_local: true,
+                ..Warning::about(node, "HybridOverlayAddressUnavailable", full)
+            };
             return plan.warnings.push(warning);
         }
     };
     // Go ovnkube gives the port only its MAC. With the address too, the router needs no neighbour
     // entry, and the next leader finds what was chosen.
-    let port = names::overlay_port(name);
+    let port = inputs.network.overlay_port(name);
     let row = SwitchPort {
         name: port.clone(),
         addresses: Some(port_addresses(Mac::derived_from(address), [address])),
         ..SwitchPort::default()
     };
-    plan.add_to(Switch::ports(name), row);
+    plan.add_to(Switch::ports(inputs.network.node_switch(name)), row);
 
-    let from_switch = format!("inport == \"{}\"", Link::node(name).router_port);
-    let join = inputs.config.network.join.v4;
+    let from_switch = format!(
+        "inport == \"{}\"",
+        Link::node(&inputs.network.node_switch(name)).router_port
+    );
+    let join = inputs.network.topology.join.v4;
     let from_gateway = (allocation.id()).map(|id| format!("ip4.src == {}", join.host(id.into())));
     let sources = joined([from_switch].into_iter().chain(from_gateway), " || ");
+    let subnets = inputs.network.scoped(SUBNETS);
     let policy = RouterPolicy {
-        priority: PRIORITY,
+        priority: REROUTE_TO_HYBRID_OVERLAY,
         // The last term spares every other node this policy's flows.
         r#match: format_smolstr!(
-            "({sources}) && ip4.dst == ${SUBNETS} && is_chassis_resident(\"{port}\")"
+            "({sources}) && ip4.dst == ${subnets} && is_chassis_resident(\"{port}\")"
         ),
         action: "reroute",
         nexthops: vec![address.to_smolstr()],
-        external_ids: Map::tagged(names::row_id("HybridOverlay", [name])),
+        external_ids: Map::tagged(inputs.network.row_id("HybridOverlay", [name])),
     };
-    plan.add_to(Router::policies(CLUSTER_ROUTER), policy);
-    plan.needs.push(AddressSet::TABLE.key(SUBNETS));
+    plan.add_to(Router::policies(inputs.network.cluster_router()), policy);
+    plan.needs.push(AddressSet::TABLE.key(subnets));
 }
 
 /// Says that the policies which select a hybrid node's pod do nothing to it.
-pub(crate) fn unenforced_policies(inputs: Inputs, pod: &Pod) -> Option<Warning> {
+fn unenforced_policies(inputs: Inputs, pod: &Pod) -> Option<Warning> {
     if !inputs.nodes.is_hybrid(&pod.node) {
         return None;
     }

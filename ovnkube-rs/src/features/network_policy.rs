@@ -1,67 +1,177 @@
 //! NetworkPolicy as ACLs.
 //!
-//! A namespace has a group that drops, for each direction that is isolated. A selector has a group or
-//! an address set that all policies share. A policy has only ACLs that allow. A pod's own plan says
-//! which of these it is in, so its port never exists without its isolation. What a group stands for
-//! never changes, so an edit cannot lend one policy's rules to another's pods.
+//! A namespace has a port group that drops, for each direction that is isolated. A policy has only
+//! ACLs that allow, on the groups of shared selections. The deny group guards the selected pods, so a
+//! port never exists without its isolation.
 
 mod acl;
-mod blocks;
-mod catalog;
-mod index;
-mod presence;
+mod local_namespaces;
 mod rules;
-mod selection;
 #[cfg(test)]
 mod tests;
 
-use std::net::IpAddr;
+use std::collections::BTreeSet;
 
-use smol_str::{SmolStr, ToSmolStr, format_smolstr};
+use foldhash::HashMap;
+use smol_str::{SmolStr, format_smolstr};
 
-use self::acl::{Identity, Verdict};
-pub(crate) use self::index::PolicyIndex;
-pub(crate) use self::rules::plan as plan_rules;
-pub(crate) use self::selection::Group;
-use self::selection::Role;
+use self::acl::Verdict;
+use self::local_namespaces::LocalNamespaces;
+use crate::model::{Feature, Marks};
 use crate::net::{Family, Masquerade, Subnet};
-use crate::objects::Pod;
+use crate::networks::{Identity, Network, Subject, SubjectKind};
+use crate::objects::cluster::{Cluster, ClusterDelta};
 use crate::objects::network_policy::Direction;
-use crate::objects::warning::Warning;
+use crate::objects::store::Delta;
+use crate::objects::warning::{ObjectRef, Warning};
+use crate::objects::{Namespace, ObjectKey};
 use crate::ovn::plan::{Plan, Stage};
-use crate::ovn::rows::{RowKey, SetKey};
-use crate::ovn::tables::{AddressSet, PortGroup, Switch};
+use crate::ovn::tables::{PortGroup, Switch};
 use crate::topology::Inputs;
-use crate::topology::cluster::add_meter;
+use crate::topology::parts::add_meter;
 
-/// Holds every management port, which puts its ACLs on every node's switch.
-fn cluster_group() -> Identity {
-    Identity::new("Cluster", "clusterPortGroup")
+static NETWORK_POLICY: SubjectKind = SubjectKind {
+    label: "NetworkPolicy",
+    object: |cluster, key| cluster.network_policies.get(key).map(ObjectRef::of),
+};
+/// It has no rows, only the warnings about its logging annotation.
+static NAMESPACE: SubjectKind = SubjectKind {
+    label: "Namespace",
+    object: namespace_object,
+};
+static INGRESS_ISOLATION: SubjectKind = SubjectKind {
+    label: "the ingress isolation of",
+    object: namespace_object,
+};
+static EGRESS_ISOLATION: SubjectKind = SubjectKind {
+    label: "the egress isolation of",
+    object: namespace_object,
+};
+
+fn namespace_object(cluster: &Cluster, key: &ObjectKey) -> Option<ObjectRef> {
+    cluster.namespaces.get(key).map(ObjectRef::of)
 }
 
-/// The ACLs of every node switch.
-pub(crate) fn cluster_acls() -> SetKey {
-    PortGroup::acls(cluster_group().hashed_name())
+/// The kind of subject that owns a namespace's deny group.
+fn isolation(direction: Direction) -> &'static SubjectKind {
+    direction.pick(&INGRESS_ISOLATION, &EGRESS_ISOLATION)
 }
 
-fn deny_group(namespace: &str, direction: Direction) -> Identity {
-    Identity::new("NetpolNamespace", namespace).with("direction", direction.as_str())
+fn deny_group(network: &Network, namespace: &str, direction: Direction) -> Identity {
+    (network.identity("NetpolNamespace", namespace)).with("direction", direction.as_str())
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct NetworkPolicies {
+    local_namespaces: LocalNamespaces,
+    /// The names of the policies that isolate pods of a namespace in a direction. None is empty.
+    isolating: HashMap<(SmolStr, Direction), BTreeSet<SmolStr>>,
+}
+
+impl Feature for NetworkPolicies {
+    fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
+        match delta {
+            ClusterDelta::NetworkPolicy(Delta { key, .. }) if self.has_rows(key, inputs) => {
+                self.update_policy(key, inputs, marks);
+            }
+            ClusterDelta::Namespace(delta) => note_namespace(delta, inputs.cluster, marks),
+            _ => {}
+        }
+    }
+
+    fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
+        let pods = marks.stale.iter().filter_map(|subject| match subject {
+            Subject::Pod(key) => Some(key),
+            _ => None,
+        });
+        for namespace in (self.local_namespaces).update(pods, inputs.cluster, inputs.config) {
+            for policy in inputs.cluster.network_policies.in_namespace(&namespace) {
+                self.update_policy(&policy.key, inputs, marks);
+            }
+        }
+    }
+
+    fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
+        match subject {
+            Subject::Network => add_network_rows(plan, inputs),
+            Subject::Node(name) => add_node_rows(plan, inputs, name),
+            Subject::Feature(kind, key) if **kind == NETWORK_POLICY => {
+                let policy = inputs.cluster.network_policies.get(key);
+                *plan = rules::plan(inputs, policy.filter(|_| self.has_rows(key, inputs)));
+            }
+            Subject::Feature(kind, key) if **kind == NAMESPACE => {
+                *plan = plan_namespace(inputs, &key.name);
+            }
+            Subject::Feature(kind, key) => {
+                for direction in Direction::ALL {
+                    if *kind == isolation(direction)
+                        && self.isolating.contains_key(&(key.name.clone(), direction))
+                    {
+                        *plan = plan_isolation(inputs, &key.name, direction);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+impl NetworkPolicies {
+    fn has_rows(&self, policy: &ObjectKey, inputs: Inputs) -> bool {
+        (self.local_namespaces).covers(&policy.namespace, inputs.config)
+    }
+
+    /// Records what the policy selects and isolates now, which is nothing if it has no rows here.
+    fn update_policy(&mut self, key: &ObjectKey, inputs: Inputs, marks: &mut Marks) {
+        let policy = inputs.cluster.network_policies.get(key);
+        let policy = policy.filter(|_| self.has_rows(key, inputs));
+        for direction in Direction::ALL {
+            let place = (key.namespace.clone(), direction);
+            let mut names = self.isolating.remove(&place).unwrap_or_default();
+            let was_empty = names.is_empty();
+            match policy.and_then(|policy| policy.rules(direction)) {
+                Some(_) => names.insert(key.name.clone()),
+                None => names.remove(&key.name),
+            };
+            if names.is_empty() != was_empty {
+                let namespace = ObjectKey::cluster_scoped(key.namespace.clone());
+                marks.stale.insert(isolation(direction).subject(namespace));
+            }
+            if !names.is_empty() {
+                self.isolating.insert(place, names);
+            }
+        }
+        let selections = policy.map(|policy| rules::selections(policy, inputs));
+        marks.declare(
+            NETWORK_POLICY.subject(key.clone()),
+            selections.unwrap_or_default(),
+        );
+    }
+}
+
+/// Every ACL of a namespace carries the namespace's logging settings.
+fn note_namespace(Delta { key, old }: &Delta<Namespace>, cluster: &Cluster, marks: &mut Marks) {
+    let versions = [old.as_deref(), cluster.namespaces.get(key)];
+    let [before, after] = versions.map(|it| it.map(|it| it.logging).unwrap_or_default());
+    if before != after {
+        let policies = cluster.network_policies.in_namespace(&key.name);
+        (marks.stale).extend(policies.map(|policy| NETWORK_POLICY.subject(policy.key.clone())));
+        (marks.stale).extend(Direction::ALL.map(|it| isolation(it).subject(key.clone())));
+    }
+    marks.stale.insert(NAMESPACE.subject(key.clone()));
 }
 
 /// What no policy can forbid: a pod's call to itself through a Service, and finding neighbours.
-pub(crate) fn add_cluster_rows(plan: &mut Plan, inputs: Inputs) {
+fn add_network_rows(plan: &mut Plan, inputs: Inputs) {
     let network = &inputs.config.network;
     add_meter(
         plan,
+        inputs.network,
         acl::METER,
         inputs.config.policy.acl_logging_rate_limit,
     );
-    let group = cluster_group().hashed_name();
-    plan.add(PortGroup {
-        name: group.clone(),
-        external_ids: cluster_group().external_ids(),
-    });
-    let hairpin = acl::either(network.families().map(|family| {
+    let group = inputs.network.cluster_port_group().hashed_name();
+    let hairpin = acl::either(inputs.network.families().map(|family| {
         let source = network.masquerade_address(family, Masquerade::Hairpin);
         format!("{}.src == {source}", acl::ip(family))
     }));
@@ -70,8 +180,10 @@ pub(crate) fn add_cluster_rows(plan: &mut Plan, inputs: Inputs) {
             ("allow-hairpinning", Verdict::Allow, hairpin.as_str()),
             ("allow-neighbors", Verdict::AllowPacket, "arp || nd"),
         ] {
-            let identity =
-                Identity::new("NetpolDefault", name).with("direction", direction.as_str());
+            let identity = inputs
+                .network
+                .identity("NetpolDefault", name)
+                .with("direction", direction.as_str());
             let acl = acl::new(&identity, direction, verdict, r#match);
             plan.add_to(PortGroup::acls(group.clone()), acl);
         }
@@ -79,95 +191,22 @@ pub(crate) fn add_cluster_rows(plan: &mut Plan, inputs: Inputs) {
 }
 
 /// A node may always reach its own pods, as the kubelet's probes must.
-pub(crate) fn add_node_rows(
-    plan: &mut Plan,
-    node: &SmolStr,
-    port: RowKey,
-    addresses: impl Iterator<Item = IpAddr>,
-) {
-    plan.join(PortGroup::ports(cluster_group().hashed_name()), port);
-    for address in addresses {
-        let identity = Identity::new("NetpolNode", node).with("ip", address);
+fn add_node_rows(plan: &mut Plan, inputs: Inputs, node: &SmolStr) {
+    let Some((_, allocation)) = inputs.local_node(node) else {
+        return;
+    };
+    for address in allocation.subnets().map(Subnet::management_address) {
+        let identity = inputs
+            .network
+            .identity("NetpolNode", node)
+            .with("ip", address);
         let r#match = format!("{}.src=={address}", acl::ip(Family::of(address)));
         let acl = acl::new(&identity, Direction::Ingress, Verdict::Allow, &r#match);
-        plan.add_to(Switch::acls(node.clone()), acl);
+        plan.add_to(Switch::acls(inputs.network.node_switch(node)), acl);
     }
 }
 
-/// A pod in another zone has no `port` here, and is only ever a peer.
-pub(crate) fn add_memberships(plan: &mut Plan, inputs: Inputs, pod: &Pod, port: Option<RowKey>) {
-    let ips = inputs.pod_ips(pod);
-    if ips.is_empty() {
-        return;
-    }
-    let mut groups = Vec::new();
-    for (selection, group) in inputs.index.policies.groups_of(pod, inputs.cluster) {
-        match selection.role {
-            Role::Isolated(direction) => {
-                groups.push(deny_group(&pod.key.namespace, direction).hashed_name())
-            }
-            Role::Subject => groups.push(group.port_group()),
-            Role::Peer => {
-                let admitted = ips.iter().copied().filter(|&ip| selection.admits(ip));
-                join_address_sets(plan, inputs, group, admitted);
-            }
-        }
-    }
-    groups.sort_unstable();
-    groups.dedup();
-    if let Some(port) = port {
-        for group in groups {
-            plan.join(PortGroup::ports(group), port.clone());
-        }
-    }
-}
-
-fn join_address_sets(
-    plan: &mut Plan,
-    inputs: Inputs,
-    group: Group,
-    addresses: impl Iterator<Item = IpAddr>,
-) {
-    for address in addresses {
-        let family = Family::of(address);
-        if inputs.config.network.families().any(|used| used == family) {
-            plan.join(
-                AddressSet::addresses(group.address_set(family)),
-                address.to_smolstr(),
-            );
-        }
-    }
-}
-
-/// The addresses that a host's traffic has when it meets a policy: those of its management port and
-/// of its gateway router.
-pub(crate) fn host_sources(inputs: Inputs, node: &str) -> Vec<IpAddr> {
-    let Some(allocation) = inputs.nodes.get(node) else {
-        return Vec::new();
-    };
-    let of_subnet = |subnet: ipnetwork::IpNetwork| {
-        let join = inputs.config.network.join[subnet.family()];
-        let router = allocation.id().map(|id| join.host(id.into()));
-        router.into_iter().chain([subnet.management_address()])
-    };
-    allocation.subnets().flat_map(of_subnet).collect()
-}
-
-/// A node as a member of `--host-network-namespace`.
-pub(crate) fn plan_host(inputs: Inputs, node: &str) -> Plan {
-    let mut plan = Plan::at(Stage::Pod);
-    let sources = host_sources(inputs, node);
-    for group in inputs
-        .index
-        .policies
-        .groups_of_hosts(inputs.config, inputs.cluster)
-    {
-        join_address_sets(&mut plan, inputs, group, sources.iter().copied());
-    }
-    plan
-}
-
-pub(crate) fn plan_namespace(inputs: Inputs, name: &str) -> Plan {
+fn plan_namespace(inputs: Inputs, name: &str) -> Plan {
     let mut plan = Plan::default();
     if let Some(namespace) = inputs.cluster.namespace(name) {
         let warning = |error| Warning::about(namespace, "MalformedAnnotation", error);
@@ -177,12 +216,9 @@ pub(crate) fn plan_namespace(inputs: Inputs, name: &str) -> Plan {
     plan
 }
 
-pub(crate) fn plan_isolation(inputs: Inputs, namespace: &SmolStr, direction: Direction) -> Plan {
-    if !inputs.index.policies.isolates(namespace, direction) {
-        return Plan::default();
-    }
+fn plan_isolation(inputs: Inputs, namespace: &SmolStr, direction: Direction) -> Plan {
     let mut plan = Plan::at(Stage::Foundation);
-    let identity = deny_group(namespace, direction);
+    let identity = deny_group(inputs.network, namespace, direction);
     let group = identity.hashed_name();
     plan.add(PortGroup {
         name: group.clone(),
@@ -201,39 +237,5 @@ pub(crate) fn plan_isolation(inputs: Inputs, namespace: &SmolStr, direction: Dir
         .namespace(namespace)
         .and_then(|namespace| namespace.logging.deny);
     plan.add_to(PortGroup::acls(group), acl::logged(acl, &name, severity));
-    plan
-}
-
-/// Only the rows. Their members come from the pods.
-pub(crate) fn plan_group(inputs: Inputs, group: Group) -> Plan {
-    let Some(selection) = inputs.index.policies.selection_behind(group) else {
-        return Plan::default();
-    };
-    let mut plan = Plan::at(Stage::Foundation);
-    let identity = |kind| {
-        let identity = Identity::new(kind, selection);
-        group
-            .port
-            .into_iter()
-            .fold(identity, |identity, port| identity.with("port", port))
-    };
-    match selection.role {
-        Role::Isolated(_) => {}
-        Role::Subject => {
-            plan.add(PortGroup {
-                name: group.port_group(),
-                external_ids: identity("PolicySubjects").external_ids(),
-            });
-        }
-        Role::Peer => {
-            for family in inputs.config.network.families() {
-                let identity = identity("PolicyPeers").with("ip-family", family.pick("v4", "v6"));
-                plan.add(AddressSet {
-                    name: group.address_set(family),
-                    external_ids: identity.external_ids(),
-                });
-            }
-        }
-    }
     plan
 }

@@ -1,22 +1,31 @@
-//! A Service's load balancers.
+//! Services and host ports, as load balancers.
 //!
 //! A node balances in two places: its switch serves its pods, and its gateway router serves its host
 //! and the outside. An address whose backends are the same everywhere costs one row in a group.
 //! Other addresses cost a row for each class of nodes that see the same backends.
 
-pub(crate) mod host_ports;
+mod host_ports;
 mod layout;
 mod source_ranges;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
+use std::mem::take;
+
+use foldhash::HashMap;
 use smol_str::{ToSmolStr, format_smolstr};
 
 use self::layout::{Balancer, Layout};
+use crate::model::{Feature, Marks};
 use crate::net::{Family, Masquerade, Protocol};
+use crate::networks::{Subject, SubjectKind};
+use crate::objects::cluster::{Cluster, ClusterDelta};
 use crate::objects::limit::MOST_WARNINGS;
-use crate::objects::warning::Warning;
-use crate::objects::{Endpoint, ObjectKey, Service};
+use crate::objects::placement::Placement;
+use crate::objects::store::Delta;
+use crate::objects::warning::{ObjectRef, Warning};
+use crate::objects::{AddressClaims, Endpoint, EndpointSlice, HostPort, Node, ObjectKey, Service};
 use crate::ovn::names;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::{Map, joined};
@@ -28,7 +37,148 @@ const ENDLESS_AFFINITY: u32 = 86_400;
 /// OVN drops the packet that starts a session, and the session must last until it is sent again.
 const SHORTEST_AFFINITY: u32 = 3;
 
-pub(crate) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
+pub(crate) static SERVICE: SubjectKind = SubjectKind {
+    label: "Service",
+    object: |cluster, key| cluster.services.get(key).map(ObjectRef::of),
+};
+
+#[derive(Debug, Default)]
+pub(crate) struct Services {
+    claims: AddressClaims,
+    slices_by_service: HashMap<ObjectKey, BTreeSet<ObjectKey>>,
+    /// The Services whose plans depend on the nodes of this zone.
+    node_dependent: BTreeSet<ObjectKey>,
+    node_left_zone: bool,
+    pods_with_host_ports: BTreeSet<ObjectKey>,
+}
+
+impl Feature for Services {
+    fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
+        let cluster = inputs.cluster;
+        match delta {
+            ClusterDelta::Service(Delta { key, old }) => {
+                let versions = [old.as_deref(), cluster.services.get(key)];
+                self.claims.update_service(versions, inputs.config);
+                marks.stale.insert(SERVICE.subject(key.clone()));
+            }
+            ClusterDelta::EndpointSlice(delta) => self.note_slice(delta, cluster, marks),
+            ClusterDelta::Node(delta) => self.note_node(delta, inputs, marks),
+            ClusterDelta::Pod(Delta { key, .. }) => {
+                match (cluster.pods.get(key)).is_some_and(|pod| !pod.host_ports.is_empty()) {
+                    true => self.pods_with_host_ports.insert(key.clone()),
+                    false => self.pods_with_host_ports.remove(key),
+                };
+            }
+            _ => {}
+        }
+    }
+
+    fn on_ovn_change(&mut self, marks: &mut Marks) {
+        self.mark_node_dependent(marks);
+    }
+
+    fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
+        self.mark_affected_by_claims(inputs.cluster, marks);
+        for key in marks.stale.iter().filter_map(|it| SERVICE.key_of(it)) {
+            let slices = self.slices_of(key, inputs.cluster);
+            match served(inputs, key).is_some_and(|it| depends_on_nodes(inputs, it, &slices)) {
+                true => self.node_dependent.insert(key.clone()),
+                false => self.node_dependent.remove(key),
+            };
+        }
+        let is_local = |it: &Subject| matches!(it, Subject::Node(name) if inputs.index.local_nodes.contains(name));
+        if take(&mut self.node_left_zone) || marks.stale.iter().any(is_local) {
+            self.mark_node_dependent(marks);
+        }
+    }
+
+    fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
+        if let Some(key) = SERVICE.key_of(subject) {
+            *plan = plan_service(
+                inputs,
+                &self.claims,
+                key,
+                self.slices_of(key, inputs.cluster),
+            );
+        } else if let Subject::Pod(key) = subject
+            && self.pods_with_host_ports.contains(key)
+            && let Some((pod, assignment)) = inputs.addressed_pod(key)
+        {
+            host_ports::add(plan, inputs, &self.claims, pod, &assignment.addresses.ips);
+        }
+    }
+}
+
+impl Services {
+    fn slices_of<'a>(&self, service: &ObjectKey, cluster: &'a Cluster) -> Vec<&'a EndpointSlice> {
+        let keys = self.slices_by_service.get(service).into_iter().flatten();
+        Vec::from_iter(keys.filter_map(|key| cluster.endpoint_slices.get(key)))
+    }
+
+    fn note_slice(
+        &mut self,
+        Delta { key, old }: &Delta<EndpointSlice>,
+        cluster: &Cluster,
+        marks: &mut Marks,
+    ) {
+        let versions = [old.as_deref(), cluster.endpoint_slices.get(key)];
+        self.claims.update_slice(versions);
+        let [from, to] = versions.map(|slice| slice?.service.as_ref());
+        if let Some(service) = from
+            && let Some(slices) = self.slices_by_service.get_mut(service)
+            && slices.remove(key)
+            && slices.is_empty()
+        {
+            self.slices_by_service.remove(service);
+        }
+        if let Some(service) = to {
+            let slices = self.slices_by_service.entry(service.clone()).or_default();
+            slices.insert(key.clone());
+        }
+        let services = from.into_iter().chain(to).cloned();
+        marks.stale.extend(services.map(|key| SERVICE.subject(key)));
+    }
+
+    fn note_node(&mut self, Delta { key, old }: &Delta<Node>, inputs: Inputs, marks: &mut Marks) {
+        let versions = [old.as_deref(), inputs.cluster.nodes.get(key)];
+        self.claims.update_node(versions);
+        let [before, after] = versions.map(|node| node.map(|node| &node.host_addresses));
+        if before != after {
+            let pods = inputs.pods.on_node(&key.name);
+            let with_ports = pods.filter(|pod| self.pods_with_host_ports.contains(pod));
+            marks.stale.extend(with_ports.cloned().map(Subject::Pod));
+        }
+        let is_local = |node: &Node| Placement::of(node, inputs.config) == Placement::Local;
+        let [was_local, is_local] = versions.map(|node| node.is_some_and(is_local));
+        self.node_left_zone |= was_local && !is_local;
+    }
+
+    fn mark_node_dependent(&self, marks: &mut Marks) {
+        let services = self.node_dependent.iter().cloned();
+        marks.stale.extend(services.map(|key| SERVICE.subject(key)));
+    }
+
+    /// Marks the Services and host ports that may have gained or lost an address to another object.
+    fn mark_affected_by_claims(&mut self, cluster: &Cluster, marks: &mut Marks) {
+        let services = self.claims.take_affected().into_iter();
+        marks.stale.extend(services.map(|key| SERVICE.subject(key)));
+        let ports = self.claims.take_changed_ports();
+        if !ports.is_empty() {
+            let is_changed = |port: &HostPort| ports.contains(&(port.protocol, port.host_port));
+            let pods = self.pods_with_host_ports.iter().filter(|key| {
+                (cluster.pods.get(key)).is_some_and(|pod| pod.host_ports.iter().any(is_changed))
+            });
+            marks.stale.extend(pods.cloned().map(Subject::Pod));
+        }
+    }
+}
+
+fn plan_service(
+    inputs: Inputs,
+    claims: &AddressClaims,
+    key: &ObjectKey,
+    mut slices: Vec<&EndpointSlice>,
+) -> Plan {
     let mut plan = Plan::at(Stage::Service);
     let Some(service) = served(inputs, key) else {
         return plan;
@@ -36,7 +186,6 @@ pub(crate) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
     for (reason, message) in service.problems(&inputs.config.network) {
         plan.warnings.push(Warning::about(service, reason, message));
     }
-    let mut slices = Vec::from_iter(inputs.index.slices_of(key, inputs.cluster));
     let problems = slices.iter().flat_map(|slice| {
         let problems = slice.problems.iter();
         problems.map(move |problem| format!("in EndpointSlice {}, {problem}", slice.key.name))
@@ -46,26 +195,26 @@ pub(crate) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
             .push(Warning::about(service, "InvalidEndpoint", message));
     }
     slices.retain(|slice| !slice.endpoints.is_empty());
-    if let Some(refusal) = service.refusal(&slices, |ip| inputs.config.network.is_pod_address(ip)) {
+    if let Some(refusal) = service.refusal(&slices, |ip| inputs.network.is_pod_address(ip)) {
         plan.warnings
             .push(Warning::about(service, "ServiceTooLarge", refusal));
         for protocol in Protocol::ALL {
             if let Some(balancer) = Balancer::refusing(inputs, service, protocol) {
                 let row = row(inputs, service, protocol, "cluster", &balancer, false);
                 plan.add_to(
-                    LoadBalancerGroup::load_balancer(names::CLUSTER_BALANCERS),
+                    LoadBalancerGroup::load_balancer(inputs.network.cluster_balancers()),
                     row,
                 );
             }
         }
         return plan;
     }
-    for message in inputs.index.claims.refusals(service, inputs.config) {
+    for message in claims.refusals(service, inputs.config) {
         plan.warnings
             .push(Warning::about(service, "ExternalAddressTaken", message));
     }
     for protocol in Protocol::ALL {
-        let layout = Layout::new(inputs, service, &slices, protocol);
+        let layout = Layout::new(inputs, claims, service, &slices, protocol);
         for (scope, balancer) in layout.balancers() {
             let hides_client =
                 balancer.keeps_client_address && inputs.ovn.sessions_ignore_skip_snat();
@@ -84,24 +233,18 @@ pub(crate) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
             }
         }
     }
-    source_ranges::add(&mut plan, inputs, service);
+    source_ranges::add(&mut plan, inputs, claims, service);
     plan
 }
 
 /// Whether a change to a node can change this Service's plan.
-pub(crate) fn depends_on_nodes(inputs: Inputs, key: &ObjectKey) -> bool {
-    let Some(service) = served(inputs, key) else {
-        return false;
-    };
+fn depends_on_nodes(inputs: Inputs, service: &Service, slices: &[&EndpointSlice]) -> bool {
     let ties_to_nodes = |endpoint: &Endpoint| {
         !endpoint.for_nodes.is_empty()
             || !endpoint.for_zones.is_empty()
-            || !inputs.config.network.is_pod_address(endpoint.ip)
+            || !inputs.network.is_pod_address(endpoint.ip)
     };
-    let mut endpoints = inputs
-        .index
-        .slices_of(key, inputs.cluster)
-        .flat_map(|slice| &slice.endpoints);
+    let mut endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
     service.internal_local
         || service.external_local
         || service.affinity_seconds.is_some()
@@ -140,11 +283,11 @@ fn row(
         ),
     };
     LoadBalancer {
-        name: format_smolstr!(
+        name: inputs.network.scoped(format_smolstr!(
             "Service_{}_{}_{scope}",
             service.key,
             protocol.as_str().to_uppercase()
-        ),
+        )),
         protocol: Some(protocol.as_str()),
         vips: Map::sharing(
             (balancer.vips.iter()).map(|(vip, backends)| (vip.to_smolstr(), backends.clone())),
@@ -158,7 +301,7 @@ fn row(
 }
 
 /// The options that every load balancer has.
-pub(crate) fn usual_options(inputs: Inputs, protocol: Protocol) -> Map {
+fn usual_options(inputs: Inputs, protocol: Protocol) -> Map {
     let network = &inputs.config.network;
     let hairpin_sources =
         Family::ALL.map(|family| network.masquerade_address(family, Masquerade::Hairpin));

@@ -15,11 +15,11 @@ use super::source::Live;
 use crate::api_server::api::ID_NAMESPACE;
 use crate::api_server::ranges::stranded;
 use crate::config::Config;
+use crate::networks::Owner;
 use crate::offline::{Projection, plain, plain_columns};
 use crate::ovn::connection::ClusterRecord;
 use crate::ovn::reconcile::Step;
 use crate::report::Report;
-use crate::topology::Owner;
 
 const NOTES: &str = "Give it the flags that the controller would get. It writes nothing.\n\n\
     The exit status is 0 if a start would change nothing, 1 if it would change something or be \

@@ -19,8 +19,8 @@ use super::output::{Findings, Output, table};
 use super::source::Live;
 use crate::config::Config;
 use crate::controller::{northbound, southbound};
+use crate::features::Model;
 use crate::ipam::{NoPorts, Usage};
-use crate::model::Model;
 use crate::objects::Node;
 use crate::objects::placement::Placement;
 use crate::topology::Inputs;
@@ -86,17 +86,17 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
 
     let mut model = Model::new(Arc::new(config), cluster);
     let owners = match &northbound {
-        Some(northbound) => model.settle(&northbound.ports()),
-        None => model.settle(&NoPorts),
+        Some(northbound) => model.allocate_and_take_stale(&northbound.ports()),
+        None => model.allocate_and_take_stale(&NoPorts),
     };
     let inputs = model.inputs();
     for owner in owners {
-        let mut plan = inputs.plan(&owner);
+        let mut plan = model.plan(&owner);
         let warnings = std::mem::take(&mut plan.warnings);
         let programmed =
             (northbound.as_mut()).is_none_or(|it| it.reconciler.want(owner.clone(), plan));
         stuck.extend(Stuck::of(
-            &owner,
+            &owner.subject,
             inputs,
             warnings,
             programmed,

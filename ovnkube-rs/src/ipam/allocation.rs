@@ -3,8 +3,9 @@
 use ipnetwork::IpNetwork;
 use smol_str::SmolStr;
 
-use crate::config::Network;
+use crate::config::Config;
 use crate::net::{Family, PerFamily, Subnet};
+use crate::networks::Network;
 use crate::objects::Node;
 use crate::objects::annotations::{HYBRID_SUBNET, NODE_ID, NODE_SUBNETS};
 use crate::objects::placement::Placement;
@@ -87,9 +88,16 @@ impl NodeAllocation {
     }
 
     /// The transit addresses that `node`'s annotation should hold, if it does not.
-    pub fn transit_to_record(&self, node: &Node, network: &Network) -> Option<Vec<IpNetwork>> {
-        let id = self.id.filter(|_| network.interconnect)?.value;
-        let ranges = network.families().map(|family| network.transit[family]);
+    pub fn transit_to_record(
+        &self,
+        node: &Node,
+        config: &Config,
+        network: &Network,
+    ) -> Option<Vec<IpNetwork>> {
+        let id = self.id.filter(|_| config.network.interconnect)?.value;
+        let ranges = network
+            .families()
+            .map(|family| network.topology.transit[family]);
         let addresses: Vec<_> = ranges
             .map(|range| range.with_address(range.host(id.into())))
             .collect();

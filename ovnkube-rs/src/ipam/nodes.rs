@@ -13,6 +13,7 @@ use super::allocation::{Held, NodeAllocation, NodeProblem};
 use super::ledger::{Ledger, Pool, Span};
 use crate::config::{ClusterSubnet, Config};
 use crate::net::{Family, PerFamily, Subnet};
+use crate::networks::{Layer3, Network};
 use crate::objects::Node;
 use crate::objects::cluster::Cluster;
 use crate::objects::placement::Placement;
@@ -26,6 +27,7 @@ const LAST_ID: u32 = 32_767;
 #[derive(Debug)]
 pub(crate) struct NodeAllocator {
     config: Arc<Config>,
+    topology: Layer3,
     families: Vec<Family>,
     pools: Vec<(ClusterSubnet, Pool)>,
     subnets: PerFamily<Ledger<SmolStr>>,
@@ -39,16 +41,16 @@ pub(crate) struct NodeAllocator {
 }
 
 impl NodeAllocator {
-    pub fn new(config: Arc<Config>) -> Self {
-        let network = &config.network;
+    pub fn new(config: Arc<Config>, network: &Network) -> Self {
+        let topology = &network.topology;
         let pool = |subnet: &ClusterSubnet| {
             let block_mask =
                 subnet.range.last_offset() >> (subnet.host_prefix - subnet.range.prefix());
             (*subnet, Pool::new(subnet.range.into(), block_mask))
         };
         // An id is the node's offset in these ranges.
-        let transit = network.interconnect.then_some(network.transit);
-        let ranges = transit.into_iter().chain([network.join]);
+        let transit = config.network.interconnect.then_some(topology.transit);
+        let ranges = transit.into_iter().chain([topology.join]);
         let ranges = ranges.flat_map(|ranges| network.families().map(move |family| ranges[family]));
         let rooms = ranges.map(|range| range.last_offset().saturating_sub(1));
         let last_id = rooms.fold(LAST_ID, |last, room| {
@@ -56,8 +58,8 @@ impl NodeAllocator {
         });
         Self {
             families: network.families().collect(),
-            pools: (network.cluster_subnets.iter())
-                .chain(&network.hybrid_subnets)
+            pools: (topology.subnets.iter())
+                .chain(&topology.hybrid_subnets)
                 .map(pool)
                 .collect(),
             subnets: PerFamily::default(),
@@ -73,6 +75,7 @@ impl NodeAllocator {
             allocations: HashMap::default(),
             waiting: BTreeSet::new(),
             hybrid: BTreeSet::new(),
+            topology: topology.clone(),
             config,
         }
     }
@@ -146,7 +149,7 @@ impl NodeAllocator {
             self.recover_subnets(node, &pod_addresses);
         }
         for node in nodes {
-            // A zone's controller only follows what the cluster manager records.
+            // A zone's controller only tracks_pods_of what the cluster manager records.
             if self.config.roles.duties.manages_cluster {
                 self.complete(node);
             }
@@ -358,10 +361,10 @@ impl NodeAllocator {
     }
 
     fn free_subnet(&mut self, family: Family, hybrid: bool) -> Result<IpNetwork, NodeProblem> {
-        let network = &self.config.network;
-        let (ranges, flag) = match &network.hybrid_subnets {
+        let topology = &self.topology;
+        let (ranges, flag) = match &topology.hybrid_subnets {
             own if hybrid && !own.is_empty() => (own, "--hybrid-overlay-cluster-subnets"),
-            _ => (&network.cluster_subnets, "--cluster-subnets"),
+            _ => (&topology.subnets, "--cluster-subnets"),
         };
         if !self.families.contains(&family) {
             return Err(NodeProblem::NoIpv4);

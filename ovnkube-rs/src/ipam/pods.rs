@@ -17,6 +17,7 @@ use super::ledger::{Ledger, Pool, Span};
 use super::{ExistingPorts, NodeAllocator, Usage};
 use crate::config::Config;
 use crate::net::{Family, PerFamily, Subnet, numeric};
+use crate::networks::Network;
 use crate::objects::cluster::Cluster;
 use crate::objects::placement::Placement;
 use crate::objects::{Node, ObjectKey, Pod, PodAddresses};
@@ -109,9 +110,9 @@ fn pod_addresses(subnet: IpNetwork) -> Span {
 }
 
 impl PodAllocator {
-    pub fn new(config: Arc<Config>) -> Self {
+    pub fn new(config: Arc<Config>, network: &Network) -> Self {
         Self {
-            families: config.network.families().collect(),
+            families: network.families().collect(),
             config,
             addresses: PerFamily::default(),
             pods: HashMap::default(),
@@ -125,7 +126,7 @@ impl PodAllocator {
     }
 
     /// Whether it keeps account of `node`'s pods. A zone's controller spares itself those of other zones.
-    pub fn follows(&self, node: Option<&Node>) -> bool {
+    pub fn tracks_pods_of(&self, node: Option<&Node>) -> bool {
         let Config { roles, network, .. } = &*self.config;
         roles.duties.manages_cluster || !network.interconnect || self.addresses_pods_of(node)
     }
@@ -155,7 +156,7 @@ impl PodAllocator {
         let room = spans.map(|span| (span.last + 1).saturating_sub(span.first));
         let pods = self.nodes.get(node.name());
         let served = pods.into_iter().flat_map(|pods| &pods.all);
-        self.follows(Some(node)).then_some(Usage {
+        self.tracks_pods_of(Some(node)).then_some(Usage {
             used: served.filter(|pod| self.get(pod).is_some()).count(),
             capacity: room.min()?.try_into().unwrap_or(u64::MAX),
         })
@@ -170,18 +171,17 @@ impl PodAllocator {
 
     /// Notes which of the `changed` pods came and went, and adds to them the pods that may be
     /// served with what those release.
-    pub fn enrol(&mut self, changed: &mut BTreeSet<ObjectKey>, cluster: &Cluster) {
-        let mut relieved = BTreeSet::new();
+    pub fn sync_tracked_pods(&mut self, changed: &mut BTreeSet<ObjectKey>, cluster: &Cluster) {
+        let mut nodes_with_released_addresses = BTreeSet::new();
         for key in changed.iter() {
-            let pod = cluster
-                .pods
-                .get(key)
-                .filter(|pod| pod.is_on_pod_network() && self.follows(cluster.node(&pod.node)));
+            let pod = cluster.pods.get(key).filter(|pod| {
+                pod.is_on_pod_network() && self.tracks_pods_of(cluster.node(&pod.node))
+            });
             if let Some(entry) = self.pods.get(key) {
                 if pod.is_some_and(|pod| pod.revision.uid == entry.uid && pod.node == entry.node) {
                     continue;
                 }
-                relieved.insert(entry.node.clone());
+                nodes_with_released_addresses.insert(entry.node.clone());
                 self.remove(key);
             }
             if let Some(pod) = pod {
@@ -199,11 +199,11 @@ impl PodAllocator {
                     .insert(key.clone());
             }
         }
-        for node in &relieved {
-            self.relieve_overlay(node);
+        for node in &nodes_with_released_addresses {
+            self.retry_overlay_if_waiting(node);
         }
         changed.extend(
-            relieved
+            nodes_with_released_addresses
                 .iter()
                 .flat_map(|node| self.waiting_on(node))
                 .cloned(),
@@ -240,7 +240,7 @@ impl PodAllocator {
         self.nodes.len()
     }
 
-    /// Gives each of the `changed` pods, which have been enrolled, its addresses or its problem.
+    /// Gives each of the `changed` pods, which are tracked, its addresses or its problem.
     /// Pods that lose an offer to a record are served anew, and added to `changed`.
     pub fn update(
         &mut self,
@@ -293,7 +293,7 @@ impl PodAllocator {
 
         // Every pod that has been told an address keeps it, before any is told a new one.
         unrecorded.sort_by_key(|(pod, _)| pod.running_ips.is_empty());
-        unrecorded.retain(|(pod, evidence)| !self.resume(pod, evidence, &context));
+        unrecorded.retain(|(pod, evidence)| !self.reuse_existing_address(pod, evidence, &context));
         for claim in &claims {
             self.offer_overlay(claim, &context);
         }
@@ -316,7 +316,7 @@ impl PodAllocator {
         let displaced = (self.allocated_part(&outcome).into_iter())
             .flat_map(|(family, ip)| self.addresses[family].record(ip.into(), &pod.key))
             .collect();
-        self.conclude(pod, outcome);
+        self.set_outcome(pod, outcome);
         displaced
     }
 
@@ -362,7 +362,12 @@ impl PodAllocator {
     }
 
     /// Gives `pod` the addresses that it runs with or had, or that the port with its UID has, if they are free.
-    fn resume<P>(&mut self, pod: &Pod, evidence: &Evidence, context: &Context<P>) -> bool {
+    fn reuse_existing_address<P>(
+        &mut self,
+        pod: &Pod,
+        evidence: &Evidence,
+        context: &Context<P>,
+    ) -> bool {
         let is_free = |&ip: &IpAddr| self.addresses[Family::of(ip)].holder(ip.into()).is_none();
         let usable = evidence.candidates().find(|Assignment { addresses, .. }| {
             addresses.ips.iter().all(is_free) && self.check(pod, addresses, context).is_ok()
@@ -417,10 +422,10 @@ impl PodAllocator {
         for (family, ip) in self.allocated_part(&outcome) {
             self.addresses[family].offer(ip.into(), &pod.key);
         }
-        self.conclude(pod, outcome);
+        self.set_outcome(pod, outcome);
     }
 
-    fn conclude(&mut self, pod: &Pod, outcome: Result<Assignment, PodProblem>) {
+    fn set_outcome(&mut self, pod: &Pod, outcome: Result<Assignment, PodProblem>) {
         if let Some(node) = self.nodes.get_mut(&pod.node) {
             match outcome {
                 Ok(_) => node.waiting.remove(&pod.key),

@@ -6,14 +6,13 @@ use std::net::IpAddr;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use crate::controller::patch_for;
 use crate::fixtures::objects::{annotated, node, pod, pod_at, pod_claiming, windows_node};
 use crate::fixtures::{Simulation, seeded};
 use crate::ipam::ExistingPorts;
 use crate::net::Mac;
+use crate::networks::Subject;
 use crate::objects::annotations::{NODE_SUBNETS, POD_NETWORKS};
 use crate::objects::{ObjectKey, PodAddresses};
-use crate::topology::Owner;
 
 const V4: &str = "--cluster-subnets=10.128.0.0/14/24";
 
@@ -215,8 +214,8 @@ fn a_windows_pod_is_not_told_its_predecessors_address_before_it_has_been_planned
     let mut successor = pod("a/p", "win0");
     successor["metadata"]["uid"] = "another".into();
     cluster.put(successor);
-    let owner = Owner::Pod(ObjectKey::new("a", "p"));
-    assert!(patch_for(&owner, cluster.inputs(), &cluster.database).is_none());
+    let owner = Subject::Pod(ObjectKey::new("a", "p"));
+    assert!(cluster.patch_for(&owner).is_none());
     assert_eq!(cluster.settle().addresses("a/p"), ["10.128.0.4"]);
 }
 

@@ -1,20 +1,22 @@
 //! The full plan defines what is right; these hold the incremental path to it.
 
 mod addresses;
+mod extension;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
+use crate::features::services::SERVICE;
 use crate::fixtures::objects::{
     annotated, endpoint_slice, labelled, node, object, pod, policy, service, windows_node,
 };
 use crate::fixtures::{Simulation, seeded};
+use crate::networks::Subject;
 use crate::objects::ObjectKey;
 use crate::objects::annotations::{
     CHASSIS_ID, GATEWAY_CONFIG, HOST_CIDRS, HYBRID_ROUTER_IP, NODE_ID, NODE_SUBNETS,
     TRANSIT_ADDRESSES, ZONE_NAME,
 };
-use crate::topology::Owner;
 
 /// Room for two nodes of three, and for four pods on each.
 const CRAMPED: &str = "--cluster-subnets=10.0.0.0/28/29,fd01::/48 --k8s-service-cidrs=172.30.0.0/16,fd02::/112 \
@@ -294,10 +296,10 @@ fn an_event_makes_only_its_own_subject_stale() {
     cluster.put(node(4)).settle();
     let key = |name| ObjectKey::new("a", name);
     let subjects = [
-        Owner::Node("node4".into()),
-        Owner::Pod(key("3")),
-        Owner::Pod(key("new")),
-        Owner::Service(key("s2")),
+        Subject::Node("node4".into()),
+        Subject::Pod(key("3")),
+        Subject::Pod(key("new")),
+        SERVICE.subject(key("s2")),
     ];
     assert_eq!(cluster.planned, subjects.into());
 }
@@ -362,9 +364,9 @@ fn another_zones_nodes_and_pods_cost_a_zone_only_their_own_plans() {
     let far = ObjectKey::new("a", "far");
     assert_eq!(zone.inputs().pods.outcome(&far), None);
     let own = [
-        Owner::Node("node1".into()),
-        Owner::Host("node1".into()),
-        Owner::Pod(far),
+        Subject::Node("node1".into()),
+        Subject::Host("node1".into()),
+        Subject::Pod(far),
     ];
     assert_eq!(zone.planned, own.into());
 }

@@ -1,4 +1,5 @@
-//! Every name that the controller, the agent and Go ovnkube must agree on.
+//! The names that the controller, the agent and Go ovnkube must agree on, as the default network
+//! has them. A planner takes its names from its network instead.
 
 use smol_str::{SmolStr, format_smolstr};
 
@@ -25,12 +26,6 @@ pub(crate) const OWNER_KEY: &str = "k8s.ovn.org/owner";
 
 /// How the id of every row of the cluster's own network starts.
 pub(crate) const CONTROLLER: &str = "default-network-controller";
-
-/// The id of a row that has no name: the controller, the kind of row, and what sets this one apart.
-pub(crate) fn row_id<'a>(kind: &'a str, parts: impl IntoIterator<Item = &'a str>) -> SmolStr {
-    let parts: Vec<&str> = [CONTROLLER, kind].into_iter().chain(parts).collect();
-    parts.join(":").into()
-}
 
 /// A pod's logical port, and the `iface-id` of its OVS interface.
 pub(crate) fn pod_port(pod: &ObjectKey) -> SmolStr {

@@ -9,8 +9,9 @@ use std::net::IpAddr;
 use foldhash::HashMap;
 use smol_str::SmolStr;
 
+use super::Inputs;
 use super::gateway::Gateway;
-use super::{Inputs, Owner};
+use crate::networks::Subject;
 use crate::objects::Node;
 use crate::objects::warning::Warning;
 
@@ -24,9 +25,9 @@ pub(crate) struct NodeChassis {
 }
 
 impl NodeChassis {
-    /// `None` unless `owner` is a Node that exists.
-    pub fn of(inputs: Inputs, owner: &Owner) -> Option<Self> {
-        let Owner::Node(name) = owner else {
+    /// `None` unless `subject` is a Node that exists.
+    pub fn of(inputs: Inputs, subject: &Subject) -> Option<Self> {
+        let Subject::Node(name) = subject else {
             return None;
         };
         let node = inputs.cluster.node(name)?;
@@ -139,8 +140,8 @@ mod tests {
 
     use crate::fixtures::Simulation;
     use crate::fixtures::objects::{annotated, node};
+    use crate::networks::Subject;
     use crate::objects::annotations::{CHASSIS_ID, ENCAP_IPS, ZONE_NAME};
-    use crate::topology::Owner;
 
     fn remote(index: u16, year: u16, id: &str, address: &str) -> Value {
         let mut node = annotated(node(index), ZONE_NAME, "elsewhere");
@@ -150,8 +151,8 @@ mod tests {
 
     fn with_chassis(cluster: &Simulation) -> Vec<&'static str> {
         let has_rows = |name: &&str| {
-            let owner = Owner::Node((*name).into());
-            let plan = cluster.inputs().plan_southbound(&owner).unwrap();
+            let subject = Subject::Node((*name).into());
+            let plan = cluster.inputs().plan_southbound(&subject).unwrap();
             !plan.rows.is_empty()
         };
         ["node0", "node1"].into_iter().filter(has_rows).collect()

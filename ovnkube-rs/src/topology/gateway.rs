@@ -7,13 +7,13 @@ use ipnetwork::IpNetwork;
 use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::Inputs;
-use super::cluster::{router_port, switch_port};
 use super::node::gateway_mtu;
+use super::parts::{router_port, switch_port};
 use crate::config::GatewayMode;
 use crate::net::{Family, Mac, Masquerade, Subnet};
 use crate::objects::Node;
 use crate::objects::annotations::{GatewayConfig, MASQUERADE_SUBNET};
-use crate::ovn::names::{self, CLUSTER_ROUTER, JOIN_SWITCH, Link, PHYSICAL_NETWORK};
+use crate::ovn::names::{self, Link, PHYSICAL_NETWORK};
 use crate::ovn::plan::Plan;
 use crate::ovn::rows::{ID_TAG, Map, joined};
 use crate::ovn::tables::{
@@ -48,7 +48,7 @@ impl<'a> Gateway<'a> {
     }
 
     pub fn router(self) -> SmolStr {
-        names::gateway_router(self.node.name())
+        self.inputs.network.gateway_router(self.node.name())
     }
 
     /// Without an uplink, the router has an address of its own in the masquerade subnet.
@@ -68,7 +68,6 @@ impl<'a> Gateway<'a> {
                 .find(|address| address.family() == family)
         };
         self.inputs
-            .config
             .network
             .families()
             .filter_map(in_family)
@@ -93,7 +92,7 @@ impl<'a> Gateway<'a> {
     }
 
     fn join_network(self, family: Family) -> IpNetwork {
-        let join = self.inputs.config.network.join[family];
+        let join = self.inputs.network.topology.join[family];
         join.with_address(join.host(self.id.into()))
     }
 
@@ -115,7 +114,10 @@ impl<'a> Gateway<'a> {
         });
         let protection = ControlPlaneProtection::TABLE.key(names::CONTROL_PLANE_PROTECTION);
         plan.join(Router::copp(self.router()), protection);
-        for group in [names::CLUSTER_BALANCERS, names::ROUTER_BALANCERS] {
+        for group in [
+            self.inputs.network.cluster_balancers(),
+            self.inputs.network.router_balancers(),
+        ] {
             plan.join(
                 Router::load_balancer_group(self.router()),
                 LoadBalancerGroup::TABLE.key(group),
@@ -141,17 +143,20 @@ impl<'a> Gateway<'a> {
             ..router_port(&link, networks.clone())
         };
         plan.add_to(Router::ports(self.router()), port);
-        plan.add_to(Switch::ports(JOIN_SWITCH), switch_port(&link));
+        plan.add_to(
+            Switch::ports(self.inputs.network.join_switch()),
+            switch_port(&link),
+        );
 
         if !self.inputs.ovn.buffered_packets_lose_nat() {
             return;
         }
         // The cluster router's MAC follows from its address, so no packet need wait for it.
-        let network = &self.inputs.config.network;
+        let network = self.inputs.network;
         let mac = Mac::of_port(
             network
                 .families()
-                .map(|family| network.join[family].router_address()),
+                .map(|family| network.topology.join[family].router_address()),
         );
         for (join, mac) in networks.zip(mac.iter().cycle()) {
             plan.add(pinned_neighbour(&link, join.router_address(), *mac));
@@ -159,7 +164,7 @@ impl<'a> Gateway<'a> {
     }
 
     fn add_external_switch(self, plan: &mut Plan) {
-        let switch = names::external_switch(self.node.name());
+        let switch = self.inputs.network.external_switch(self.node.name());
         let link = Link::external(&self.router());
         let mac = self.config.mac.to_smolstr();
         // An ICMP error that is raised here, before any NAT, quotes the packet as its sender knows it.
@@ -177,7 +182,7 @@ impl<'a> Gateway<'a> {
             .with("nat-addresses", "router")
             .with("exclude-lb-vips-from-garp", true);
         let localnet = SwitchPort {
-            name: self.config.interface_id.clone(),
+            name: self.inputs.network.scoped(self.config.interface_id.clone()),
             r#type: "localnet",
             addresses: Some("unknown".into()),
             tag_request: self.config.vlan_id.map(i64::from),
@@ -197,11 +202,21 @@ impl<'a> Gateway<'a> {
     /// Between this router and the pods.
     fn add_routes_inward(self, plan: &mut Plan, family: Family) {
         let join = self.join_network(family);
-        for range in self.inputs.config.network.pod_ranges(family) {
-            add_route(plan, &self.router(), route(range, join.router_address()));
+        for range in self.inputs.network.pod_ranges(family) {
+            add_route(
+                plan,
+                self.inputs,
+                &self.router(),
+                route(range, join.router_address()),
+            );
         }
         // Outranks the routes by source, so that an answer returns to the router that did the SNAT.
-        add_route(plan, CLUSTER_ROUTER, route(join.ip(), join.ip()));
+        add_route(
+            plan,
+            self.inputs,
+            &self.inputs.network.cluster_router(),
+            route(join.ip(), join.ip()),
+        );
     }
 
     /// From this router to its host and to the outside.
@@ -234,6 +249,7 @@ impl<'a> Gateway<'a> {
         for route in routes {
             add_route(
                 plan,
+                self.inputs,
                 &self.router(),
                 Route {
                     output_port: Some(link.router_port.clone()),
@@ -247,7 +263,8 @@ impl<'a> Gateway<'a> {
         let (config, family) = (self.inputs.config, Family::of(external_ip));
         let ports = &config.gateway.ephemeral_ports;
         let ports = format_smolstr!("{}-{}", ports.start(), ports.end());
-        let pods = config
+        let pods = self
+            .inputs
             .network
             .pod_ranges(family)
             .map(|range| range.to_smolstr());
@@ -256,7 +273,11 @@ impl<'a> Gateway<'a> {
                 r#type: "snat",
                 external_ip: external_ip.to_smolstr(),
                 external_port_range: ports.clone(),
-                external_ids: Map::tagged(names::row_id("Snat", [self.router().as_str(), &source])),
+                external_ids: Map::tagged(
+                    self.inputs
+                        .network
+                        .row_id("Snat", [self.router().as_str(), &source]),
+                ),
                 logical_ip: source,
             };
             plan.add_to(Router::nat(self.router()), snat);
@@ -272,8 +293,8 @@ fn route(prefix: impl ToSmolStr, next_hop: IpAddr) -> Route {
     }
 }
 
-fn add_route(plan: &mut Plan, router: &str, route: Route) {
-    let id = names::row_id(
+fn add_route(plan: &mut Plan, inputs: Inputs, router: &str, route: Route) {
+    let id = inputs.network.row_id(
         "Route",
         [router, route.policy.unwrap_or("dst-ip"), &route.ip_prefix],
     );

@@ -2,20 +2,21 @@
 
 use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
-use super::cluster::{port_addresses, router_network, router_port, switch_port};
 use super::gateway::Gateway;
+use super::parts::{port_addresses, router_network, router_port, switch_port};
 use super::{Inputs, chassis, zones};
 use crate::config::Network;
-use crate::features::{hybrid_overlay, network_policy};
 use crate::ipam::NodeAllocation;
 use crate::net::{Family, Mac, Subnet};
 use crate::objects::Node;
 use crate::objects::warning::Warning;
-use crate::ovn::names::{self, CLUSTER_ROUTER, Link};
+use crate::ovn::names::Link;
 use crate::ovn::plan::{Plan, Stage};
+use crate::ovn::priorities::REROUTE_TO_OWN_HOST;
 use crate::ovn::rows::Map;
 use crate::ovn::tables::{
-    GatewayChassis, LoadBalancerGroup, Route, Router, RouterPolicy, RouterPort, Switch, SwitchPort,
+    GatewayChassis, LoadBalancerGroup, PortGroup, Route, Router, RouterPolicy, RouterPort, Switch,
+    SwitchPort,
 };
 
 pub(super) fn plan(inputs: Inputs, name: &SmolStr) -> Plan {
@@ -33,29 +34,28 @@ pub(super) fn plan(inputs: Inputs, name: &SmolStr) -> Plan {
         plan.warnings.extend(chassis::conflict(inputs, node));
     }
     if let Some((node, allocation)) = inputs.local_node(name) {
-        add_switch(&mut plan, node, allocation);
+        add_switch(&mut plan, inputs, node, allocation);
         add_router_link(&mut plan, inputs, node, allocation);
-        add_management_port(&mut plan, node, allocation);
+        add_management_port(&mut plan, inputs, node, allocation);
         let gateway = Gateway::of(inputs, name);
-        add_egress_routes(&mut plan, node, allocation, gateway);
+        add_egress_routes(&mut plan, inputs, node, allocation, gateway);
         if let Some(gateway) = gateway {
             gateway.add_to(&mut plan);
         }
     }
     zones::add_transit_link(&mut plan, inputs, name);
-    hybrid_overlay::add_node_rows(&mut plan, inputs, name);
     plan
 }
 
 /// The size above which a router answers with ICMP, where the node's OVS can measure packets.
 pub(super) fn gateway_mtu(inputs: Inputs, node: &Node) -> Option<u32> {
-    let mtu = inputs.config.network.mtu.or(node.pod_mtu);
+    let mtu = inputs.network.mtu.or(node.pod_mtu);
     node.checks_mtu.then(|| mtu.unwrap_or(Network::DEFAULT_MTU))
 }
 
-fn add_switch(plan: &mut Plan, node: &Node, allocation: &NodeAllocation) {
+fn add_switch(plan: &mut Plan, inputs: Inputs, node: &Node, allocation: &NodeAllocation) {
     plan.add(Switch {
-        name: node.name().clone(),
+        name: inputs.network.node_switch(node.name()),
         other_config: Map::default()
             .with_some("subnet", allocation.subnet(Family::V4))
             .with_some(
@@ -63,22 +63,28 @@ fn add_switch(plan: &mut Plan, node: &Node, allocation: &NodeAllocation) {
                 allocation.subnet(Family::V6).map(|subnet| subnet.ip()),
             ),
     });
-    for group in [names::CLUSTER_BALANCERS, names::SWITCH_BALANCERS] {
+    for group in [
+        inputs.network.cluster_balancers(),
+        inputs.network.switch_balancers(),
+    ] {
         plan.join(
-            Switch::load_balancer_group(node.name().clone()),
+            Switch::load_balancer_group(inputs.network.node_switch(node.name())),
             LoadBalancerGroup::TABLE.key(group),
         );
     }
 }
 
 fn add_router_link(plan: &mut Plan, inputs: Inputs, node: &Node, allocation: &NodeAllocation) {
-    let link = Link::node(node.name());
+    let link = Link::node(&inputs.network.node_switch(node.name()));
     let port = RouterPort {
         options: Map::default().with_some("gateway_mtu", gateway_mtu(inputs, node)),
         ..router_port(&link, allocation.subnets().map(router_network))
     };
-    plan.add_to(Router::ports(CLUSTER_ROUTER), port);
-    plan.add_to(Switch::ports(node.name().clone()), switch_port(&link));
+    plan.add_to(Router::ports(inputs.network.cluster_router()), port);
+    plan.add_to(
+        Switch::ports(inputs.network.node_switch(node.name())),
+        switch_port(&link),
+    );
     // Pinned to its node, the switch costs the other nodes' ovn-controllers nothing.
     if let Some(chassis) = node.chassis_id() {
         let pin = GatewayChassis {
@@ -93,6 +99,7 @@ fn add_router_link(plan: &mut Plan, inputs: Inputs, node: &Node, allocation: &No
 /// What pods send out of the cluster goes to their host.
 fn add_egress_routes(
     plan: &mut Plan,
+    inputs: Inputs,
     node: &Node,
     allocation: &NodeAllocation,
     gateway: Option<Gateway>,
@@ -103,32 +110,38 @@ fn add_egress_routes(
             ip_prefix: subnet.to_smolstr(),
             nexthop: router.unwrap_or(subnet.management_address()).to_smolstr(),
             policy: Some("src-ip"),
-            external_ids: Map::tagged(names::row_id(
+            external_ids: Map::tagged(inputs.network.row_id(
                 "NodeEgress",
                 [node.name().as_str(), subnet.family().pick("v4", "v6")],
             )),
             ..Route::default()
         };
-        plan.add_to(Router::static_routes(CLUSTER_ROUTER), route);
+        plan.add_to(
+            Router::static_routes(inputs.network.cluster_router()),
+            route,
+        );
     }
 }
 
-fn add_management_port(plan: &mut Plan, node: &Node, allocation: &NodeAllocation) {
+fn add_management_port(plan: &mut Plan, inputs: Inputs, node: &Node, allocation: &NodeAllocation) {
     let name = node.name();
     let addresses = allocation.subnets().map(Subnet::management_address);
     let annotated_mac = node.management_mac.as_ref().ok().copied().flatten();
     let mac = annotated_mac.or_else(|| Mac::of_port(addresses.clone()));
     let port = SwitchPort {
-        name: names::management_port(name),
-        addresses: mac.map(|mac| port_addresses(mac, addresses.clone())),
+        name: inputs.network.management_port(name),
+        addresses: mac.map(|mac| port_addresses(mac, addresses)),
         ..SwitchPort::default()
     };
-    let port = plan.add_to(Switch::ports(name.clone()), port);
-    network_policy::add_node_rows(plan, name, port, addresses);
+    let port = plan.add_to(Switch::ports(inputs.network.node_switch(name)), port);
+    plan.join(
+        PortGroup::ports(inputs.network.cluster_port_group().hashed_name()),
+        port,
+    );
 
     // A pod reaches its own host through the management port. A node's name is a DNS name, so it
     // cannot end the string or the comment.
-    let router_port = Link::node(name).router_port;
+    let router_port = Link::node(&inputs.network.node_switch(name)).router_port;
     for &host_address in node.host_addresses.iter().flatten() {
         let family = Family::of(host_address);
         let Some(subnet) = allocation.subnet(family) else {
@@ -136,17 +149,18 @@ fn add_management_port(plan: &mut Plan, node: &Node, allocation: &NodeAllocation
         };
         let ip = family.pick("ip4", "ip6");
         let policy = RouterPolicy {
-            priority: 1004,
+            priority: REROUTE_TO_OWN_HOST,
             r#match: format_smolstr!(
                 "inport == \"{router_port}\" && {ip}.dst == {host_address} /* {name} */"
             ),
             action: "reroute",
             nexthops: vec![subnet.management_address().to_smolstr()],
-            external_ids: Map::tagged(names::row_id(
-                "HostReroute",
-                [name, host_address.to_string().as_str()],
-            )),
+            external_ids: Map::tagged(
+                inputs
+                    .network
+                    .row_id("HostReroute", [name, host_address.to_string().as_str()]),
+            ),
         };
-        plan.add_to(Router::policies(CLUSTER_ROUTER), policy);
+        plan.add_to(Router::policies(inputs.network.cluster_router()), policy);
     }
 }

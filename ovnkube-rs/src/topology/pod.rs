@@ -2,16 +2,13 @@
 
 use ipnetwork::IpNetwork;
 
-use super::Inputs;
-use super::cluster::port_addresses;
-use crate::features::services::host_ports;
-use crate::features::{hybrid_overlay, network_policy};
+use super::parts::port_addresses;
+use super::{Inputs, groups};
 use crate::ipam::{Assignment, PodProblem};
 use crate::net::{Family, Masquerade, Subnet};
 use crate::objects::annotations::{PodNetwork, PodRoute};
 use crate::objects::warning::Warning;
 use crate::objects::{ObjectKey, Pod};
-use crate::ovn::names;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::{Map, RowKey};
 use crate::ovn::tables::{Switch, SwitchPort};
@@ -25,7 +22,7 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
         return plan;
     };
     let Some(outcome) = inputs.pods.outcome(key) else {
-        network_policy::add_memberships(&mut plan, inputs, pod, None);
+        groups::add_memberships(&mut plan, inputs, pod, None);
         return plan;
     };
     match &pod.recorded {
@@ -42,10 +39,7 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
         }
         Ok(assignment) => {
             let port = add_port(&mut plan, inputs, pod, assignment);
-            host_ports::add(&mut plan, inputs, pod, &assignment.addresses.ips);
-            network_policy::add_memberships(&mut plan, inputs, pod, port);
-            plan.warnings
-                .extend(hybrid_overlay::unenforced_policies(inputs, pod));
+            groups::add_memberships(&mut plan, inputs, pod, port);
         }
         Err(problem @ PodProblem::Exhausted(_)) => {
             plan.warnings
@@ -70,12 +64,12 @@ pub(crate) fn pod_refusal(inputs: Inputs, pod: &Pod) -> Option<String> {
 }
 
 /// `<bridge>_<node>` has the same form as `<namespace>_<pod>`.
-fn is_named_like_a_gateway_port(inputs: Inputs, pod: &Pod) -> bool {
+pub(super) fn is_named_like_a_gateway_port(inputs: Inputs, pod: &Pod) -> bool {
     let gateway = inputs
         .cluster
         .node(&pod.key.name)
         .and_then(|node| node.gateway_config());
-    gateway.is_some_and(|gateway| gateway.interface_id == names::pod_port(&pod.key))
+    gateway.is_some_and(|gateway| gateway.interface_id == inputs.network.pod_port(&pod.key))
 }
 
 fn add_port(plan: &mut Plan, inputs: Inputs, pod: &Pod, assignment: &Assignment) -> Option<RowKey> {
@@ -85,7 +79,7 @@ fn add_port(plan: &mut Plan, inputs: Inputs, pod: &Pod, assignment: &Assignment)
         assignment.addresses.ips.iter().copied(),
     );
     let port = SwitchPort {
-        name: names::pod_port(&pod.key),
+        name: inputs.network.pod_port(&pod.key),
         addresses: Some(addresses.clone()),
         port_security: Some(addresses),
         options: Map::default()
@@ -97,12 +91,12 @@ fn add_port(plan: &mut Plan, inputs: Inputs, pod: &Pod, assignment: &Assignment)
         external_ids: Map::of("namespace", &pod.key.namespace).with("pod", true),
         ..SwitchPort::default()
     };
-    Some(plan.add_to(Switch::ports(pod.node.clone()), port))
+    Some(plan.add_to(Switch::ports(inputs.network.node_switch(&pod.node)), port))
 }
 
 /// What `pod`'s annotation should say, once it has addresses.
 pub(crate) fn pod_network(inputs: Inputs, pod: &Pod) -> Option<PodNetwork> {
-    let network = &inputs.config.network;
+    let (network, settings) = (inputs.network, &inputs.config.network);
     let assigned = &inputs.pods.get(&pod.key)?.addresses;
     let node = inputs.nodes.get(&pod.node)?;
     let mut annotation = PodNetwork {
@@ -122,10 +116,10 @@ pub(crate) fn pod_network(inputs: Inputs, pod: &Pod) -> Option<PodNetwork> {
         annotation.addresses.push(subnet.with_address(ip));
         annotation.gateways.push(gateway);
         // These stay on this interface even when another network supplies the default route.
-        let hairpin = IpNetwork::from(network.masquerade_address(family, Masquerade::Hairpin));
+        let hairpin = IpNetwork::from(settings.masquerade_address(family, Masquerade::Hairpin));
         let destinations = (network.pod_ranges(family))
-            .chain(network.service_cidr(family))
-            .chain([hairpin, network.join[family]]);
+            .chain(settings.service_cidr(family))
+            .chain([hairpin, network.topology.join[family]]);
         annotation
             .routes
             .extend(destinations.map(|destination| PodRoute {

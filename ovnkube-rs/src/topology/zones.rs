@@ -5,12 +5,12 @@ use smol_str::{SmolStr, ToSmolStr};
 
 use super::Inputs;
 use super::chassis::is_undisputed;
-use super::cluster::{router_port, switch_port};
+use super::parts::{router_port, switch_port};
 use crate::ipam::NodeAllocation;
 use crate::net::{Mac, Subnet};
 use crate::objects::Node;
 use crate::objects::placement::Placement;
-use crate::ovn::names::{self, CLUSTER_ROUTER, Link, TRANSIT_SWITCH};
+use crate::ovn::names::Link;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::{Map, joined};
 use crate::ovn::tables::{
@@ -18,8 +18,6 @@ use crate::ovn::tables::{
     Switch, SwitchPort,
 };
 
-/// Every zone must give the transit switch the same key. This is Go ovnkube's for the default network.
-const TRANSIT_TUNNEL_KEY: u32 = 16_711_683;
 const GENEVE_PORT: u16 = 6081;
 
 pub(super) fn add_transit_switch(plan: &mut Plan, inputs: Inputs) {
@@ -33,9 +31,9 @@ pub(super) fn add_transit_switch(plan: &mut Plan, inputs: Inputs) {
         external_ids: Map::default(),
     });
     plan.add(Switch {
-        name: TRANSIT_SWITCH.into(),
-        other_config: Map::of("interconn-ts", TRANSIT_SWITCH)
-            .with("requested-tnl-key", TRANSIT_TUNNEL_KEY)
+        name: inputs.network.transit_switch(),
+        other_config: Map::of("interconn-ts", inputs.network.transit_switch())
+            .with("requested-tnl-key", inputs.network.transit_tunnel_key())
             .with("mcast_snoop", true)
             .with("mcast_querier", false)
             .with("mcast_flood_unregistered", true),
@@ -65,21 +63,21 @@ impl<'a> Transit<'a> {
             chassis: node.chassis_id()?,
             id: allocation.id()?,
             networks,
-            link: Link::transit(name),
+            link: Link::transit(&inputs.network.scoped(name)),
         };
         (!transit.networks.is_empty() && node.zone.is_some()).then_some(transit)
     }
 
-    fn add_local(&self, plan: &mut Plan) {
+    fn add_local(&self, plan: &mut Plan, inputs: Inputs) {
         let router_end = RouterPort {
             options: Map::of("mcast_flood", true),
             ..router_port(&self.link, self.networks.iter().copied())
         };
-        plan.add_to(Router::ports(CLUSTER_ROUTER), router_end);
+        plan.add_to(Router::ports(inputs.network.cluster_router()), router_end);
         let mut switch_end = switch_port(&self.link);
         switch_end.options = switch_end.options.with("requested-tnl-key", self.id);
         switch_end.external_ids = Map::of("node", self.node.name());
-        plan.add_to(Switch::ports(TRANSIT_SWITCH), switch_end);
+        plan.add_to(Switch::ports(inputs.network.transit_switch()), switch_end);
     }
 
     fn add_remote(&self, plan: &mut Plan, inputs: Inputs) {
@@ -93,25 +91,30 @@ impl<'a> Transit<'a> {
             external_ids: Map::of("node", name),
             ..SwitchPort::default()
         };
-        plan.add_to(Switch::ports(TRANSIT_SWITCH), port);
+        plan.add_to(Switch::ports(inputs.network.transit_switch()), port);
 
         for transit in &self.networks {
             let family = transit.family();
             // Its gateway router hides outside clients behind its join address, and must get the replies.
-            let gateway = IpNetwork::from(inputs.config.network.join[family].host(self.id.into()));
+            let gateway =
+                IpNetwork::from(inputs.network.topology.join[family].host(self.id.into()));
             for destination in self.allocation.subnet(family).into_iter().chain([gateway]) {
                 let ip_prefix = destination.to_smolstr();
                 let route = Route {
-                    external_ids: Map::tagged(names::row_id(
-                        "RemoteNode",
-                        [name.as_str(), &ip_prefix],
-                    ))
+                    external_ids: Map::tagged(
+                        inputs
+                            .network
+                            .row_id("RemoteNode", [name.as_str(), &ip_prefix]),
+                    )
                     .with("ic-node", name),
                     ip_prefix,
                     nexthop: transit.ip().to_smolstr(),
                     ..Route::default()
                 };
-                plan.add_to(Router::static_routes(CLUSTER_ROUTER), route);
+                plan.add_to(
+                    Router::static_routes(inputs.network.cluster_router()),
+                    route,
+                );
             }
         }
     }
@@ -122,7 +125,7 @@ pub(super) fn add_transit_link(plan: &mut Plan, inputs: Inputs, name: &str) {
         return;
     };
     match Placement::of(transit.node, inputs.config) {
-        Placement::Local => transit.add_local(plan),
+        Placement::Local => transit.add_local(plan, inputs),
         Placement::Remote => transit.add_remote(plan, inputs),
         Placement::Hybrid | Placement::Unmanaged => {}
     }

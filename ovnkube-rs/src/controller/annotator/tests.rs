@@ -14,12 +14,12 @@ fn annotator(concurrency: usize) -> Annotator {
     Annotator::new(Api::new(kube::Client::new(nowhere, "default")), concurrency)
 }
 
-fn pod(name: &str) -> Owner {
-    Owner::Pod(ObjectKey::new("a", name))
+fn pod(name: &str) -> Subject {
+    Subject::Pod(ObjectKey::new("a", name))
 }
 
 /// Dispatches with every object at `version`, and returns the owners that were looked at.
-fn dispatch(annotator: &mut Annotator, version: Option<&str>) -> Vec<Owner> {
+fn dispatch(annotator: &mut Annotator, version: Option<&str>) -> Vec<Subject> {
     let asked = RefCell::new(Vec::new());
     annotator.dispatch(|owner| {
         asked.borrow_mut().push(owner.clone());
@@ -33,7 +33,7 @@ fn dispatch(annotator: &mut Annotator, version: Option<&str>) -> Vec<Owner> {
 }
 
 /// The one request under way succeeds.
-fn answer(annotator: &mut Annotator, owner: Owner) {
+fn answer(annotator: &mut Annotator, owner: Subject) {
     assert_eq!(std::mem::take(&mut annotator.requests).len(), 1);
     annotator.conclude(owner, Ok(()));
 }
@@ -41,7 +41,7 @@ fn answer(annotator: &mut Annotator, owner: Owner) {
 #[tokio::test]
 async fn nodes_go_first_and_only_so_many_requests_are_under_way() {
     let mut annotator = annotator(2);
-    let node = Owner::Node("node0".into());
+    let node = Subject::Node("node0".into());
     for owner in [pod("1"), pod("2"), pod("1"), node.clone()] {
         annotator.consider(owner);
     }

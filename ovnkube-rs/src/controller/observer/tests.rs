@@ -21,7 +21,7 @@ fn a_new_pods_port_and_annotation_are_each_timed_once() {
         let change = ClusterChange::applied(&pod).unwrap().unwrap();
         observer.observe(&change, cluster.inputs().cluster);
         observer.planned(
-            &Owner::Pod(ObjectKey::new("a", "p")),
+            &Subject::Pod(ObjectKey::new("a", "p")),
             cluster.inputs(),
             settled,
         );

@@ -10,10 +10,11 @@ use tracing::warn;
 use super::chassis::{self, ChassisCleanup};
 use super::mac_bindings::{self, Routers};
 use crate::backoff::Backoff;
+use crate::networks::Owner;
 use crate::ovn::connection::Connection;
 use crate::ovn::reconcile::Actual;
 use crate::ovn::tables::{Chassis, ChassisPrivate, DatapathBinding, Encap, SouthboundMacBinding};
-use crate::topology::{NodeChassis, Owner};
+use crate::topology::NodeChassis;
 
 /// Between two transactions, when each leaves more to do.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);

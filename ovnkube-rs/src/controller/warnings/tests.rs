@@ -2,6 +2,7 @@ use serde::Deserialize;
 
 use super::*;
 use crate::fixtures::objects::pod;
+use crate::networks::{NetworkId, Subject};
 use crate::objects::Pod;
 
 /// The warnings, and the Events that they would publish.
@@ -21,7 +22,10 @@ fn unpublished() -> (Warnings, impl FnMut() -> Vec<String>) {
 fn about(key: &str, reason: &'static str, message: &str) -> (Owner, Warning) {
     let pod = Pod::deserialize(pod(key, "node0")).unwrap();
     (
-        Owner::Pod(pod.key.clone()),
+        Owner {
+            network: NetworkId::DEFAULT,
+            subject: Subject::Pod(pod.key.clone()),
+        },
         Warning::about(&pod, reason, message),
     )
 }

@@ -5,11 +5,11 @@ use crate::fixtures::Simulation;
 use crate::fixtures::objects::{
     annotated, labelled, node, object, pod, pod_at, policy, windows_node,
 };
+use crate::networks::Subject;
 use crate::objects::ObjectKey;
 use crate::objects::annotations::{
     HYBRID_ROUTER_IP, HYBRID_ROUTER_MAC, HYBRID_SUBNET, NODE_ID, NODE_SUBNETS, ZONE_NAME,
 };
-use crate::topology::Owner;
 
 const DUAL: &str =
     "--cluster-subnets=10.0.0.0/16/24,fd01::/48 --k8s-service-cidrs=172.30.0.0/16,fd02::/112";
@@ -46,13 +46,13 @@ fn a_windows_node_gets_an_ipv4_subnet_and_no_switch() {
         annotation(&cluster, "node0", HYBRID_ROUTER_MAC),
         "0a:58:0a:00:00:03"
     );
-    let rows = &cluster.plans[&Owner::Node("win1".into())].rows;
+    let rows = &cluster.plans[&Subject::Node("win1".into())].rows;
     let tables = Vec::from_iter(rows.iter().map(|row| row.key.table.name));
     assert_eq!(tables, ["Logical_Router_Static_Route"]);
     assert!(
         !cluster
             .plans
-            .contains_key(&Owner::Pod(ObjectKey::new("a", "windows")))
+            .contains_key(&Subject::Pod(ObjectKey::new("a", "windows")))
     );
 }
 
@@ -68,12 +68,12 @@ fn the_overlay_comes_with_the_first_windows_node_and_goes_with_the_last() {
         !cluster
             .planned
             .iter()
-            .any(|owner| matches!(owner, Owner::Pod(_)))
+            .any(|owner| matches!(owner, Subject::Pod(_)))
     );
 
     cluster.planned.clear();
     cluster.put(windows_node(1)).delete("Node", "win0").settle();
-    let windows = ["win0", "win1"].map(|name| Owner::Node(name.into()));
+    let windows = ["win0", "win1"].map(|name| Subject::Node(name.into()));
     assert_eq!(cluster.planned, windows.into());
 
     cluster.delete("Node", "win1").settle();
@@ -210,7 +210,7 @@ fn each_policy_that_selects_a_windows_pod_is_named_in_its_warning() {
         cluster.put(policy(key, spec)).settle();
     }
     assert_eq!(cluster.warnings(), ["a/windows: NetworkPolicyNotEnforced"]);
-    let warning = &cluster.plans[&Owner::Pod(ObjectKey::new("a", "windows"))].warnings[0];
+    let warning = &cluster.plans[&Subject::Pod(ObjectKey::new("a", "windows"))].warnings[0];
     assert!(warning.message.ends_with(": one, two"), "{warning}");
 }
 

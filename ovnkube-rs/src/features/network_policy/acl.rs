@@ -1,54 +1,14 @@
-//! The form that all policy rows share: identities, priorities, and pieces of a match.
-
-use smol_str::{SmolStr, ToSmolStr, format_smolstr};
+//! The form that all policy rows share: actions, logging, and pieces of a match.
 
 use crate::net::Family;
+use crate::networks::Identity;
 use crate::objects::network_policy::Direction;
-use crate::ovn::names;
+use crate::ovn::priorities::{NETWORK_POLICY_ALLOW, NETWORK_POLICY_DROP, TIER_NETWORK_POLICY};
 use crate::ovn::rows::Map;
 use crate::ovn::tables::Acl;
 
 pub(super) const METER: &str = "acl-logging";
-/// Tier 1 is kept for admin policies, and tier 3 for their baseline.
-const TIER: i64 = 2;
 const LONGEST_NAME: usize = 63;
-
-/// A row's external ids, in Go ovnkube's form.
-#[derive(Clone)]
-pub(super) struct Identity {
-    id: String,
-    keys: Map,
-}
-
-impl Identity {
-    pub fn new(kind: &str, name: impl ToSmolStr) -> Self {
-        let name = name.to_smolstr();
-        Self {
-            id: names::row_id(kind, [name.as_str()]).into(),
-            keys: Map::of("k8s.ovn.org/owner-controller", names::CONTROLLER)
-                .with("k8s.ovn.org/owner-type", kind)
-                .with("k8s.ovn.org/name", name),
-        }
-    }
-
-    pub fn with(self, key: &str, value: impl ToSmolStr) -> Self {
-        let value = value.to_smolstr();
-        Self {
-            id: format!("{}:{value}", self.id),
-            keys: self.keys.with(key, value),
-        }
-    }
-
-    pub fn external_ids(&self) -> Map {
-        self.keys.clone().with(crate::ovn::rows::ID_TAG, &self.id)
-    }
-
-    /// Go ovnkube's name for a group: the 64-bit FNV-1a hash of its id.
-    pub fn hashed_name(&self) -> SmolStr {
-        let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-        format_smolstr!("a{}", self.id.bytes().fold(0xcbf2_9ce4_8422_2325, step))
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(super) enum Verdict {
@@ -65,13 +25,13 @@ pub(super) fn new(
     r#match: &str,
 ) -> Acl {
     let (action, priority) = match verdict {
-        Verdict::Allow => ("allow-related", 1001),
-        Verdict::AllowPacket => ("allow", 1001),
-        Verdict::Drop => ("drop", 1000),
+        Verdict::Allow => ("allow-related", NETWORK_POLICY_ALLOW),
+        Verdict::AllowPacket => ("allow", NETWORK_POLICY_ALLOW),
+        Verdict::Drop => ("drop", NETWORK_POLICY_DROP),
     };
     Acl {
         direction: direction.pick("to-lport", "from-lport"),
-        tier: TIER,
+        tier: TIER_NETWORK_POLICY,
         priority,
         r#match: r#match.into(),
         action,

@@ -5,18 +5,20 @@ use std::ops::RangeInclusive;
 
 use smol_str::{SmolStr, format_smolstr};
 
-use super::acl::{self, Identity, Verdict};
-use super::blocks::Cidrs;
-use super::selection::{Group, Role, Selection};
+use super::acl::{self, Verdict};
+use super::deny_group;
 use crate::config::Config;
 use crate::net::selector::Selector;
 use crate::net::{Family, Protocol, Subnet};
+use crate::networks::Identity;
 use crate::objects::ObjectKey;
 use crate::objects::network_policy::{Direction, NetworkPolicy, Peer, Port, PortName, Rule};
 use crate::objects::warning::Warning;
+use crate::ovn::group::Group;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::joined;
 use crate::ovn::tables::{AddressSet, PortGroup};
+use crate::selections::{Cidrs, Role, Selection};
 use crate::topology::Inputs;
 
 /// A part of a rule that OVN can match as one conjunction. It is one ACL or, with a named port, one
@@ -44,15 +46,16 @@ enum Ports {
 }
 
 /// Every selection that `policy` uses.
-pub(super) fn selections(policy: &NetworkPolicy, config: &Config) -> Vec<Selection> {
+pub(super) fn selections(policy: &NetworkPolicy, inputs: Inputs) -> Vec<Selection> {
     let isolated = Direction::ALL
         .into_iter()
         .filter(|&direction| policy.rules(direction).is_some());
-    let mut selections = Vec::from_iter(
-        isolated.map(|direction| Selection::subjects(policy, Role::Isolated(direction))),
-    );
+    let mut selections = Vec::from_iter(isolated.map(|direction| {
+        let group = deny_group(inputs.network, &policy.key.namespace, direction);
+        subjects(policy, Role::Guarded(group.hashed_name()))
+    }));
     let mut subject_ports = BTreeSet::new();
-    for clause in clauses(policy, config) {
+    for clause in clauses(policy, inputs.config) {
         if subject_ports.insert(clause.subject_port().cloned()) {
             selections.push(subjects_having(policy, clause.subject_port()));
         }
@@ -63,8 +66,12 @@ pub(super) fn selections(policy: &NetworkPolicy, config: &Config) -> Vec<Selecti
     selections
 }
 
+fn subjects(policy: &NetworkPolicy, role: Role) -> Selection {
+    Selection::in_namespace(role, &policy.key.namespace, &policy.subjects)
+}
+
 fn subjects_having(policy: &NetworkPolicy, port: Option<&PortName>) -> Selection {
-    let subjects = Selection::subjects(policy, Role::Subject);
+    let subjects = subjects(policy, Role::Subject);
     port.into_iter().fold(subjects, Selection::having)
 }
 
@@ -116,8 +123,12 @@ fn peers_of(rule: &Rule, policy: &NetworkPolicy, config: &Config) -> Vec<Peers> 
     for peer in peers {
         match peer {
             Peer::Pods { namespaces, pods } => {
-                let selection =
-                    Selection::peers(policy, namespaces.as_ref(), pods.as_ref(), config);
+                let selection = Selection::peers(
+                    &policy.key.namespace,
+                    namespaces.as_ref(),
+                    pods.as_ref(),
+                    config,
+                );
                 selections.insert(selection.id(), selection);
             }
             Peer::Block(block) => blocks.push(block),
@@ -149,14 +160,9 @@ fn ports_of(rule: &Rule) -> Vec<Ports> {
         .collect()
 }
 
-pub(crate) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
-    let has_rows = inputs.index.policies.has_rows(key, inputs.config);
-    let Some(policy) = inputs
-        .cluster
-        .network_policies
-        .get(key)
-        .filter(|_| has_rows)
-    else {
+/// `policy` is `None` if it is gone, or has no rows in this zone.
+pub(super) fn plan(inputs: Inputs, policy: Option<&NetworkPolicy>) -> Plan {
+    let Some(policy) = policy else {
         // What it allowed ends before its pods leave their deny group.
         return Plan::at(Stage::Foundation);
     };
@@ -166,11 +172,13 @@ pub(crate) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
         plan.warnings
             .push(Warning::about(policy, "InvalidNetworkPolicy", message));
     }
-    let index = &inputs.index.policies;
+    let index = inputs.selections;
     let numbers = |direction, pods: Option<&Selector>, port: &PortName| {
         let destinations = match direction {
             Direction::Ingress => subjects_having(policy, Some(port)),
-            Direction::Egress => Selection::peers(policy, None, pods, inputs.config).having(port),
+            Direction::Egress => {
+                Selection::peers(&policy.key.namespace, None, pods, inputs.config).having(port)
+            }
         };
         index.groups(&destinations).len()
     };
@@ -198,7 +206,7 @@ pub(crate) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
             .or_insert_with(|| index.groups(&subjects_having(policy, clause.subject_port())));
         for &subjects in subject_groups.iter() {
             for peers in &peer_groups {
-                clause.add_acl(&mut plan, inputs, key, subjects, peers);
+                clause.add_acl(&mut plan, inputs, &policy.key, subjects, peers);
             }
         }
     }
@@ -227,12 +235,15 @@ impl Clause {
         let terms = [
             Some(self.peer_match(inputs, peers)),
             self.port_match(numbered.and_then(|group| group.port)),
-            Some(acl::subjects(self.direction, &subjects.port_group())),
+            Some(acl::subjects(
+                self.direction,
+                &inputs.network.port_group(subjects),
+            )),
         ];
         let r#match = joined(terms.iter().flatten(), " && ");
         let owner = format_smolstr!("{}:{}", policy.namespace, policy.name);
         let acl = acl::new(
-            &self.identity(&owner, numbered),
+            &self.identity(inputs, &owner, numbered),
             self.direction,
             Verdict::Allow,
             &r#match,
@@ -244,15 +255,17 @@ impl Clause {
             &name,
             namespace.and_then(|namespace| namespace.logging.allow),
         );
-        plan.add_to(PortGroup::acls(subjects.port_group()), acl);
-        for family in inputs.config.network.families() {
-            let sets = peers.iter().map(|group| group.address_set(family));
+        plan.add_to(PortGroup::acls(inputs.network.port_group(subjects)), acl);
+        for family in inputs.network.families() {
+            let sets = peers
+                .iter()
+                .map(|group| inputs.network.address_set(*group, family));
             plan.needs
                 .extend(sets.map(|name| AddressSet::TABLE.key(name)));
         }
     }
 
-    fn identity(&self, owner: &SmolStr, numbered: Option<Group>) -> Identity {
+    fn identity(&self, inputs: Inputs, owner: &SmolStr, numbered: Option<Group>) -> Identity {
         let protocol = match self.ports {
             Ports::Any => "None",
             Ports::Numbered(protocol, _) | Ports::Named(PortName { protocol, .. }) => {
@@ -260,7 +273,9 @@ impl Clause {
             }
         };
         let blocks = matches!(self.peers, Peers::Blocks(_));
-        let identity = Identity::new("NetworkPolicy", owner)
+        let identity = inputs
+            .network
+            .identity("NetworkPolicy", owner)
             .with("direction", self.direction.as_str())
             .with("gress-index", self.rule)
             .with("port-policy-protocol", protocol)
@@ -277,14 +292,12 @@ impl Clause {
         };
         match &self.peers {
             Peers::Any => "ip".to_owned(),
-            Peers::Selected(_) => {
-                acl::either(inputs.config.network.families().filter_map(|family| {
-                    let sets = groups
-                        .iter()
-                        .map(|group| format!("${}", group.address_set(family)));
-                    among(family, joined(sets, ", "))
-                }))
-            }
+            Peers::Selected(_) => acl::either(inputs.network.families().filter_map(|family| {
+                let sets = groups
+                    .iter()
+                    .map(|group| format!("${}", inputs.network.address_set(*group, family)));
+                among(family, joined(sets, ", "))
+            })),
             Peers::Blocks(cidrs) => acl::either(Family::ALL.into_iter().filter_map(|family| {
                 let cidrs = cidrs.all().iter().filter(|cidr| cidr.family() == family);
                 among(family, joined(cidrs, ", "))

@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::catalog::Catalog;
-use super::selection::{Role, Selection};
+use super::NETWORK_POLICY;
 use crate::fixtures::Simulation;
 use crate::fixtures::objects::{annotated, labelled, node, object, pod, pod_at, policy};
+use crate::networks::Subject;
 use crate::objects::ObjectKey;
 use crate::objects::annotations::ZONE_NAME;
 use crate::ovn::rows::Row;
-use crate::topology::Owner;
 
 fn app(name: &str) -> Value {
     json!({"matchLabels": {"app": name}})
@@ -53,7 +52,7 @@ fn matches(cluster: &Simulation) -> BTreeMap<String, String> {
 
 /// The tables of the sets that a pod is in.
 fn memberships(cluster: &Simulation, name: &str) -> Vec<&'static str> {
-    let plan = &cluster.plans[&Owner::Pod(ObjectKey::new("a", name))];
+    let plan = &cluster.plans[&Subject::Pod(ObjectKey::new("a", name))];
     let tables = plan.members.iter().map(|member| member.set.row.table.name);
     tables.filter(|table| *table != "Logical_Switch").collect()
 }
@@ -108,7 +107,7 @@ fn among_five_thousand_policies_an_event_plans_only_what_it_touches() {
     });
     let pods = (0..20).map(|index| app_pod(&format!("a/{index}"), &format!("server{index}"), 80));
     let mut cluster = cluster_of(policies.chain(pods));
-    let pod = |name| Owner::Pod(ObjectKey::new("a", name));
+    let pod = |name| Subject::Pod(ObjectKey::new("a", name));
 
     cluster.planned.clear();
     cluster.put(app_pod("a/new", "client7", 80)).settle();
@@ -120,25 +119,9 @@ fn among_five_thousand_policies_an_event_plans_only_what_it_touches() {
     let pods = cluster
         .planned
         .iter()
-        .filter(|owner| matches!(owner, Owner::Pod(_)));
+        .filter(|owner| matches!(owner, Subject::Pod(_)));
     assert_eq!(Vec::from_iter(pods), [&pod("7"), &pod("new")]);
-    assert_eq!(cluster.planned.len(), 6, "{:?}", cluster.planned);
-}
-
-#[test]
-fn a_pod_is_tested_only_against_selectors_that_could_match() {
-    let labels = |index| json!({"a-common-label": "yes", "name": format!("app{index}")});
-    let mut catalog = Catalog::default();
-    for index in 0..1000 {
-        let spec = json!({"podSelector": {"matchLabels": labels(index / 2)}});
-        let policy = policy(&format!("namespace{}/p", index % 2), spec);
-        let selection =
-            Selection::subjects(&serde_json::from_value(policy).unwrap(), Role::Subject);
-        catalog.insert(selection.id(), selection);
-    }
-    let labels = serde_json::from_value(labels(7)).unwrap();
-    let candidates = catalog.candidates(&"namespace1".into(), None, Some(&labels));
-    assert_eq!(candidates.len(), 2);
+    assert_eq!(cluster.planned.len(), 5, "{:?}", cluster.planned);
 }
 
 #[test]
@@ -283,7 +266,7 @@ fn a_zone_has_a_namespaces_policies_only_while_it_has_one_of_its_pods() {
     zone.put(app_pod("a/near", "x", 80)).settle();
     assert_eq!(matches(&zone).len(), 1);
     assert_eq!(
-        zone.plans[&Owner::Pod(ObjectKey::new("a", "far"))]
+        zone.plans[&Subject::Pod(ObjectKey::new("a", "far"))]
             .members
             .len(),
         1
@@ -324,7 +307,8 @@ fn a_policy_past_a_limit_isolates_its_pods_and_allows_nothing() {
         let spec = json!({"ingress": [{}], "egress": rules});
         let cluster = cluster_of([policy("a/p", spec), app_pod("a/0", "x", 80)]);
         assert_eq!(cluster.warnings(), ["a/p: NetworkPolicyTooLarge"]);
-        let message = &cluster.plans[&Owner::Policy(ObjectKey::new("a", "p"))].warnings[0].message;
+        let message =
+            &cluster.plans[&NETWORK_POLICY.subject(ObjectKey::new("a", "p"))].warnings[0].message;
         assert!(message.contains(limit), "{message}");
         assert_eq!(matches(&cluster), [].into());
         assert!(rows(&cluster, "Address_Set").is_empty());

@@ -9,18 +9,20 @@ use smol_str::format_smolstr;
 
 use super::usual_options;
 use crate::net::Protocol;
-use crate::objects::Pod;
-use crate::ovn::names;
+use crate::objects::{AddressClaims, Pod};
 use crate::ovn::plan::Plan;
 use crate::ovn::rows::Map;
 use crate::ovn::tables::{LoadBalancer, Switch};
 use crate::topology::Inputs;
 
-pub(crate) fn add(plan: &mut Plan, inputs: Inputs, pod: &Pod, pod_ips: &[IpAddr]) {
-    let Some((node, _)) = inputs
-        .local_node(&pod.node)
-        .filter(|_| !pod.host_ports.is_empty())
-    else {
+pub(super) fn add(
+    plan: &mut Plan,
+    inputs: Inputs,
+    claims: &AddressClaims,
+    pod: &Pod,
+    pod_ips: &[IpAddr],
+) {
+    let Some((node, _)) = inputs.local_node(&pod.node) else {
         return;
     };
     for protocol in Protocol::ALL {
@@ -35,7 +37,7 @@ pub(crate) fn add(plan: &mut Plan, inputs: Inputs, pod: &Pod, pod_ips: &[IpAddr]
                 let backend = pod_ips.iter().find(|own| own.is_ipv4() == ip.is_ipv4());
                 if let Some(&backend) = backend
                     && port.is_open_on(ip)
-                    && !inputs.index.claims.is_served(ip, protocol, port.host_port)
+                    && !claims.is_served(ip, protocol, port.host_port)
                 {
                     vips.entry(SocketAddr::new(ip, port.host_port))
                         .or_insert(SocketAddr::new(backend, port.container_port));
@@ -47,14 +49,19 @@ pub(crate) fn add(plan: &mut Plan, inputs: Inputs, pod: &Pod, pod_ips: &[IpAddr]
         }
         let (key, upper) = (pod.key.to_string(), protocol.as_str().to_uppercase());
         let balancer = LoadBalancer {
-            name: format_smolstr!("HostPort_{key}_{upper}"),
+            name: inputs
+                .network
+                .scoped(format_smolstr!("HostPort_{key}_{upper}")),
             protocol: Some(protocol.as_str()),
             vips: vips.iter().collect(),
             selection_fields: Vec::new(),
             options: usual_options(inputs, protocol),
-            external_ids: Map::tagged(names::row_id("HostPort", [key.as_str(), &upper])),
+            external_ids: Map::tagged(inputs.network.row_id("HostPort", [key.as_str(), &upper])),
         };
-        plan.add_to(Switch::load_balancer(pod.node.clone()), balancer);
+        plan.add_to(
+            Switch::load_balancer(inputs.network.node_switch(&pod.node)),
+            balancer,
+        );
     }
 }
 
@@ -64,13 +71,13 @@ mod tests {
 
     use crate::fixtures::Simulation;
     use crate::fixtures::objects::{node, pod_at, service};
+    use crate::networks::Subject;
     use crate::objects::ObjectKey;
     use crate::ovn::tables::LoadBalancer;
-    use crate::topology::Owner;
 
     fn vips(cluster: &Simulation) -> Vec<String> {
         let (plan, table) = (
-            &cluster.plans[&Owner::Pod(ObjectKey::new("a", "p"))],
+            &cluster.plans[&Subject::Pod(ObjectKey::new("a", "p"))],
             LoadBalancer::TABLE,
         );
         let rows = plan.rows.iter().filter(|row| row.key.table == table);

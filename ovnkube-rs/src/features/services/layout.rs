@@ -9,8 +9,8 @@ use smol_str::{SmolStr, format_smolstr};
 
 use crate::config::GatewayMode;
 use crate::net::{Family, Masquerade, Protocol};
-use crate::objects::{Backends, EndpointSlice, Node, Service, ServicePort};
-use crate::ovn::names;
+use crate::networks::Network;
+use crate::objects::{AddressClaims, Backends, EndpointSlice, Node, Service, ServicePort};
 use crate::ovn::rows::{SetKey, joined};
 use crate::ovn::tables::{LoadBalancerGroup, Router, Switch};
 use crate::topology::Inputs;
@@ -118,6 +118,7 @@ impl Target<'_> {
 /// The ports of one protocol.
 pub(super) struct Layout<'a> {
     inputs: Inputs<'a>,
+    claims: &'a AddressClaims,
     service: &'a Service,
     targets: Vec<Target<'a>>,
     /// Empty unless the Service depends on nodes.
@@ -136,6 +137,7 @@ pub(super) struct Layout<'a> {
 impl<'a> Layout<'a> {
     pub fn new(
         inputs: Inputs<'a>,
+        claims: &'a AddressClaims,
         service: &'a Service,
         slices: &[&'a EndpointSlice],
         protocol: Protocol,
@@ -157,7 +159,7 @@ impl<'a> Layout<'a> {
             }
         }
         let mut sites = Vec::new();
-        if !targets.is_empty() && super::depends_on_nodes(inputs, &service.key) {
+        if !targets.is_empty() && super::depends_on_nodes(inputs, service, slices) {
             sites.extend(inputs.local_nodes().map(|node| Site {
                 node,
                 gateway: Gateway::of(inputs, node.name()),
@@ -174,6 +176,7 @@ impl<'a> Layout<'a> {
             .filter(|site| site.gateway_ips().any(|ip| ips.contains(&ip)));
         Self {
             inputs,
+            claims,
             service,
             hinted: targets.iter().any(|target| target.backends.are_hinted()),
             running: endpoints().map(|endpoint| endpoint.node.as_str()).collect(),
@@ -261,17 +264,18 @@ impl<'a> Layout<'a> {
 
     fn add_uniform(&self, balancers: &mut Balancers, entrance: Entrance) {
         let uniform = |side| self.presence(entrance, side) == Presence::Uniform;
+        let network = self.inputs.network;
         let (scope, group) = match (uniform(Side::Switch), uniform(Side::Router)) {
-            (true, true) => ("cluster", names::CLUSTER_BALANCERS),
-            (true, false) => ("cluster_switch", names::SWITCH_BALANCERS),
-            (false, true) => ("cluster_router", names::ROUTER_BALANCERS),
+            (true, true) => ("cluster", network.cluster_balancers()),
+            (true, false) => ("cluster_switch", network.switch_balancers()),
+            (false, true) => ("cluster_router", network.router_balancers()),
             (false, false) => return,
         };
         for target in &self.targets {
             for vip in self.vips(target, entrance, &[]) {
                 let balancer = balancers.entry(scope.into()).or_insert_with(|| Balancer {
                     on_routers: uniform(Side::Router),
-                    holders: vec![LoadBalancerGroup::load_balancer(group)],
+                    holders: vec![LoadBalancerGroup::load_balancer(group.clone())],
                     ..Balancer::default()
                 });
                 balancer.vips.insert(vip, target.anywhere());
@@ -342,7 +346,10 @@ impl<'a> Layout<'a> {
                 vips: BTreeMap::new(),
                 keeps_client_address,
                 on_routers: side == Side::Router,
-                holders: sites.iter().map(|site| site.holder(side)).collect(),
+                holders: sites
+                    .iter()
+                    .map(|site| site.holder(side, self.inputs.network))
+                    .collect(),
             });
             balancer.vips.insert(vip, backends.clone());
         };
@@ -397,7 +404,7 @@ impl<'a> Layout<'a> {
         let (ips, port) = match (entrance, target.port.node_port) {
             (Entrance::ClusterIp, _) => (vec![target.cluster_ip], target.port.port),
             (Entrance::External, _) => (
-                (self.inputs.index.claims)
+                self.claims
                     .outer_ips(self.service, target.port, self.inputs.config)
                     .collect(),
                 target.port.port,
@@ -434,10 +441,10 @@ impl<'a> Site<'a> {
         self.node.name()
     }
 
-    fn holder(&self, side: Side) -> SetKey {
+    fn holder(&self, side: Side, network: &Network) -> SetKey {
         match side {
-            Side::Switch => Switch::load_balancer(self.name()),
-            Side::Router => Router::load_balancer(names::gateway_router(self.name())),
+            Side::Switch => Switch::load_balancer(network.node_switch(self.name())),
+            Side::Router => Router::load_balancer(network.gateway_router(self.name())),
         }
     }
 

@@ -5,26 +5,21 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use smol_str::format_smolstr;
 
-use crate::features::network_policy::cluster_acls;
 use crate::net::Family;
-use crate::objects::Service;
-use crate::ovn::names;
+use crate::objects::{AddressClaims, Service};
 use crate::ovn::plan::Plan;
+use crate::ovn::priorities::{SOURCE_RANGES_ALLOW, SOURCE_RANGES_DROP, TIER_INFRASTRUCTURE};
 use crate::ovn::rows::{Map, joined};
-use crate::ovn::tables::Acl;
+use crate::ovn::tables::{Acl, PortGroup};
 use crate::topology::Inputs;
 
-/// These run before load balancing, and network policies after it, so neither overrides the other.
-const DROP_PRIORITY: i64 = 1020;
-const ALLOW_PRIORITY: i64 = 1021;
-
-pub(super) fn add(plan: &mut Plan, inputs: Inputs, service: &Service) {
+pub(super) fn add(plan: &mut Plan, inputs: Inputs, claims: &AddressClaims, service: &Service) {
     if service.source_ranges.is_none() || service.ports.is_empty() {
         return;
     }
     let mut ports_by_address = BTreeMap::<_, Vec<_>>::new();
     for port in &service.ports {
-        let ips = inputs.index.claims.outer_ips(service, port, inputs.config);
+        let ips = claims.outer_ips(service, port, inputs.config);
         for ip in BTreeSet::from_iter(ips) {
             let ports = ports_by_address.entry(ip).or_default();
             ports.push(format!("{}.dst == {}", port.protocol.as_str(), port.port));
@@ -39,11 +34,13 @@ pub(super) fn add(plan: &mut Plan, inputs: Inputs, service: &Service) {
         let called = format_smolstr!("{ip}.dst == {address} && ({ports})");
         let allow = (!admitted.is_empty())
             .then(|| format_smolstr!("{called} && {ip}.src == {{{}}}", joined(admitted, ", ")));
-        let allow = allow.map(|r#match| ("allow-related", ALLOW_PRIORITY, r#match));
+        let allow = allow.map(|r#match| ("allow-related", SOURCE_RANGES_ALLOW, r#match));
         for (action, priority, r#match) in
-            allow.into_iter().chain([("drop", DROP_PRIORITY, called)])
+            allow
+                .into_iter()
+                .chain([("drop", SOURCE_RANGES_DROP, called)])
         {
-            let id = names::row_id(
+            let id = inputs.network.row_id(
                 "SourceRanges",
                 [
                     service.key.to_string().as_str(),
@@ -52,9 +49,10 @@ pub(super) fn add(plan: &mut Plan, inputs: Inputs, service: &Service) {
                 ],
             );
             plan.add_to(
-                cluster_acls(),
+                PortGroup::acls(inputs.network.cluster_port_group().hashed_name()),
                 Acl {
                     direction: "from-lport",
+                    tier: TIER_INFRASTRUCTURE,
                     action,
                     priority,
                     r#match,

@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use super::SERVICE;
 use crate::fixtures::Simulation;
 use crate::fixtures::objects::{annotated, endpoint_slice, node, service};
+use crate::networks::Subject;
 use crate::objects::ObjectKey;
 use crate::objects::annotations::GATEWAY_CONFIG;
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
 use crate::ovn::rows::Element;
 use crate::ovn::tables::LoadBalancer;
-use crate::topology::Owner;
 
 const FLAGS: &str = "--cluster-subnets=10.128.0.0/14/23 --k8s-service-cidrs=172.30.0.0/16 --gateway-mode=shared --nodeport";
 
@@ -42,7 +43,7 @@ fn cluster(nodes: impl IntoIterator<Item = Value>, service: Value, endpoints: Va
 }
 
 fn plan_of(cluster: &Simulation) -> Plan {
-    let owner = Owner::Service(ObjectKey::new("a", "web"));
+    let owner = SERVICE.subject(ObjectKey::new("a", "web"));
     cluster.plans.get(&owner).cloned().unwrap_or_default()
 }
 
@@ -268,8 +269,8 @@ fn a_joining_node_replans_only_the_services_that_depend_on_nodes() {
     cluster.planned.clear();
     let planned = &cluster.put(node(1)).settle().planned;
     let expected = [
-        Owner::Node("node1".into()),
-        Owner::Service(ObjectKey::new("a", "web")),
+        Subject::Node("node1".into()),
+        SERVICE.subject(ObjectKey::new("a", "web")),
     ];
     assert_eq!(*planned, BTreeSet::from(expected));
 }

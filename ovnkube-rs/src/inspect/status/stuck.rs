@@ -15,12 +15,13 @@ use crate::api_server::events::SOURCE;
 use crate::config::Config;
 use crate::controller::southbound;
 use crate::inspect::databases::{self, Server};
+use crate::networks::Subject;
 use crate::objects::placement::Placement;
 use crate::objects::warning::Warning;
 use crate::objects::{Node, ObjectKey, Pod};
 use crate::ovn::names;
 use crate::report::Report;
-use crate::topology::{Inputs, Owner};
+use crate::topology::Inputs;
 
 /// A reason in one word, and what to look at.
 type Lack = (&'static str, &'static str);
@@ -92,7 +93,7 @@ impl Bindings {
 }
 
 impl Stuck {
-    fn new(owner: &Owner, reason: &'static str, cause: impl ToString) -> Self {
+    fn new(owner: &Subject, reason: &'static str, cause: impl ToString) -> Self {
         Self {
             object: owner.to_string(),
             reason,
@@ -102,12 +103,12 @@ impl Stuck {
     }
 
     pub fn without_database(error: &anyhow::Error) -> Self {
-        Self::new(&Owner::Cluster, "DatabaseUnavailable", Report(&**error))
+        Self::new(&Subject::Network, "DatabaseUnavailable", Report(&**error))
     }
 
     /// The problems that its plan names, or else the step that it waits for.
     pub fn of(
-        owner: &Owner,
+        owner: &Subject,
         inputs: Inputs,
         warnings: Vec<Warning>,
         programmed: bool,
@@ -123,8 +124,8 @@ impl Stuck {
             bindings,
         };
         let lack = match owner {
-            Owner::Node(name) => inputs.cluster.node(name).and_then(|it| progress.node(it)),
-            Owner::Pod(key) => inputs.cluster.pods.get(key).and_then(|it| progress.pod(it)),
+            Subject::Node(name) => inputs.cluster.node(name).and_then(|it| progress.node(it)),
+            Subject::Pod(key) => inputs.cluster.pods.get(key).and_then(|it| progress.pod(it)),
             _ => (!programmed).then_some(NOT_PROGRAMMED),
         };
         Vec::from_iter(lack.map(|(reason, cause)| Self::new(owner, reason, cause)))

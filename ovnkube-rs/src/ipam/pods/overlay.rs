@@ -3,7 +3,7 @@
 //! It is in the pods' ledger, under the node's key, which has no namespace and so is no pod's.
 
 use std::collections::BTreeSet;
-use std::mem::take;
+use std::mem::{replace, take};
 use std::net::IpAddr;
 
 use foldhash::HashMap;
@@ -33,6 +33,7 @@ pub(super) struct Overlay {
     outcomes: HashMap<SmolStr, Result<IpAddr, NodeFull>>,
     /// The nodes to look at in the next update.
     due: BTreeSet<SmolStr>,
+    is_needed: bool,
 }
 
 /// A node that needs an address.
@@ -66,13 +67,23 @@ impl PodAllocator {
         self.overlay.outcomes.get(node).copied()
     }
 
-    /// Has the next update decide again on these nodes' overlay addresses.
-    pub fn review_overlay(&mut self, nodes: impl IntoIterator<Item = SmolStr>) {
-        self.overlay.due.extend(nodes);
+    /// Has the next update decide again on the overlay addresses of the `changed` nodes, or of all
+    /// nodes when the first hybrid node has come or the last has gone.
+    pub fn review_overlay(
+        &mut self,
+        changed: BTreeSet<SmolStr>,
+        cluster: &Cluster,
+        nodes: &NodeAllocator,
+    ) {
+        self.overlay.due.extend(changed);
+        if replace(&mut self.overlay.is_needed, nodes.has_hybrid()) != nodes.has_hybrid() {
+            let all = cluster.nodes.iter().map(|node| node.name().clone());
+            self.overlay.due.extend(all);
+        }
     }
 
     /// An address of `node` may have become free.
-    pub fn relieve_overlay(&mut self, node: &SmolStr) {
+    pub fn retry_overlay_if_waiting(&mut self, node: &SmolStr) {
         if let Some(Err(_)) = self.overlay_address(node) {
             self.overlay.due.insert(node.clone());
         }

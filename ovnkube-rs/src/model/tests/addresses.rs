@@ -9,9 +9,9 @@ use super::{CRAMPED, HYBRID_RANGE};
 use crate::fixtures::objects::{node, object, pod, policy, windows_node};
 use crate::fixtures::{Simulation, seeded};
 use crate::ipam::ExistingPorts;
+use crate::networks::Subject;
 use crate::objects::ObjectKey;
 use crate::objects::annotations::POD_NETWORKS;
-use crate::topology::Owner;
 
 /// More than the first node has room for.
 const PODS: usize = 7;
@@ -49,7 +49,7 @@ fn key(index: usize) -> String {
     format!("a/{index}")
 }
 
-fn chosen(mut bits: u16) -> impl FnMut(&Owner) -> bool {
+fn chosen(mut bits: u16) -> impl FnMut(&Subject) -> bool {
     move |_| {
         bits = bits.rotate_right(1);
         bits & 1 == 1

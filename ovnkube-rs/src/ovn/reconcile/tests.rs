@@ -11,10 +11,10 @@ use ovnkube_ovsdb::Uuid;
 
 use super::MOST_ROWS;
 use crate::fixtures::TestDatabase;
+use crate::networks::Subject;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::{Map, Row};
 use crate::ovn::tables::AddressSet;
-use crate::topology::Owner;
 use driver::{Driver, Fate, Server};
 use plans::{Cluster, DENY_GROUP, Pod, isolation_owner, pod_owner};
 
@@ -29,7 +29,7 @@ async fn uuids(server: &Server) -> Vec<Uuid> {
     Vec::from_iter(server.contents().await.0.iter().map(|row| row.uuid))
 }
 
-fn refused(driver: &mut Driver) -> Vec<Owner> {
+fn refused(driver: &mut Driver) -> Vec<Subject> {
     let refusals = driver.reconciler.take_refusals().into_iter();
     let mut owners = Vec::from_iter(refusals.map(|refusal| refusal.owner.unwrap()));
     owners.sort();
@@ -83,7 +83,7 @@ async fn a_pod_that_goes_right_after_its_commit_is_no_repair() {
 #[tokio::test]
 async fn of_two_owners_of_a_row_the_first_has_it_whoever_came_first_and_the_row_outlasts_either() {
     let server = Server::start().await;
-    let owner = |name: &str| Owner::Node(name.into());
+    let owner = |name: &str| Subject::Node(name.into());
     let plan = |name: &str| Plan {
         rows: vec![Row::from(AddressSet {
             name: "our-set".into(),
@@ -230,7 +230,7 @@ async fn a_new_pod_overtakes_a_backlog_that_is_cut_into_bounded_batches() {
             name: format!("our-set{index}").into(),
             ..AddressSet::default()
         });
-        let owner = Owner::Namespace(set.key.id.clone());
+        let owner = Subject::Host(set.key.id.clone());
         let plan = Plan {
             stage: Stage::Service,
             rows: vec![set],

@@ -9,12 +9,12 @@ use super::relay::Relay;
 use crate::api_server::lease::{Confirmations, Term};
 use crate::config::Config;
 use crate::fixtures::{TestDatabase, patiently};
+use crate::networks::Subject;
 use crate::ovn::connection::{Connection, Kind};
 use crate::ovn::plan::Plan;
 use crate::ovn::reconcile::Actual;
 use crate::ovn::rows::Map;
 use crate::ovn::tables::{AddressSet, NorthboundGlobal};
-use crate::topology::Owner;
 
 static KIND: Kind = Kind {
     name: "OVN_Northbound",
@@ -62,7 +62,7 @@ impl Contents {
 }
 
 pub struct Leader {
-    pub connection: Connection<Owner>,
+    pub connection: Connection<Subject>,
     pub relay: Relay,
     /// `None` on a standby, and once the lease is lost.
     pub confirmations: Option<Confirmations>,
@@ -141,7 +141,7 @@ impl Leader {
             rows: vec![row.into()],
             ..Plan::default()
         };
-        self.connection.reconciler.want(Owner::Cluster, plan);
+        self.connection.reconciler.want(Subject::Network, plan);
         self.connection.commit();
         self.round_trip().await;
         true

@@ -17,11 +17,11 @@ use super::damage::Damage;
 use super::plans::{ALLOW_RULE, Cluster, DENY_GROUP, DROP_RULE, PEERS};
 use crate::controller::northbound::KIND;
 use crate::fixtures::TestDatabase;
+use crate::networks::Subject;
 use crate::ovn::plan::Plan;
 use crate::ovn::reconcile::{Actual, Reconciler};
 use crate::ovn::rows::{Element, RowKey, Table};
 use crate::ovn::tables::{Acl, AddressSet, PortGroup, Switch, SwitchPort};
-use crate::topology::Owner;
 
 static TABLES: &[&Table] = &[
     Switch::TABLE,
@@ -69,7 +69,7 @@ impl Server {
         }
     }
 
-    async fn connect(&self, reconciler: &mut Reconciler<Owner>) -> (Client, Notifications) {
+    async fn connect(&self, reconciler: &mut Reconciler<Subject>) -> (Client, Notifications) {
         let endpoint = self.database.servers.ovn().nb.parse().unwrap();
         let (client, updates) = Client::connect(&endpoint, &Options::default())
             .await
@@ -97,9 +97,9 @@ pub enum Fate {
 
 pub struct Driver<'a> {
     server: &'a Server,
-    pub reconciler: Reconciler<Owner>,
+    pub reconciler: Reconciler<Subject>,
     link: (Client, Notifications),
-    plans: BTreeMap<Owner, Plan>,
+    plans: BTreeMap<Subject, Plan>,
     pub now: Instant,
 }
 
@@ -131,7 +131,7 @@ impl<'a> Driver<'a> {
         }
     }
 
-    pub fn set_plan(&mut self, owner: Owner, plan: Plan) {
+    pub fn set_plan(&mut self, owner: Subject, plan: Plan) {
         self.plans.insert(owner.clone(), plan);
         self.reconciler.mark_stale(owner);
     }
@@ -261,7 +261,7 @@ impl<'a> Driver<'a> {
         );
     }
 
-    pub async fn assert_committed_but_for(&self, blocked: &[Owner]) {
+    pub async fn assert_committed_but_for(&self, blocked: &[Subject]) {
         let others = self
             .plans
             .iter()

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use smol_str::{SmolStr, format_smolstr};
 
+use crate::networks::Subject;
 use crate::objects::ObjectKey;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::{Element, Map, Member, Row, SetKey};
 use crate::ovn::tables::{Acl, AddressSet, PortGroup, Switch, SwitchPort};
-use crate::topology::Owner;
 
 pub const DENY_GROUP: &str = "our-deny";
 pub const DROP_RULE: &str = "our-drop";
@@ -36,12 +36,12 @@ pub struct Cluster {
     pub policy: Option<i64>,
 }
 
-pub fn pod_owner(index: usize) -> Owner {
-    Owner::Pod(ObjectKey::new("a", index.to_string()))
+pub fn pod_owner(index: usize) -> Subject {
+    Subject::Pod(ObjectKey::new("a", index.to_string()))
 }
 
-pub fn isolation_owner() -> Owner {
-    Owner::Namespace("a".into())
+pub fn isolation_owner() -> Subject {
+    Subject::Host("a".into())
 }
 
 fn switch(node: usize) -> SmolStr {
@@ -95,7 +95,7 @@ impl Cluster {
     }
 
     /// The plan of every owner that wants anything.
-    pub fn plans(&self) -> BTreeMap<Owner, Plan> {
+    pub fn plans(&self) -> BTreeMap<Subject, Plan> {
         let mut plans = BTreeMap::new();
         for (index, subnet) in self.nodes.iter().enumerate() {
             let Some(subnet) = subnet else { continue };
@@ -104,7 +104,7 @@ impl Cluster {
                 .with_some("exclude_ips", (*subnet == 1).then_some("10.1.0.2"));
             let name = switch(index);
             plan.rows.push(Switch { name, other_config }.into());
-            plans.insert(Owner::Node(switch(index)), plan);
+            plans.insert(Subject::Node(switch(index)), plan);
         }
         for (index, pod) in self.pods.iter().enumerate() {
             if let Some(pod) = pod.filter(|pod| self.nodes[pod.node].is_some()) {
@@ -119,13 +119,13 @@ impl Cluster {
         if let Some(priority) = self.policy {
             let mut rule = group_with_rule(Stage::Foundation, ALLOW_GROUP, ALLOW_RULE, priority);
             rule.needs.push(AddressSet::TABLE.key(PEERS));
-            plans.insert(Owner::Policy(ObjectKey::new("a", "allow")), rule);
+            plans.insert(Subject::Pod(ObjectKey::new("a", "allow")), rule);
             let mut peers = at(Stage::Service);
             peers.rows.push(Row::from(AddressSet {
                 name: PEERS.into(),
                 ..AddressSet::default()
             }));
-            plans.insert(Owner::Namespace("peers".into()), peers);
+            plans.insert(Subject::Host("peers".into()), peers);
         }
         plans
     }
@@ -152,7 +152,7 @@ impl Cluster {
     }
 
     /// The owners whose rows the database refuses, and those that build on them.
-    pub fn blocked(&self) -> Vec<Owner> {
+    pub fn blocked(&self) -> Vec<Subject> {
         let no_guard = self.isolation.is_some_and(|priority| priority > 32_767);
         let pods = (0..self.pods.len())
             .filter(|&index| self.pods[index].is_some_and(|pod| pod.invalid || no_guard));

@@ -12,14 +12,14 @@ use crate::objects::placement::Placement;
 
 /// The names of the local pods, by namespace.
 #[derive(Debug, Default)]
-pub(super) struct Presence(HashMap<SmolStr, BTreeSet<SmolStr>>);
+pub(super) struct LocalNamespaces(HashMap<SmolStr, BTreeSet<SmolStr>>);
 
-/// Its controller also speaks for the cluster, of every policy.
+/// The global zone's controller raises the warnings of all policies, so it plans them all.
 fn has_all(config: &Config) -> bool {
     config.network.zone == GLOBAL_ZONE
 }
 
-impl Presence {
+impl LocalNamespaces {
     pub fn covers(&self, namespace: &str, config: &Config) -> bool {
         has_all(config) || self.0.contains_key(namespace)
     }

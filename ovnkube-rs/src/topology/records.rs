@@ -5,48 +5,25 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
-use smol_str::SmolStr;
+use serde_json::json;
 
 use crate::config::Config;
 use crate::ipam::{ExistingPorts, NodeAllocation};
-use crate::net::{Mac, Subnet};
+use crate::net::Subnet;
+use crate::networks::Subject;
 use crate::objects::annotations::{
-    HYBRID_ROUTER_IP, HYBRID_ROUTER_MAC, HYBRID_SUBNET, NODE_ID, NODE_SUBNETS, POD_NETWORKS,
-    TRANSIT_ADDRESSES, by_family,
+    HYBRID_ROUTER_IP, HYBRID_SUBNET, NODE_ID, NODE_SUBNETS, POD_NETWORKS, TRANSIT_ADDRESSES,
+    by_family,
 };
+use crate::objects::patch::Edits;
 use crate::objects::placement::Placement;
-use crate::objects::{AddressCondition, Kind, Node, Pod, Revision};
-use crate::topology::{Inputs, Owner, pod_network, pod_refusal};
+use crate::objects::{AddressCondition, Node, Pod};
+use crate::topology::{Inputs, pod_network, pod_refusal};
 
 /// Set by a new leader on the nodes and hybrid pods that await their allocation, and removed with it.
-pub(super) const ALLOCATION_EPOCH: &str = "k8s.ovn.org/allocation-epoch";
+pub(crate) const ALLOCATION_EPOCH: &str = "k8s.ovn.org/allocation-epoch";
 
-/// `None` removes one.
-type Annotations = BTreeMap<&'static str, Option<String>>;
-
-/// A patch that applies only to the version of the object that it was made for.
-pub(crate) struct Patch {
-    pub path: String,
-    pub resource_version: SmolStr,
-    pub body: Value,
-}
-
-impl Patch {
-    fn new<K: Kind>(object: &K, annotations: Value) -> Self {
-        let Revision {
-            uid,
-            resource_version,
-        } = object.revision();
-        Self {
-            path: K::path(object.key()),
-            resource_version: resource_version.clone(),
-            body: json!({"metadata": {"uid": uid, "resourceVersion": resource_version, "annotations": annotations}}),
-        }
-    }
-}
-
-pub(super) fn lacks_allocation(node: &Node, config: &Config) -> bool {
+pub(crate) fn lacks_allocation(node: &Node, config: &Config) -> bool {
     let has_subnet = |family| {
         node.subnets
             .iter()
@@ -62,27 +39,15 @@ pub(super) fn lacks_allocation(node: &Node, config: &Config) -> bool {
     }
 }
 
-/// A quick test that spares most owners a call of [`patch_for`].
-pub(super) fn may_be_due(owner: &Owner, inputs: Inputs, rows_committed: bool) -> bool {
-    match owner {
-        Owner::Node(_) => true,
-        Owner::Pod(key) => {
+/// A quick test that spares most subjects the making of a patch.
+pub(crate) fn may_be_due(subject: &Subject, inputs: Inputs, rows_committed: bool) -> bool {
+    match subject {
+        Subject::Node(_) => true,
+        Subject::Pod(key) => {
             let pod = inputs.cluster.pods.get(key);
             rows_committed && pod.is_some_and(|pod| due_condition(pod, inputs).is_some())
         }
         _ => false,
-    }
-}
-
-pub(crate) fn patch_for(
-    owner: &Owner,
-    inputs: Inputs,
-    ports: &impl ExistingPorts,
-) -> Option<Patch> {
-    match owner {
-        Owner::Node(name) => node_patch(inputs.cluster.node(name)?, inputs, ports),
-        Owner::Pod(key) => pod_patch(inputs.cluster.pods.get(key)?, inputs, ports),
-        _ => None,
     }
 }
 
@@ -108,9 +73,9 @@ fn due_condition(pod: &Pod, inputs: Inputs) -> Option<AddressCondition> {
 
 /// Port first, then annotation: a pod is told only what its port already holds, so that whoever
 /// leads next finds the address either way. A hybrid node's pods have no ports.
-fn pod_patch(pod: &Pod, inputs: Inputs, ports: &impl ExistingPorts) -> Option<Patch> {
+pub(crate) fn pod_edits(pod: &Pod, inputs: Inputs, ports: &impl ExistingPorts) -> Option<Edits> {
     let condition = due_condition(pod, inputs)?;
-    let mut annotations = json!({});
+    let mut edits = Edits::default();
     if let Some(addresses) = condition.assigned() {
         let has_its_port = ports.port(&pod.key).is_some_and(|port| {
             port.pod_uid.is_none_or(|uid| uid == pod.revision.uid) && port.addresses == *addresses
@@ -119,48 +84,43 @@ fn pod_patch(pod: &Pod, inputs: Inputs, ports: &impl ExistingPorts) -> Option<Pa
             return None;
         }
         let annotation = pod.other_networks.with_default(pod_network(inputs, pod)?);
-        annotations = json!({POD_NETWORKS: annotation, ALLOCATION_EPOCH: null});
+        edits.annotations = [(POD_NETWORKS, Some(annotation)), (ALLOCATION_EPOCH, None)].into();
     }
-    let mut patch = Patch::new(pod, annotations);
-    patch.body["status"] = condition.to_status(&pod.revision.uid);
-    Some(patch)
+    edits.status = Some(condition.to_status(&pod.revision.uid));
+    Some(edits)
 }
 
-fn node_patch(node: &Node, inputs: Inputs, ports: &impl ExistingPorts) -> Option<Patch> {
+pub(crate) fn node_edits(node: &Node, inputs: Inputs) -> Option<Edits> {
     let allocation = inputs.nodes.get(node.name())?;
     let placement = Placement::of(node, inputs.config);
     let allocates = inputs.config.roles.duties.manages_cluster && placement != Placement::Unmanaged;
-    let mut annotations = Annotations::new();
+    let mut annotations = BTreeMap::new();
     if allocates {
-        add_allocation(&mut annotations, node, allocation, inputs.config);
+        add_allocation(&mut annotations, node, allocation, inputs);
     }
     let routed = allocates && node.awaits_routes && allocation.subnets().next().is_some();
     if routed || !annotations.is_empty() {
         annotations.insert(ALLOCATION_EPOCH, None);
     }
-    if placement == Placement::Local {
-        add_overlay_address(&mut annotations, node, inputs, ports);
-    }
-    if annotations.is_empty() {
-        return None;
-    }
-    let mut patch = Patch::new(node, json!(annotations));
-    if routed {
-        patch.body["status"] = json!({"conditions": [{
+    let status = routed.then(|| {
+        json!({"conditions": [{
             "type": "NetworkUnavailable",
             "status": "False",
             "reason": "RouteCreated",
             "message": "ovnkube-rs needs no cloud routes",
-        }]});
-    }
-    Some(patch)
+        }]})
+    });
+    Some(Edits {
+        annotations,
+        status,
+    })
 }
 
 fn add_allocation(
-    annotations: &mut Annotations,
+    annotations: &mut BTreeMap<&'static str, Option<String>>,
     node: &Node,
     allocation: &NodeAllocation,
-    config: &Config,
+    inputs: Inputs,
 ) {
     let subnets = allocation.subnets_to_record(node);
     // What is left from a time as the other kind of node would mislead the agents.
@@ -186,26 +146,7 @@ fn add_allocation(
     if let Some(id) = allocation.id_to_record(node) {
         annotations.insert(NODE_ID, Some(id.to_string()));
     }
-    if let Some(transit) = allocation.transit_to_record(node, &config.network) {
+    if let Some(transit) = allocation.transit_to_record(node, inputs.config, inputs.network) {
         annotations.insert(TRANSIT_ADDRESSES, Some(by_family(transit)));
-    }
-}
-
-/// Port first here too.
-fn add_overlay_address(
-    annotations: &mut Annotations,
-    node: &Node,
-    inputs: Inputs,
-    ports: &impl ExistingPorts,
-) {
-    let ip = inputs
-        .pods
-        .overlay_address(node.name())
-        .and_then(Result::ok);
-    let mac = ip.map(Mac::derived_from);
-    let recorded = node.hybrid_router_ip == Ok(ip) && node.hybrid_router_mac == Ok(mac);
-    if !recorded && (ip.is_none() || ports.overlay_address(node.name()) == ip) {
-        annotations.insert(HYBRID_ROUTER_IP, ip.map(|ip| ip.to_string()));
-        annotations.insert(HYBRID_ROUTER_MAC, mac.map(|mac| mac.to_string()));
     }
 }

@@ -1,21 +1,22 @@
-//! The sets of pods that policies speak of, and the names of their rows.
+//! The sets of pods that features ask for.
 
 use std::fmt;
 use std::net::IpAddr;
 
 use sha2::{Digest, Sha256};
-use smol_str::{SmolStr, format_smolstr};
+use smol_str::SmolStr;
 
-use super::blocks::Cidrs;
+use super::Cidrs;
 use crate::config::Config;
+use crate::net::Labels;
 use crate::net::selector::{Requirement, Selector, Test};
-use crate::net::{Family, Labels};
 use crate::objects::Namespace;
-use crate::objects::network_policy::{Direction, NetworkPolicy, PortName};
+use crate::objects::network_policy::PortName;
+use crate::ovn::group::SelectionId;
 use crate::ovn::rows::joined;
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Selection {
+pub(crate) struct Selection {
     pub role: Role,
     pub scope: Scope,
     pub pods: Selector,
@@ -27,10 +28,11 @@ pub(super) struct Selection {
     pub within: Option<Cidrs>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Role {
-    /// Their ports are in their namespace's deny group.
-    Isolated(Direction),
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Role {
+    /// Their ports join this port group, which the user plans together with its ACLs. A pod's port
+    /// is never committed before that plan, so the ACLs guard it from its first packet.
+    Guarded(SmolStr),
     /// Their ports are in a group that ACLs apply to.
     Subject,
     /// Their addresses are in a set that ACLs name.
@@ -38,7 +40,7 @@ pub(super) enum Role {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Scope {
+pub(crate) enum Scope {
     Named(SmolStr),
     Labelled(Selector),
 }
@@ -79,19 +81,18 @@ impl Selection {
         }
     }
 
-    pub fn subjects(policy: &NetworkPolicy, role: Role) -> Self {
-        let scope = Scope::Named(policy.key.namespace.clone());
-        Self::new(role, scope, policy.subjects.clone())
+    pub fn in_namespace(role: Role, namespace: &SmolStr, pods: &Selector) -> Self {
+        Self::new(role, Scope::Named(namespace.clone()), pods.clone())
     }
 
+    /// Without `namespaces`, the pods are those of `own_namespace`.
     pub fn peers(
-        policy: &NetworkPolicy,
+        own_namespace: &SmolStr,
         namespaces: Option<&Selector>,
         pods: Option<&Selector>,
         config: &Config,
     ) -> Self {
-        let scope =
-            namespaces.map_or_else(|| Scope::Named(policy.key.namespace.clone()), Scope::of);
+        let scope = namespaces.map_or_else(|| Scope::Named(own_namespace.clone()), Scope::of);
         Self {
             hosts: pods.is_none() && config.policy.host_network_namespace.is_some(),
             ..Self::new(Role::Peer, scope, pods.cloned().unwrap_or_default())
@@ -119,8 +120,8 @@ impl Selection {
     }
 
     pub fn id(&self) -> SelectionId {
-        let role = match self.role {
-            Role::Isolated(direction) => direction.as_str(),
+        let role = match &self.role {
+            Role::Guarded(port_group) => port_group.as_str(),
             Role::Subject => "Subject",
             Role::Peer => "Peer",
         };
@@ -147,48 +148,5 @@ impl fmt::Display for Selection {
             Some(cidrs) => write!(f, " within {}", joined(cidrs.all(), ",")),
             None => Ok(()),
         }
-    }
-}
-
-/// A cryptographic hash, since whoever could choose a selector with another's name would be let in
-/// wherever that one is.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct SelectionId([u8; 10]);
-
-/// A selection's port group or address sets; for a named port, those of one number.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Group {
-    pub(super) selection: SelectionId,
-    pub(super) port: Option<u16>,
-}
-
-impl From<SelectionId> for Group {
-    fn from(selection: SelectionId) -> Self {
-        Self {
-            selection,
-            port: None,
-        }
-    }
-}
-
-impl Group {
-    pub(super) fn port_group(self) -> SmolStr {
-        format_smolstr!("{self}")
-    }
-
-    pub(super) fn address_set(self, family: Family) -> SmolStr {
-        format_smolstr!("{self}_{}", family.pick(4, 6))
-    }
-}
-
-impl fmt::Display for Group {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let bytes = self.selection.0.iter();
-        write!(
-            f,
-            "s{:020x}",
-            bytes.fold(0, |all, &byte| all << 8 | u128::from(byte))
-        )?;
-        self.port.map_or(Ok(()), |port| write!(f, "_p{port}"))
     }
 }

@@ -1,24 +1,27 @@
+use serde_json::Value;
+
 use super::*;
 use crate::fixtures::Simulation;
 use crate::fixtures::objects::{annotated, labelled, node, pod, windows_node};
 use crate::objects::ObjectKey;
+use crate::objects::annotations::HYBRID_ROUTER_MAC;
 
 const V4: &str = "--cluster-subnets=10.128.0.0/14/24";
 
-fn pod_owner() -> Owner {
-    Owner::Pod(ObjectKey::new("a", "p"))
+fn pod_owner() -> Subject {
+    Subject::Pod(ObjectKey::new("a", "p"))
 }
 
-fn node_owner() -> Owner {
-    Owner::Node("node0".into())
+fn node_owner() -> Subject {
+    Subject::Node("node0".into())
 }
 
-fn body(cluster: &mut Simulation, owner: &Owner) -> Option<Value> {
+fn body(cluster: &mut Simulation, owner: &Subject) -> Option<Value> {
     cluster.plan();
-    Some(patch_for(owner, cluster.inputs(), &cluster.database)?.body)
+    Some(cluster.patch_for(owner)?.body)
 }
 
-fn annotations(cluster: &mut Simulation, owner: &Owner) -> Value {
+fn annotations(cluster: &mut Simulation, owner: &Subject) -> Value {
     body(cluster, owner).unwrap()["metadata"]["annotations"].take()
 }
 

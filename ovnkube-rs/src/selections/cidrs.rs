@@ -13,7 +13,7 @@ type Span = (u128, u128);
 
 /// The fewest CIDRs that cover a set of addresses, in ascending order.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Cidrs(Arc<[IpNetwork]>);
+pub(crate) struct Cidrs(Arc<[IpNetwork]>);
 
 impl Cidrs {
     /// What any of `blocks` holds. A block's exceptions take nothing from the others.

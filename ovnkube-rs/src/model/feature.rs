@@ -1,0 +1,92 @@
+//! What a feature is to the model.
+
+use std::collections::BTreeSet;
+
+use crate::ipam::ExistingPorts;
+use crate::networks::Subject;
+use crate::objects::Node;
+use crate::objects::cluster::ClusterDelta;
+use crate::objects::patch::Edits;
+use crate::ovn::plan::Plan;
+use crate::selections::Selection;
+use crate::topology::Inputs;
+
+/// Something that is built on a network's topology. Its value holds its own indexes. It does no I/O.
+///
+/// Whenever [`Self::plan`] may give another result for a subject, the feature must mark that subject
+/// stale. The model itself marks each Node and Pod that has changed, except that a change of only a
+/// Node's labels marks nothing.
+pub(crate) trait Feature: Default {
+    /// An object of any watched kind has changed. `inputs` has its new state, but the allocations
+    /// do not reflect it yet.
+    fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks);
+
+    /// OVN has been upgraded or downgraded.
+    fn on_ovn_change(&mut self, _marks: &mut Marks) {}
+
+    /// Allocation has run after a batch of changes, and `marks` holds every changed node and pod.
+    fn on_allocated(&mut self, _inputs: Inputs, _marks: &mut Marks) {}
+
+    /// Adds to the plan of any subject. The plan of one of the feature's own subjects starts empty.
+    fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan);
+
+    /// Adds to what is about to be written to a Node. `ports` shows what has been committed.
+    fn edit_node(
+        &self,
+        _node: &Node,
+        _inputs: Inputs,
+        _ports: &impl ExistingPorts,
+        _edits: &mut Edits,
+    ) {
+    }
+}
+
+/// What a feature tells the model about a change.
+#[derive(Debug, Default)]
+pub(crate) struct Marks {
+    /// The subjects to plan again.
+    pub stale: BTreeSet<Subject>,
+    pub(super) declared: Vec<(Subject, Vec<Selection>)>,
+}
+
+impl Marks {
+    /// Replaces the selections that `user` uses, and marks it stale.
+    pub fn declare(&mut self, user: Subject, selections: Vec<Selection>) {
+        self.stale.insert(user.clone());
+        self.declared.push((user, selections));
+    }
+}
+
+/// Two features are a feature, so a nested pair composes any number of them at compile time.
+impl<A: Feature, B: Feature> Feature for (A, B) {
+    fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
+        self.0.on_change(delta, inputs, marks);
+        self.1.on_change(delta, inputs, marks);
+    }
+
+    fn on_ovn_change(&mut self, marks: &mut Marks) {
+        self.0.on_ovn_change(marks);
+        self.1.on_ovn_change(marks);
+    }
+
+    fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
+        self.0.on_allocated(inputs, marks);
+        self.1.on_allocated(inputs, marks);
+    }
+
+    fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
+        self.0.plan(subject, inputs, plan);
+        self.1.plan(subject, inputs, plan);
+    }
+
+    fn edit_node(
+        &self,
+        node: &Node,
+        inputs: Inputs,
+        ports: &impl ExistingPorts,
+        edits: &mut Edits,
+    ) {
+        self.0.edit_node(node, inputs, ports, edits);
+        self.1.edit_node(node, inputs, ports, edits);
+    }
+}

@@ -1,0 +1,117 @@
+//! What a new feature or a new network can rely on.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use crate::config::Config;
+use crate::features;
+use crate::fixtures::Simulation;
+use crate::fixtures::objects::{
+    endpoint_slice, labelled, node, pod, policy, service, windows_node,
+};
+use crate::ipam::NoPorts;
+use crate::model::{Feature, Marks, Model};
+use crate::net::selector::Selector;
+use crate::networks::{Network, NetworkId, Subject, SubjectKind};
+use crate::objects::ObjectKey;
+use crate::objects::cluster::{ClusterChange, ClusterDelta};
+use crate::ovn::plan::Plan;
+use crate::ovn::tables::PortGroup;
+use crate::selections::{Role, Selection};
+use crate::topology::Inputs;
+
+static GUARD: SubjectKind = SubjectKind {
+    label: "the guard for",
+    object: |_, _| None,
+};
+
+/// Guards the pods of the namespace that a Node's `guard` label names.
+#[derive(Default)]
+struct Guards;
+
+impl Feature for Guards {
+    fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
+        if let ClusterDelta::Node(delta) = delta {
+            let node = inputs.cluster.nodes.get(&delta.key);
+            let selection = node
+                .and_then(|node| node.labels.get("guard"))
+                .map(|namespace| {
+                    Selection::in_namespace(
+                        Role::Guarded("guarded".into()),
+                        namespace,
+                        &Selector::default(),
+                    )
+                });
+            marks.declare(GUARD.subject(delta.key.clone()), Vec::from_iter(selection));
+        }
+    }
+
+    fn plan(&self, _: &Subject, _: Inputs, _: &mut Plan) {}
+}
+
+#[test]
+fn a_change_of_a_nodes_labels_reaches_a_feature_whose_guard_the_pods_then_join() {
+    let objects = Simulation::new("", [node(0), pod("a/p", "node0"), pod("b/p", "node0")]);
+    let config = Arc::new(Config::for_test(""));
+    let mut model = Model::<Guards>::new(config, objects.inputs().cluster.clone());
+    model.allocate_and_take_stale(&NoPorts);
+
+    let guarded = Subject::Pod(ObjectKey::new("a", "p"));
+    let guard = GUARD.subject(ObjectKey::cluster_scoped("node0"));
+    for (labels, is_guarded) in [(json!({"guard": "a"}), true), (json!({}), false)] {
+        let node = labelled(objects.object("Node", "node0").unwrap(), labels);
+        model.apply(ClusterChange::applied(&node).unwrap().unwrap());
+        let stale = model.allocate_and_take_stale(&NoPorts);
+        let stale = Vec::from_iter(stale.iter().map(|owner| &owner.subject));
+        assert_eq!(stale, [&guarded, &guard]);
+        let plan = model.plan(&model.inputs().network.owner(guarded.clone()));
+        let mut sets = plan.members.iter().map(|member| &member.set);
+        assert_eq!(
+            sets.any(|set| *set == PortGroup::ports("guarded")),
+            is_guarded
+        );
+    }
+}
+
+fn one_of_everything() -> [Value; 7] {
+    let mut web = service("a/web", "172.16.1.10");
+    web["spec"]["ports"][0]["nodePort"] = 30_000.into();
+    let mut with_host_port = pod("a/p", "node0");
+    with_host_port["spec"]["containers"] =
+        json!([{"ports": [{"containerPort": 80, "hostPort": 80}]}]);
+    [
+        node(0),
+        windows_node(0),
+        with_host_port,
+        pod("a/windows", "win0"),
+        web,
+        endpoint_slice("a/web-1", "web", json!([{"addresses": ["10.128.0.3"]}])),
+        policy("a/p", json!({"ingress": [{"from": [{"podSelector": {}}]}]})),
+    ]
+}
+
+#[test]
+fn another_network_shares_only_the_meters_and_their_users_with_the_default_one() {
+    let flags = "--gateway-mode=shared --nodeport";
+    let objects = Simulation::new(flags, one_of_everything());
+    let config = Arc::new(Config::for_test(flags));
+    let default = Network::default_of(&config);
+    let blue = Network::new("blue", NetworkId(1), None, default.topology.clone());
+    let [default, blue] = [default, blue].map(|network| {
+        let cluster = objects.inputs().cluster.clone();
+        let mut model = features::Model::of_network(network, config.clone(), cluster);
+        let owners = model.allocate_and_take_stale(&NoPorts);
+        let mut named = BTreeSet::new();
+        for plan in owners.iter().map(|owner| model.plan(owner)) {
+            let rows = plan.rows.iter().map(|row| &row.key).chain(&plan.needs);
+            let rows = rows.chain(plan.members.iter().flat_map(|member| member.rows()));
+            named.extend(rows.map(|key| (key.table.name, key.id.clone())));
+        }
+        named
+    });
+    assert_eq!(default.len(), blue.len());
+    let shared = BTreeSet::from_iter(default.intersection(&blue).map(|(table, _)| *table));
+    assert_eq!(shared, ["Copp", "Meter"].into());
+}

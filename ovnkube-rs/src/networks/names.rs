@@ -1,0 +1,102 @@
+//! The names and ids of a network's rows.
+
+use smol_str::{SmolStr, ToSmolStr, format_smolstr};
+
+use super::{Identity, Network};
+use crate::net::Family;
+use crate::objects::ObjectKey;
+use crate::ovn::group::Group;
+use crate::ovn::names;
+
+/// Go ovnkube's key for the default network's transit switch. Another network adds its id.
+const FIRST_TRANSIT_TUNNEL_KEY: u32 = 16_711_683;
+
+impl Network {
+    /// Makes a name that the default network uses into this network's own.
+    pub fn scoped(&self, name: impl Into<SmolStr>) -> SmolStr {
+        match self.prefix.as_str() {
+            "" => name.into(),
+            prefix => format_smolstr!("{prefix}{}", name.into()),
+        }
+    }
+
+    /// The id of a row that has no name: the network, the kind of row, and what sets this one apart.
+    pub fn row_id<'a>(
+        &'a self,
+        kind: &'a str,
+        parts: impl IntoIterator<Item = &'a str>,
+    ) -> SmolStr {
+        let parts = [self.controller.as_str(), kind].into_iter().chain(parts);
+        Vec::from_iter(parts).join(":").into()
+    }
+
+    pub fn identity(&self, kind: &str, name: impl ToSmolStr) -> Identity {
+        Identity::new(self, kind, name)
+    }
+
+    /// The port group of all management ports. Its ACLs therefore apply on every node's switch.
+    pub fn cluster_port_group(&self) -> Identity {
+        self.identity("Cluster", "clusterPortGroup")
+    }
+
+    /// Every zone must give the transit switch the same key.
+    pub fn transit_tunnel_key(&self) -> u32 {
+        FIRST_TRANSIT_TUNNEL_KEY + u32::from(self.id.0)
+    }
+
+    pub fn cluster_router(&self) -> SmolStr {
+        self.scoped(SmolStr::new_static(names::CLUSTER_ROUTER))
+    }
+
+    pub fn join_switch(&self) -> SmolStr {
+        self.scoped(SmolStr::new_static(names::JOIN_SWITCH))
+    }
+
+    pub fn transit_switch(&self) -> SmolStr {
+        self.scoped(SmolStr::new_static(names::TRANSIT_SWITCH))
+    }
+
+    pub fn cluster_balancers(&self) -> SmolStr {
+        self.scoped(SmolStr::new_static(names::CLUSTER_BALANCERS))
+    }
+
+    pub fn switch_balancers(&self) -> SmolStr {
+        self.scoped(SmolStr::new_static(names::SWITCH_BALANCERS))
+    }
+
+    pub fn router_balancers(&self) -> SmolStr {
+        self.scoped(SmolStr::new_static(names::ROUTER_BALANCERS))
+    }
+
+    pub fn node_switch(&self, node: &str) -> SmolStr {
+        self.scoped(node)
+    }
+
+    pub fn management_port(&self, node: &str) -> SmolStr {
+        names::management_port(&self.scoped(node))
+    }
+
+    pub fn overlay_port(&self, node: &str) -> SmolStr {
+        names::overlay_port(&self.scoped(node))
+    }
+
+    pub fn gateway_router(&self, node: &str) -> SmolStr {
+        names::gateway_router(&self.scoped(node))
+    }
+
+    pub fn external_switch(&self, node: &str) -> SmolStr {
+        names::external_switch(&self.scoped(node))
+    }
+
+    pub fn pod_port(&self, pod: &ObjectKey) -> SmolStr {
+        self.scoped(names::pod_port(pod))
+    }
+
+    pub fn port_group(&self, group: Group) -> SmolStr {
+        self.scoped(group.to_smolstr())
+    }
+
+    pub fn address_set(&self, group: Group, family: Family) -> SmolStr {
+        self.scoped(format_smolstr!("{group}_{}", family.pick(4, 6)))
+    }
+}

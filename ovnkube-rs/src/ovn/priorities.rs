@@ -1,0 +1,21 @@
+//! Every ACL tier, ACL priority and router policy priority, so that their order is seen in one place.
+//!
+//! OVN goes through the tiers from the lowest. Within a tier, and among router policies, the highest
+//! priority wins.
+
+/// Before any policy: what holds whatever the policies say.
+pub(crate) const TIER_INFRASTRUCTURE: i64 = 0;
+/// As in Go ovnkube, tier 1 is left for admin policies and tier 3 for their baseline.
+pub(crate) const TIER_NETWORK_POLICY: i64 = 2;
+
+/// These two run before load balancing, and egress policies after it, so neither overrides the other.
+pub(crate) const SOURCE_RANGES_ALLOW: i64 = 1021;
+pub(crate) const SOURCE_RANGES_DROP: i64 = 1020;
+
+pub(crate) const NETWORK_POLICY_ALLOW: i64 = 1001;
+pub(crate) const NETWORK_POLICY_DROP: i64 = 1000;
+
+/// Router policy: a pod reaches its own host through the management port.
+pub(crate) const REROUTE_TO_OWN_HOST: i64 = 1004;
+/// Router policy: traffic for a hybrid node leaves through the overlay port.
+pub(crate) const REROUTE_TO_HYBRID_OVERLAY: i64 = 1002;

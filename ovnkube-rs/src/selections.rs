@@ -1,0 +1,253 @@
+//! "These pods, as a port group or as address sets", shared by every feature that needs it.
+//!
+//! A user declares its selections, and equal ones share their rows. Each pod's own plan lists the
+//! groups that it is in, so a pod's event costs only that pod. What a group stands for never
+//! changes, so an edit cannot apply one user's rules to another's pods.
+
+mod cidrs;
+mod selection;
+mod selector_index;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem::take;
+
+use foldhash::HashMap;
+use smol_str::SmolStr;
+
+use crate::config::Config;
+use crate::net::Labels;
+use crate::networks::Subject;
+use crate::objects::cluster::Cluster;
+use crate::objects::store::Delta;
+use crate::objects::{Namespace, ObjectKey, Pod};
+use crate::ovn::group::{Group, SelectionId};
+pub(crate) use cidrs::Cidrs;
+use selection::Scope;
+pub(crate) use selection::{Role, Selection};
+use selector_index::SelectorIndex;
+
+#[derive(Debug, Default)]
+pub(crate) struct Selections {
+    index: SelectorIndex,
+    declared: HashMap<Subject, Box<[SelectionId]>>,
+    users: HashMap<SelectionId, BTreeSet<Subject>>,
+    /// How many pods give a selection's named port each number.
+    numbered: BTreeMap<Group, usize>,
+    /// What each pod has added to `numbered`.
+    counted: HashMap<ObjectKey, Vec<Group>>,
+    /// The selections that came or went since [`Self::add_affected`].
+    changed: SelectorIndex,
+    hosts_changed: bool,
+    stale: BTreeSet<Subject>,
+}
+
+fn labels_of<'a>(namespace: &str, cluster: &'a Cluster) -> Option<&'a Labels> {
+    cluster
+        .namespace(namespace)
+        .map(|namespace| &namespace.labels)
+}
+
+impl Selections {
+    /// `None` for a group that should not exist.
+    pub fn selection_behind(&self, group: Group) -> Option<&Selection> {
+        let selection = self.index.get(group.selection)?;
+        (selection.port.is_none() || self.numbered.contains_key(&group)).then_some(selection)
+    }
+
+    /// A selection's one group or, for a named port, one for each number that is in use.
+    pub fn groups(&self, selection: &Selection) -> Vec<Group> {
+        let first = Group::from(selection.id());
+        if selection.port.is_none() {
+            return vec![first];
+        }
+        let last = Group {
+            port: Some(u16::MAX),
+            ..first
+        };
+        self.numbered
+            .range(first..=last)
+            .map(|(group, _)| *group)
+            .collect()
+    }
+
+    pub fn groups_of<'a>(
+        &'a self,
+        pod: &'a Pod,
+        cluster: &'a Cluster,
+    ) -> impl Iterator<Item = (&'a Selection, Group)> {
+        let matching = self
+            .index
+            .matching(pod, labels_of(&pod.key.namespace, cluster));
+        matching.filter_map(|(id, selection)| {
+            let port = match &selection.port {
+                Some(name) => Some(pod.port_number(name)?),
+                None => None,
+            };
+            Some((
+                selection,
+                Group {
+                    selection: id,
+                    port,
+                },
+            ))
+        })
+    }
+
+    pub fn groups_of_hosts(&self, config: &Config, cluster: &Cluster) -> Vec<Group> {
+        let name = config.policy.host_network_namespace.as_ref();
+        let Some(Namespace { key, labels, .. }) = name.and_then(|name| cluster.namespace(name))
+        else {
+            return Vec::new();
+        };
+        let mut candidates = self.index.candidates(&key.name, Some(labels), None);
+        candidates.retain(|_, selection| {
+            selection.hosts && selection.scope.contains(&key.name, Some(labels))
+        });
+        candidates.into_keys().map(Group::from).collect()
+    }
+
+    /// Replaces the selections that `user` uses. It is planned again whenever one of them gains or
+    /// loses a group, as one with a named port does.
+    pub fn declare(&mut self, user: &Subject, selections: Vec<Selection>) {
+        let mut after = BTreeMap::from_iter(selections.into_iter().map(|it| (it.id(), it)));
+        let before = match after.is_empty() {
+            true => self.declared.remove(user),
+            false => (self.declared).insert(user.clone(), after.keys().copied().collect()),
+        };
+        for id in before.into_iter().flatten() {
+            if after.remove(&id).is_none() {
+                self.release(id, user);
+            }
+        }
+        for (id, selection) in after {
+            self.users.entry(id).or_default().insert(user.clone());
+            if self.index.get(id).is_none() {
+                self.index.insert(id, selection.clone());
+                self.note_selection(id, selection);
+            }
+        }
+    }
+
+    fn release(&mut self, id: SelectionId, user: &Subject) {
+        let users = self.users.entry(id).or_default();
+        users.remove(user);
+        if users.is_empty() {
+            self.users.remove(&id);
+            if let Some(selection) = self.index.remove(id) {
+                self.note_selection(id, selection);
+            }
+        }
+    }
+
+    fn note_selection(&mut self, id: SelectionId, selection: Selection) {
+        if !matches!(selection.role, Role::Guarded(_)) {
+            self.stale.insert(Subject::Group(id.into()));
+        }
+        self.hosts_changed |= selection.hosts;
+        self.changed.insert(id, selection);
+    }
+
+    /// A change of a namespace's labels can move all its pods into or out of selections.
+    pub fn note_namespace(
+        &mut self,
+        Delta { key, old }: &Delta<Namespace>,
+        cluster: &Cluster,
+        config: &Config,
+    ) {
+        let name = &key.name;
+        if old.as_ref().map(|old| &old.labels) != labels_of(name, cluster) {
+            let pods = cluster.pods.in_namespace(name);
+            self.stale
+                .extend(pods.map(|pod| Subject::Pod(pod.key.clone())));
+            self.hosts_changed |= config.policy.host_network_namespace.as_ref() == Some(name);
+        }
+    }
+
+    /// Adds to `stale`, which holds every pod and node that has changed, the subjects whose selections
+    /// or memberships may have changed with them.
+    pub fn add_affected(
+        &mut self,
+        stale: &mut BTreeSet<Subject>,
+        cluster: &Cluster,
+        config: &Config,
+    ) {
+        stale.extend(take(&mut self.stale));
+        let changed = take(&mut self.changed);
+        for namespace in namespaces_in_reach(&changed, cluster) {
+            let labels = labels_of(namespace, cluster);
+            let pods = cluster.pods.in_namespace(namespace);
+            let matched = pods.filter(|pod| changed.matching(pod, labels).next().is_some());
+            stale.extend(matched.map(|pod| Subject::Pod(pod.key.clone())));
+        }
+        if take(&mut self.hosts_changed) {
+            stale.extend(
+                cluster
+                    .nodes
+                    .iter()
+                    .map(|node| Subject::Host(node.name().clone())),
+            );
+        }
+        for owner in stale.iter() {
+            match owner {
+                Subject::Pod(key) => self.count_numbers(key, cluster),
+                Subject::Node(name) if config.policy.host_network_namespace.is_some() => {
+                    self.stale.insert(Subject::Host(name.clone()));
+                }
+                _ => {}
+            }
+        }
+        stale.extend(take(&mut self.stale));
+    }
+
+    fn count_numbers(&mut self, key: &ObjectKey, cluster: &Cluster) {
+        let pod = (cluster.pods.get(key))
+            .filter(|pod| pod.is_on_pod_network() && !pod.named_ports.is_empty());
+        let groups = pod.into_iter().flat_map(|pod| self.groups_of(pod, cluster));
+        let now = Vec::from_iter(
+            groups
+                .map(|(_, group)| group)
+                .filter(|group| group.port.is_some()),
+        );
+        for &group in &now {
+            let count = self.numbered.entry(group).or_default();
+            *count += 1;
+            if *count == 1 {
+                self.note_number(group);
+            }
+        }
+        let before = match now.is_empty() {
+            true => self.counted.remove(key),
+            false => self.counted.insert(key.clone(), now),
+        };
+        for group in before.into_iter().flatten() {
+            if let Some(count @ 2..) = self.numbered.get_mut(&group) {
+                *count -= 1;
+            } else {
+                self.numbered.remove(&group);
+                self.note_number(group);
+            }
+        }
+    }
+
+    fn note_number(&mut self, group: Group) {
+        let users = self.users.get(&group.selection).into_iter().flatten();
+        self.stale.extend(users.cloned());
+        self.stale.insert(Subject::Group(group));
+    }
+}
+
+/// The namespaces in which a changed selection may match a pod. Each is searched only once.
+fn namespaces_in_reach<'a>(
+    changed: &'a SelectorIndex,
+    cluster: &'a Cluster,
+) -> BTreeSet<&'a SmolStr> {
+    let named = changed.iter().map(|selection| match &selection.scope {
+        Scope::Named(name) => Some(name),
+        Scope::Labelled(_) => None,
+    });
+    named.collect::<Option<_>>().unwrap_or_else(|| {
+        let all = cluster.pods.namespaces();
+        all.filter(|name| changed.may_reach(name, labels_of(name, cluster)))
+            .collect()
+    })
+}

@@ -1,0 +1,118 @@
+//! The port groups and address sets of selections, and the pods and hosts in them.
+
+use std::net::IpAddr;
+
+use smol_str::ToSmolStr;
+
+use super::Inputs;
+use crate::net::{Family, Subnet};
+use crate::objects::Pod;
+use crate::ovn::group::Group;
+use crate::ovn::plan::{Plan, Stage};
+use crate::ovn::rows::RowKey;
+use crate::ovn::tables::{AddressSet, PortGroup};
+use crate::selections::Role;
+
+/// A pod in another zone has no `port` here, and is only ever a peer.
+pub(super) fn add_memberships(plan: &mut Plan, inputs: Inputs, pod: &Pod, port: Option<RowKey>) {
+    let ips = inputs.pod_ips(pod);
+    if ips.is_empty() {
+        return;
+    }
+    let mut groups = Vec::new();
+    for (selection, group) in inputs.selections.groups_of(pod, inputs.cluster) {
+        match &selection.role {
+            Role::Guarded(port_group) => groups.push(port_group.clone()),
+            Role::Subject => groups.push(inputs.network.port_group(group)),
+            Role::Peer => {
+                let admitted = ips.iter().copied().filter(|&ip| selection.admits(ip));
+                join_address_sets(plan, inputs, group, admitted);
+            }
+        }
+    }
+    groups.sort_unstable();
+    groups.dedup();
+    if let Some(port) = port {
+        for group in groups {
+            plan.join(PortGroup::ports(group), port.clone());
+        }
+    }
+}
+
+fn join_address_sets(
+    plan: &mut Plan,
+    inputs: Inputs,
+    group: Group,
+    addresses: impl Iterator<Item = IpAddr>,
+) {
+    for address in addresses {
+        let family = Family::of(address);
+        if inputs.network.families().any(|used| used == family) {
+            plan.join(
+                AddressSet::addresses(inputs.network.address_set(group, family)),
+                address.to_smolstr(),
+            );
+        }
+    }
+}
+
+/// The source addresses of a host's traffic to pods: those of its management port and
+/// of its gateway router.
+fn host_sources(inputs: Inputs, node: &str) -> Vec<IpAddr> {
+    let Some(allocation) = inputs.nodes.get(node) else {
+        return Vec::new();
+    };
+    let of_subnet = |subnet: ipnetwork::IpNetwork| {
+        let join = inputs.network.topology.join[subnet.family()];
+        let router = allocation.id().map(|id| join.host(id.into()));
+        router.into_iter().chain([subnet.management_address()])
+    };
+    allocation.subnets().flat_map(of_subnet).collect()
+}
+
+/// A node as a member of `--host-network-namespace`.
+pub(super) fn plan_host(inputs: Inputs, node: &str) -> Plan {
+    let mut plan = Plan::at(Stage::Pod);
+    let sources = host_sources(inputs, node);
+    for group in inputs
+        .selections
+        .groups_of_hosts(inputs.config, inputs.cluster)
+    {
+        join_address_sets(&mut plan, inputs, group, sources.iter().copied());
+    }
+    plan
+}
+
+/// A selection's port group or address sets. Their members come from the pods' own plans.
+pub(super) fn plan_group(inputs: Inputs, group: Group) -> Plan {
+    let Some(selection) = inputs.selections.selection_behind(group) else {
+        return Plan::default();
+    };
+    let mut plan = Plan::at(Stage::Foundation);
+    let identity = |kind| {
+        let identity = inputs.network.identity(kind, selection);
+        group
+            .port
+            .into_iter()
+            .fold(identity, |identity, port| identity.with("port", port))
+    };
+    match &selection.role {
+        Role::Guarded(_) => {}
+        Role::Subject => {
+            plan.add(PortGroup {
+                name: inputs.network.port_group(group),
+                external_ids: identity("PolicySubjects").external_ids(),
+            });
+        }
+        Role::Peer => {
+            for family in inputs.network.families() {
+                let identity = identity("PolicyPeers").with("ip-family", family.pick("v4", "v6"));
+                plan.add(AddressSet {
+                    name: inputs.network.address_set(group, family),
+                    external_ids: identity.external_ids(),
+                });
+            }
+        }
+    }
+    plan
+}
