@@ -115,6 +115,20 @@ impl Api {
         self.call(Method::GET, path, JSON, JSON, None).await
     }
 
+    /// For a reply that needs more than one attempt to decode.
+    pub(super) async fn get_with<T>(
+        &self,
+        path: &str,
+        decode: impl FnOnce(&[u8]) -> serde_json::Result<T>,
+    ) -> Result<T, ApiError> {
+        let request = Request::get(path).header(header::ACCEPT, JSON);
+        let reply = async {
+            let body = self.send(request.body(Vec::new())).await?.into_body();
+            decode(&body.collect().await.map_err(Cause::other)?.to_bytes()).map_err(Cause::other)
+        };
+        within_deadline(Method::GET, path, reply).await
+    }
+
     /// Also returns the time of day by the server's clock.
     pub(super) async fn get_dated<T: DeserializeOwned>(
         &self,

@@ -1,13 +1,19 @@
 //! List, then watch, for ever: outages, expired versions and restores of etcd only delay the next
 //! change.
 
+#[cfg(test)]
+mod tests;
 mod watcher;
+
+use std::collections::BTreeMap;
 
 use futures::future::{BoxFuture, FutureExt};
 use serde::Deserialize;
+use serde_json::Value;
 use smol_str::SmolStr;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
+use tracing::warn;
 
 use super::api::{Api, ApiError};
 use crate::objects::store::Change;
@@ -16,6 +22,9 @@ use watcher::Watcher;
 
 const PAGE_SIZE: usize = 500;
 const QUEUE_LENGTH: usize = 1024;
+
+/// Why the last attempt to list a kind failed, by the kind's plural name.
+pub(super) type ListFailures = watch::Sender<BTreeMap<&'static str, String>>;
 
 /// Which objects a watch covers.
 #[derive(Debug, Clone)]
@@ -50,6 +59,10 @@ pub(crate) struct Watch<K> {
 
 impl<K: Kind> Watch<K> {
     pub fn start(api: &Api, scope: Scope) -> Self {
+        Self::reporting_to(api, scope, ListFailures::default())
+    }
+
+    pub(super) fn reporting_to(api: &Api, scope: Scope, failures: ListFailures) -> Self {
         let (sender, changes) = mpsc::channel(QUEUE_LENGTH);
         let (catch_ups, catch_up_requests) = mpsc::unbounded_channel();
         let (path, selector) = scope.path_and_selector::<K>();
@@ -58,6 +71,7 @@ impl<K: Kind> Watch<K> {
             path,
             selector,
             sender,
+            failures,
         };
         Self {
             changes,
@@ -107,6 +121,30 @@ pub(crate) async fn list<K: Kind>(api: &Api, scope: Scope) -> Result<Vec<K>, Api
     Ok(all_pages(api, &path, &selector).await?.0)
 }
 
+/// Decodes item by item only if the page does not decode as a whole, since that is slower.
+fn decode_page<K: Kind>(text: &[u8]) -> serde_json::Result<Page<K>> {
+    serde_json::from_slice(text).or_else(|_| {
+        let Page::<Value> { metadata, items } = serde_json::from_slice(text)?;
+        let items = items.iter().flatten().map(decode_object);
+        Ok(Page {
+            metadata,
+            items: Some(items.collect::<Result<_, _>>()?),
+        })
+    })
+}
+
+/// The object, or its kind's stand-in for it, or an error that names it.
+fn decode_object<K: Kind>(object: &Value) -> serde_json::Result<K> {
+    K::deserialize(object).or_else(|error| {
+        let metadata = &object["metadata"];
+        let text = |field: &str| metadata[field].as_str().unwrap_or_default();
+        let key = ObjectKey::new(text("namespace"), text("name"));
+        let message = format!("{} {key} cannot be read: {error}", K::KIND);
+        let stand_in = K::stand_in(metadata, &error.to_string());
+        (stand_in.inspect(|_| warn!("{message}"))).ok_or_else(|| serde::de::Error::custom(&message))
+    })
+}
+
 fn url(path: &str, selector: &str, query: &[(&str, &str)]) -> String {
     let query = form_urlencoded::Serializer::new(String::new())
         .extend_pairs(query)
@@ -126,7 +164,7 @@ async fn all_pages<K: Kind>(
     let mut token = String::new();
     loop {
         let url = url(path, selector, &[("limit", &limit), ("continue", &token)]);
-        let page: Page<K> = api.get(&url).await?;
+        let page: Page<K> = api.get_with(&url, decode_page).await?;
         for mut object in page.items.into_iter().flatten() {
             if let Some(neighbour) = objects.last() {
                 object.share(neighbour);

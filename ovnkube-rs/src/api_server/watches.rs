@@ -3,7 +3,7 @@
 use futures::future::{BoxFuture, FutureExt, join_all};
 
 use super::api::{Api, ApiError};
-use super::watch::{self, Scope, Watch};
+use super::watch::{self, ListFailures, Scope, Watch};
 use crate::objects;
 use crate::objects::cluster::{Cluster, ClusterChange, with_watched_kinds};
 use crate::objects::store::Change;
@@ -22,11 +22,13 @@ macro_rules! watches {
 
         pub(crate) struct Watches {
             $($field: Watch<objects::$kind>,)*
+            failures: ListFailures,
         }
 
         impl Watches {
             pub fn start(api: &Api) -> Self {
-                Self { $($field: Watch::start(api, Scope::All),)* }
+                let failures = ListFailures::default();
+                Self { $($field: Watch::reporting_to(api, Scope::All, failures.clone()),)* failures }
             }
 
             /// Cancel safe.
@@ -50,3 +52,23 @@ macro_rules! watches {
 }
 
 with_watched_kinds!(watches);
+
+impl Watches {
+    /// The kinds that `cluster` still lacks, each with the cause if listing it has failed.
+    pub fn describe_loading(&self, cluster: &Cluster) -> Vec<String> {
+        let failures = self.failures.borrow();
+        let described = cluster
+            .loading_kinds()
+            .map(|kind| match failures.get(kind) {
+                Some(cause) => format!("{kind} ({cause})"),
+                None => kind.to_owned(),
+            });
+        described.collect()
+    }
+
+    /// Completes at the next change in why a kind cannot be listed.
+    pub fn failures_changed(&self) -> impl Future<Output = ()> + use<> {
+        let mut failures = self.failures.subscribe();
+        async move { _ = failures.changed().await }
+    }
+}

@@ -12,9 +12,9 @@ use futures::{StreamExt, stream};
 use serde_json::json;
 use tracing::warn;
 
-use super::ControllerError;
 use super::heartbeat::Heartbeat;
 use super::leader::Leader;
+use super::{ControllerError, WAITING};
 use crate::api_server::api::Api;
 use crate::api_server::lease::{Candidate, Term, Victory};
 use crate::api_server::ranges::stranded;
@@ -172,13 +172,23 @@ impl Standby {
     /// Takes in one change. Cancel safe.
     async fn follow(&mut self) -> Result<(), ControllerError> {
         let (view, northbound) = (&mut self.view, &mut self.databases.northbound);
+        let is_loading = !view.cluster.is_listed();
+        let failures_changed = is_loading.then(|| view.watches.failures_changed());
+        if is_loading && northbound.as_ref().is_none_or(Connection::is_connected) {
+            let kinds = view.watches.describe_loading(&view.cluster).join(", ");
+            (self.metrics.health).not_ready(&format!("waiting for the API server to list {kinds}"));
+        }
         tokio::select! {
             change = view.watches.next() => drop(view.cluster.apply(change)),
+            Some(()) = OptionFuture::from(failures_changed) => {}
             Some(()) = OptionFuture::from(northbound.as_mut().map(Connection::follow)) => {}
             Some(()) = OptionFuture::from(self.heartbeat.as_mut().map(Heartbeat::due)) => {
                 let client = northbound.as_ref().and_then(Connection::fenced_client);
                 self.heartbeat.as_mut().map_or(Ok(()), |it| it.check(client))?;
             }
+        }
+        if is_loading && view.cluster.is_listed() {
+            self.metrics.health.not_ready(WAITING);
         }
         match northbound {
             Some(northbound) if self.is_taking_over => northbound.check_cluster(&view.cluster)?,

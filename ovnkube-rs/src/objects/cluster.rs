@@ -69,7 +69,12 @@ macro_rules! stores {
         impl Cluster {
             /// Whether every kind has been listed. Until then, absence means nothing.
             pub fn is_listed(&self) -> bool {
-                [$(self.$field.is_listed()),*].into_iter().all(|listed| listed)
+                self.loading_kinds().next().is_none()
+            }
+
+            /// The plural names of the kinds that have not been listed yet.
+            pub fn loading_kinds(&self) -> impl Iterator<Item = &'static str> {
+                [$((!self.$field.is_listed()).then_some($kind::PLURAL)),*].into_iter().flatten()
             }
 
             pub fn apply(&mut self, change: ClusterChange) -> Vec<ClusterDelta> {

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use serde::Deserialize;
+use serde_json::{Value, json};
 use smol_str::SmolStr;
 
 use super::{Meta, ObjectKey, Revision, ServicePort, kind};
@@ -26,7 +27,11 @@ kind!(
     EndpointSlice,
     "EndpointSlice",
     "discovery.k8s.io/v1",
-    "endpointslices"
+    "endpointslices",
+    /// It has no endpoints.
+    fn stand_in(metadata: &Value, _: &str) -> Option<Self> {
+        Self::deserialize(json!({"metadata": metadata})).ok()
+    }
 );
 
 impl EndpointSlice {

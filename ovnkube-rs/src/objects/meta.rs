@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use smol_str::SmolStr;
 
 use crate::net::Labels;
@@ -15,11 +16,18 @@ pub(crate) trait Kind: DeserializeOwned + Send + 'static {
     /// `v1`, or `group/version`.
     const API_VERSION: &'static str;
     const PLURAL: &'static str;
-    /// Whether an API server may lack it, or a role that is otherwise enough may forbid it.
+    /// Whether an API server may lack it, as with a CRD. A 404 then counts as an empty list, and is
+    /// asked again every minute. No other failure ever counts as empty.
     const IS_OPTIONAL: bool = false;
 
     fn key(&self) -> &ObjectKey;
     fn revision(&self) -> &Revision;
+
+    /// What to use in place of an object whose body does not decode. It must fail closed. Without
+    /// one the kind's list fails, which is right where leaving an object out would free its addresses.
+    fn stand_in(_metadata: &Value, _problem: &str) -> Option<Self> {
+        None
+    }
 
     /// Takes over from the object's previous version what this one cannot supply.
     fn inherit(&mut self, _previous: &Self) {}
@@ -51,7 +59,7 @@ pub(crate) trait Kind: DeserializeOwned + Send + 'static {
 
 /// Implements [`Kind`] for a struct with `key` and `revision` fields.
 macro_rules! kind {
-    ($type:ty, $kind:literal, $api_version:literal, $plural:literal $(, $method:item)?) => {
+    ($type:ty, $kind:literal, $api_version:literal, $plural:literal $(, $($item:item)+)?) => {
         impl $crate::objects::Kind for $type {
             const KIND: &'static str = $kind;
             const API_VERSION: &'static str = $api_version;
@@ -65,7 +73,7 @@ macro_rules! kind {
                 &self.revision
             }
 
-            $($method)?
+            $($($item)+)?
         }
     };
 }

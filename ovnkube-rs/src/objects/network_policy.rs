@@ -9,6 +9,7 @@ use std::ops::RangeInclusive;
 
 use ipnetwork::IpNetwork;
 use serde::Deserialize;
+use serde_json::{Value, json};
 use smol_str::SmolStr;
 
 use super::limit::Limit;
@@ -35,7 +36,14 @@ kind!(
     NetworkPolicy,
     "NetworkPolicy",
     "networking.k8s.io/v1",
-    "networkpolicies"
+    "networkpolicies",
+    /// It is not known who is meant, so the whole namespace is isolated and nothing is allowed.
+    fn stand_in(metadata: &Value, problem: &str) -> Option<Self> {
+        let spec = json!({"policyTypes": Direction::ALL.map(Direction::as_str)});
+        let mut policy = Self::deserialize(json!({"metadata": metadata, "spec": spec})).ok()?;
+        policy.unreadable.push(format!("spec: {problem}"));
+        Some(policy)
+    }
 );
 
 impl NetworkPolicy {

@@ -8,6 +8,7 @@ use std::str::FromStr;
 
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
 use smol_str::SmolStr;
 
 pub(crate) use self::claims::AddressClaims;
@@ -41,7 +42,16 @@ pub(crate) struct Service {
     pub unreadable: Vec<String>,
 }
 
-kind!(Service, "Service", "v1", "services");
+kind!(
+    Service,
+    "Service",
+    "v1",
+    "services",
+    /// It has no addresses, so it is not served.
+    fn stand_in(metadata: &Value, _: &str) -> Option<Self> {
+        Self::deserialize(json!({"metadata": metadata})).ok()
+    }
+);
 
 impl Service {
     pub fn is_served(&self) -> bool {

@@ -17,7 +17,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, warn};
 
-use super::{Page, all_pages, url};
+use super::{ListFailures, Page, all_pages, decode_object, url};
 use crate::api_server::api::{Api, ApiError};
 use crate::backoff::Backoff;
 use crate::objects::store::Change;
@@ -119,6 +119,7 @@ pub(super) struct Watcher<K> {
     pub path: String,
     pub selector: String,
     pub sender: mpsc::Sender<Change<K>>,
+    pub failures: ListFailures,
 }
 
 impl<K: Kind> Watcher<K> {
@@ -152,6 +153,10 @@ impl<K: Kind> Watcher<K> {
                     ended = self.keep_up(position) => ended,
                 },
             };
+            let failure = outcome.as_ref().err().filter(|error| {
+                position.is_none() && !(K::IS_OPTIONAL && error.code() == Some(404))
+            });
+            self.report(failure);
             let Err(error) = outcome else { continue };
             if K::IS_OPTIONAL && matches!(error.code(), Some(403 | 404)) {
                 // A forbidden kind may have objects, so it is never given as empty.
@@ -184,6 +189,14 @@ impl<K: Kind> Watcher<K> {
                 position.outage += started.elapsed();
             }
         }
+    }
+
+    fn report(&self, list_failure: Option<&WatchError>) {
+        let cause = list_failure.map(|error| Report(error).to_string());
+        self.failures.send_if_modified(|failures| match &cause {
+            Some(text) => failures.insert(K::PLURAL, text.clone()) != cause,
+            None => failures.remove(K::PLURAL).is_some(),
+        });
     }
 
     async fn list(&self) -> Result<Position, WatchError> {
@@ -337,7 +350,14 @@ impl<K: Kind> Watcher<K> {
         if !line.ends_with(b"\n") {
             return Err(WatchError::Closed);
         }
-        serde_json::from_slice(line).map_err(WatchError::Unreadable)
+        let event =
+            serde_json::from_slice(line).or_else(|error| match serde_json::from_slice(line)? {
+                Event::Added(object) | Event::Modified(object) => {
+                    decode_object(&object).map(Event::Modified)
+                }
+                _ => Err(error),
+            });
+        event.map_err(WatchError::Unreadable)
     }
 
     async fn send(&self, change: Change<K>) {
