@@ -1,16 +1,16 @@
 //! The controller: stands by until it holds the lease, then leads until it loses it.
 
-mod annotator;
 mod heartbeat;
 mod leader;
 pub(crate) mod northbound;
-mod observer;
 mod own_thread;
+mod recorder;
 pub(crate) mod southbound;
 mod standby;
 #[cfg(test)]
 mod tests;
 mod warnings;
+mod writer;
 
 use std::convert::Infallible;
 use std::mem::take;
@@ -34,8 +34,9 @@ use standby::{Databases, Standby, View};
 
 const WAITING: &str = "waiting for the API server and the northbound database";
 
-/// A zone that is named after the node on which its controller runs can have no other. Thousands of
-/// those spare the API server their leases.
+/// Whether this controller needs no lease. A zone that is named after the node on which its
+/// controller runs can have no second controller, and thousands of leases would load the API
+/// server.
 fn is_uncontested(Config { roles, network, .. }: &Config) -> bool {
     !roles.duties.manages_cluster && roles.node.as_ref() == Some(&network.zone)
 }
@@ -131,7 +132,8 @@ impl Controller {
             standby.take_over(&Term::UNCONTESTED, None).await?;
             return standby.into_leader(Term::UNCONTESTED).lead().await;
         }
-        // A lease that stays free from before the watches start leaves them nothing to catch up on.
+        // If the lease is free before the watches start and stays free, no other leader wrote in
+        // between, and the watches need no catching up.
         let mut is_free = self.candidate.lock().await.is_free().await;
         let mut standby = self.stand_by(databases, View::start(&self.api));
         loop {

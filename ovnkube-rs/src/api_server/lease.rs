@@ -25,7 +25,8 @@ use elector::Elector;
 /// A standby asks rather than watches, because Go ovnkube's role may not watch leases.
 const STANDBY_PERIOD: Duration = Duration::from_millis(400);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
-/// The holder's pod ranges, by which the next one knows which it would drop.
+/// The annotation with the holder's pod ranges, from which the next holder can tell whether its own
+/// settings drop a range that is in use.
 const POD_RANGES: &str = "k8s.ovn.org/cluster-subnets";
 
 /// The lease of a zone's controller, or else of the cluster manager.
@@ -45,7 +46,7 @@ pub(crate) struct Candidate {
     name: String,
     elector: Elector,
     pod_ranges: String,
-    /// Those of the last holder, as of the last read.
+    /// The last holder's pod ranges, as of the last read.
     recorded_pod_ranges: Option<String>,
     /// The lease's version at [`Self::is_free`], if it was free then. A missing Lease has an empty one.
     free_at_version: Option<String>,
@@ -53,7 +54,7 @@ pub(crate) struct Candidate {
 
 /// A lease just taken or renewed.
 #[derive(Clone, Copy)]
-pub(crate) struct Victory {
+pub(crate) struct Acquired {
     /// When its holder must stop leading, unless it is renewed first.
     pub valid_until: Instant,
     /// Whether anyone has held it before.
@@ -72,7 +73,7 @@ struct Renewed {
     confirmations: mpsc::UnboundedSender<oneshot::Sender<()>>,
 }
 
-/// Each is answered after a renewal that began after it was made.
+/// Requests from [`Term::confirm`]. Each is answered after a renewal that began after it was made.
 pub(crate) type Confirmations = mpsc::UnboundedReceiver<oneshot::Sender<()>>;
 
 impl Term {
@@ -142,12 +143,12 @@ impl Candidate {
     }
 
     /// Takes the lease if it is free. Errors only delay the answer.
-    pub async fn try_acquire(&mut self) -> Option<Victory> {
-        let (mut backoff, mut patience) = (Backoff::default(), self.attempt_timeout());
+    pub async fn try_acquire(&mut self) -> Option<Acquired> {
+        let (mut backoff, mut time_limit) = (Backoff::default(), self.attempt_timeout());
         loop {
-            let outcome = timeout(patience, self.attempt()).await;
-            match self.unless_failed(outcome, &mut patience) {
-                Some(victory) => return victory,
+            let outcome = timeout(time_limit, self.attempt()).await;
+            match self.unless_failed(outcome, &mut time_limit) {
+                Some(acquired) => return acquired,
                 None => backoff.wait().await,
             }
         }
@@ -155,10 +156,10 @@ impl Candidate {
 
     /// Whether the lease could be taken. Errors only delay the answer.
     pub async fn is_free(&mut self) -> bool {
-        let (mut backoff, mut patience) = (Backoff::default(), self.attempt_timeout());
+        let (mut backoff, mut time_limit) = (Backoff::default(), self.attempt_timeout());
         loop {
-            let outcome = timeout(patience, self.read()).await;
-            if let Some(lease) = self.unless_failed(outcome, &mut patience) {
+            let outcome = timeout(time_limit, self.read()).await;
+            if let Some(lease) = self.unless_failed(outcome, &mut time_limit) {
                 let is_free = self.elector.may_take(&lease, Instant::now());
                 self.free_at_version = is_free.then(|| version_of(&lease));
                 return is_free;
@@ -176,11 +177,11 @@ impl Candidate {
         self.free_at_version = None;
     }
 
-    /// A timeout doubles `patience`, so that a slow server still gets to answer.
+    /// A timeout doubles `time_limit`, so that a slow server still gets to answer.
     fn unless_failed<T>(
         &self,
         outcome: Result<Result<T, ApiError>, Elapsed>,
-        patience: &mut Duration,
+        time_limit: &mut Duration,
     ) -> Option<T> {
         let Self {
             namespace, name, ..
@@ -193,7 +194,7 @@ impl Candidate {
                 Report(&error)
             ),
             Err(_) => {
-                *patience = (*patience * 2).min(self.timing.renew_deadline);
+                *time_limit = (*time_limit * 2).min(self.timing.renew_deadline);
                 warn!("the API server is slow to answer about lease {namespace}/{name}, will retry")
             }
         }
@@ -209,7 +210,10 @@ impl Candidate {
     }
 
     /// Starts the term that was `won`. The future renews the lease, and ends when it is lost.
-    pub fn hold(mut this: OwnedMutexGuard<Self>, won: Victory) -> (Term, impl Future<Output = ()>) {
+    pub fn hold(
+        mut this: OwnedMutexGuard<Self>,
+        won: Acquired,
+    ) -> (Term, impl Future<Output = ()>) {
         let (term, extend, mut requests) = Term::until(won.valid_until);
         let renewing = async move {
             loop {
@@ -272,7 +276,7 @@ impl Candidate {
         Ok(lease)
     }
 
-    async fn attempt(&mut self) -> Result<Option<Victory>, ApiError> {
+    async fn attempt(&mut self) -> Result<Option<Acquired>, ApiError> {
         let asked = Instant::now();
         let lease = self.read().await?;
         let has_predecessor = lease.spec.is_some();
@@ -294,7 +298,7 @@ impl Candidate {
                 .map(drop)?,
             None => self.create(lease).await?,
         }
-        Ok(Some(Victory {
+        Ok(Some(Acquired {
             valid_until: self.elector.claimed(asked, Instant::now()),
             has_predecessor,
             follows_another,

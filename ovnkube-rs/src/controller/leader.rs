@@ -8,11 +8,11 @@ use tokio::time::sleep_until;
 use tracing::{info, warn};
 
 use super::ControllerError;
-use super::annotator::Annotator;
 use super::heartbeat::Heartbeat;
-use super::observer::Observer;
+use super::recorder::MetricsRecorder;
 use super::standby::View;
 use super::warnings::Warnings;
+use super::writer::Writer;
 use crate::api_server::api::Api;
 use crate::api_server::lease::Term;
 use crate::api_server::watches::Watches;
@@ -33,9 +33,9 @@ pub(super) struct Leader {
     /// `None` in a cluster manager, which plans only to learn what is wrong with objects.
     northbound: Option<Northbound>,
     southbound: Option<Southbound>,
-    annotator: Annotator,
+    writer: Writer,
     warnings: Warnings,
-    observer: Observer,
+    recorder: MetricsRecorder,
     term: Term,
     heartbeat: Option<Heartbeat>,
     in_sync_once: bool,
@@ -52,12 +52,12 @@ impl Leader {
         metrics: ControllerMetrics,
     ) -> Self {
         Self {
-            annotator: Annotator::new(
+            writer: Writer::new(
                 api.clone(),
                 model.inputs().config.kubernetes.write_concurrency,
             ),
             warnings: Warnings::new(api),
-            observer: Observer::new(metrics),
+            recorder: MetricsRecorder::new(metrics),
             model,
             watches,
             northbound,
@@ -85,7 +85,7 @@ impl Leader {
         loop {
             let was_in_sync = self.in_sync_once;
             if self.term.is_valid() {
-                self.act();
+                self.plan_and_commit();
             }
             self.measure(was_in_sync);
             let writable = self
@@ -95,9 +95,9 @@ impl Leader {
             let retry = writable.and_then(|northbound| northbound.reconciler.next_retry());
             tokio::select! {
                 Some(()) = OptionFuture::from(self.northbound.as_mut().map(Northbound::follow)) => {}
-                change = self.watches.next() => take_in(change, &mut self.model, &mut self.annotator, &mut self.observer),
-                () = self.annotator.progress() => {}
-                () = self.observer.survey_due() => self.observer.survey(self.model.inputs(), self.warnings.reasons()),
+                change = self.watches.next() => apply_change(change, &mut self.model, &mut self.writer, &mut self.recorder),
+                () = self.writer.progress() => {}
+                () = self.recorder.gauges_due() => self.recorder.update_gauges(self.model.inputs(), self.warnings.reasons()),
                 Some(()) = OptionFuture::from(retry.map(sleep_until)) => {}
                 Some(()) = OptionFuture::from(self.heartbeat.as_mut().map(Heartbeat::due)) => {
                     let client = self.northbound.as_ref().and_then(Northbound::fenced_client);
@@ -107,26 +107,26 @@ impl Leader {
             if let Some(northbound) = &self.northbound {
                 northbound.check_cluster(self.model.inputs().cluster)?;
             }
-            self.annotator.gather().await;
-            for (subject, cause) in self.annotator.take_refusals() {
+            self.writer.wait_for_free_slots().await;
+            for (subject, cause) in self.writer.take_refusals() {
                 let owner = self.model.inputs().network.owner(subject);
                 self.report(Some(owner), "AnnotationRefused", &cause);
             }
             // What has arrived meanwhile goes into the same batch.
             self.watches.drain(|change| {
-                take_in(
+                apply_change(
                     change,
                     &mut self.model,
-                    &mut self.annotator,
-                    &mut self.observer,
+                    &mut self.writer,
+                    &mut self.recorder,
                 )
             });
         }
     }
 
     fn measure(&mut self, was_in_sync: bool) {
-        self.observer.acted(self.annotator.backlog());
-        let metrics = &self.observer.metrics;
+        self.recorder.acted(self.writer.backlog());
+        let metrics = &self.recorder.metrics;
         let connected = self.northbound.as_ref().map(Northbound::is_connected);
         metrics.assess(connected, self.in_sync_once || connected.is_none());
         if let Some(northbound) = &mut self.northbound {
@@ -134,8 +134,8 @@ impl Leader {
         }
     }
 
-    fn act(&mut self) {
-        // Taken out for the while, so that both it and the rest can be borrowed.
+    fn plan_and_commit(&mut self) {
+        // Taken out of `self` until the end, so that both it and the other fields can be borrowed.
         let Some(mut northbound) = self.northbound.take() else {
             let stale = self.model.allocate_and_take_stale(&NoPorts);
             self.plan(stale, |_, _| true);
@@ -185,20 +185,20 @@ impl Leader {
             warnings.retain(|warning| inputs.should_publish(&owner.subject, warning));
             let in_sync = want(owner.clone(), plan);
             self.warnings.replace(&owner, warnings, in_sync);
-            self.observer.planned(&owner.subject, inputs, in_sync);
+            self.recorder.planned(&owner.subject, inputs, in_sync);
             if records::may_be_due(&owner.subject, inputs, in_sync) {
-                self.annotator.consider(owner.subject);
+                self.writer.consider(owner.subject);
             }
         }
     }
 
     fn annotate(&mut self, ports: &impl ExistingPorts) {
-        self.annotator
+        self.writer
             .dispatch(|subject| self.model.patch_for(subject, ports));
     }
 
     fn report(&mut self, owner: Option<Owner>, reason: &'static str, cause: &str) {
-        self.observer.schedule_survey();
+        self.recorder.schedule_gauges();
         let cluster = self.model.inputs().cluster;
         match owner.as_ref().map(|it| (it, it.subject.object(cluster))) {
             Some((owner, Some(object))) => self
@@ -210,13 +210,13 @@ impl Leader {
     }
 }
 
-fn take_in(
+fn apply_change(
     change: ClusterChange,
     model: &mut Model,
-    annotator: &mut Annotator,
-    observer: &mut Observer,
+    writer: &mut Writer,
+    recorder: &mut MetricsRecorder,
 ) {
-    observer.observe(&change, model.inputs().cluster);
-    annotator.observe(&change);
+    recorder.observe(&change, model.inputs().cluster);
+    writer.observe(&change);
     model.apply(change);
 }

@@ -18,7 +18,7 @@ use crate::objects::cluster::Cluster;
 use crate::ovn::connection::{AddressError, Connection, Kind, OtherCluster};
 use crate::ovn::release::OvnRelease;
 use crate::ovn::tables::{NORTHBOUND, NorthboundGlobal};
-use addresses::{Mentions, Ports};
+use addresses::{AddressRefCounts, Ports};
 use unsupported::Unsupported;
 use zone::OtherZone;
 
@@ -31,7 +31,7 @@ pub(crate) static KIND: Kind = Kind {
     is_ours: ownership::is_ours,
 };
 
-pub(crate) type Northbound = Connection<Owner, Mentions>;
+pub(crate) type Northbound = Connection<Owner, AddressRefCounts>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum NorthboundError {
@@ -77,12 +77,12 @@ impl Northbound {
     pub fn ports(&self) -> impl ExistingPorts {
         Ports {
             actual: self.reconciler.actual(),
-            mentions: &self.observer,
+            addresses: &self.index,
         }
     }
 
     /// The addresses that have left their last port or set since the previous call.
     pub fn take_released(&mut self) -> Vec<IpAddr> {
-        self.observer.take_released()
+        self.index.take_released()
     }
 }

@@ -34,7 +34,7 @@ use crate::topology::{Inputs, NodeChassis};
 use cleanup::Cleanup;
 use mac_bindings::Routers;
 
-/// As one zone among others sees it.
+/// The southbound database in interconnect mode.
 pub(crate) static KIND: Kind = Kind {
     name: "OVN_Southbound",
     label: "southbound",
@@ -61,7 +61,7 @@ static CENTRAL: Kind = Kind {
 const WITHOUT_IT: &str = "pods are served without the southbound database, but until --sb-address \
     leads to it a deleted Node's chassis stays there, and repairing a router can stop ovn-northd";
 
-/// Every other chassis is written by its own ovn-controller.
+/// Only the chassis of other zones are ours. Each local one is written by its own ovn-controller.
 fn is_remote_chassis(
     _: &Actual,
     table: &'static Table,

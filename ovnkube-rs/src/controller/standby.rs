@@ -16,7 +16,7 @@ use super::heartbeat::Heartbeat;
 use super::leader::Leader;
 use super::{ControllerError, WAITING};
 use crate::api_server::api::Api;
-use crate::api_server::lease::{Candidate, Term, Victory};
+use crate::api_server::lease::{Acquired, Candidate, Term};
 use crate::api_server::ranges::stranded;
 use crate::api_server::watches::Watches;
 use crate::backoff::Backoff;
@@ -34,7 +34,7 @@ use crate::report::Report;
 use crate::telemetry::ControllerMetrics;
 use crate::topology::records::{ALLOCATION_EPOCH, lacks_allocation};
 
-/// A cluster manager has neither.
+/// The connections to OVN's databases. A cluster manager has neither.
 pub(super) struct Databases {
     northbound: Option<Northbound>,
     southbound: Option<Connection<Owner>>,
@@ -144,7 +144,7 @@ impl Standby {
         &mut self,
         candidate: &mut Candidate,
         mut is_free: bool,
-    ) -> Result<Victory, ControllerError> {
+    ) -> Result<Acquired, ControllerError> {
         loop {
             self.check(candidate.recorded_pod_ranges()).await?;
             if !take(&mut is_free) {
@@ -213,12 +213,12 @@ impl Standby {
         }
     }
 
-    /// Shuts the previous leader out, and then learns all that it did. `won` is `None` where there
-    /// is no lease.
+    /// Fences off the previous leader, and then catches up with all that it wrote. `won` is `None`
+    /// where there is no lease.
     pub async fn take_over(
         &mut self,
         term: &Term,
-        won: Option<Victory>,
+        won: Option<Acquired>,
     ) -> Result<(), ControllerError> {
         self.metrics.set_leading(true);
         self.is_taking_over = true;
@@ -239,9 +239,9 @@ impl Standby {
             contested.extend(contested_pods(&self.view.cluster, &self.config));
             if !contested.is_empty() {
                 let (api, at_once) = (self.api.clone(), self.config.kubernetes.write_concurrency);
-                let voiding = stream::iter(contested)
-                    .for_each_concurrent(at_once, |path| void_pending_patch(&api, path));
-                self.follow_until(voiding).await?;
+                let invalidating = stream::iter(contested)
+                    .for_each_concurrent(at_once, |path| invalidate_pending_patch(&api, path));
+                self.follow_until(invalidating).await?;
                 self.catch_up().await?;
             }
         }
@@ -275,7 +275,8 @@ impl Standby {
     }
 }
 
-/// The paths of the nodes for which an earlier leader may have chosen what we are about to hand out.
+/// The paths of the Nodes that still lack their allocation. An earlier leader may have a patch
+/// under way for one of them, with a subnet or id that we are about to give to another.
 fn contested_nodes(cluster: &Cluster, config: &Arc<Config>) -> Vec<String> {
     let nodes = cluster.nodes.iter();
     let unserved: Vec<&Node> = nodes
@@ -299,7 +300,8 @@ fn contested_nodes(cluster: &Cluster, config: &Arc<Config>) -> Vec<String> {
         .collect()
 }
 
-/// The same for the pods of hybrid nodes. Other pods' addresses are in their ports first.
+/// The paths of the hybrid nodes' pods that still lack an address. Other pods need no such care,
+/// because their address is in their port before it is in a patch.
 fn contested_pods(cluster: &Cluster, config: &Config) -> impl Iterator<Item = String> {
     let is_hybrid = |node: &Node| Placement::of(node, config) == Placement::Hybrid;
     (cluster.pods.iter())
@@ -308,9 +310,9 @@ fn contested_pods(cluster: &Cluster, config: &Config) -> impl Iterator<Item = St
         .map(|pod| Pod::path(&pod.key))
 }
 
-/// A paused leader may yet send what it chose for this object, after we have given that to another.
-/// Its patch is conditional on the object's version, so changing that voids it.
-async fn void_pending_patch(api: &Api, path: String) {
+/// Changes the object's resourceVersion, so that a late patch from the old leader fails its
+/// precondition.
+async fn invalidate_pending_patch(api: &Api, path: String) {
     let patch = json!({"metadata": {"annotations": {ALLOCATION_EPOCH: format!("{:016x}", fastrand::u64(..))}}});
     let mut backoff = Backoff::default();
     while let Err(error) = api.patch_status_at(&path, &patch).await {

@@ -19,11 +19,11 @@ use crate::report::Report;
 
 /// Beyond this many waiting Events, a problem is only logged.
 const BACKLOG: usize = 10_000;
-/// Keeps a storm of problems from becoming the API server's.
+/// The time between two Events, so that many problems at once do not overload the API server.
 const PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
-struct Standing {
+struct OwnerWarnings {
     /// From the owner's latest plan.
     planned: Vec<Warning>,
     /// Writes that were refused since it was last in sync.
@@ -31,7 +31,7 @@ struct Standing {
 }
 
 pub(super) struct Warnings {
-    standing: HashMap<Owner, Standing>,
+    standing: HashMap<Owner, OwnerWarnings>,
     outbox: mpsc::Sender<Warning>,
     _publisher: AbortOnDropHandle<()>,
 }
@@ -64,7 +64,8 @@ impl Warnings {
         }
     }
 
-    /// Takes a refused write. The server's words can differ from try to try, so its reason decides.
+    /// Adds the warning about a refused write. The server's message can differ from try to try, so
+    /// only a new reason is announced.
     pub fn add(&mut self, owner: &Owner, warning: Warning) {
         let refused = &mut self.standing.entry(owner.clone()).or_default().refused;
         if refused.iter().all(|known| known.reason != warning.reason) {

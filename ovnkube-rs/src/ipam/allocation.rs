@@ -54,7 +54,8 @@ impl NodeAllocation {
         }
     }
 
-    /// Nothing is built on an offer, since a restart could choose differently.
+    /// Only a subnet that the Node's annotation records. One that is merely offered gets no rows,
+    /// since a restart could choose another.
     pub fn subnet(&self, family: Family) -> Option<IpNetwork> {
         self.subnets[family]?.if_recorded()
     }

@@ -14,7 +14,7 @@ pub(crate) trait ExistingPorts {
     fn overlay_address(&self, node: &str) -> Option<IpAddr>;
 
     /// Whether a port or an address set still holds `address`.
-    fn mentions(&self, address: IpAddr) -> bool;
+    fn holds_address(&self, address: IpAddr) -> bool;
 }
 
 /// An empty database.
@@ -29,7 +29,7 @@ impl ExistingPorts for NoPorts {
         None
     }
 
-    fn mentions(&self, _: IpAddr) -> bool {
+    fn holds_address(&self, _: IpAddr) -> bool {
         false
     }
 }

@@ -169,8 +169,8 @@ impl PodAllocator {
             .flat_map(|pods| &pods.waiting)
     }
 
-    /// Notes which of the `changed` pods came and went, and adds to them the pods that may be
-    /// served with what those release.
+    /// Starts and stops tracking the `changed` pods that came and went. Adds to `changed` the
+    /// waiting pods that may get an address which that has freed.
     pub fn sync_tracked_pods(&mut self, changed: &mut BTreeSet<ObjectKey>, cluster: &Cluster) {
         let mut nodes_with_released_addresses = BTreeSet::new();
         for key in changed.iter() {
@@ -225,8 +225,8 @@ impl PodAllocator {
         }
     }
 
-    /// Forgets where the search stood in a node's old subnets. That of a node that is gone must go
-    /// even while it has pods, or nothing would remove its entry after the last of them.
+    /// Forgets the next-free position in a node's old subnets. A deleted node's position is dropped
+    /// even while it has pods, so that its entry goes with the last of them.
     pub fn reset_node(&mut self, node: &str, is_gone: bool) {
         match self.nodes.get_mut(node) {
             Some(pods) if pods.all.is_empty() => drop(self.nodes.remove(node)),
@@ -291,7 +291,7 @@ impl PodAllocator {
             }
         }
 
-        // Every pod that has been told an address keeps it, before any is told a new one.
+        // Pods get back the addresses that they already use before any pod gets a new one.
         unrecorded.sort_by_key(|(pod, _)| pod.running_ips.is_empty());
         unrecorded.retain(|(pod, evidence)| !self.reuse_existing_address(pod, evidence, &context));
         for claim in &claims {
@@ -303,7 +303,8 @@ impl PodAllocator {
         }
     }
 
-    /// Enters what `pod`'s status vouches for, and returns the holders of the offers that gave way.
+    /// Enters the addresses in `pod`'s status in the ledger, and returns those who had only been
+    /// offered one of them and have lost it.
     fn record<P>(
         &mut self,
         pod: &Pod,
@@ -413,8 +414,8 @@ impl PodAllocator {
         let pool = &mut self.nodes.entry(node.clone()).or_default().pools[family];
         pool.take_if(|(known, _)| *known != subnet);
         let (_, pool) = pool.get_or_insert_with(|| (subnet, Pool::new(pod_addresses(subnet), 0)));
-        let unmentioned = |number| !ports.mentions(family.address(number));
-        let free = self.addresses[family].next_free(pool, unmentioned)?;
+        let is_unused = |number| !ports.holds_address(family.address(number));
+        let free = self.addresses[family].next_free(pool, is_unused)?;
         Some(family.address(free.first))
     }
 

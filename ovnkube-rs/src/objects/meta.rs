@@ -32,7 +32,7 @@ pub(crate) trait Kind: DeserializeOwned + Send + 'static {
     /// Takes over from the object's previous version what this one cannot supply.
     fn inherit(&mut self, _previous: &Self) {}
 
-    /// Shares what it can with the object that a list has before it.
+    /// Saves memory by sharing equal parts with the object before it in a list.
     fn share(&mut self, _neighbour: &Self) {}
 
     /// The URL path of the objects in `namespace`, or of all where it is empty.
@@ -115,10 +115,17 @@ pub(crate) struct Revision {
     pub resource_version: SmolStr,
 }
 
+impl Revision {
+    /// False for an object that was deleted and created again under the same name.
+    pub fn is_same_object(&self, other: &Self) -> bool {
+        self.uid == other.uid
+    }
+}
+
 /// Ignores the version, so that objects are equal when nothing that we read has changed.
 impl PartialEq for Revision {
     fn eq(&self, other: &Self) -> bool {
-        self.uid == other.uid
+        self.is_same_object(other)
     }
 }
 

@@ -65,7 +65,8 @@ kind!(
     "Node",
     "v1",
     "nodes",
-    /// A slip in an annotation must not take a working node off the network.
+    /// A malformed annotation keeps its previous value, so that a typo does not take a working node
+    /// off the network.
     fn inherit(&mut self, previous: &Self) {
         fn keep<T: Clone>(
             new: &mut Result<T, Malformed>,
@@ -75,7 +76,7 @@ kind!(
                 .then(|| std::mem::replace(new, old.clone()).err())?
         }
 
-        if self.revision == previous.revision {
+        if self.revision.is_same_object(&previous.revision) {
             let overridden = [
                 keep(&mut self.chassis, &previous.chassis),
                 keep(&mut self.gateway, &previous.gateway),

@@ -41,7 +41,7 @@ kind!(
     "Pod",
     "v1",
     "pods",
-    /// A list is in order of name, so replicas stand together.
+    /// A list is in order of name, so replicas are adjacent and can share one copy of their labels.
     fn share(&mut self, neighbour: &Self) {
         if self.labels == neighbour.labels {
             self.labels = neighbour.labels.clone();
@@ -59,8 +59,9 @@ impl Pod {
         self.recorded.as_ref().ok()?.as_ref()
     }
 
-    /// What a controller has assigned. A new mirror is assigned addresses before kubelet reports
-    /// that its sandbox has others, and those count.
+    /// The addresses that a controller has assigned. A static pod's new mirror may be assigned
+    /// addresses before kubelet reports that its sandbox already has others, and the sandbox's then
+    /// count instead.
     pub fn assigned_addresses(&self) -> Option<&PodAddresses> {
         let assigned = self.address_condition.as_ref()?.assigned()?;
         let running = &self.running_ips;

@@ -1,8 +1,8 @@
 //! A controller's connection to one OVN database: the reconciler's transactions, behind the fence.
 
-mod clearance;
 mod cluster_record;
 mod fence;
+mod takeover;
 #[cfg(test)]
 #[cfg(target_os = "linux")]
 mod tests;
@@ -23,9 +23,9 @@ use crate::config::Database;
 use crate::ovn::reconcile::{Actual, OwnerKey, Ownership, Reconciler};
 use crate::ovn::rows::Table;
 use crate::report::Report;
-use clearance::Clearance;
 pub(crate) use cluster_record::{ClusterRecord, OtherCluster};
 use fence::Fence;
+use takeover::EpochTakeover;
 
 const FAILED_WAIT: &str = "timed out";
 
@@ -43,12 +43,12 @@ pub(crate) struct Kind {
 }
 
 /// An index that is kept beside the replica.
-pub(crate) trait Observer: Default {
+pub(crate) trait ReplicaIndex: Default {
     fn clear(&mut self) {}
     fn observe(&mut self, _change: &Change) {}
 }
 
-impl Observer for () {}
+impl ReplicaIndex for () {}
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0} cannot be used")]
@@ -75,8 +75,8 @@ pub(crate) struct Connection<O, I = ()> {
     pub reconciler: Reconciler<O>,
     fence: Fence,
     /// `None` on a standby.
-    clearance: Option<Clearance>,
-    pub observer: I,
+    takeover: Option<EpochTakeover>,
+    pub index: I,
     connected: bool,
     /// At most one transaction is under way, so that each is built on the outcome of the last.
     in_flight: Option<(Purpose, Instant)>,
@@ -84,15 +84,15 @@ pub(crate) struct Connection<O, I = ()> {
     /// The one that was last connected to comes first.
     endpoints: Vec<Endpoint>,
     options: Options,
-    complaints: Complaints,
+    failures: FailureLog,
 }
 
 /// Logs why each server cannot be used, once for as long as the reason lasts.
 #[derive(Default)]
-struct Complaints(HashMap<String, String>);
+struct FailureLog(HashMap<String, String>);
 
-impl Complaints {
-    fn make(
+impl FailureLog {
+    fn log(
         &mut self,
         Kind { label, flag, .. }: &Kind,
         endpoint: &Endpoint,
@@ -112,7 +112,7 @@ impl Complaints {
     }
 }
 
-impl<O: OwnerKey, I: Observer> Connection<O, I> {
+impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
     /// `leader` names this process in the epoch.
     pub fn new(
         kind: &'static Kind,
@@ -127,14 +127,14 @@ impl<O: OwnerKey, I: Observer> Connection<O, I> {
             session: session.map_err(|error| AddressError(kind.flag, error))?,
             reconciler,
             fence: Fence::new(kind.global, leader),
-            clearance: None,
-            observer: I::default(),
+            takeover: None,
+            index: I::default(),
             connected: false,
             in_flight: None,
             timeout: database.transaction_timeout,
             endpoints: database.endpoints(),
             options: database.options(),
-            complaints: Complaints::default(),
+            failures: FailureLog::default(),
         })
     }
 
@@ -147,7 +147,7 @@ impl<O: OwnerKey, I: Observer> Connection<O, I> {
         let session = Session::new(self.endpoints.clone(), monitor, self.options.clone());
         async move {
             let mut session = session.map_err(|error| AddressError(kind.flag, error))?;
-            let mut complaints = Complaints::default();
+            let mut failures = FailureLog::default();
             loop {
                 match session.next().await {
                     Event::Connected { update, .. } => {
@@ -158,7 +158,7 @@ impl<O: OwnerKey, I: Observer> Connection<O, I> {
                     }
                     Event::Disconnected {
                         endpoint, reason, ..
-                    } => complaints.make(kind, &endpoint, &reason),
+                    } => failures.log(kind, &endpoint, &reason),
                     _ => {}
                 }
             }
@@ -182,12 +182,13 @@ impl<O: OwnerKey, I: Observer> Connection<O, I> {
         })
     }
 
-    /// From now on, no epoch is written to another cluster's database, and so nothing else.
+    /// Names our cluster. No epoch is then written to another cluster's database, and without an
+    /// epoch no transaction commits there.
     pub fn serve(&mut self, cluster: ClusterRecord) {
         self.fence.cluster = Some(cluster);
     }
 
-    /// Whether the database says which cluster it is for, unless that is one that we may not take.
+    /// Whether the database records a cluster id. It is an error if that is another cluster's.
     pub fn check_record(&self) -> Result<bool, OtherCluster> {
         let found = (self.fence).recorded(self.reconciler.actual(), cluster_record::ID_KEY);
         match self.fence.cluster.as_ref().zip(found) {
@@ -200,7 +201,7 @@ impl<O: OwnerKey, I: Observer> Connection<O, I> {
         self.fence.cluster.as_ref()
     }
 
-    /// Those of the last leader, with commas between.
+    /// The pod ranges that the last leader recorded, with commas between.
     pub fn recorded_pod_ranges(&self) -> Option<&str> {
         (self.fence).recorded(self.reconciler.actual(), cluster_record::POD_RANGES_KEY)
     }
@@ -212,20 +213,20 @@ impl<O: OwnerKey, I: Observer> Connection<O, I> {
 
     /// From now on, [`Self::follow`] keeps an epoch of `term` in the database.
     pub fn lead(&mut self, term: Term) {
-        self.clearance = Some(Clearance::new(term));
+        self.takeover = Some(EpochTakeover::new(term));
     }
 
     /// Waits for the next thing that the server sends, and takes it in. Cancel safe.
     pub async fn follow(&mut self) {
-        let unfenced = self.is_idle() && !self.is_fenced() && self.check_record().is_ok();
-        if let Some(clearance) = self.clearance.as_mut().filter(|_| unfenced) {
-            clearance.seek(|| self.fence.sight(self.reconciler.actual()));
+        let needs_epoch = self.is_idle() && !self.is_fenced() && self.check_record().is_ok();
+        if let Some(takeover) = self.takeover.as_mut().filter(|_| needs_epoch) {
+            takeover.request(|| self.fence.observe_epoch(self.reconciler.actual()));
         }
-        let cleared = OptionFuture::from(self.clearance.as_mut().map(Clearance::granted));
+        let allowed = OptionFuture::from(self.takeover.as_mut().map(EpochTakeover::allowed));
         let overdue = OptionFuture::from(self.in_flight.map(|(_, deadline)| sleep_until(deadline)));
         tokio::select! {
             biased;
-            Some(seen) = cleared => {
+            Some(seen) = allowed => {
                 if self.is_idle() {
                     let mut transaction = Transaction::new(self.kind.name);
                     self.fence.write(&seen, &mut transaction);
@@ -252,7 +253,7 @@ impl<O: OwnerKey, I: Observer> Connection<O, I> {
                     "connected to the {} database at {endpoint}, schema {}",
                     self.kind.label, schema.version
                 );
-                self.complaints = Complaints::default();
+                self.failures = FailureLog::default();
                 self.endpoints.sort_by_key(|other| *other != endpoint);
                 self.connected = true;
                 self.reconciler.set_schema(schema);
@@ -262,13 +263,13 @@ impl<O: OwnerKey, I: Observer> Connection<O, I> {
                 }
             }
             Event::Update(update) => self.apply(update),
-            Event::Reply { result, .. } => self.conclude(result.map(drop)),
+            Event::Reply { result, .. } => self.handle_reply(result.map(drop)),
             Event::Disconnected {
                 endpoint, reason, ..
             } => {
                 self.connected = false;
                 self.fence.drop_epoch();
-                self.complaints.make(self.kind, &endpoint, &reason);
+                self.failures.log(self.kind, &endpoint, &reason);
             }
             _ => {}
         }
@@ -276,11 +277,11 @@ impl<O: OwnerKey, I: Observer> Connection<O, I> {
 
     fn apply(&mut self, update: Update) {
         if update.is_replacement() {
-            self.observer.clear();
+            self.index.clear();
         }
         if let Err(error) = self
             .reconciler
-            .apply(update, |change| self.observer.observe(change))
+            .apply(update, |change| self.index.observe(change))
         {
             // The session fetches a fresh copy by itself.
             warn!(
@@ -292,7 +293,7 @@ impl<O: OwnerKey, I: Observer> Connection<O, I> {
         }
     }
 
-    fn conclude(&mut self, result: Result<(), TransactionError>) {
+    fn handle_reply(&mut self, result: Result<(), TransactionError>) {
         let Some((purpose, _)) = self.in_flight.take() else {
             return;
         };
@@ -330,7 +331,8 @@ impl<O: OwnerKey, I: Observer> Connection<O, I> {
                     self.kind.label
                 );
                 if error == FAILED_WAIT {
-                    // It was built on a row that has gone since, as the replica knows by now.
+                    // The batch relied on a row that has been deleted since. The replica shows that
+                    // by now, so planning again is enough.
                     self.reconciler.abandoned();
                 } else {
                     self.reconciler.refused(failure.to_string(), Instant::now());
@@ -349,7 +351,7 @@ impl<O: OwnerKey, I: Observer> Connection<O, I> {
 
     /// Whether every server has failed since the last good connection began.
     pub fn has_failed(&self) -> bool {
-        self.complaints.0.len() >= self.endpoints.len()
+        self.failures.0.len() >= self.endpoints.len()
     }
 
     fn is_idle(&self) -> bool {

@@ -15,7 +15,7 @@ pub(crate) enum Stage {
     /// What policies allow, once the pods are isolated.
     Policy,
     Service,
-    /// What nothing needs any more.
+    /// Deletions of rows that nothing needs any more.
     #[default]
     Removal,
 }

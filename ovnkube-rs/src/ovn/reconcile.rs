@@ -27,13 +27,13 @@ use tokio::time::Instant;
 
 use crate::ovn::plan::Plan;
 use crate::ovn::rows::{RowKey, Table};
-use activity::{Activity, Tally};
+use activity::{Activity, ActivityRecorder};
 pub(crate) use actual::Actual;
 use batch::Batch;
 pub(crate) use preview::Step;
 use queue::{Job, Queue, Source};
-use strays::Suspect;
-use wanted::Wanted;
+use strays::Recheck;
+use wanted::WantedRows;
 
 /// Keeps a transaction to tens of milliseconds at the server, so that a new pod never waits long.
 const MOST_ROWS: usize = 1000;
@@ -59,18 +59,18 @@ pub(crate) struct Refusal<O> {
 
 pub(crate) struct Reconciler<O> {
     actual: Actual,
-    wanted: Wanted<O>,
+    wanted: WantedRows<O>,
     is_ours: Ownership,
     stale: BTreeSet<O>,
-    suspects: Vec<Suspect>,
+    rechecks: Vec<Recheck>,
     queue: Queue<O>,
     in_flight: Vec<(Source<O>, Job)>,
     /// Halved by each refusal, until the job at fault stands alone.
     job_limit: usize,
     refusals: Vec<Refusal<O>>,
-    /// The owners whose latest plan has a row that is another's, and that have yet to be told.
-    outranked: BTreeMap<O, RowKey>,
-    tally: Tally<O>,
+    /// Owners whose plan has a row that belongs to another owner, until that is reported.
+    conflicts: BTreeMap<O, RowKey>,
+    recorder: ActivityRecorder<O>,
 }
 
 impl<O: OwnerKey> Reconciler<O> {
@@ -78,16 +78,16 @@ impl<O: OwnerKey> Reconciler<O> {
     pub fn new(tables: &'static [&'static Table], monitor: &Monitor, is_ours: Ownership) -> Self {
         Self {
             actual: Actual::new(tables, monitor),
-            wanted: Wanted::default(),
+            wanted: WantedRows::default(),
             is_ours,
             stale: BTreeSet::new(),
-            suspects: Vec::new(),
+            rechecks: Vec::new(),
             queue: Queue::default(),
             in_flight: Vec::new(),
             job_limit: MOST_JOBS,
             refusals: Vec::new(),
-            outranked: BTreeMap::new(),
-            tally: Tally::default(),
+            conflicts: BTreeMap::new(),
+            recorder: ActivityRecorder::default(),
         }
     }
 
@@ -108,18 +108,20 @@ impl<O: OwnerKey> Reconciler<O> {
         let replaces = update.is_replacement();
         if replaces {
             self.stale.extend(self.wanted.owners().cloned());
-            self.tally.disturbed.extend(self.wanted.owners().cloned());
-            self.suspects = vec![Suspect::Everything];
+            self.recorder
+                .changed_by_others
+                .extend(self.wanted.owners().cloned());
+            self.rechecks = vec![Recheck::Everything];
         }
         // A standby keeps no list of what changed: it will look at everything when it leads.
-        let is_standby = self.wanted.is_empty() && self.awaits_full_survey();
+        let is_standby = self.wanted.is_empty() && self.awaits_full_check();
         let follow = !replaces && !is_standby;
         let Self {
             actual,
             wanted,
             stale,
-            suspects,
-            tally,
+            rechecks,
+            recorder,
             ..
         } = self;
         actual.apply(
@@ -136,10 +138,10 @@ impl<O: OwnerKey> Reconciler<O> {
                 };
                 if values_changed && let Some(owner) = key.and_then(|key| wanted.owner(key)) {
                     stale.insert(owner.clone());
-                    tally.disturbed.insert(owner.clone());
+                    recorder.changed_by_others.insert(owner.clone());
                 }
                 if follow {
-                    suspects.extend(Suspect::raised_by(change, table, values_changed));
+                    rechecks.extend(Recheck::raised_by(change, table, values_changed));
                 }
             },
         )?;
@@ -149,20 +151,20 @@ impl<O: OwnerKey> Reconciler<O> {
         Ok(())
     }
 
-    fn awaits_full_survey(&self) -> bool {
-        matches!(self.suspects.first(), Some(Suspect::Everything))
+    fn awaits_full_check(&self) -> bool {
+        matches!(self.rechecks.first(), Some(Recheck::Everything))
     }
 
-    /// Nobody examines the sets of a row that is waiting to be deleted. If a plan comes to want that
-    /// row, the addresses or ACLs of its earlier use must not stay in it.
-    fn suspect_adopted_rows(&mut self, plan: &Plan) {
-        if self.awaits_full_survey() {
+    /// A row that is waiting to be deleted still has its old addresses or ACLs. If a plan now wants
+    /// that row, its sets must be checked, so that those do not stay in it.
+    fn recheck_adopted_rows(&mut self, plan: &Plan) {
+        if self.awaits_full_check() {
             return;
         }
         let keys = plan.rows.iter().map(|row| &row.key);
         for key in keys.filter(|key| self.wanted.owner(key).is_none()) {
             let existing = self.actual.uuids(key).iter();
-            (self.suspects).extend(existing.map(|&uuid| Suspect::NewRow(key.table, uuid)));
+            (self.rechecks).extend(existing.map(|&uuid| Recheck::NewRow(key.table, uuid)));
         }
     }
 
@@ -177,14 +179,14 @@ impl<O: OwnerKey> Reconciler<O> {
 
     /// Replaces what `owner` wants. Returns whether the database already holds all of it.
     pub fn want(&mut self, owner: O, mut plan: Plan) -> bool {
-        self.suspect_adopted_rows(&plan);
+        self.recheck_adopted_rows(&plan);
         let dropped = self.wanted.replace(&owner, &plan);
         self.stale.extend(self.wanted.reassigned().iter().cloned());
         let has_all_rows = self.drop_others_rows(&owner, &mut plan);
-        let disturbed = self.tally.disturbed.remove(&owner);
+        let changed_by_others = self.recorder.changed_by_others.remove(&owner);
         let source = Source::Owner(owner);
         let queued = self.queue.remove(&source);
-        let is_repair = disturbed && queued.is_none();
+        let is_repair = changed_by_others && queued.is_none();
         let mut job = queued.unwrap_or_default();
         job.stage = plan.stage;
         job.removals
@@ -193,12 +195,12 @@ impl<O: OwnerKey> Reconciler<O> {
             .retain(|removal| removal.is_due(&self.actual, &self.wanted));
         job.rows = plan.rows;
         job.rows.retain(|row| {
-            !diff::is_present(row, &self.actual) && !self.actual.is_awaited(&row.key)
+            !diff::is_present(row, &self.actual) && !self.actual.is_borrowed_and_missing(&row.key)
         });
         job.needs = plan.needs;
         job.members = plan.members;
         job.members.retain(|member| {
-            !self.actual.has_member(member) && !self.actual.is_awaited(&member.set.row)
+            !self.actual.has_member(member) && !self.actual.is_borrowed_and_missing(&member.set.row)
         });
         job.restorations.retain(|member| {
             self.wanted.has_member(&member.set, &member.element) && !self.actual.has_member(member)
@@ -207,27 +209,28 @@ impl<O: OwnerKey> Reconciler<O> {
         if settled {
             self.queue.forget(&source);
         } else {
-            self.tally.activity.repairs += usize::from(is_repair);
+            self.recorder.activity.repairs += usize::from(is_repair);
             self.queue.push(source, job);
         }
         settled && has_all_rows
     }
 
-    /// Two owners would overwrite each other's values for ever. Returns whether `plan` is unchanged.
+    /// Removes from `plan` the rows that belong to another owner, since the two would overwrite
+    /// each other's values for ever. Returns whether there were none.
     fn drop_others_rows(&mut self, owner: &O, plan: &mut Plan) -> bool {
-        self.outranked.remove(owner);
+        self.conflicts.remove(owner);
         plan.rows.retain(|row| {
             let is_own = self.wanted.owner(&row.key) == Some(owner);
             if !is_own {
-                self.outranked.insert(owner.clone(), row.key.clone());
+                self.conflicts.insert(owner.clone(), row.key.clone());
             }
             is_own
         });
-        !self.outranked.contains_key(owner)
+        !self.conflicts.contains_key(owner)
     }
 
-    fn report_outranked(&mut self) {
-        for (owner, row) in take(&mut self.outranked) {
+    fn report_conflicts(&mut self) {
+        for (owner, row) in take(&mut self.conflicts) {
             if let Some(holder) = self.wanted.owner(&row) {
                 self.refusals.push(Refusal {
                     owner: Some(owner),
@@ -240,11 +243,11 @@ impl<O: OwnerKey> Reconciler<O> {
     /// Adds the next batch of differences to `transaction`, and says whether there were any.
     /// One of [`Self::committed`], [`Self::refused`] and [`Self::abandoned`] must follow if so.
     pub fn next_batch(&mut self, transaction: &mut Transaction, now: Instant) -> bool {
-        // These owners are stale, and their jobs have a row too many or too few.
+        // A row has passed from one owner to another, and both must be planned again first.
         if !self.wanted.reassigned().is_empty() {
             return false;
         }
-        self.report_outranked();
+        self.report_conflicts();
         self.queue_strays();
         self.queue.release_due(now);
         let mut batch = Batch::new(&self.actual, &self.wanted, transaction);
@@ -286,21 +289,21 @@ impl<O: OwnerKey> Reconciler<O> {
         for (source, job, _) in chain {
             self.queue.push_front(source, job);
         }
-        self.tally.sent(transaction.len(), now);
+        self.recorder.sent(transaction.len(), now);
         !self.in_flight.is_empty()
     }
 
     fn queue_strays(&mut self) {
-        let survey = strays::Survey {
+        let finder = strays::StrayFinder {
             actual: &self.actual,
             wanted: &self.wanted,
             is_ours: self.is_ours,
         };
         let before = self.queue.len();
-        for suspect in take(&mut self.suspects) {
-            survey.examine(suspect, &mut self.queue);
+        for recheck in take(&mut self.rechecks) {
+            finder.examine(recheck, &mut self.queue);
         }
-        self.tally.activity.repairs += self.queue.len() - before;
+        self.recorder.activity.repairs += self.queue.len() - before;
         self.actual.forget_deleted();
     }
 
@@ -314,35 +317,35 @@ impl<O: OwnerKey> Reconciler<O> {
     }
 
     pub fn take_activity(&mut self) -> Activity {
-        take(&mut self.tally.activity)
+        take(&mut self.recorder.activity)
     }
 
-    fn tally_batch(&mut self, failed: bool) {
+    fn record_batch(&mut self, failed: bool) {
         let sources = self.in_flight.iter().map(|(source, _)| source);
-        (self.tally).concluded(sources.filter_map(Source::owner), failed);
+        (self.recorder).finished(sources.filter_map(Source::owner), failed);
     }
 
-    /// Our own commit raises suspects too. They are cleared before the plans change again, or a pod
-    /// that is deleted right after its port was made would count as a repair.
-    fn clear_expected_suspects(&mut self) {
-        if self.awaits_full_survey() {
+    /// The updates that our own commit caused are rechecked now, before the plans change again.
+    /// Otherwise a pod that is deleted right after its port was made would count as a repair.
+    fn drop_rechecks_of_own_commit(&mut self) {
+        if self.awaits_full_check() {
             return;
         }
-        let survey = strays::Survey {
+        let finder = strays::StrayFinder {
             actual: &self.actual,
             wanted: &self.wanted,
             is_ours: self.is_ours,
         };
-        self.suspects.retain(|suspect| {
+        self.rechecks.retain(|recheck| {
             let mut findings = Queue::default();
-            survey.examine(suspect.clone(), &mut findings);
+            finder.examine(recheck.clone(), &mut findings);
             findings.len() > 0
         });
     }
 
     pub fn committed(&mut self) {
-        self.tally_batch(false);
-        self.clear_expected_suspects();
+        self.record_batch(false);
+        self.drop_rechecks_of_own_commit();
         self.job_limit = (self.job_limit * 2).min(MOST_JOBS);
         for (source, _) in take(&mut self.in_flight) {
             match source {
@@ -354,7 +357,7 @@ impl<O: OwnerKey> Reconciler<O> {
     }
 
     pub fn refused(&mut self, cause: String, now: Instant) {
-        self.tally_batch(true);
+        self.record_batch(true);
         if self.in_flight.len() > 1 {
             self.job_limit = self.in_flight.len() / 2;
             self.abandoned();
@@ -369,7 +372,7 @@ impl<O: OwnerKey> Reconciler<O> {
 
     /// The batch may or may not have been committed, through no fault of its own.
     pub fn abandoned(&mut self) {
-        self.tally_batch(true);
+        self.record_batch(true);
         for (source, job) in take(&mut self.in_flight).into_iter().rev() {
             self.stale.extend(source.owner().cloned());
             self.queue.push_front(source, job);

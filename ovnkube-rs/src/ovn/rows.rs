@@ -1,5 +1,5 @@
-//! How a plan speaks of rows: by table and name, never by UUID. Nothing here is particular to one
-//! database.
+//! Rows as a plan describes them: by table and name, never by UUID. Nothing here is particular to
+//! one database.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -39,7 +39,8 @@ pub(crate) struct Column {
 #[derive(Debug, PartialEq)]
 pub(crate) enum Share {
     Whole,
-    /// In a map, the keys that a row is given, and these when it is not.
+    /// A map in which we own the keys that the plan gives, and also these, which are removed when
+    /// the plan does not give them.
     Keys(&'static [&'static str]),
     /// A set that owners fill member by member, and where other people's rows may stay.
     Members,
@@ -101,7 +102,7 @@ impl Table {
     }
 }
 
-/// Each table is one static.
+/// Each table is a single static, so tables compare by address.
 impl PartialEq for Table {
     fn eq(&self, other: &Self) -> bool {
         std::ptr::eq(self, other)

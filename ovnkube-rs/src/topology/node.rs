@@ -20,7 +20,8 @@ use crate::ovn::tables::{
 };
 
 pub(super) fn plan(inputs: Inputs, name: &SmolStr) -> Plan {
-    // Also when the node is gone: its switch must go before another gets its subnet.
+    // A deleted node keeps this stage, since its switch must go before another node gets its
+    // subnet.
     let mut plan = Plan::at(Stage::Foundation);
     if let (Some(node), Some(allocation)) = (inputs.cluster.node(name), inputs.nodes.get(name)) {
         let malformed = node

@@ -16,7 +16,7 @@ use crate::ovn::tables::{Switch, SwitchPort};
 const RESERVED_NAME: &str = "its port would have the name of a node's gateway port; rename the pod";
 
 pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
-    // Also when the pod is gone: its address is not free until its port is.
+    // A deleted pod keeps this stage, since its address is not free until its port is removed.
     let mut plan = Plan::at(Stage::Pod);
     let Some(pod) = inputs.cluster.pods.get(key) else {
         return plan;

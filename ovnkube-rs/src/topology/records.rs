@@ -71,8 +71,8 @@ fn due_condition(pod: &Pod, inputs: Inputs) -> Option<AddressCondition> {
     (!is_told).then(|| AddressCondition::Assigned(addresses.clone()))
 }
 
-/// Port first, then annotation: a pod is told only what its port already holds, so that whoever
-/// leads next finds the address either way. A hybrid node's pods have no ports.
+/// A pod is annotated only with addresses that its committed port holds, so that the next leader
+/// finds them even if the patch was lost. A hybrid node's pods have no ports.
 pub(crate) fn pod_edits(pod: &Pod, inputs: Inputs, ports: &impl ExistingPorts) -> Option<Edits> {
     let condition = due_condition(pod, inputs)?;
     let mut edits = Edits::default();
@@ -123,7 +123,8 @@ fn add_allocation(
     inputs: Inputs,
 ) {
     let subnets = allocation.subnets_to_record(node);
-    // What is left from a time as the other kind of node would mislead the agents.
+    // A node can change between having a switch and being hybrid. The other kind's annotations are
+    // removed, since they would mislead the agents.
     if allocation.is_hybrid() {
         if let Some([subnet]) = subnets.as_deref() {
             annotations.insert(HYBRID_SUBNET, Some(subnet.to_string()));

@@ -131,7 +131,8 @@ pub(super) fn add_transit_link(plan: &mut Plan, inputs: Inputs, name: &str) {
     }
 }
 
-/// It holds only the epoch, but gives a zone that has no remote node a plan all the same.
+/// The southbound row that holds the epoch. It gives even a zone without remote nodes a plan, and
+/// the southbound task waits for a first plan.
 pub(super) fn plan_southbound_global() -> Plan {
     let mut plan = Plan::at(Stage::Foundation);
     plan.add(SouthboundGlobal::default());

@@ -15,8 +15,8 @@ use tracing::info;
 
 use crate::config::Election;
 
-/// Repeats the renewal time. Go ovnkube changes that and keeps this, so the two differ whenever it
-/// wrote last, even under our name.
+/// An annotation that repeats the renewal time. Go ovnkube updates the time but not the annotation,
+/// so the two differ whenever it wrote last, even under our name.
 const STAMP: &str = "k8s.ovn.org/renewed-by-ovnkube-rs";
 /// How far two API servers' clocks may differ.
 const CLOCK_SKEW: Duration = Duration::from_secs(30);
@@ -63,7 +63,7 @@ impl Elector {
 
     /// Whether `lease`, which has just been read, is ours or free. A missing Lease is the default one.
     pub fn may_take(&mut self, lease: &Lease, now: Instant) -> bool {
-        // At start, a lease in our own name is that of our previous life.
+        // At start, a lease in our own name is from before this process restarted.
         self.is_own(lease)
             || (self.observed.is_none() && self.last_written_under_our_identity(lease))
             || self.is_free(&lease.spec.clone().unwrap_or_default(), now)

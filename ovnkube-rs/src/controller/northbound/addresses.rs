@@ -7,20 +7,21 @@ use ovnkube_ovsdb::{Atom, Change, ChangeKind, Datum, Record};
 
 use crate::ipam::{ExistingPort, ExistingPorts};
 use crate::objects::{ObjectKey, PodAddresses};
-use crate::ovn::connection::Observer;
+use crate::ovn::connection::ReplicaIndex;
 use crate::ovn::names;
 use crate::ovn::reconcile::Actual;
 use crate::ovn::tables::{NORTHBOUND, SwitchPort};
 
-/// Of ports and of address sets alike.
+/// The column has this name in both ports and address sets.
 const COLUMN: &str = "addresses";
 
 /// How often each address occurs in a port or an address set. One that occurs is not handed out, so
 /// a new pod never inherits what was allowed to an old one.
 #[derive(Debug, Default)]
-pub(crate) struct Mentions {
+pub(crate) struct AddressRefCounts {
     counts: HashMap<IpAddr, u32>,
-    /// Empty on a standby, where nobody would take them.
+    /// The addresses whose count has fallen to zero. `None` on a standby, which has no use for
+    /// them.
     released: Option<Vec<IpAddr>>,
 }
 
@@ -33,7 +34,7 @@ fn ips(datum: &Datum) -> impl Iterator<Item = IpAddr> {
     words.filter_map(|word| word.parse().ok())
 }
 
-impl Observer for Mentions {
+impl ReplicaIndex for AddressRefCounts {
     fn clear(&mut self) {
         let all = self.counts.drain().map(|(address, _)| address);
         if let Some(released) = &mut self.released {
@@ -61,7 +62,7 @@ impl Observer for Mentions {
     }
 }
 
-impl Mentions {
+impl AddressRefCounts {
     fn add(&mut self, datum: &Datum) {
         for address in ips(datum) {
             *self.counts.entry(address).or_default() += 1;
@@ -87,7 +88,7 @@ impl Mentions {
 
 pub(super) struct Ports<'a> {
     pub actual: &'a Actual,
-    pub mentions: &'a Mentions,
+    pub addresses: &'a AddressRefCounts,
 }
 
 impl ExistingPorts for Ports<'_> {
@@ -118,7 +119,7 @@ impl ExistingPorts for Ports<'_> {
         ips(table.value(record, COLUMN)?).next()
     }
 
-    fn mentions(&self, address: IpAddr) -> bool {
-        self.mentions.counts.contains_key(&address)
+    fn holds_address(&self, address: IpAddr) -> bool {
+        self.addresses.counts.contains_key(&address)
     }
 }

@@ -64,8 +64,8 @@ async fn an_address_is_released_when_its_last_port_or_set_lets_go() {
     let mut northbound = loaded(&database).await;
     assert!(northbound.take_released().is_empty());
     let mut until_unmentioned = async |address| {
-        assert!(northbound.ports().mentions(ip(address)));
-        while northbound.ports().mentions(ip(address)) {
+        assert!(northbound.ports().holds_address(ip(address)));
+        while northbound.ports().holds_address(ip(address)) {
             patiently(northbound.follow()).await;
         }
         assert_eq!(northbound.take_released(), [ip(address)]);

@@ -163,7 +163,7 @@ fn ports_of(rule: &Rule) -> Vec<Ports> {
 /// `policy` is `None` if it is gone, or has no rows in this zone.
 pub(super) fn plan(inputs: Inputs, policy: Option<&NetworkPolicy>) -> Plan {
     let Some(policy) = policy else {
-        // What it allowed ends before its pods leave their deny group.
+        // The early stage removes its allow rules before its pods leave their deny group.
         return Plan::at(Stage::Foundation);
     };
     let mut plan = Plan::at(Stage::Policy);

@@ -47,7 +47,8 @@ impl<'a> Evidence<'a> {
         }
     }
 
-    /// The addresses that the pod's status vouches for, if its annotation has been told them.
+    /// The addresses that the pod's status proves to be its own: those in our condition, or those
+    /// that kubelet reports if the annotation has the same.
     pub fn record(&self) -> Option<(Precedence, Assignment)> {
         let running = &self.pod.running_ips;
         let addresses = match self.pod.assigned_addresses() {

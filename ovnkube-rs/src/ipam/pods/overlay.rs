@@ -153,7 +153,8 @@ impl PodAllocator {
     /// Offers the address that the node had, or that its port has, else the third, else any.
     pub(super) fn offer_overlay(&mut self, claim: &Claim, context: &Context<impl ExistingPorts>) {
         let (name, ports) = (claim.node.name(), context.ports);
-        let preferred = Some(claim.subnet.host(PREFERRED_OFFSET)).filter(|&ip| !ports.mentions(ip));
+        let preferred =
+            Some(claim.subnet.host(PREFERRED_OFFSET)).filter(|&ip| !ports.holds_address(ip));
         let is_free = |ip: IpAddr| self.addresses.v4.holder(ip.into()).is_none();
         let candidates = [claim.previous, ports.overlay_address(name), preferred];
         let usable = (candidates.into_iter().flatten()).find(|&ip| claim.fits(ip) && is_free(ip));

@@ -19,7 +19,7 @@ use crate::objects::{EndpointSlice, Node, ObjectKey};
 /// SSH, etcd, the API server, OVN's databases, kubelet, and the health check of load balancers.
 const NODE_TCP_PORTS: [u16; 10] = [22, 2379, 2380, 6443, 6641, 6642, 6643, 6644, 10250, 10256];
 
-/// In this order, so that all addresses on one port are a range.
+/// The fields are in this order so that all addresses on one port form a range of the map.
 type Frontend = (Protocol, u16, IpAddr);
 
 /// The oldest sorts first.
@@ -45,9 +45,9 @@ enum Use {
 pub(crate) struct AddressClaims {
     claimants: BTreeMap<Frontend, BTreeSet<Claimant>>,
     node_ports: HashMap<(Protocol, u16), usize>,
-    /// With the number of objects that use an address so.
+    /// How many objects use each address in each way.
     uses: HashMap<(IpAddr, Use), usize>,
-    /// While this is set, every address may be a node's.
+    /// The Nodes have not been listed, so any address may be a node's.
     lacks_nodes: bool,
     affected: BTreeSet<ObjectKey>,
     changed_ports: HashSet<(Protocol, u16)>,

@@ -14,15 +14,15 @@ use crate::ovn::reconcile::Actual;
 use crate::ovn::rows::Table;
 
 const KEY: &str = "k8s.ovn.org/leader-epoch";
-/// Where the guard stands in a transaction.
+/// The index, in every transaction, of the operation that checks the epoch.
 pub(super) const OPERATION: usize = 0;
 
 /// The global row as it was seen at one moment.
 #[derive(Debug)]
-pub(super) struct Sighting {
+pub(super) struct ObservedEpoch {
     /// `None` where the row does not exist yet.
     external_ids: Option<Datum>,
-    /// Whether its epoch is from this term, which no other leader has then interrupted.
+    /// Whether we wrote its epoch in this term, which shows that no other leader came between.
     pub is_own: bool,
     /// How long to wait first, after a failed attempt.
     pub delay: Duration,
@@ -62,21 +62,21 @@ impl Fence {
         self.external_ids(actual)?.get(key)?.as_str()
     }
 
-    fn standing<'a>(&self, actual: &'a Actual) -> Option<&'a str> {
+    fn current_epoch<'a>(&self, actual: &'a Actual) -> Option<&'a str> {
         self.recorded(actual, KEY)
     }
 
     pub fn holds(&self, actual: &Actual) -> bool {
         let is_recorded = |it: &ClusterRecord| self.recorded(actual, ID_KEY) == Some(&it.id);
         self.written
-            && self.standing(actual) == Some(&self.epoch)
+            && self.current_epoch(actual) == Some(&self.epoch)
             && self.cluster.as_ref().is_none_or(is_recorded)
     }
 
-    pub fn sight(&mut self, actual: &Actual) -> Sighting {
-        Sighting {
+    pub fn observe_epoch(&mut self, actual: &Actual) -> ObservedEpoch {
+        ObservedEpoch {
             is_own: self
-                .standing(actual)
+                .current_epoch(actual)
                 .is_some_and(|epoch| epoch.starts_with(&self.term)),
             external_ids: self.external_ids(actual).cloned(),
             delay: self
@@ -86,7 +86,7 @@ impl Fence {
         }
     }
 
-    pub fn write(&mut self, seen: &Sighting, transaction: &mut Transaction) {
+    pub fn write(&mut self, seen: &ObservedEpoch, transaction: &mut Transaction) {
         self.serial += 1;
         self.epoch = format!("{}{}", self.term, self.serial);
         self.written = false;

@@ -9,50 +9,50 @@ use super::OwnerKey;
 
 #[derive(Debug, Default)]
 pub(crate) struct Activity {
-    pub batches: Vec<Concluded>,
+    pub batches: Vec<FinishedBatch>,
     /// Jobs that arose from a change in the database, rather than in a plan.
     pub repairs: usize,
 }
 
 #[derive(Debug)]
-pub(crate) struct Concluded {
+pub(crate) struct FinishedBatch {
     pub operations: usize,
     pub took: Duration,
     pub failed: bool,
 }
 
 #[derive(Debug)]
-pub(super) struct Tally<O> {
+pub(super) struct ActivityRecorder<O> {
     pub activity: Activity,
     /// Owners whose rows have changed since they were planned, other than by our own batch.
-    pub disturbed: HashSet<O>,
+    pub changed_by_others: HashSet<O>,
     under_way: Option<(usize, Instant)>,
 }
 
-impl<O> Default for Tally<O> {
+impl<O> Default for ActivityRecorder<O> {
     fn default() -> Self {
         Self {
             activity: Activity::default(),
-            disturbed: HashSet::default(),
+            changed_by_others: HashSet::default(),
             under_way: None,
         }
     }
 }
 
-impl<O: OwnerKey> Tally<O> {
+impl<O: OwnerKey> ActivityRecorder<O> {
     pub fn sent(&mut self, operations: usize, now: Instant) {
         self.under_way = Some((operations, now));
     }
 
-    pub fn concluded<'a>(&mut self, owners: impl Iterator<Item = &'a O>, failed: bool)
+    pub fn finished<'a>(&mut self, owners: impl Iterator<Item = &'a O>, failed: bool)
     where
         O: 'a,
     {
         for owner in owners {
-            self.disturbed.remove(owner);
+            self.changed_by_others.remove(owner);
         }
         if let Some((operations, sent)) = self.under_way.take() {
-            self.activity.batches.push(Concluded {
+            self.activity.batches.push(FinishedBatch {
                 operations,
                 took: sent.elapsed(),
                 failed,

@@ -18,7 +18,7 @@ pub(crate) struct Actual {
     keys: HashMap<Uuid, RowKey>,
     /// The row that counts comes first; the others are duplicates.
     rows: HashMap<RowKey, SmallVec<[Uuid; 1]>>,
-    /// Their keys are kept until the sets that lost them have been examined.
+    /// Deleted rows. Their keys are kept until the sets that lost them have been checked.
     deleted: Vec<Uuid>,
     /// One for each table.
     versions: Vec<u64>,
@@ -190,8 +190,8 @@ impl Actual {
         self.record(key.table, self.uuid(key)?)
     }
 
-    /// A borrowed row that its maker has not made: there is nothing to keep right yet.
-    pub(super) fn is_awaited(&self, key: &RowKey) -> bool {
+    /// Whether the row is one that OVN creates, and has not created yet.
+    pub(super) fn is_borrowed_and_missing(&self, key: &RowKey) -> bool {
         key.table.borrowed && self.uuid(key).is_none()
     }
 

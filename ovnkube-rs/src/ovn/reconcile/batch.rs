@@ -7,7 +7,7 @@ use smol_str::{SmolStr, format_smolstr};
 use super::diff::{self, Edit};
 use super::queue::Job;
 use super::strays::Removal;
-use super::wanted::Wanted;
+use super::wanted::WantedRows;
 use super::{Actual, OwnerKey};
 use crate::ovn::rows::{Element, Member, Row, RowKey, SetKey};
 
@@ -19,7 +19,7 @@ struct SetEdit {
 
 pub(super) struct Batch<'a, O> {
     actual: &'a Actual,
-    wanted: &'a Wanted<O>,
+    wanted: &'a WantedRows<O>,
     transaction: &'a mut Transaction,
     /// Written last, when it is known which of their members the batch brings.
     inserts: Vec<Row>,
@@ -33,7 +33,7 @@ pub(super) struct Batch<'a, O> {
 impl<'a, O: OwnerKey> Batch<'a, O> {
     pub fn new(
         actual: &'a Actual,
-        wanted: &'a Wanted<O>,
+        wanted: &'a WantedRows<O>,
         transaction: &'a mut Transaction,
     ) -> Self {
         Self {
@@ -56,7 +56,8 @@ impl<'a, O: OwnerKey> Batch<'a, O> {
     /// Adds all of `job`, and says whether the batch does anything for it; or adds none of it, and
     /// names the row that it cannot do without.
     pub fn add(&mut self, job: &Job) -> Result<bool, RowKey> {
-        // A row that is yet to be made may itself wait for this job, and brings its own memberships.
+        // Leave out a member whose row does not exist yet: the job that creates the row adds the
+        // member too, and may itself be waiting for this job.
         let restorations = job.restorations.iter().filter(|member| {
             self.actual.atom(&member.element).is_some() || !self.wanted.comes_with_its_row(member)
         });
@@ -73,7 +74,7 @@ impl<'a, O: OwnerKey> Batch<'a, O> {
         for row in job
             .rows
             .iter()
-            .filter(|row| !self.actual.is_awaited(&row.key))
+            .filter(|row| !self.actual.is_borrowed_and_missing(&row.key))
         {
             changes |= self.put(row);
         }
@@ -223,7 +224,8 @@ impl<'a, O: OwnerKey> Batch<'a, O> {
         }
     }
 
-    /// A set is born with every member that exists, so that no rule ever sees it half filled.
+    /// A new row's sets start with all their members that exist, so that no ACL sees them half
+    /// filled.
     fn insert(&mut self, Row { key, mut values }: Row) {
         let table = key.table;
         for column in values.len()..table.columns.len() {

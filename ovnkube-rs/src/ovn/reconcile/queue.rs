@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::OwnerKey;
 use super::strays::Removal;
-use super::wanted::Wanted;
+use super::wanted::WantedRows;
 use crate::backoff::Backoff;
 use crate::ovn::plan::Stage;
 use crate::ovn::rows::{Member, Row, RowKey};
@@ -39,7 +39,7 @@ pub(super) struct Job {
     pub restorations: Vec<Member>,
     pub removals: Vec<Removal>,
     /// Its place within its stage, which it keeps when its owner is planned again.
-    ticket: Option<i64>,
+    position: Option<i64>,
 }
 
 impl Job {
@@ -52,7 +52,7 @@ impl Job {
     }
 
     /// The owners of the sets that it joins, and of the rows that it puts in them or names.
-    pub fn owners_built_on<O: OwnerKey>(&self, wanted: &Wanted<O>) -> Vec<Source<O>> {
+    pub fn owners_built_on<O: OwnerKey>(&self, wanted: &WantedRows<O>) -> Vec<Source<O>> {
         let rows = self.additions().flat_map(Member::rows).chain(&self.needs);
         let mut owners: Vec<&O> = rows.filter_map(|row| wanted.owner(row)).collect();
         owners.dedup();
@@ -105,13 +105,13 @@ impl<O: OwnerKey> Queue<O> {
     }
 
     pub fn push(&mut self, source: Source<O>, mut job: Job) {
-        let ticket = job.ticket.unwrap_or_else(|| self.next_serial());
-        job.ticket = Some(ticket);
-        self.put(Place::Ready(job.stage, ticket), source, job);
+        let position = job.position.unwrap_or_else(|| self.next_serial());
+        job.position = Some(position);
+        self.put(Place::Ready(job.stage, position), source, job);
     }
 
     pub fn push_front(&mut self, source: Source<O>, mut job: Job) {
-        job.ticket = Some(-self.next_serial());
+        job.position = Some(-self.next_serial());
         self.push(source, job);
     }
 

@@ -3,14 +3,14 @@
 use ovnkube_ovsdb::{Atom, Change, ChangeKind, Record, Uuid};
 
 use super::queue::Queue;
-use super::wanted::{Footprint, Wanted};
+use super::wanted::{PlanKeys, WantedRows};
 use super::{Actual, OwnerKey, Ownership};
 use crate::ovn::plan::Stage;
 use crate::ovn::rows::{Member, SetKey, Share, Table};
 
-/// A part of the database to hold against the plans, once they are all up to date.
+/// A part of the database to compare with the plans, once they are all up to date.
 #[derive(Debug, Clone)]
-pub(super) enum Suspect {
+pub(super) enum Recheck {
     Everything,
     /// A row with all its sets.
     NewRow(&'static Table, Uuid),
@@ -20,7 +20,7 @@ pub(super) enum Suspect {
     Member(Uuid, usize, Atom),
 }
 
-impl Suspect {
+impl Recheck {
     pub fn raised_by(change: &Change, table: &'static Table, values_changed: bool) -> Vec<Self> {
         match change.kind {
             ChangeKind::Inserted => vec![Self::NewRow(table, change.uuid)],
@@ -49,7 +49,7 @@ pub(super) enum Removal {
 
 impl Removal {
     /// Whether the thing is still there and still unwanted.
-    pub fn is_due<O: OwnerKey>(&self, actual: &Actual, wanted: &Wanted<O>) -> bool {
+    pub fn is_due<O: OwnerKey>(&self, actual: &Actual, wanted: &WantedRows<O>) -> bool {
         match self {
             Self::Row(table, uuid) => {
                 actual.record(table, *uuid).is_some() && !is_wanted_row(*uuid, actual, wanted)
@@ -64,7 +64,7 @@ impl Removal {
     }
 }
 
-fn is_wanted_row<O: OwnerKey>(uuid: Uuid, actual: &Actual, wanted: &Wanted<O>) -> bool {
+fn is_wanted_row<O: OwnerKey>(uuid: Uuid, actual: &Actual, wanted: &WantedRows<O>) -> bool {
     actual
         .key(uuid)
         .is_some_and(|key| wanted.owner(key).is_some() && actual.uuid(key) == Some(uuid))
@@ -74,7 +74,7 @@ fn is_wanted_member<O: OwnerKey>(
     set: &SetKey,
     atom: &Atom,
     actual: &Actual,
-    wanted: &Wanted<O>,
+    wanted: &WantedRows<O>,
 ) -> bool {
     let element = actual.element(atom);
     element.is_some_and(|element| {
@@ -83,7 +83,7 @@ fn is_wanted_member<O: OwnerKey>(
 }
 
 /// The removals of what an owner has stopped wanting.
-pub(super) fn removals_of(dropped: Footprint, actual: &Actual) -> impl Iterator<Item = Removal> {
+pub(super) fn removals_of(dropped: PlanKeys, actual: &Actual) -> impl Iterator<Item = Removal> {
     let roots = dropped
         .rows
         .into_iter()
@@ -99,16 +99,16 @@ pub(super) fn removals_of(dropped: Footprint, actual: &Actual) -> impl Iterator<
     rows.chain(members)
 }
 
-pub(super) struct Survey<'a, O> {
+pub(super) struct StrayFinder<'a, O> {
     pub actual: &'a Actual,
-    pub wanted: &'a Wanted<O>,
+    pub wanted: &'a WantedRows<O>,
     pub is_ours: Ownership,
 }
 
-impl<O: OwnerKey> Survey<'_, O> {
-    pub fn examine(&self, suspect: Suspect, queue: &mut Queue<O>) {
-        match suspect {
-            Suspect::Everything => {
+impl<O: OwnerKey> StrayFinder<'_, O> {
+    pub fn examine(&self, recheck: Recheck, queue: &mut Queue<O>) {
+        match recheck {
+            Recheck::Everything => {
                 for &table in self.actual.tables() {
                     for (uuid, record) in self.actual.records(table) {
                         self.examine_row(table, uuid, record, queue);
@@ -116,19 +116,19 @@ impl<O: OwnerKey> Survey<'_, O> {
                     }
                 }
             }
-            Suspect::NewRow(table, uuid) => {
+            Recheck::NewRow(table, uuid) => {
                 if let Some(record) = self.actual.record(table, uuid) {
                     self.examine_row(table, uuid, record, queue);
                     self.examine_sets(uuid, record, queue);
                     self.restore_members(uuid, queue);
                 }
             }
-            Suspect::ChangedRow(table, uuid) => {
+            Recheck::ChangedRow(table, uuid) => {
                 if let Some(record) = self.actual.record(table, uuid) {
                     self.examine_row(table, uuid, record, queue);
                 }
             }
-            Suspect::Member(uuid, column, atom) => {
+            Recheck::Member(uuid, column, atom) => {
                 if let Some(row) = self
                     .actual
                     .key(uuid)

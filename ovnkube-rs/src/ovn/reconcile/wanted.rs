@@ -10,43 +10,44 @@ use crate::ovn::plan::Plan;
 use crate::ovn::rows::{Element, Member, RowKey, SetKey};
 
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Footprint {
+pub(super) struct PlanKeys {
     pub rows: Box<[RowKey]>,
     pub members: Box<[Member]>,
 }
 
 #[derive(Debug)]
-pub(super) struct Wanted<O> {
-    footprints: HashMap<O, Footprint>,
-    /// Of several owners that want one row, the first in their order has it, whichever came first.
+pub(super) struct WantedRows<O> {
+    plans: HashMap<O, PlanKeys>,
+    /// Each row's owner. Where several want one row, the least in order has it, so that the result
+    /// does not depend on the order of events.
     rows: HashMap<RowKey, O>,
-    /// The others, of which the first takes over when that one lets go.
-    outranked: HashMap<RowKey, BTreeSet<O>>,
+    /// The other owners that want a row. The least of them gets it when its owner drops it.
+    conflicts: HashMap<RowKey, BTreeSet<O>>,
     /// The owners that have gained or lost a row through another's plan, since their own last one.
     reassigned: BTreeSet<O>,
     /// Each member with the number of owners that want it.
     sets: HashMap<SetKey, HashMap<Element, u32>>,
 }
 
-impl<O> Default for Wanted<O> {
+impl<O> Default for WantedRows<O> {
     fn default() -> Self {
         Self {
-            footprints: HashMap::default(),
+            plans: HashMap::default(),
             rows: HashMap::default(),
-            outranked: HashMap::default(),
+            conflicts: HashMap::default(),
             reassigned: BTreeSet::default(),
             sets: HashMap::default(),
         }
     }
 }
 
-impl<O: OwnerKey> Wanted<O> {
+impl<O: OwnerKey> WantedRows<O> {
     pub fn is_empty(&self) -> bool {
-        self.footprints.is_empty()
+        self.plans.is_empty()
     }
 
     pub fn owners(&self) -> impl Iterator<Item = &O> {
-        self.footprints.keys()
+        self.plans.keys()
     }
 
     pub fn owner(&self, row: &RowKey) -> Option<&O> {
@@ -72,20 +73,20 @@ impl<O: OwnerKey> Wanted<O> {
         let Element::Row(row) = &member.element else {
             return false;
         };
-        let footprint = self.owner(row).and_then(|owner| self.footprints.get(owner));
-        footprint.is_some_and(|footprint| footprint.members.contains(member))
+        let keys_of_plan = self.owner(row).and_then(|owner| self.plans.get(owner));
+        keys_of_plan.is_some_and(|keys_of_plan| keys_of_plan.members.contains(member))
     }
 
     /// Records `owner`'s new plan, and returns what it wanted before and nobody wants now.
-    pub fn replace(&mut self, owner: &O, plan: &Plan) -> Footprint {
+    pub fn replace(&mut self, owner: &O, plan: &Plan) -> PlanKeys {
         self.reassigned.remove(owner);
         let keys = plan.rows.iter().map(|row| &row.key);
-        if (self.footprints.get(owner))
+        if (self.plans.get(owner))
             .is_some_and(|old| *old.members == plan.members && old.rows.iter().eq(keys.clone()))
         {
-            return Footprint::default();
+            return PlanKeys::default();
         }
-        let old = self.footprints.remove(owner).unwrap_or_default();
+        let old = self.plans.remove(owner).unwrap_or_default();
         for key in &old.rows {
             self.release_row(key, owner);
         }
@@ -101,13 +102,13 @@ impl<O: OwnerKey> Wanted<O> {
                 .or_default() += 1;
         }
         if !plan.rows.is_empty() || !plan.members.is_empty() {
-            let footprint = Footprint {
+            let keys_of_plan = PlanKeys {
                 rows: keys.cloned().collect(),
                 members: plan.members.as_slice().into(),
             };
-            self.footprints.insert(owner.clone(), footprint);
+            self.plans.insert(owner.clone(), keys_of_plan);
         }
-        Footprint {
+        PlanKeys {
             rows: old
                 .rows
                 .into_iter()
@@ -134,21 +135,21 @@ impl<O: OwnerKey> Wanted<O> {
                 entry.insert(owner.clone())
             }
         };
-        self.outranked.entry(key.clone()).or_default().insert(loser);
+        self.conflicts.entry(key.clone()).or_default().insert(loser);
     }
 
     fn release_row(&mut self, key: &RowKey, owner: &O) {
-        let mut others = self.outranked.remove(key).unwrap_or_default();
+        let mut others = self.conflicts.remove(key).unwrap_or_default();
         others.remove(owner);
         if self.rows.get(key) == Some(owner) {
             self.rows.remove(key);
-            if let Some(heir) = others.pop_first() {
-                self.reassigned.insert(heir.clone());
-                self.rows.insert(key.clone(), heir);
+            if let Some(next) = others.pop_first() {
+                self.reassigned.insert(next.clone());
+                self.rows.insert(key.clone(), next);
             }
         }
         if !others.is_empty() {
-            self.outranked.insert(key.clone(), others);
+            self.conflicts.insert(key.clone(), others);
         }
     }
 

@@ -6,26 +6,26 @@ use crate::fixtures::Simulation;
 use crate::fixtures::objects::{node, pod};
 use crate::telemetry::{Health, Registrar};
 
-fn observer(cluster: &Simulation) -> Observer {
+fn recorder(cluster: &Simulation) -> MetricsRecorder {
     let mut registrar = Registrar::new(prometheus::Registry::new());
     let metrics =
         ControllerMetrics::new(cluster.inputs().config, &mut registrar, &Health::default());
-    Observer::new(metrics.unwrap())
+    MetricsRecorder::new(metrics.unwrap())
 }
 
 #[test]
 fn a_new_pods_port_and_annotation_are_each_timed_once() {
     let mut cluster = Simulation::new("", [node(0)]);
-    let mut observer = observer(&cluster);
+    let mut recorder = recorder(&cluster);
     let mut see = |pod: Value, cluster: &Simulation, settled| {
         let change = ClusterChange::applied(&pod).unwrap().unwrap();
-        observer.observe(&change, cluster.inputs().cluster);
-        observer.planned(
+        recorder.observe(&change, cluster.inputs().cluster);
+        recorder.planned(
             &Subject::Pod(ObjectKey::new("a", "p")),
             cluster.inputs(),
             settled,
         );
-        let metrics = &observer.metrics;
+        let metrics = &recorder.metrics;
         [&metrics.port_created, &metrics.pod_annotated].map(|times| times.get_sample_count())
     };
     let annotated = cluster
@@ -42,10 +42,10 @@ fn a_new_pods_port_and_annotation_are_each_timed_once() {
 #[test]
 fn a_cured_reason_reads_zero_and_a_deleted_node_has_no_gauge() {
     let mut cluster = Simulation::new("", [node(0), pod("a/p", "node0")]);
-    let mut observer = observer(&cluster);
-    let metrics = observer.metrics.clone();
+    let mut recorder = recorder(&cluster);
+    let metrics = recorder.metrics.clone();
     let stuck = || metrics.stuck.with_label_values(&["Full"]).get();
-    observer.survey(cluster.inputs(), ["Full", "Full"].into_iter());
+    recorder.update_gauges(cluster.inputs(), ["Full", "Full"].into_iter());
     assert_eq!(stuck(), 2);
     assert_eq!(
         metrics
@@ -55,7 +55,7 @@ fn a_cured_reason_reads_zero_and_a_deleted_node_has_no_gauge() {
         1
     );
 
-    observer.survey(
+    recorder.update_gauges(
         cluster.delete("Node", "node0").settle().inputs(),
         [].into_iter(),
     );

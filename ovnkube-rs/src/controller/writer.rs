@@ -21,8 +21,8 @@ use crate::objects::store::Change;
 use crate::objects::{Kind, ObjectKey};
 use crate::report::Report;
 
-/// Slow answers must not hold up the leader's other work.
-const LONGEST_GATHERING: Duration = Duration::from_millis(30);
+/// Bounds the wait for free slots, so that slow answers do not hold up the leader's other work.
+const LONGEST_WAIT_FOR_SLOTS: Duration = Duration::from_millis(30);
 
 /// The latest patch of an object whose watch has not yet shown that it needs no more.
 #[derive(Default)]
@@ -33,7 +33,7 @@ struct Attempt {
     backoff: Backoff,
 }
 
-pub(super) struct Annotator {
+pub(super) struct Writer {
     api: Api,
     concurrency: usize,
     queue: VecDeque<Subject>,
@@ -45,7 +45,7 @@ pub(super) struct Annotator {
     refusals: Vec<(Subject, String)>,
 }
 
-impl Annotator {
+impl Writer {
     pub fn new(api: Api, concurrency: usize) -> Self {
         Self {
             api,
@@ -68,14 +68,15 @@ impl Annotator {
     pub fn consider(&mut self, subject: Subject) {
         if self.queued.insert(subject.clone()) {
             match subject {
-                // Its pods wait for it.
+                // A node goes first, since its pods cannot get addresses until it is annotated.
                 Subject::Node(_) => self.queue.push_front(subject),
                 _ => self.queue.push_back(subject),
             }
         }
     }
 
-    /// A new version shows a patch's effect, or lets one that met a conflict be made again.
+    /// Looks again at a patched object when its watch shows a new version. That version either has
+    /// the patch, or is the one to patch after a conflict.
     pub fn observe(&mut self, change: &ClusterChange) {
         match change {
             ClusterChange::Pod(change) => {
@@ -105,7 +106,7 @@ impl Annotator {
             }
         };
         for subject in changed {
-            // A repeat has waited its turn already.
+            // It has been through the queue once, so it goes to the front.
             if self.attempts.contains_key(&subject) && self.queued.insert(subject.clone()) {
                 self.queue.push_front(subject);
             }
@@ -155,22 +156,22 @@ impl Annotator {
     /// Waits for a request or a delay to end. Cancel safe.
     pub async fn progress(&mut self) {
         tokio::select! {
-            Some(Ok((subject, result))) = self.requests.join_next() => self.conclude(subject, result),
-            Some(Ok(subject)) = self.delays.join_next() => self.resume(subject),
+            Some(Ok((subject, result))) = self.requests.join_next() => self.handle_reply(subject, result),
+            Some(Ok(subject)) = self.delays.join_next() => self.requeue(subject),
             else => std::future::pending().await,
         }
     }
 
     /// Behind a long queue, waits until half the slots are free. Filling them together costs far
     /// less than a round for each answer, and the server has work meanwhile.
-    pub async fn gather(&mut self) {
+    pub async fn wait_for_free_slots(&mut self) {
         let half_free = async {
             while self.queue.len() > self.concurrency && self.requests.len() > self.concurrency / 2
             {
                 self.progress().await;
             }
         };
-        let _ = timeout(LONGEST_GATHERING, half_free).await;
+        let _ = timeout(LONGEST_WAIT_FOR_SLOTS, half_free).await;
     }
 
     /// The patches that the server has refused for a reason of their object's own, with the cause.
@@ -178,7 +179,7 @@ impl Annotator {
         std::mem::take(&mut self.refusals)
     }
 
-    fn conclude(&mut self, subject: Subject, result: Result<(), ApiError>) {
+    fn handle_reply(&mut self, subject: Subject, result: Result<(), ApiError>) {
         let Some(attempt) = self.attempts.get_mut(&subject) else {
             return;
         };
@@ -197,10 +198,10 @@ impl Annotator {
                 return;
             }
         }
-        self.resume(subject);
+        self.requeue(subject);
     }
 
-    fn resume(&mut self, subject: Subject) {
+    fn requeue(&mut self, subject: Subject) {
         let Some(attempt) = self.attempts.get_mut(&subject) else {
             return;
         };

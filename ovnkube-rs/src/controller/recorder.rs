@@ -18,9 +18,9 @@ use crate::objects::{ObjectKey, Pod};
 use crate::telemetry::{ControllerMetrics, set};
 use crate::topology::Inputs;
 
-/// The gauges that take a look at every node and pod lag by a second for each so many of them,
-/// which keeps their share of the CPU the same at any size.
-const SURVEYED_A_SECOND: usize = 10_000;
+/// Updating the gauges visits every node and pod. It is delayed by a second for each so many of
+/// them, which keeps its share of the CPU the same at any size.
+const OBJECTS_A_SECOND: usize = 10_000;
 
 /// A scheduled pod that has no annotation yet.
 struct Arrival {
@@ -28,11 +28,11 @@ struct Arrival {
     has_port: bool,
 }
 
-pub(super) struct Observer {
+pub(super) struct MetricsRecorder {
     pub metrics: ControllerMetrics,
     arrivals: HashMap<ObjectKey, Arrival>,
-    survey_due: Option<Instant>,
-    survey_delay: Duration,
+    gauges_due: Option<Instant>,
+    gauge_delay: Duration,
     nodes: HashSet<SmolStr>,
     reasons: HashSet<&'static str>,
 }
@@ -41,13 +41,13 @@ fn awaits_address(pod: &Pod) -> bool {
     pod.is_on_pod_network() && pod.recorded.is_ok() && pod.proven_ips().is_empty()
 }
 
-impl Observer {
+impl MetricsRecorder {
     pub fn new(metrics: ControllerMetrics) -> Self {
         Self {
             metrics,
             arrivals: HashMap::default(),
-            survey_due: None,
-            survey_delay: Duration::from_secs(1),
+            gauges_due: None,
+            gauge_delay: Duration::from_secs(1),
             nodes: HashSet::default(),
             reasons: HashSet::default(),
         }
@@ -82,7 +82,7 @@ impl Observer {
 
     /// `in_sync` says that the database holds all that `subject` wants.
     pub fn planned(&mut self, subject: &Subject, inputs: Inputs, in_sync: bool) {
-        self.schedule_survey();
+        self.schedule_gauges();
         if let (Subject::Pod(key), true) = (subject, in_sync)
             && let Some(arrival) = self.arrivals.get_mut(key)
             && inputs.pods.get(key).is_some()
@@ -98,21 +98,21 @@ impl Observer {
         set(&self.metrics.queue_depth, "annotations", annotations);
     }
 
-    pub fn schedule_survey(&mut self) {
-        (self.survey_due).get_or_insert_with(|| Instant::now() + self.survey_delay);
+    pub fn schedule_gauges(&mut self) {
+        (self.gauges_due).get_or_insert_with(|| Instant::now() + self.gauge_delay);
     }
 
     /// Cancel safe.
-    pub async fn survey_due(&self) {
-        match self.survey_due {
+    pub async fn gauges_due(&self) {
+        match self.gauges_due {
             Some(due) => sleep_until(due).await,
             None => pending().await,
         }
     }
 
     /// `stuck` has a reason for each object that suffers from it.
-    pub fn survey(&mut self, inputs: Inputs, stuck: impl Iterator<Item = &'static str>) {
-        self.survey_due = None;
+    pub fn update_gauges(&mut self, inputs: Inputs, stuck: impl Iterator<Item = &'static str>) {
+        self.gauges_due = None;
         let metrics = &self.metrics;
         let mut counts: HashMap<_, usize> = self.reasons.iter().map(|&it| (it, 0)).collect();
         stuck.for_each(|reason| *counts.entry(reason).or_default() += 1);
@@ -122,18 +122,18 @@ impl Observer {
         }
 
         let mut gone = std::mem::take(&mut self.nodes);
-        let mut surveyed = 0;
+        let mut objects = 0;
         for node in inputs.cluster.nodes.iter() {
-            surveyed += 1;
+            objects += 1;
             if let Some(usage) = inputs.pods.usage(node, inputs.nodes) {
-                surveyed += usage.used;
+                objects += usage.used;
                 set(&metrics.addresses, node.name(), usage.capacity);
                 set(&metrics.addresses_allocated, node.name(), usage.used);
                 gone.remove(node.name());
                 self.nodes.insert(node.name().clone());
             }
         }
-        self.survey_delay = Duration::from_secs((surveyed / SURVEYED_A_SECOND).max(1) as u64);
+        self.gauge_delay = Duration::from_secs((objects / OBJECTS_A_SECOND).max(1) as u64);
         for node in gone {
             for gauges in [&metrics.addresses, &metrics.addresses_allocated] {
                 let _ = gauges.remove_label_values(&[node.as_str()]);
