@@ -1,4 +1,4 @@
-//! Selections, entries under a label that their pods must have, so that a pod meets few of them.
+//! Selections, indexed by a label that their pods must have, so that a pod is tested against few.
 
 use std::collections::{BTreeMap, BTreeSet};
 
