@@ -58,11 +58,12 @@ fn applying(criterion: &mut Criterion, result: String) {
     let schema = fs::read(ovnkube_e2e::schema("ovn-nb").unwrap()).unwrap();
     let schema: Schema = serde_json::from_slice(&schema).unwrap();
     let request = TableRequest::records(TABLE, port(0).map(|(column, _)| column));
-    let monitor = Monitor::new(DATABASE).table(request.index(Index::column("name")));
+    let mut monitor = Monitor::new(DATABASE);
+    let ports = monitor.add(request.index(Index::column("name")));
     let snapshot = Snapshot::new(&monitor, &schema, result).unwrap();
     let apply = |replica: &mut Replica| {
         replica.apply(snapshot.update().unwrap(), |_| {}).unwrap();
-        assert_eq!(replica.records(0).len(), SNAPSHOT_ROWS);
+        assert_eq!(replica.records(ports).len(), SNAPSHOT_ROWS);
     };
     let mut group = criterion.benchmark_group("decode, apply and index");
     group.sampling_mode(SamplingMode::Flat);

@@ -166,7 +166,8 @@ fn snapshots(bench: &mut Bench, rows: usize) {
         .collect();
 
     let mut group = bench.criterion.benchmark_group(format!("load {rows} rows"));
-    let monitor = Monitor::new(DATABASE).table(TableRequest::records(TABLE, &columns));
+    let mut monitor = Monitor::new(DATABASE);
+    let ports = monitor.add(TableRequest::records(TABLE, &columns));
     time(&mut group, on, "ovnkube-ovsdb", async || {
         let (client, mut replica) = (ours(address).await, Replica::new(&monitor));
         let schema = client.get_schema(DATABASE).await.unwrap();
@@ -175,7 +176,7 @@ fn snapshots(bench: &mut Bench, rows: usize) {
             .await
             .unwrap();
         replica.apply(update, |_| {}).unwrap();
-        assert_eq!(replica.records(0).len(), rows);
+        assert_eq!(replica.records(ports).len(), rows);
         replica
     });
     // Its `monitor` never exits, and its `dump` sorts and lays out a table: this does least.

@@ -158,7 +158,7 @@ impl Observer {
         loop {
             if let Event::Connected { update, .. } | Event::Update(update) = session.next().await {
                 replica.apply(update, |change| {
-                    let (.., read) = COLUMNS[change.table];
+                    let (.., read) = COLUMNS[change.table.index()];
                     let text = change.row::<Record>().and_then(|row| row[0].as_str());
                     text.and_then(read)
                         .into_iter()

@@ -30,12 +30,13 @@ pub use datum::{Datum, Difference};
 pub use endpoint::{Endpoint, ParseEndpointError};
 pub use error::{Error, Refusal};
 pub use field::{Field, Scalar};
-pub use monitor::{Monitor, TableRequest};
+pub use monitor::{Monitor, TableHandle, TableRequest};
 pub use options::Options;
 pub use replica::{Change, ChangeKind, ColumnChange, Index, Replica, Table};
 pub use row::{Record, Row, TypedRow};
 pub use schema::{AtomicType, BaseType, ColumnSchema, ColumnType, RefType, Schema, TableSchema};
 pub use session::{Event, Session, TransactionId};
+pub use smol_str::SmolStr;
 pub use tls::Tls;
 pub use transaction::{
     Condition, Function, Mutation, Mutator, Outcome, Transaction, TransactionError, Until,

@@ -6,18 +6,29 @@ use smol_str::SmolStr;
 use crate::replica::{NewStore, new_store};
 use crate::{ColumnType, Condition, Datum, Error, Index, Record, Row, Schema, TypedRow};
 
-/// The tables of one database to replicate. A table is known by its place in this list.
+/// The tables of one database to replicate.
 #[derive(Clone, Debug)]
 pub struct Monitor {
     pub(crate) database: SmolStr,
     pub(crate) tables: Vec<TableRequest>,
 }
 
+/// Addresses one table of a [`Monitor`], in that monitor's replicas and in their changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TableHandle(pub(crate) usize);
+
+impl TableHandle {
+    /// How many tables were added to the monitor before this one. Use it to index a list of your own.
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
 /// The columns and rows of one table to replicate, and the indexes to keep on them.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TableRequest {
-    name: SmolStr,
+    pub(crate) name: SmolStr,
     optional: bool,
     columns: Vec<SmolStr>,
     optional_columns: Vec<SmolStr>,
@@ -59,10 +70,16 @@ impl Monitor {
         }
     }
 
-    /// Adds a table. The first has index 0.
+    /// Adds a table, and returns its handle.
+    pub fn add(&mut self, table: TableRequest) -> TableHandle {
+        self.tables.push(table);
+        TableHandle(self.tables.len() - 1)
+    }
+
+    /// Adds a table that will be found by its row type, or by [`Replica::handle`](crate::Replica::handle).
     #[must_use]
     pub fn table(mut self, table: TableRequest) -> Self {
-        self.tables.push(table);
+        self.add(table);
         self
     }
 

@@ -6,7 +6,9 @@ mod table;
 
 use std::any::{Any, type_name};
 
-use crate::{Datum, Error, Monitor, Record, Row, TypedRow, Update, Uuid};
+use smol_str::SmolStr;
+
+use crate::{Datum, Error, Monitor, Record, Row, TableHandle, TypedRow, Update, Uuid};
 pub use index::Index;
 use table::Store;
 pub use table::Table;
@@ -16,14 +18,16 @@ pub(crate) use table::{NewStore, new_store};
 #[derive(Debug)]
 pub struct Replica {
     tables: Vec<Box<dyn Store>>,
+    /// The name of each of `tables`.
+    names: Vec<SmolStr>,
 }
 
 /// What an update did to one row.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Change<'a> {
-    /// The table's place in the monitor.
-    pub table: usize,
+    /// The row's table.
+    pub table: TableHandle,
     /// The row's UUID.
     pub uuid: Uuid,
     /// What happened to it.
@@ -67,16 +71,23 @@ impl Replica {
     pub fn new(monitor: &Monitor) -> Self {
         let tables = monitor.tables.iter();
         Self {
+            names: tables.clone().map(|t| t.name.clone()).collect(),
             tables: tables.map(|t| (t.new_store)(&t.indexes)).collect(),
         }
     }
 
-    /// The table at this place in the monitor.
+    /// The handle of the table with this name. `None` if the monitor does not ask for that table.
+    pub fn handle(&self, table: &str) -> Option<TableHandle> {
+        (self.names.iter().position(|name| name == table)).map(TableHandle)
+    }
+
+    /// The table with this handle.
     ///
     /// # Panics
-    /// If the monitor has no [`TableRequest::records`](crate::TableRequest::records) there.
-    pub fn records(&self, table: usize) -> &Table<Record> {
-        first_of_type(&self.tables[table..=table])
+    /// Unless the handle is of a [`TableRequest::records`](crate::TableRequest::records) in this
+    /// replica's monitor.
+    pub fn records(&self, table: TableHandle) -> &Table<Record> {
+        first_of_type(&self.tables[table.0..=table.0])
     }
 
     /// The table whose rows are `R`.

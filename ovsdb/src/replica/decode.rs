@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer};
 use super::table::Store;
 use crate::datum::DatumSeed;
 use crate::monitor::{ColumnLayout, TableLayout};
-use crate::{Change, ChangeKind, ColumnChange, Datum, Error, Row, Update, Uuid};
+use crate::{Change, ChangeKind, ColumnChange, Datum, Error, Row, TableHandle, Update, Uuid};
 
 type Report<'a> = dyn FnMut(Change<'_>) + 'a;
 
@@ -137,7 +137,7 @@ impl Rows<'_, '_> {
     fn perform(&mut self, action: Action, uuid: Uuid) -> Option<()> {
         let mut report = |kind: ChangeKind<'_>, row: &dyn Row| {
             (self.report)(Change {
-                table: self.table,
+                table: TableHandle(self.table),
                 uuid,
                 kind,
                 row,

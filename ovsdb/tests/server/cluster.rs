@@ -70,7 +70,7 @@ async fn work_completes_through_changes_of_leader() {
         owner.session.reconnect();
         leader = settle(&mut owner, &servers).await;
     }
-    assert_eq!(owner.replica.records(0).len(), 61);
+    assert_eq!(owner.items().len(), 61);
     owner.assert_mirrors(&servers[leader]).await;
 }
 

@@ -149,7 +149,7 @@ async fn a_snapshot_or_update_that_is_cut_halfway_leaves_no_trace() {
     assert_eq!(owner.connected().await, (relay.endpoint(), true, 0));
     fill(&server).await;
     owner.disconnected().await;
-    assert_eq!(owner.replica.records(0).len(), 256);
+    assert_eq!(owner.items().len(), 256);
     relay.set(Fault::None);
     assert_eq!(owner.connected().await, (relay.endpoint(), true, 256));
     owner.assert_mirrors(&server).await;

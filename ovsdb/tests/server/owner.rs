@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ovnkube_ovsdb::{
     Atom, Change, ChangeKind, Datum, Endpoint, Error, Event, Index, Monitor, Options, Outcome,
-    Record, Replica, Session, TableRequest, Transaction, TransactionError, TransactionId, Update,
-    Uuid,
+    Record, Replica, Session, Table, TableRequest, Transaction, TransactionError, TransactionId,
+    Update, Uuid,
 };
 
 use crate::server::{DATABASE, Server, patiently, transaction};
@@ -149,8 +149,12 @@ impl Owner {
         .await
     }
 
+    pub fn items(&self) -> &Table<Record> {
+        self.replica.records(self.replica.handle("Item").unwrap())
+    }
+
     pub fn count(&self, name: &str) -> usize {
-        self.replica.records(0).find(BY_NAME, name).count()
+        self.items().find(BY_NAME, name).count()
     }
 
     /// Holds the replica, and the reports of changes, to what the server has.
@@ -168,7 +172,7 @@ impl Owner {
                 )
             })
             .collect();
-        let replica: Rows = (self.replica.records(0).iter())
+        let replica: Rows = (self.items().iter())
             .map(|(uuid, record)| (uuid, record.columns().into()))
             .collect();
         assert_eq!(replica, dump);
@@ -186,7 +190,7 @@ fn with_reals(column: &str, datum: &Datum) -> Datum {
 }
 
 fn replay(rows: &mut Rows, change: Change) {
-    let Some(record) = change.row::<Record>().filter(|_| change.table == 0) else {
+    let Some(record) = change.row::<Record>().filter(|_| change.table.index() == 0) else {
         return;
     };
     match change.kind {

@@ -86,7 +86,7 @@ fn random_change(rng: &mut Rng, t: &mut Transaction) {
 }
 
 fn assert_indexes_match_a_scan(owner: &Owner) {
-    let items = owner.replica.records(0);
+    let items = owner.items();
     let keys = (0..12)
         .map(|n| format!("k{n}"))
         .chain(["".into(), "a".into()]);
@@ -130,8 +130,8 @@ async fn both_kinds_of_row_follow_random_changes_to_every_type() {
 
         structs.transact(Transaction::new(DATABASE)).await.unwrap();
         let items = structs.replica.table::<Item>();
-        assert_eq!(items.len(), records.replica.records(0).len());
-        for (uuid, record) in records.replica.records(0).iter() {
+        assert_eq!(items.len(), records.items().len());
+        for (uuid, record) in records.items().iter() {
             let item = items.get(uuid).unwrap();
             assert_eq!(Datum::from(item.number), record[1]);
             for (column, datum) in record.columns().iter().enumerate() {
@@ -155,7 +155,8 @@ async fn gain_a_column(server: Server) {
     ];
     let mut owner = owner_of(&server, tables);
     owner.connected().await;
-    assert!(owner.replica.records(0).is_empty());
+    let future = owner.replica.handle("Future").unwrap();
+    assert!(owner.replica.records(future).is_empty());
     let item = |owner: &Owner| owner.replica.table::<Newer>().get(uuid).cloned().unwrap();
     assert_eq!(
         item(&owner),
@@ -325,5 +326,5 @@ async fn huge_transactions_and_snapshots_get_through() {
     assert_eq!(owner.connected().await.2, 50_000);
     owner.session.submit(transaction(|t| t.delete("Item", &[])));
     owner.transact(new_items(["new"])).await.unwrap();
-    assert_eq!((owner.replica.records(0).len(), owner.count("new")), (1, 1));
+    assert_eq!((owner.items().len(), owner.count("new")), (1, 1));
 }

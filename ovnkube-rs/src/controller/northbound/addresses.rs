@@ -44,7 +44,7 @@ impl ReplicaIndex for AddressRefCounts {
 
     fn observe(&mut self, change: &Change) {
         let column = NORTHBOUND
-            .get(change.table)
+            .get(change.table.index())
             .and_then(|table| table.column_index(COLUMN));
         let (Some(column), Some(record)) = (column, change.row::<Record>()) else {
             return;

@@ -120,9 +120,12 @@ pub(super) fn monitor(database: &str) -> Monitor {
 /// Examines the replica of [`monitor`].
 pub(super) fn check(replica: &Replica) -> Result<(), Unsupported> {
     let mut features = BTreeMap::new();
-    for (place, (table, signs)) in SIGNS.iter().enumerate() {
+    for (table, signs) in SIGNS.iter() {
+        let Some(handle) = replica.handle(table) else {
+            continue;
+        };
         for (feature, sign) in *signs {
-            let mut rows = replica.records(place).iter();
+            let mut rows = replica.records(handle).iter();
             if let Some((uuid, row)) = rows.find(|(_, row)| sign.marks(Found(row))) {
                 let row = Found(row);
                 let example = match row.id(ID_TAG).unwrap_or(row.text("name")) {

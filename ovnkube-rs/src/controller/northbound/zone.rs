@@ -27,11 +27,10 @@ pub(super) fn monitor(database: &str) -> Monitor {
 }
 
 pub(super) fn check(replica: &Replica, zone: &SmolStr) -> Result<(), OtherZone> {
-    let name = replica
-        .records(0)
-        .iter()
-        .find_map(|(_, global)| global[0].as_str());
-    let [has_transit_switch, has_router] = [1, 2].map(|table| !replica.records(table).is_empty());
+    let first_row = |table| replica.records(replica.handle(table)?).iter().next();
+    let name = first_row("NB_Global").and_then(|(_, global)| global[0].as_str());
+    let has_transit_switch = first_row("Logical_Switch").is_some();
+    let has_router = first_row("Logical_Router").is_some();
     // Without a transit switch the database is central, whatever its operator has named it.
     let found = name
         .filter(|name| has_transit_switch && !name.is_empty())

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use ovnkube_ovsdb::{
-    Atom, Change, ChangeKind, ColumnSchema, Datum, Monitor, Record, Replica, Schema, TableRequest,
-    Update, Uuid,
+    Atom, Change, ChangeKind, ColumnSchema, Datum, Monitor, Record, Replica, Schema, TableHandle,
+    TableRequest, Update, Uuid,
 };
 use smallvec::SmallVec;
 
@@ -14,6 +14,8 @@ use crate::ovn::rows::{Element, Member, RowKey, SetKey, Table};
 pub(crate) struct Actual {
     tables: &'static [&'static Table],
     replica: Replica,
+    /// One for each table.
+    handles: Vec<Option<TableHandle>>,
     schema: Option<Arc<Schema>>,
     keys: HashMap<Uuid, RowKey>,
     /// The row that counts comes first; the others are duplicates.
@@ -37,9 +39,11 @@ impl Actual {
     }
 
     pub(super) fn new(tables: &'static [&'static Table], monitor: &Monitor) -> Self {
+        let replica = Replica::new(monitor);
         Self {
             tables,
-            replica: Replica::new(monitor),
+            handles: tables.iter().map(|it| replica.handle(it.name)).collect(),
+            replica,
             schema: None,
             keys: HashMap::default(),
             rows: HashMap::default(),
@@ -82,11 +86,12 @@ impl Actual {
         }
         let mut duplicated = Vec::new();
         let applied = replica.apply(update, |change| {
-            let (Some(&table), Some(record)) = (tables.get(change.table), change.row::<Record>())
+            let (Some(&table), Some(record)) =
+                (tables.get(change.table.index()), change.row::<Record>())
             else {
                 return report(&change, None, None);
             };
-            versions[change.table] += 1;
+            versions[change.table.index()] += 1;
             let uuid = change.uuid;
             let gone = matches!(change.kind, ChangeKind::Deleted);
             if gone
@@ -162,16 +167,16 @@ impl Actual {
         index.map_or(0, |index| self.versions[index])
     }
 
+    fn handle(&self, table: &Table) -> Option<TableHandle> {
+        self.handles[self.tables.iter().position(|known| *known == table)?]
+    }
+
     pub fn records(&self, table: &Table) -> impl Iterator<Item = (Uuid, &Record)> {
-        let index = self.tables.iter().position(|known| *known == table);
-        index
-            .into_iter()
-            .flat_map(|index| self.replica.records(index).iter())
+        (self.handle(table).into_iter()).flat_map(|handle| self.replica.records(handle).iter())
     }
 
     pub fn record(&self, table: &Table, uuid: Uuid) -> Option<&Record> {
-        let index = self.tables.iter().position(|known| *known == table)?;
-        self.replica.records(index).get(uuid)
+        self.replica.records(self.handle(table)?).get(uuid)
     }
 
     pub fn key(&self, uuid: Uuid) -> Option<&RowKey> {
