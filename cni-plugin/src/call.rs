@@ -5,29 +5,41 @@ use std::time::Duration;
 
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use crate::{Code, Error, Request, VERSIONS};
 
-/// Short of kubelet's two minutes, so that the runtime reports our reason rather than its own.
+/// Less than kubelet's two-minute timeout, so that the pod's Event shows our error, not a timeout.
 const DEFAULT_ADD_TIMEOUT_SECONDS: u16 = 100;
 
 /// What the runtime asks of the agent.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum Call {
-    /// Connect a sandbox.
+    /// Connect a sandbox to the default network. ADD refuses any other network.
     Add(Sandbox),
-    /// Disconnect one, if anything is left of it.
-    Del(Attachment),
-    /// See that one is still as ADD left it.
+    /// Disconnect an attachment from a network, if anything is left of it.
+    Del(Network, Attachment),
+    /// Verify that a sandbox is still as ADD left it.
     Check(Sandbox, Expected),
-    /// Disconnect all but these.
-    Gc(Vec<Attachment>),
+    /// Disconnect every attachment of a network except these.
+    Gc(Network, Vec<Attachment>),
     /// Say whether ADD can work.
     Status,
 }
 
-/// One interface of one container: the key of all state.
+/// The network that a call's configuration describes.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Network {
+    /// The cluster's pod network. As in Go ovnkube, that is any configuration without a `topology`,
+    /// whatever its `name`.
+    Default,
+    /// The `name` of a configuration that has a `topology`.
+    Named(String),
+}
+
+/// One interface of one container. The agent keys its state by this.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Deserialize)]
 #[non_exhaustive]
 pub struct Attachment {
@@ -127,7 +139,7 @@ pub struct PortMapping {
     pub host_ip: String,
 }
 
-/// What the result of ADD, as later plugins left it, says of a sandbox.
+/// What CHECK must find in a sandbox, according to `prevResult`.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Expected {
@@ -142,6 +154,20 @@ pub struct Expected {
 struct Common {
     #[serde(default)]
     cni_version: String,
+    // These two are untyped, so that DEL accepts a configuration that ADD refused.
+    #[serde(default)]
+    name: Value,
+    #[serde(default)]
+    topology: Value,
+}
+
+impl Common {
+    fn network(&self) -> Network {
+        match self.topology.as_str() {
+            None | Some("") => Network::Default,
+            Some(_) => Network::Named(self.name.as_str().unwrap_or_default().to_owned()),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -210,7 +236,8 @@ impl Request {
             "GC" | "STATUS" => "1.1.0",
             _ => return Err(self.invalid("CNI_COMMAND", "a CNI command")),
         };
-        let Common { cni_version } = self.config()?;
+        let common: Common = self.config()?;
+        let cni_version = common.cni_version.as_str();
         let mut usable = VERSIONS.iter().skip_while(|known| **known != introduced);
         if !usable.any(|known| *known == cni_version) {
             let newest = VERSIONS[VERSIONS.len() - 1];
@@ -220,13 +247,15 @@ impl Request {
         }
         match command {
             // Whatever made ADD refuse a configuration must not keep DEL from succeeding.
-            "DEL" => return Ok(Call::Del(self.attachment()?)),
+            "DEL" => return Ok(Call::Del(common.network(), self.attachment()?)),
             "STATUS" => return Ok(Call::Status),
             _ => {}
         }
 
         let config: Config = self.config()?;
-        if let Some(topology) = config.topology.as_ref().filter(|name| !name.is_empty()) {
+        if let Some(topology) = config.topology.as_ref().filter(|name| !name.is_empty())
+            && command != "GC"
+        {
             let message = format!("\"topology\": {topology:?}: only the default network exists");
             return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
         }
@@ -236,10 +265,11 @@ impl Request {
             "CHECK" => {
                 let sandbox = self.sandbox(&config)?;
                 let previous = config.prev_result.ok_or_else(|| missing("prevResult"))?;
-                let expected = previous.about(&sandbox.attachment.interface);
+                let expected = previous.expected_for(&sandbox.attachment.interface);
                 Ok(Call::Check(sandbox, expected))
             }
-            _ => (config.valid_attachments.map(Call::Gc))
+            _ => (config.valid_attachments)
+                .map(|valid| Call::Gc(common.network(), valid))
                 .ok_or_else(|| missing("cni.dev/valid-attachments")),
         }
     }
@@ -250,7 +280,7 @@ impl Request {
             return Err(self.invalid("CNI_CONTAINERID", "a container id"));
         }
         let interface = self.variable("CNI_IFNAME");
-        // The kernel would take `%d` for a pattern.
+        // The kernel would expand `%d` in an interface name to a number.
         let plain = |c: char| c.is_ascii_graphic() && !"/:%".contains(c);
         if matches!(interface, "" | "." | "..")
             || interface.len() > 15
@@ -299,7 +329,7 @@ impl Request {
 }
 
 /// The specification's rule for container ids. Every pod and namespace name meets it too, and
-/// what meets it is one plain segment of a URL path.
+/// a name that meets it is safe as one segment of a URL path.
 fn is_identifier(text: &str) -> bool {
     text.len() <= 253
         && text.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -307,7 +337,7 @@ fn is_identifier(text: &str) -> bool {
 }
 
 impl Previous {
-    fn about(self, interface: &str) -> Expected {
+    fn expected_for(self, interface: &str) -> Expected {
         let mut interfaces = self.interfaces.iter().flatten();
         let ours = interfaces.position(|it| it.name == interface && !it.sandbox.is_empty());
         let ips = self.ips.iter().flatten();
@@ -320,122 +350,4 @@ impl Previous {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const V1: &str = r#"{"cniVersion":"1.1.0"}"#;
-
-    fn call(command: &str, changed: &[(&str, &str)], config: &str) -> Result<Call, Error> {
-        let usual = [
-            ("CNI_COMMAND", command),
-            ("CNI_CONTAINERID", "c0ffee"),
-            ("CNI_IFNAME", "eth0"),
-            ("CNI_NETNS", "/run/netns/a"),
-            (
-                "CNI_ARGS",
-                "IgnoreUnknown=1;K8S_POD_NAMESPACE=shop;K8S_POD_NAME=1a.b;",
-            ),
-        ];
-        let variable = |name: &str| {
-            let found = changed.iter().chain(&usual).find(|(key, _)| *key == name);
-            found.map(|(_, value)| value.to_string())
-        };
-        Request::new(variable, config.into()).call()
-    }
-
-    #[test]
-    fn bad_variables_are_named() {
-        for bad in [
-            ("CNI_COMMAND", "add"),
-            ("CNI_CONTAINERID", ""),
-            ("CNI_CONTAINERID", "a b"),
-            ("CNI_IFNAME", "sixteen-letters0"),
-            ("CNI_IFNAME", "eth%d"),
-            ("CNI_IFNAME", ".."),
-            ("CNI_NETNS", ""),
-            ("CNI_ARGS", "K8S_POD_NAMESPACE=shop"),
-            ("CNI_ARGS", "K8S_POD_NAMESPACE=shop;K8S_POD_NAME=a/b"),
-        ] {
-            let error = call("ADD", &[bad], V1).unwrap_err();
-            assert_eq!(error.code, Code::INVALID_ENVIRONMENT, "{bad:?}");
-            assert!(error.message.contains(bad.0), "{error}");
-        }
-    }
-
-    #[test]
-    fn bad_configurations_get_the_specifications_codes() {
-        let oversized = format!("{V1}{}", " ".repeat(crate::CONFIG_LIMIT));
-        let secondary = r#"{"cniVersion":"1.1.0","topology":"layer2"}"#;
-        for (command, config, code) in [
-            ("ADD", "{", Code::UNDECODABLE),
-            ("ADD", r#"{"cniVersion":1}"#, Code::INVALID_CONFIG),
-            ("ADD", &oversized, Code::INVALID_CONFIG),
-            ("ADD", "{}", Code::INCOMPATIBLE_VERSION),
-            (
-                "ADD",
-                r#"{"cniVersion":"2.0.0"}"#,
-                Code::INCOMPATIBLE_VERSION,
-            ),
-            (
-                "CHECK",
-                r#"{"cniVersion":"0.3.1"}"#,
-                Code::INCOMPATIBLE_VERSION,
-            ),
-            (
-                "GC",
-                r#"{"cniVersion":"1.0.0"}"#,
-                Code::INCOMPATIBLE_VERSION,
-            ),
-            ("ADD", secondary, Code::UNSUPPORTED_FIELD),
-            ("GC", secondary, Code::UNSUPPORTED_FIELD),
-            ("CHECK", V1, Code::INVALID_CONFIG),
-            ("GC", V1, Code::INVALID_CONFIG),
-        ] {
-            let error = call(command, &[], config).unwrap_err();
-            assert_eq!(error.code, code, "{command}: {error}");
-        }
-    }
-
-    #[test]
-    fn a_byte_order_mark_and_crlf_change_nothing() {
-        let saved = "\u{feff}{\r\n\"cniVersion\": \"1.1.0\"\r\n}\r\n";
-        assert_eq!(
-            call("ADD", &[], saved).unwrap(),
-            call("ADD", &[], V1).unwrap()
-        );
-    }
-
-    #[test]
-    fn del_needs_only_the_attachment() {
-        let config = r#"{"cniVersion":"0.3.1","prevResult":7,"topology":"layer2"}"#;
-        let del = call("DEL", &[("CNI_NETNS", ""), ("CNI_ARGS", "")], config);
-        assert_eq!(del, Ok(Call::Del(Attachment::new("c0ffee", "eth0"))));
-    }
-
-    #[test]
-    fn bandwidth_is_read_in_either_spelling() {
-        let config = r#"{"cniVersion":"1.0.0",
-            "runtimeConfig":{"bandwidth":{"IngressRate":1000,"egressRate":2000,"EgressBurst":9}}}"#;
-        let Ok(Call::Add(Sandbox { bandwidth, .. })) = call("ADD", &[], config) else {
-            panic!("ADD was refused");
-        };
-        assert_eq!((bandwidth.ingress, bandwidth.egress), (1000, 2000));
-    }
-
-    #[test]
-    fn check_expects_only_the_addresses_of_its_own_interface() {
-        let config = r#"{"cniVersion":"1.0.0","prevResult":{
-            "interfaces":[{"name":"eth0"},{"name":"eth0","sandbox":"/run/netns/a"}],
-            "ips":[{"interface":0,"address":"10.9.0.1/8"},{"interface":1,"address":"10.1.0.5/24"}]}}"#;
-        let Ok(Call::Check(_, expected)) = call("CHECK", &[], config) else {
-            panic!("CHECK was refused");
-        };
-        assert_eq!(expected.addresses, ["10.1.0.5/24".parse().unwrap()]);
-    }
-
-    #[test]
-    fn null_valid_attachments_are_an_empty_list() {
-        let config = r#"{"cniVersion":"1.1.0","cni.dev/valid-attachments":null}"#;
-        assert_eq!(call("GC", &[], config), Ok(Call::Gc(Vec::new())));
-    }
-}
+mod tests;

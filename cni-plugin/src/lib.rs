@@ -9,8 +9,9 @@ mod error;
 mod reply;
 mod request;
 
-pub use call::{Attachment, Bandwidth, Call, Dns, Expected, PortMapping, Sandbox};
+pub use call::{Attachment, Bandwidth, Call, Dns, Expected, Network, PortMapping, Sandbox};
 pub use error::{Code, Error};
+pub use ipnetwork;
 pub use reply::Reply;
 pub use request::Request;
 

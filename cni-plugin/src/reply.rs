@@ -13,7 +13,7 @@ use crate::Sandbox;
 #[serde(rename_all = "PascalCase")]
 pub struct Reply {
     /// Never null, or Go ovnkube's plugin would do the work itself.
-    result: Outcome,
+    result: CniResult,
     /// Go ovnkube's plugin reads this without checking for null.
     kube_auth: Empty,
 }
@@ -23,14 +23,14 @@ struct Empty {}
 
 #[derive(Debug, Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Outcome {
+struct CniResult {
     cni_version: &'static str,
     interfaces: Vec<Value>,
     ips: Vec<Value>,
     routes: Vec<Value>,
 }
 
-impl Default for Outcome {
+impl Default for CniResult {
     fn default() -> Self {
         Self {
             cni_version: "1.0.0",

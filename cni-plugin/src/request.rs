@@ -41,7 +41,7 @@ impl Request {
         }
     }
 
-    /// `CNI_COMMAND`, unchecked.
+    /// `CNI_COMMAND` as it was given; [`Request::call`] validates it.
     pub fn command(&self) -> &str {
         self.variable("CNI_COMMAND")
     }

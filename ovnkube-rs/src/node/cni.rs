@@ -7,14 +7,14 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Instant;
 
-use ovnkube_cni::{Attachment, Call, Code, Error, Expected, Reply, Sandbox};
+use ovnkube_cni::{Attachment, Call, Code, Error, Expected, Network, Reply, Sandbox};
 use tokio::sync::OwnedMutexGuard;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::telemetry::NodeMetrics;
 
-/// A platform's way of connecting sandboxes. Its futures always run to their end.
+/// A platform's way of connecting sandboxes. Its futures are never dropped before they finish.
 pub(super) trait Backend: Send + Sync + 'static {
     /// Leaves nothing behind if it fails, and fails soon after `abandoned` is cancelled.
     fn add(
@@ -24,7 +24,11 @@ pub(super) trait Backend: Send + Sync + 'static {
     ) -> impl Future<Output = Result<Reply, Error>> + Send;
 
     /// Succeeds if there is nothing to remove.
-    fn del(&self, attachment: &Attachment) -> impl Future<Output = Result<(), Error>> + Send;
+    fn del(
+        &self,
+        network: &Network,
+        attachment: &Attachment,
+    ) -> impl Future<Output = Result<(), Error>> + Send;
 
     fn check(
         &self,
@@ -32,7 +36,11 @@ pub(super) trait Backend: Send + Sync + 'static {
         expected: &Expected,
     ) -> impl Future<Output = Result<(), Error>> + Send;
 
-    fn attachments(&self) -> impl Future<Output = Result<Vec<Attachment>, Error>> + Send;
+    /// Empty for a network that this host does not serve.
+    fn attachments(
+        &self,
+        network: &Network,
+    ) -> impl Future<Output = Result<Vec<Attachment>, Error>> + Send;
 
     fn status(&self) -> Result<(), Error>;
 }
@@ -40,39 +48,39 @@ pub(super) trait Backend: Send + Sync + 'static {
 pub(super) struct Server<B> {
     backend: B,
     metrics: NodeMetrics,
-    lanes: Mutex<HashMap<Attachment, Weak<Lane>>>,
+    locks: Mutex<HashMap<(Network, Attachment), Weak<AttachmentLock>>>,
 }
 
-/// The calls under way for one attachment.
+/// Serializes the calls for one attachment. It exists only while one of them is under way.
 #[derive(Default)]
-struct Lane {
-    turn: Arc<tokio::sync::Mutex<()>>,
-    /// Ends the ADD that has the turn.
-    abandon: Mutex<CancellationToken>,
+struct AttachmentLock {
+    mutex: Arc<tokio::sync::Mutex<()>>,
+    /// Cancels the ADD that holds the lock, so that a DEL need not wait for its timeout.
+    cancel_add: Mutex<CancellationToken>,
 }
 
-/// The right to work on an attachment.
-struct Turn {
+/// Held while a call works on an attachment.
+struct AttachmentGuard {
     _held: OwnedMutexGuard<()>,
-    lane: Arc<Lane>,
+    lock: Arc<AttachmentLock>,
 }
 
-impl Lane {
-    async fn turn(self: Arc<Self>) -> Turn {
-        Turn {
-            _held: self.turn.clone().lock_owned().await,
-            lane: self,
+impl AttachmentLock {
+    async fn acquire(self: Arc<Self>) -> AttachmentGuard {
+        AttachmentGuard {
+            _held: self.mutex.clone().lock_owned().await,
+            lock: self,
         }
     }
 }
 
 impl<B: Backend> Server<B> {
     pub fn new(backend: B, metrics: NodeMetrics) -> Arc<Self> {
-        let lanes = Mutex::default();
+        let locks = Mutex::default();
         Arc::new(Self {
             backend,
             metrics,
-            lanes,
+            locks,
         })
     }
 
@@ -80,72 +88,84 @@ impl<B: Backend> Server<B> {
         &self.backend
     }
 
-    /// `hung_up` is cancelled when the caller no longer waits.
-    async fn answer(&self, call: Call, hung_up: CancellationToken) -> Result<Reply, Error> {
+    /// `disconnected` is cancelled when the caller no longer waits.
+    async fn answer(&self, call: Call, disconnected: CancellationToken) -> Result<Reply, Error> {
         let command = match call {
             Call::Add(_) => "ADD",
-            Call::Del(_) => "DEL",
+            Call::Del(..) => "DEL",
             Call::Check(..) => "CHECK",
-            Call::Gc(_) => "GC",
+            Call::Gc(..) => "GC",
             _ => "STATUS",
         };
         let started = Instant::now();
-        let reply = self.carry_out(call, hung_up).await;
+        let reply = self.dispatch(call, disconnected).await;
         (self.metrics).cni_request(command, reply.is_err(), started.elapsed());
         reply
     }
 
-    async fn carry_out(&self, call: Call, hung_up: CancellationToken) -> Result<Reply, Error> {
+    async fn dispatch(&self, call: Call, disconnected: CancellationToken) -> Result<Reply, Error> {
         match call {
             Call::Add(sandbox) => {
-                let turn = self.lane(&sandbox.attachment).turn().await;
-                *locked(&turn.lane.abandon) = hung_up.clone();
-                let added = self.backend.add(&sandbox, &hung_up).await;
+                let guard = self
+                    .lock_for(&Network::Default, &sandbox.attachment)
+                    .acquire()
+                    .await;
+                *locked(&guard.lock.cancel_add) = disconnected.clone();
+                let added = self.backend.add(&sandbox, &disconnected).await;
                 let Sandbox {
                     namespace, name, ..
                 } = &sandbox;
                 return added.inspect_err(|error| warn!("ADD {namespace}/{name} failed: {error}"));
             }
-            Call::Del(attachment) => self.del(&attachment).await,
+            Call::Del(network, attachment) => self.del(&network, &attachment).await,
             Call::Check(sandbox, expected) => {
-                let _turn = self.lane(&sandbox.attachment).turn().await;
+                let _guard = self
+                    .lock_for(&Network::Default, &sandbox.attachment)
+                    .acquire()
+                    .await;
                 self.backend.check(&sandbox, &expected).await
             }
-            Call::Gc(valid) => self.collect(|it| !valid.contains(it)).await,
+            Call::Gc(network, valid) => self.collect(&network, |it| !valid.contains(it)).await,
             Call::Status => self.backend.status(),
             _ => Err(Error::new(Code::INTERNAL, "the agent lacks this command")),
         }
         .map(|()| Reply::default())
     }
 
-    async fn del(&self, attachment: &Attachment) -> Result<(), Error> {
-        let lane = self.lane(attachment);
-        locked(&lane.abandon).cancel();
-        let _turn = lane.turn().await;
-        let removed = self.backend.del(attachment).await;
+    async fn del(&self, network: &Network, attachment: &Attachment) -> Result<(), Error> {
+        let lock = self.lock_for(network, attachment);
+        locked(&lock.cancel_add).cancel();
+        let _guard = lock.acquire().await;
+        let removed = self.backend.del(network, attachment).await;
         removed.inspect_err(|error| warn!("DEL of {attachment} failed: {error}"))
     }
 
     /// Removes each attachment that is `stale`, unless a call for it is under way: the runtime may
     /// have drawn up its list before that ADD. Tries them all, and returns the first failure.
-    pub async fn collect(&self, stale: impl Fn(&Attachment) -> bool) -> Result<(), Error> {
-        let mut attachments = self.backend.attachments().await?;
-        attachments.retain(|it| stale(it) && Arc::strong_count(&self.lane(it)) == 1);
+    pub async fn collect(
+        &self,
+        network: &Network,
+        stale: impl Fn(&Attachment) -> bool,
+    ) -> Result<(), Error> {
+        let mut attachments = self.backend.attachments(network).await?;
+        attachments.retain(|it| stale(it) && Arc::strong_count(&self.lock_for(network, it)) == 1);
         let mut outcome = Ok(());
         for attachment in attachments {
             info!("collecting {attachment}");
-            outcome = outcome.and(self.del(&attachment).await);
+            outcome = outcome.and(self.del(network, &attachment).await);
         }
         outcome
     }
 
-    fn lane(&self, attachment: &Attachment) -> Arc<Lane> {
-        let mut lanes = locked(&self.lanes);
-        lanes.retain(|_, lane| lane.strong_count() > 0);
-        let slot = lanes.entry(attachment.clone()).or_default();
-        let lane = slot.upgrade().unwrap_or_default();
-        *slot = Arc::downgrade(&lane);
-        lane
+    fn lock_for(&self, network: &Network, attachment: &Attachment) -> Arc<AttachmentLock> {
+        let mut locks = locked(&self.locks);
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let slot = locks
+            .entry((network.clone(), attachment.clone()))
+            .or_default();
+        let lock = slot.upgrade().unwrap_or_default();
+        *slot = Arc::downgrade(&lock);
+        lock
     }
 }
 

@@ -6,25 +6,26 @@ use std::time::Duration;
 use ovnkube_cni::{Call, Code, Error, Request, SOCKET};
 
 /// How much longer than its own deadline the agent may take.
-const PATIENCE: Duration = Duration::from_secs(60);
+const GRACE_PERIOD: Duration = Duration::from_secs(60);
 
-/// The body of the agent's answer.
+/// Sends the request to the agent, and returns the body of its answer.
 pub fn ask(request: &Request, call: &Call) -> Result<Vec<u8>, Error> {
-    let (timeout, unanswered) = match call {
-        Call::Add(sandbox) => (sandbox.timeout + PATIENCE, Code::TRY_AGAIN),
-        Call::Status => (PATIENCE, Code::UNAVAILABLE),
-        _ => (PATIENCE, Code::TRY_AGAIN),
+    let (timeout, code_without_answer) = match call {
+        Call::Add(sandbox) => (sandbox.timeout + GRACE_PERIOD, Code::TRY_AGAIN),
+        Call::Status => (GRACE_PERIOD, Code::UNAVAILABLE),
+        _ => (GRACE_PERIOD, Code::TRY_AGAIN),
     };
     let answer = connect(timeout).and_then(|stream| exchange(stream, request));
     answer.unwrap_or_else(|cause| {
-        // Pods need no agent to keep running, and a runtime replaces a sandbox that fails its check.
+        // CHECK succeeds while the agent is down: pods keep working without it, and the runtime
+        // would replace a sandbox that failed.
         if matches!(call, Call::Check(..)) {
             return Ok(Vec::new());
         }
         let message = format!(
             "no node agent answers at {SOCKET}: {cause}; is ovnkube-rs --init-node running here?"
         );
-        Err(Error::new(unanswered, message))
+        Err(Error::new(code_without_answer, message))
     })
 }
 

@@ -1,4 +1,5 @@
-//! The result of ADD: the agent's, after that of earlier plugins, in the runtime's version.
+//! Builds the result of ADD: appends the agent's result to that of earlier plugins, in the CNI
+//! version that the runtime asked for.
 
 use ovnkube_cni::{Code, Error};
 use serde::{Deserialize, Serialize};
@@ -9,11 +10,11 @@ type Object = Map<String, Value>;
 #[derive(Deserialize)]
 struct Reply {
     #[serde(rename = "Result")]
-    result: Option<Outcome>,
+    result: Option<CniResult>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Outcome {
+struct CniResult {
     interfaces: Option<Vec<Object>>,
     ips: Option<Vec<Object>>,
     routes: Option<Vec<Object>>,
@@ -22,7 +23,7 @@ struct Outcome {
 }
 
 pub fn for_runtime(reply: &[u8], version: &str, previous: &Value) -> Result<Value, Error> {
-    // The reply is never quoted: Go ovnkube's holds a token.
+    // Errors never quote the reply, because Go ovnkube's agent puts an API token in it.
     let reply: Reply = serde_json::from_slice(reply).map_err(|error| {
         let message = format!(
             "the agent's answer is unreadable at byte {}",
@@ -34,7 +35,7 @@ pub fn for_runtime(reply: &[u8], version: &str, previous: &Value) -> Result<Valu
         let message = "the agent runs with --unprivileged-mode, which this plugin does not serve";
         Error::new(Code::INTERNAL, message)
     })?;
-    let previous = Option::<Outcome>::deserialize(previous);
+    let previous = Option::<CniResult>::deserialize(previous);
     let mut all = previous
         .map_err(|error| Error::new(Code::INVALID_CONFIG, format!("bad prevResult: {error}")))?
         .unwrap_or_default();

@@ -57,10 +57,11 @@ impl<B: Backend> Server<B> {
 
     async fn call(self: Arc<Self>, body: Incoming) -> Result<Reply, Error> {
         let call = read(body).await?.call()?;
-        // This future is dropped if the plugin goes away, but the work must get to undo itself.
-        let hung_up = CancellationToken::new();
-        let _on_drop = hung_up.clone().drop_guard();
-        let work = tokio::spawn(async move { self.answer(call, hung_up).await });
+        // This future is dropped if the plugin disconnects. The call runs in a task of its own, so
+        // that an ADD that is cancelled can still roll back.
+        let disconnected = CancellationToken::new();
+        let _on_drop = disconnected.clone().drop_guard();
+        let work = tokio::spawn(async move { self.answer(call, disconnected).await });
         (work.await).unwrap_or_else(|error| Err(Error::new(Code::INTERNAL, error)))
     }
 }

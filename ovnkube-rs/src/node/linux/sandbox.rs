@@ -11,7 +11,7 @@ mod veth;
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use ovnkube_cni::{Attachment, Code, Error, Expected, Reply, Sandbox};
+use ovnkube_cni::{Attachment, Code, Error, Expected, Network, Reply, Sandbox};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
@@ -117,7 +117,10 @@ impl Backend for Sandboxes {
         add::add(self, sandbox, abandoned).await
     }
 
-    async fn del(&self, attachment: &Attachment) -> Result<(), Error> {
+    async fn del(&self, network: &Network, attachment: &Attachment) -> Result<(), Error> {
+        if *network != Network::Default {
+            return Ok(());
+        }
         let mut ports = self.ports().await?;
         let veth = veth::name(attachment);
         let unrecorded = ports.iter().all(|port| port.name != veth).then_some(veth);
@@ -147,7 +150,10 @@ impl Backend for Sandboxes {
         fault.map_or(Ok(()), |fault| Err(damaged(&fault)))
     }
 
-    async fn attachments(&self) -> Result<Vec<Attachment>, Error> {
+    async fn attachments(&self, network: &Network) -> Result<Vec<Attachment>, Error> {
+        if *network != Network::Default {
+            return Ok(Vec::new());
+        }
         let ports = self.ports().await?;
         Ok(ports.into_iter().map(|port| port.attachment).collect())
     }

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use ipnetwork::{IpNetwork, Ipv4Network};
-use ovnkube_cni::{Attachment, Code, Error, Expected, Reply, Sandbox};
+use ovnkube_cni::{Attachment, Code, Error, Expected, Network as CniNetwork, Reply, Sandbox};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
@@ -50,7 +50,10 @@ impl Backend for Sandboxes {
         }
     }
 
-    async fn del(&self, attachment: &Attachment) -> Result<(), Error> {
+    async fn del(&self, network: &CniNetwork, attachment: &Attachment) -> Result<(), Error> {
+        if *network != CniNetwork::Default {
+            return Ok(());
+        }
         let attachment = attachment.clone();
         let removed = self.0.host.with(move |host| host.disconnect(&attachment));
         removed.await?;
@@ -81,7 +84,10 @@ impl Backend for Sandboxes {
         Err(Error::new(Code::DAMAGED, message))
     }
 
-    async fn attachments(&self) -> Result<Vec<Attachment>, Error> {
+    async fn attachments(&self, network: &CniNetwork) -> Result<Vec<Attachment>, Error> {
+        if *network != CniNetwork::Default {
+            return Ok(Vec::new());
+        }
         Ok(self.0.host.with(|host| host.attachments()).await?)
     }
 
@@ -181,7 +187,10 @@ pub(super) async fn collect_orphans(server: &Server<Sandboxes>) {
         .filter(|it| !alive.contains(&ObjectKey::new(&it.pod_namespace, &it.pod_name)))
         .map(Record::attachment)
         .collect();
-    if let Err(error) = server.collect(|it| orphans.contains(it)).await {
+    if let Err(error) = server
+        .collect(&CniNetwork::Default, |it| orphans.contains(it))
+        .await
+    {
         warn!("cannot collect the endpoints of deleted pods: {error}");
     }
 }

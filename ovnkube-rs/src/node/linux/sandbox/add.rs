@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ovnkube_cni::{Code, Error, Reply, Sandbox};
+use ovnkube_cni::{Code, Error, Network, Reply, Sandbox};
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
@@ -95,7 +95,7 @@ pub(super) async fn add(
             Ok(add.reply(&network, mtu))
         }
         Err(error) => {
-            if let Err(error) = sandboxes.del(&sandbox.attachment).await {
+            if let Err(error) = sandboxes.del(&Network::Default, &sandbox.attachment).await {
                 warn!("cannot undo the ADD of pod {}: {error}", pod.key);
             }
             Err(error)

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use ovnkube_cni::Error;
+use ovnkube_cni::{Error, Network};
 use tracing::{info, warn};
 
 use super::port::{self, PodPort};
@@ -43,7 +43,7 @@ async fn collect_ports_without_pod(server: &Server<Sandboxes>) {
         (port.logical_port.as_deref()).is_none_or(|it| !alive.contains(it) && !port.is_static)
     });
     let is_orphan = |attachment: &_| orphans.iter().any(|port| port.attachment == *attachment);
-    if let Err(error) = server.collect(is_orphan).await {
+    if let Err(error) = server.collect(&Network::Default, is_orphan).await {
         warn!("cannot collect the ports of deleted pods: {error}");
     }
 }
