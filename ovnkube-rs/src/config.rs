@@ -2,6 +2,7 @@
 
 mod api_access;
 mod bind_address;
+mod builder;
 mod command_line;
 mod database;
 mod election;
@@ -20,7 +21,6 @@ mod table;
 mod tests;
 mod unsupported;
 
-use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -33,10 +33,10 @@ use crate::net::selector::Selector;
 use crate::net::{Family, Masquerade, PerFamily, Subnet};
 pub(crate) use api_access::{ApiAccess, Credential};
 pub(crate) use bind_address::BindAddress;
+pub use builder::ConfigBuilder;
 pub use error::ConfigError;
 pub(crate) use found::{FoundRanges, Origin};
 pub use process::{LogFormat, ProcessSettings};
-use sources::{Host, Sources};
 
 /// The zone of a cluster that has only one.
 pub(crate) const GLOBAL_ZONE: &str = "global";
@@ -73,70 +73,14 @@ pub struct Config {
 }
 
 impl Config {
-    /// Reads the flags of the `ovnkube-rs` program, given without the program's name, over the
-    /// config file, the environment and the pod's service account.
-    ///
-    /// ```
-    /// use ovnkube_rs::Config;
-    ///
-    /// let error = Config::from_args(["--cluster-subnets=100.64.0.0/14"]).unwrap_err();
-    /// assert!(error.to_string().contains("--gateway-v4-join-subnet"));
-    /// ```
-    pub fn from_args(
-        args: impl IntoIterator<Item = impl Into<OsString>>,
-    ) -> Result<Self, ConfigError> {
-        Self::on_host(args, &Host::current())
+    /// Starts from the defaults, for settings that are given in code.
+    pub fn builder() -> ConfigBuilder {
+        ConfigBuilder::default()
     }
 
     /// The settings that are left to the program that hosts the roles.
     pub fn process(&self) -> &ProcessSettings {
         &self.process
-    }
-
-    /// The settings that are given to one of the subcommands of `command`, and all else that is.
-    pub(crate) fn beside_subcommands(
-        args: &[OsString],
-        command: clap::Command,
-    ) -> Result<(Self, clap::ArgMatches), ConfigError> {
-        let flags = command_line::parse_subcommand(args.iter().cloned(), command)?;
-        let mut host = Host::current();
-        let mut sources = Sources::gather(&flags, &host)?;
-        // People run these where they run kubectl.
-        let usual = std::env::home_dir().map(|home| home.join(".kube").join("config"));
-        if let Some(path) = usual.filter(|path| path.is_file())
-            && !sources.is_given(table::KUBECONFIG)
-            && !sources.is_given(table::API_SERVER)
-        {
-            host.variables.insert("KUBECONFIG".into(), path.into());
-            sources = Sources::gather(&flags, &host)?;
-        }
-        Ok((read::config(sources, &host)?, flags))
-    }
-
-    /// A command with the flags that `--help` shows.
-    pub(crate) fn documented_flags(program: &'static str) -> clap::Command {
-        command_line::documented_flags(program)
-    }
-
-    /// From flags separated by spaces, and nothing of this machine. No role is needed.
-    #[cfg(test)]
-    pub(crate) fn for_test(flags: &str) -> Self {
-        Self::on_host(flags.split_whitespace(), &Host::default()).unwrap()
-    }
-
-    #[cfg(fuzzing)]
-    pub(crate) fn without_host(
-        args: impl IntoIterator<Item = impl Into<OsString>>,
-    ) -> Result<Self, ConfigError> {
-        Self::on_host(args, &Host::default())
-    }
-
-    fn on_host(
-        args: impl IntoIterator<Item = impl Into<OsString>>,
-        host: &Host,
-    ) -> Result<Self, ConfigError> {
-        let flags = command_line::parse(args.into_iter().map(Into::into))?;
-        read::config(Sources::gather(&flags, host)?, host)
     }
 }
 
@@ -239,10 +183,14 @@ impl Network {
     }
 }
 
+/// How pods reach addresses outside the cluster.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum GatewayMode {
+#[non_exhaustive]
+pub enum GatewayMode {
+    /// Straight from OVN, through a bridge that it shares with the host.
     Shared,
+    /// Through the host's routing.
     Local,
 }
 

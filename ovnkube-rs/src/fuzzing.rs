@@ -1,6 +1,5 @@
 //! The parsers, for the targets in `fuzz/`. Each function panics on a finding.
 
-use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
@@ -17,7 +16,7 @@ use crate::topology::pod_network;
 
 /// Reads a configuration file. Settings that are accepted must be good enough to plan with.
 pub fn config_file(path: &Path) {
-    if let Ok(config) = Config::without_host([OsStr::new("--config-file"), path.as_os_str()]) {
+    if let Ok(config) = Config::builder().set("config-file", path.display()).build() {
         plan(Arc::new(config), json!({"k8s.ovn.org/node-id": "2"}));
     }
 }
@@ -25,12 +24,11 @@ pub fn config_file(path: &Path) {
 /// Puts each line, `KEY VALUE`, on a node and a pod as the annotation `k8s.ovn.org/KEY`.
 pub fn annotations(lines: &str) {
     static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| {
-        let flags = [
-            "--cluster-subnets=10.128.0.0/14/23,fd01::/48",
-            "--k8s-service-cidrs=172.30.0.0/16,fd02::/112",
-            "--gateway-mode=shared",
-        ];
-        Arc::new(Config::without_host(flags).unwrap())
+        let builder = Config::builder()
+            .set("cluster-subnets", "10.128.0.0/14/23,fd01::/48")
+            .set("k8s-service-cidrs", "172.30.0.0/16,fd02::/112")
+            .set("gateway-mode", "shared");
+        Arc::new(builder.build().unwrap())
     });
     let pairs = lines.lines().filter_map(|line| line.split_once(' '));
     let annotations = pairs.map(|(key, value)| (format!("k8s.ovn.org/{key}"), value));

@@ -55,10 +55,10 @@ pub struct Inspection {
     question: Question,
 }
 
-/// Why a subcommand has no answer. It displays as one line, causes included.
+/// Why a subcommand has no answer. It displays as one line with all its causes, and so has no `source`.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", crate::report::Report(&**.0))]
-pub struct InspectionError(#[source] Box<dyn std::error::Error + Send + Sync>);
+pub struct InspectionError(Box<dyn std::error::Error + Send + Sync>);
 
 impl Inspection {
     /// Reads the program's arguments, given without its name. `None` unless the first is a subcommand.
@@ -68,7 +68,7 @@ impl Inspection {
             return Ok(None);
         }
         let subcommands = Question::augment_subcommands(Command::new(PROGRAM));
-        let (config, matches) = Config::beside_subcommands(args, subcommands)?;
+        let (config, matches) = Config::from_subcommand_args(args, subcommands)?;
         let question = Question::from_arg_matches(&matches)
             .map_err(|error| ConfigError::new("the command line", error))?;
         Ok(Some(Self { config, question }))

@@ -13,7 +13,7 @@ mod tenant_tests;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use allocation::NodeAllocation;
+pub(crate) use allocation::{NodeAllocation, NodeProblem};
 pub(crate) use existing::{ExistingPort, ExistingPorts, NoPorts};
 pub(crate) use nodes::NodeAllocator;
 pub(crate) use pods::{Assignment, PodAllocator, PodProblem};

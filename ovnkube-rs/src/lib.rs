@@ -1,6 +1,7 @@
 //! OVN-Kubernetes in Rust: the controller and the node agent.
 //!
-//! [`Config::from_args`] reads the settings, and a [`Runner`] runs the roles that they name.
+//! [`Config::builder`] or [`Config::from_args`] gives the settings, and a [`Runner`] runs the roles
+//! that they name.
 //! [`Planner`] and [`Allocator`] are the controller's pure parts, which need no server, and
 //! [`Inspection`] runs the program's subcommands.
 
@@ -34,9 +35,11 @@ mod selections;
 mod telemetry;
 mod topology;
 
-pub use config::{Config, ConfigError, LogFormat, ProcessSettings};
+pub use config::{Config, ConfigBuilder, ConfigError, GatewayMode, LogFormat, ProcessSettings};
 pub use inspect::{Findings, Inspection, InspectionError};
-pub use offline::{AllocationError, Allocator, PlannedRow, Planner, PlannerError};
-pub use runner::{RunError, Runner};
+pub use offline::{
+    AllocationError, AllocationErrorKind, Allocator, PlannedRow, Planner, PlannerError, Problem,
+};
+pub use runner::{RunError, RunErrorKind, Runner};
 pub use telemetry::Readiness;
 pub use {ipnetwork, kube, prometheus};

@@ -6,8 +6,8 @@ mod planner;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub use allocator::{AllocationError, Allocator};
-pub use planner::{PlannedRow, Planner, PlannerError};
+pub use allocator::{AllocationError, AllocationErrorKind, Allocator};
+pub use planner::{PlannedRow, Planner, PlannerError, Problem};
 pub(crate) use planner::{plain, plain_columns};
 
 use crate::config::Config;

@@ -75,8 +75,7 @@ async fn until_signalled(config: Config, shutdown: CancellationToken) -> Result<
     };
     let roles = Runner::new(config).run(shutdown.cancelled());
     tokio::select! {
-        // Only its text, which already holds the causes.
-        outcome = roles => outcome.map_err(|error| anyhow!("{error}")),
+        outcome = roles => Ok(outcome?),
         signal = signalled_twice => Err(anyhow!("{signal} came while stopping; leaving at once")),
     }
 }

@@ -1,9 +1,9 @@
 //! Runs the roles that a `Config` names, and stops them together.
 
 mod control_plane;
+mod error;
 mod roles;
 
-use std::error::Error;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -19,8 +19,8 @@ use crate::api_server::client;
 use crate::api_server::ranges::Memory;
 use crate::config::{Config, ConfigError};
 use crate::node;
-use crate::report::Report;
 use crate::telemetry::{ControllerMetrics, Health, NodeMetrics, Readiness, Registrar, Server};
+pub use error::{RunError, RunErrorKind};
 use roles::Roles;
 
 /// Runs the controller, the node agent or both, on the caller's tokio runtime.
@@ -48,17 +48,6 @@ pub struct Runner {
 #[derive(Debug, thiserror::Error)]
 #[error("cannot register the metrics; two runners with the same role need a registry each")]
 struct MetricsError(#[source] prometheus::Error);
-
-/// Why the roles could not start or go on. It displays as one line, causes included.
-#[derive(Debug, thiserror::Error)]
-#[error("{}", Report(&**.0))]
-pub struct RunError(#[source] Box<dyn Error + Send + Sync>);
-
-impl RunError {
-    fn new(cause: impl Error + Send + Sync + 'static) -> Self {
-        Self(Box::new(cause))
-    }
-}
 
 impl Runner {
     /// Prepares the roles of `config`.
@@ -94,10 +83,18 @@ impl Runner {
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
         let mut config = self.config;
         let roles = &config.roles;
-        let refused = |setting, problem| Err(RunError::new(ConfigError::new(setting, problem)));
+        let refused = |setting, problem| {
+            Err(RunError::of(RunErrorKind::Config)(ConfigError::new(
+                setting, problem,
+            )))
+        };
         if roles.cleanup_node.is_some() {
-            node::clean_up(&config).await.map_err(RunError::new)?;
-            return Memory::of(&config).forget().map_err(RunError::new);
+            node::clean_up(&config)
+                .await
+                .map_err(RunError::of(RunErrorKind::Agent))?;
+            return Memory::of(&config)
+                .forget()
+                .map_err(RunError::of(RunErrorKind::Agent));
         } else if roles.master.is_none() && roles.node.is_none() {
             let advice = "give --init-master, --init-node or --cleanup-node; see --help";
             return refused("no role", advice);
@@ -108,14 +105,17 @@ impl Runner {
                 let connected = client::connect_with_url(&config.api_access);
                 connected
                     .map(|(client, url)| (client, Some(url)))
-                    .map_err(RunError::new)?
+                    .map_err(RunError::of(RunErrorKind::Config))?
             }
         };
         config.control_plane_servers = control_plane::servers(url, &config).await;
         let config = Arc::new(config);
         let roles = &config.roles;
         let server = OptionFuture::from(config.metrics_address.as_ref().map(Server::bind));
-        let server = server.await.transpose().map_err(RunError::new)?;
+        let server = server
+            .await
+            .transpose()
+            .map_err(RunError::of(RunErrorKind::Metrics))?;
         info!("ovnkube-rs {} is starting", env!("CARGO_PKG_VERSION"));
         for warning in &config.warnings {
             warn!("{warning}");
@@ -129,7 +129,7 @@ impl Runner {
             stop: stop.clone(),
         };
         let mut registrar = Registrar::new(self.registry.clone());
-        let unregistered = |cause| RunError::new(MetricsError(cause));
+        let unregistered = |cause| RunError::of(RunErrorKind::Metrics)(MetricsError(cause));
         let mut futures = Vec::new();
         if let Some(name) = roles.master.clone() {
             let metrics = ControllerMetrics::new(&config, &mut registrar, &self.health);
@@ -159,7 +159,7 @@ async fn supervise(
             () = &mut shutdown, if !stop.is_cancelled() => {}
             ended = tasks.join_next() => match ended {
                 None => return outcome,
-                Some(ended) => match ended.map_err(RunError::new).flatten() {
+                Some(ended) => match ended.map_err(RunError::of(RunErrorKind::Panic)).flatten() {
                     Err(later) if outcome.is_err() => error!("{later}"),
                     ended => outcome = outcome.and(ended),
                 },
@@ -200,7 +200,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_failed_role_stops_the_other() {
-        let failing = ready(Err(RunError::new(io::Error::other("no database"))));
+        let failing = ready(Err(RunError::of(RunErrorKind::Controller)(
+            io::Error::other("no database"),
+        )));
         let outcome = beside_a_steady_role(failing, CancellationToken::new(), pending()).await;
         assert_eq!(outcome.unwrap_err().to_string(), "no database");
     }
@@ -209,7 +211,9 @@ mod tests {
     async fn a_panic_is_a_failure_like_any_other() {
         let panicking = async { panic!("a bug") };
         let outcome = beside_a_steady_role(panicking, CancellationToken::new(), pending()).await;
-        assert!(outcome.unwrap_err().to_string().contains("a bug"));
+        let error = outcome.unwrap_err();
+        assert!(error.to_string().contains("a bug"));
+        assert_eq!(error.kind(), RunErrorKind::Panic);
     }
 
     #[tokio::test]

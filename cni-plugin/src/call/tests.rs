@@ -1,4 +1,3 @@
-
 use super::*;
 
 const V1: &str = r#"{"cniVersion":"1.1.0"}"#;

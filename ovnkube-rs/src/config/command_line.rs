@@ -6,7 +6,8 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
 use super::setting::Setting;
-use super::{ConfigError, table};
+use super::sources::{Flags, Host, Sources};
+use super::{Config, ConfigError, read, table};
 
 const ABOUT: &str = "OVN-Kubernetes in Rust: the controller and the node agent of a pod network.";
 const USAGE: &str = "ovnkube-rs --init-master NAME [OPTIONS]
@@ -25,14 +26,82 @@ const NOTES: &str = "A flag takes one dash or two, and a switch is turned off by
     A flag beats the config file, which beats the environment. \
     --help also shows each setting's key in the file, and its variable.";
 
-pub(super) fn parse(args: impl Iterator<Item = OsString>) -> Result<ArgMatches, ConfigError> {
+impl Config {
+    /// Reads the flags of the `ovnkube-rs` program, given without the program's name, over the
+    /// config file, the environment and the pod's service account.
+    ///
+    /// ```
+    /// use ovnkube_rs::Config;
+    ///
+    /// let error = Config::from_args(["--cluster-subnets=100.64.0.0/14"]).unwrap_err();
+    /// assert!(error.to_string().contains("--gateway-v4-join-subnet"));
+    /// ```
+    pub fn from_args(
+        args: impl IntoIterator<Item = impl Into<OsString>>,
+    ) -> Result<Self, ConfigError> {
+        Self::on_host(args, &Host::current())
+    }
+
+    /// Parses a call of one of the subcommands of `command`. Returns the settings, and the matches
+    /// that hold the subcommand's own arguments.
+    pub(crate) fn from_subcommand_args(
+        args: &[OsString],
+        command: Command,
+    ) -> Result<(Self, ArgMatches), ConfigError> {
+        let matches = parse_subcommand(args.iter().cloned(), command)?;
+        let flags = given_flags(&matches);
+        let mut host = Host::current();
+        let mut sources = Sources::gather(&flags, &host)?;
+        // Subcommands are run by people, so fall back on the kubeconfig that kubectl uses.
+        let usual = std::env::home_dir().map(|home| home.join(".kube").join("config"));
+        if let Some(path) = usual.filter(|path| path.is_file())
+            && !sources.is_given(table::KUBECONFIG)
+            && !sources.is_given(table::API_SERVER)
+        {
+            host.variables.insert("KUBECONFIG".into(), path.into());
+            sources = Sources::gather(&flags, &host)?;
+        }
+        Ok((read::config(sources, &host)?, matches))
+    }
+
+    /// A command with the flags that `--help` shows.
+    pub(crate) fn documented_flags(program: &'static str) -> Command {
+        let settings = table::GROUPS.iter().flat_map(|(_, group)| *group);
+        let flags = settings.map(|it| documented(argument(it, it.flag), it).global(false));
+        Command::new(program).args(flags)
+    }
+
+    /// Parses flags separated by spaces, and reads nothing of this machine. No role is needed.
+    #[cfg(test)]
+    pub(crate) fn for_test(flags: &str) -> Self {
+        Self::on_host(flags.split_whitespace(), &Host::default()).unwrap()
+    }
+
+    pub(super) fn on_host(
+        args: impl IntoIterator<Item = impl Into<OsString>>,
+        host: &Host,
+    ) -> Result<Self, ConfigError> {
+        let flags = given_flags(&parse(args.into_iter().map(Into::into))?);
+        read::config(Sources::gather(&flags, host)?, host)
+    }
+}
+
+fn given_flags(matches: &ArgMatches) -> Flags {
+    let given = |flag: &str| Some((flag.to_owned(), matches.get_one::<String>(flag)?.clone()));
+    table::all()
+        .flat_map(Setting::flags)
+        .filter_map(given)
+        .collect()
+}
+
+fn parse(args: impl Iterator<Item = OsString>) -> Result<ArgMatches, ConfigError> {
     let args = with_two_dashes(args, Dashes::Always)?;
     let matches = command().try_get_matches_from(&args);
     matches.map_err(|error| explain(&error, &args))
 }
 
 /// Every setting is taken, but `--help` shows only the one that all subcommands need.
-pub(super) fn parse_subcommand(
+fn parse_subcommand(
     args: impl Iterator<Item = OsString>,
     command: Command,
 ) -> Result<ArgMatches, ConfigError> {
@@ -81,12 +150,6 @@ fn command() -> Command {
         }
     }
     command
-}
-
-pub(super) fn documented_flags(program: &'static str) -> Command {
-    let settings = table::GROUPS.iter().flat_map(|(_, group)| *group);
-    let flags = settings.map(|it| documented(argument(it, it.flag), it).global(false));
-    Command::new(program).args(flags)
 }
 
 /// Global, so that a subcommand takes the same settings.

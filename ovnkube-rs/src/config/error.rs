@@ -24,6 +24,14 @@ impl ConfigError {
         }
     }
 
+    /// The flag, key or variable that is wrong, as the message names it.
+    pub fn setting(&self) -> Option<&str> {
+        match &self.0 {
+            Kind::Invalid { setting, .. } => Some(setting),
+            Kind::Requested(_) => None,
+        }
+    }
+
     pub(crate) fn new(setting: impl Display, problem: impl Display) -> Self {
         let one_line = |text: &dyn Display| text.to_string().replace(char::is_control, " ");
         Self(Kind::Invalid {

@@ -1,19 +1,20 @@
 //! Picks each setting's text from the flags, the file or the environment, and remembers which.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-
-use clap::ArgMatches;
 
 use super::file::{self, Entry};
 use super::parse::{self, Parsed};
 use super::setting::{Setting, Support};
 use super::{ConfigError, table};
 
-/// What the settings take from the machine without being told to.
+/// The value of each flag that was given, by its name without dashes.
+pub(super) type Flags = BTreeMap<String, String>;
+
+/// The machine's own sources of settings. The default has none.
 #[derive(Default)]
 pub(super) struct Host {
     pub variables: HashMap<OsString, OsString>,
@@ -61,7 +62,7 @@ pub(super) struct Sources {
 }
 
 impl Sources {
-    pub fn gather(flags: &ArgMatches, host: &Host) -> Result<Self, ConfigError> {
+    pub fn gather(flags: &Flags, host: &Host) -> Result<Self, ConfigError> {
         let mut sources = Self::default();
         let (path, entries) = config_file(flags, host)?;
         let name_of = |entry: &Entry| {
@@ -79,7 +80,7 @@ impl Sources {
                 found.extend((!text.is_empty()).then_some(Given { text, name, layer }));
             };
             for flag in setting.flags() {
-                if let Some(text) = flags.get_one::<String>(flag) {
+                if let Some(text) = flags.get(flag) {
                     offer(text, format!("--{flag}"), Layer::Flag);
                 }
             }
@@ -214,8 +215,8 @@ impl Given {
     }
 }
 
-fn config_file(flags: &ArgMatches, host: &Host) -> Result<(PathBuf, Vec<Entry>), ConfigError> {
-    let given = flags.get_one::<String>(table::CONFIG_FILE.flag);
+fn config_file(flags: &Flags, host: &Host) -> Result<(PathBuf, Vec<Entry>), ConfigError> {
+    let given = flags.get(table::CONFIG_FILE.flag);
     let given = given.filter(|path| !path.is_empty()).map(PathBuf::from);
     let may_be_absent = given.is_none();
     let Some(path) = given.or_else(|| host.default_file.clone()) else {

@@ -6,6 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::setting::Support;
+use super::sources::Host;
 use super::*;
 
 const FILE: &str = include_str!("tests/ovn_k8s.conf");

@@ -56,7 +56,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     let planner = Planner::of(&config, cluster)?;
     let answer = Answer {
         rows: planner.rows(),
-        problems: planner.problems(),
+        problems: planner.problems().iter().map(ToString::to_string).collect(),
         notes,
     };
     let text = match arguments.output {

@@ -1,6 +1,7 @@
 //! From Kubernetes objects to northbound rows.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::IpAddr;
 
 use foldhash::HashMap;
@@ -10,7 +11,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Projection;
-use crate::config::{Config, FoundRanges};
+use crate::config::{Config, ConfigError, FoundRanges};
 use crate::ipam::NoPorts;
 use crate::objects::cluster::{Cluster, ClusterChange};
 use crate::objects::store::Change;
@@ -24,7 +25,7 @@ use crate::ovn::rows::{Member, Row};
 /// use ovnkube_rs::{Config, Planner};
 /// use serde_json::json;
 ///
-/// let config = Config::from_args(["--cluster-subnets=10.244.0.0/16/24"])?;
+/// let config = Config::builder().cluster_subnet("10.244.0.0/16".parse()?, 24).build()?;
 /// let objects = [
 ///     json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "a"}}),
 ///     json!({"apiVersion": "v1", "kind": "Pod",
@@ -60,13 +61,57 @@ pub struct PlannedRow {
 
 /// Settings or an object that cannot be planned with. It displays as one line.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct PlannerError(String);
+#[non_exhaustive]
+pub enum PlannerError {
+    /// The address ranges, with the defaults filled in, do not fit together.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// An object does not decode, or its kind is misspelt.
+    #[error("cannot read object {number}: {cause}")]
+    #[non_exhaustive]
+    Object {
+        /// Its position among the objects, from 1.
+        number: usize,
+        /// What is wrong with it.
+        cause: serde_json::Error,
+    },
+}
+
+/// Why an object is not programmed as it asks. A controller would raise this as a warning Event.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Problem {
+    /// The object's kind, such as `Pod`.
+    pub kind: &'static str,
+    /// Its namespace; `None` for a Node or a Namespace.
+    pub namespace: Option<String>,
+    /// Its name.
+    pub name: String,
+    /// The Event's reason, such as `PodAddressesExhausted`.
+    pub reason: &'static str,
+    /// The Event's message.
+    pub message: String,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            kind,
+            name,
+            message,
+            ..
+        } = self;
+        match &self.namespace {
+            Some(namespace) => write!(f, "{kind} {namespace}/{name}: {message}"),
+            None => write!(f, "{kind} {name}: {message}"),
+        }
+    }
+}
 
 impl Planner {
     /// Takes Nodes, Pods, Services, EndpointSlices, Namespaces and NetworkPolicies, as JSON or as
     /// `k8s-openapi`'s types, and passes over other kinds and other API groups. A misspelt kind is
-    /// an error. What their annotations hold, they keep.
+    /// an error. Subnets and addresses that are in their annotations are kept.
     pub fn new(
         config: &Config,
         objects: impl IntoIterator<Item = impl Serialize>,
@@ -74,15 +119,15 @@ impl Planner {
         let mut cluster = Cluster::default();
         for (object, number) in objects.into_iter().zip(1..) {
             let change = serde_json::to_value(object).and_then(|it| change_for(&it));
-            let unreadable = |error| PlannerError(format!("cannot read object {number}: {error}"));
+            let unreadable = |cause| PlannerError::Object { number, cause };
             if let Some(change) = change.map_err(unreadable)? {
                 cluster.apply(change);
             }
         }
-        Self::of(config, cluster)
+        Ok(Self::of(config, cluster)?)
     }
 
-    pub(crate) fn of(config: &Config, mut cluster: Cluster) -> Result<Self, PlannerError> {
+    pub(crate) fn of(config: &Config, mut cluster: Cluster) -> Result<Self, ConfigError> {
         let unproven = cluster
             .pods
             .iter()
@@ -91,8 +136,7 @@ impl Planner {
             pod.trust_annotation();
             cluster.apply(Change::Applied(pod).into());
         }
-        let config = config.with_ranges(&FoundRanges::default());
-        let config = config.map_err(|error| PlannerError(error.to_string()))?;
+        let config = config.with_ranges(&FoundRanges::default())?;
         let ovn = OvnRelease::default();
         Ok(Self(Projection::new(config, cluster, &NoPorts, ovn)))
     }
@@ -140,10 +184,20 @@ impl Planner {
         rows
     }
 
-    /// What a controller would raise as Events, a line for each.
-    pub fn problems(&self) -> Vec<String> {
+    /// What a controller would raise as Events.
+    pub fn problems(&self) -> Vec<Problem> {
         let warnings = self.0.plans().flat_map(|(_, plan)| plan.warnings);
-        warnings.map(|warning| warning.to_string()).collect()
+        let problems = warnings.map(|warning| {
+            let ObjectKey { namespace, name } = &warning.subject.key;
+            Problem {
+                kind: warning.subject.kind,
+                namespace: (!namespace.is_empty()).then(|| namespace.to_string()),
+                name: name.to_string(),
+                reason: warning.reason,
+                message: warning.message,
+            }
+        });
+        problems.collect()
     }
 }
 
@@ -193,6 +247,32 @@ mod tests {
         let none = rows("v1", "ConfigMap").unwrap();
         assert!(rows("networking.k8s.io/v1", "NetworkPolicy").unwrap() > none);
         assert_eq!(rows("projectcalico.org/v3", "NetworkPolicy").unwrap(), none);
-        assert!(rows("networking.k8s.io/v1", "Networkpolicy").is_err());
+        let misspelt = rows("networking.k8s.io/v1", "Networkpolicy");
+        assert!(matches!(
+            misspelt,
+            Err(PlannerError::Object { number: 1, .. })
+        ));
+    }
+
+    #[test]
+    fn a_problem_names_its_object_and_reason() {
+        let metadata = json!({"name": "a", "annotations": {"k8s.ovn.org/node-id": "two"}});
+        let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata});
+        let problems = Planner::new(&Config::for_test(""), [node])
+            .unwrap()
+            .problems();
+        let [problem] = &problems[..] else {
+            panic!("{problems:?}")
+        };
+        assert_eq!(
+            (
+                problem.kind,
+                &problem.namespace,
+                &*problem.name,
+                problem.reason
+            ),
+            ("Node", &None, "a", "MalformedAnnotation")
+        );
+        assert_eq!(problem.to_string(), format!("Node a: {}", problem.message));
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::RunError;
+use super::{RunError, RunErrorKind};
 use crate::api_server::api::Api;
 use crate::api_server::ranges::{self, Memory, stranded};
 use crate::config::{Config, FoundRanges};
@@ -48,7 +48,7 @@ impl Roles {
         };
         let role = controller::run(name, config.clone(), self.api, metrics, self.stop);
         tokio::select! {
-            outcome = role => outcome.map_err(RunError::new),
+            outcome = role => outcome.map_err(RunError::of(RunErrorKind::Controller)),
             never = ports => never,
         }
     }
@@ -57,7 +57,7 @@ impl Roles {
         let run = async |config| {
             let (api, stop) = (self.api.clone(), self.stop.clone());
             let role = node::run(name.clone(), config, api, metrics.clone(), stop);
-            role.await.map_err(RunError::new)
+            role.await.map_err(RunError::of(RunErrorKind::Agent))
         };
         if !self.config.defaulted.any() {
             let config = self.settle(&FoundRanges::default())?;
@@ -98,7 +98,9 @@ impl Roles {
     /// unchecked if the API server does not answer, since the way there may lead over its bridge.
     async fn spare_running_pods(&self, node: &SmolStr, config: &Config) -> Result<(), RunError> {
         match timeout(HEAD_START, stranded::own_node(&self.api, node, config)).await {
-            Ok(Ok(cluster)) => stranded::check(&cluster, config, None).map_err(RunError::new),
+            Ok(Ok(cluster)) => {
+                stranded::check(&cluster, config, None).map_err(RunError::of(RunErrorKind::Ranges))
+            }
             _ => {
                 warn!("cannot compare the pod ranges with this node's pods; starting all the same");
                 Ok(())
@@ -110,11 +112,16 @@ impl Roles {
     async fn find_ranges(&self) -> Result<Option<FoundRanges>, RunError> {
         let finding = ranges::await_them(&self.config, &self.api);
         let found = self.stop.run_until_cancelled(finding).await;
-        found.transpose().map_err(RunError::new)
+        found
+            .transpose()
+            .map_err(RunError::of(RunErrorKind::Ranges))
     }
 
     fn settle(&self, found: &FoundRanges) -> Result<Arc<Config>, RunError> {
-        let config = self.config.with_ranges(found).map_err(RunError::new)?;
+        let config = self
+            .config
+            .with_ranges(found)
+            .map_err(RunError::of(RunErrorKind::Config))?;
         let wanted = self.config.defaulted;
         for (flag, wanted, origin) in [
             ("--cluster-subnets", wanted.cluster_subnets, &found.pods),
