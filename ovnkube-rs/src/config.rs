@@ -3,6 +3,7 @@
 mod api_access;
 mod bind_address;
 mod builder;
+#[cfg(not(planner_only))]
 mod command_line;
 mod database;
 mod election;
