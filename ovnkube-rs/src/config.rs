@@ -42,7 +42,7 @@ pub use process::{LogFormat, ProcessSettings};
 /// The zone of a cluster that has only one.
 pub(crate) const GLOBAL_ZONE: &str = "global";
 
-/// Everything that a controller or an agent is told at start.
+/// The settings of a controller or an agent.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Config {
@@ -100,7 +100,8 @@ pub(crate) struct Roles {
     pub duties: Duties,
     pub node: Option<SmolStr>,
     pub cleanup_node: Option<SmolStr>,
-    /// `-net-controller` was given, which marks a master from an old installation guide.
+    /// `-net-controller` was given, as old installation guides do: the controller makes this host's
+    /// databases listen on TCP.
     pub net_controller: bool,
 }
 
@@ -149,14 +150,14 @@ impl Network {
         Family::ALL.into_iter().filter(in_use)
     }
 
-    /// Those of every kind of node.
+    /// The pod ranges of OVN nodes and of hybrid overlay nodes.
     pub fn pod_ranges(&self, family: Family) -> impl Iterator<Item = IpNetwork> {
         let subnets = self.cluster_subnets.iter().chain(&self.hybrid_subnets);
         let ranges = subnets.map(|subnet| subnet.range);
         ranges.filter(move |range| range.family() == family)
     }
 
-    /// All of them, with commas between, as a leader records them for the next.
+    /// The pod ranges, separated by commas. A leader stores this text for its successor to compare.
     pub fn pod_ranges_text(&self) -> String {
         let ranges = self.families().flat_map(|family| self.pod_ranges(family));
         Vec::from_iter(ranges.map(|range| range.to_string())).join(",")
@@ -206,9 +207,9 @@ pub(crate) struct Gateway {
     pub next_hops: Vec<IpAddr>,
     pub vlan_id: Option<u16>,
     pub node_port: bool,
-    /// Source ports for SNAT. An answer to a port that a Service has would go to the Service.
+    /// Source ports for SNAT. They must exclude node ports, or replies would be sent to a Service.
     pub ephemeral_ports: RangeInclusive<u16>,
-    /// The first of five.
+    /// The first of the five conntrack zones that the gateway uses.
     #[cfg(target_os = "linux")]
     pub conntrack_zone: u16,
 }
@@ -219,12 +220,12 @@ pub(crate) struct Hybrid {
     pub vxlan_port: u16,
     /// The nodes that get no OVN switch, beside those that run Windows.
     pub switchless: Option<Selector>,
-    /// Whether those are on the overlay, or are left alone.
+    /// Whether the nodes that `switchless` selects join the overlay. If not, they are ignored.
     pub joins_switchless: bool,
 }
 
 impl Hybrid {
-    /// Windows takes no lower one.
+    /// The VXLAN network identifier. Windows accepts none below 4097.
     pub const VNI: u32 = 4097;
 }
 
@@ -238,7 +239,7 @@ pub(crate) struct Policy {
 
 #[derive(Debug, Clone)]
 pub(crate) struct Kubernetes {
-    /// Holds the lease.
+    /// The namespace of the leader election's Lease.
     pub config_namespace: SmolStr,
     /// The most writes that the controller has under way at the API server.
     pub write_concurrency: usize,
@@ -251,13 +252,13 @@ pub(crate) struct Election {
     pub retry_period: Duration,
 }
 
-/// What the operator has allowed to be destroyed. Each names its object, so that one that is left
-/// in a file allows nothing else.
+/// Destructive actions that the operator has allowed. Each names what it applies to, so that one
+/// forgotten in a config file allows nothing else.
 #[derive(Debug, Clone)]
 pub(crate) struct Overrides {
     /// Former pod ranges, whose running pods may lose their network.
     pub dropped_subnets: Vec<IpNetwork>,
-    /// The id of the cluster that a database was for, and of the one that may take it.
+    /// Pairs of cluster ids: a database that belongs to the first may be taken over by the second.
     pub reassignments: Vec<(SmolStr, SmolStr)>,
 }
 

@@ -21,7 +21,7 @@ pub use output::Findings;
 const PROGRAM: &str = "ovnkube-rs";
 
 #[derive(Debug, Subcommand)]
-enum Question {
+enum InspectionCommand {
     /// Show the leader, the databases, the nodes, and every object that is stuck
     Status(status::Arguments),
     /// Say whether a connection is allowed, and which policies and rules decide it
@@ -52,7 +52,7 @@ enum Question {
 #[derive(Debug)]
 pub struct Inspection {
     config: Config,
-    question: Question,
+    command: InspectionCommand,
 }
 
 /// Why a subcommand has no answer. It displays as one line with all its causes, and so has no `source`.
@@ -64,14 +64,14 @@ impl Inspection {
     /// Reads the program's arguments, given without its name. `None` unless the first is a subcommand.
     pub fn from_args(args: &[OsString]) -> Result<Option<Self>, ConfigError> {
         let first = args.first().and_then(|first| first.to_str());
-        if !first.is_some_and(Question::has_subcommand) {
+        if !first.is_some_and(InspectionCommand::has_subcommand) {
             return Ok(None);
         }
-        let subcommands = Question::augment_subcommands(Command::new(PROGRAM));
+        let subcommands = InspectionCommand::augment_subcommands(Command::new(PROGRAM));
         let (config, matches) = Config::from_subcommand_args(args, subcommands)?;
-        let question = Question::from_arg_matches(&matches)
+        let command = InspectionCommand::from_arg_matches(&matches)
             .map_err(|error| ConfigError::new("the command line", error))?;
-        Ok(Some(Self { config, question }))
+        Ok(Some(Self { config, command }))
     }
 
     /// Needs a tokio runtime. `interrupt` is polled only while `check --connectivity` has test pods,
@@ -80,20 +80,22 @@ impl Inspection {
         self,
         interrupt: impl Future<Output = ()>,
     ) -> Result<Findings, InspectionError> {
-        let findings = match self.question {
-            Question::Status(arguments) => status::run(arguments, self.config).await,
-            Question::Explain(arguments) => explain::run(arguments, self.config).await,
-            Question::Check(arguments) => check::run(arguments, self.config, interrupt).await,
-            Question::Plan(arguments) => plan::run(arguments, self.config).await,
-            Question::Diff(arguments) => diff::run(arguments, self.config).await,
-            Question::Completions { shell } => completions(shell),
+        let findings = match self.command {
+            InspectionCommand::Status(arguments) => status::run(arguments, self.config).await,
+            InspectionCommand::Explain(arguments) => explain::run(arguments, self.config).await,
+            InspectionCommand::Check(arguments) => {
+                check::run(arguments, self.config, interrupt).await
+            }
+            InspectionCommand::Plan(arguments) => plan::run(arguments, self.config).await,
+            InspectionCommand::Diff(arguments) => diff::run(arguments, self.config).await,
+            InspectionCommand::Completions { shell } => completions(shell),
         };
         findings.map_err(|error| InspectionError(error.into()))
     }
 }
 
 fn completions(shell: Shell) -> anyhow::Result<Findings> {
-    let mut command = Question::augment_subcommands(Config::documented_flags(PROGRAM));
+    let mut command = InspectionCommand::augment_subcommands(Config::documented_flags(PROGRAM));
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, PROGRAM, &mut script);
     Ok(Findings::new(String::from_utf8(script)?, 0))

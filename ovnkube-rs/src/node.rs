@@ -35,7 +35,8 @@ use crate::objects::warning::Warning;
 use crate::report::Report;
 use crate::telemetry::NodeMetrics;
 
-/// Serves the node `name` until `shutdown`. Leaving removes nothing, so traffic carries on.
+/// Runs the agent of the node `name` until `shutdown`. Stopping removes nothing, so pods keep their
+/// network.
 pub(crate) async fn run(
     name: SmolStr,
     config: Arc<Config>,
@@ -52,7 +53,7 @@ pub(crate) async fn clean_up(config: &Config) -> Result<(), AgentError> {
     platform::clean_up(config).await
 }
 
-/// Waits for the next value. A sender goes only when the agent stops, and then none ever comes.
+/// Waits for the next value. If the sender is gone the agent is stopping, so this waits for ever.
 async fn changed<T>(receiver: &mut watch::Receiver<T>) {
     if receiver.changed().await.is_err() {
         std::future::pending().await
@@ -63,7 +64,8 @@ fn spawn(task: impl Future<Output = ()> + Send + 'static) -> AbortOnDropHandle<(
     AbortOnDropHandle::new(tokio::spawn(task))
 }
 
-/// Makes one short attempt: no work should wait long for an Event.
+/// Publishes an Event, with a short timeout and no retry, so that it never holds up the caller for
+/// long.
 async fn publish(api: &Api, warning: Warning) {
     match tokio::time::timeout(Duration::from_secs(5), warning.publish(api)).await {
         Ok(Ok(())) => {}

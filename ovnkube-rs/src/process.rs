@@ -21,7 +21,7 @@ use tracing::{error, info};
 use pid_file::PidFile;
 use signals::Signals;
 
-/// A second would cost more in memory and in waking each other than it could do.
+/// One worker thread is enough. A second would cost more in memory and wake-ups than it gains.
 const WORKERS: usize = 1;
 /// How long exit waits for blocking calls that a role left behind, such as a name look-up.
 const BLOCKING_GRACE: Duration = Duration::from_secs(2);

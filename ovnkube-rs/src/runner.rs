@@ -19,7 +19,9 @@ use crate::api_server::client;
 use crate::api_server::ranges::Memory;
 use crate::config::{Config, ConfigError};
 use crate::node;
-use crate::telemetry::{ControllerMetrics, Health, NodeMetrics, Readiness, Registrar, Server};
+use crate::telemetry::{
+    ControllerMetrics, Health, MetricsServer, NodeMetrics, Readiness, Registrar,
+};
 pub use error::{RunError, RunErrorKind};
 use roles::Roles;
 
@@ -111,7 +113,7 @@ impl Runner {
         config.control_plane_servers = control_plane::servers(url, &config).await;
         let config = Arc::new(config);
         let roles = &config.roles;
-        let server = OptionFuture::from(config.metrics_address.as_ref().map(Server::bind));
+        let server = OptionFuture::from(config.metrics_address.as_ref().map(MetricsServer::bind));
         let server = server
             .await
             .transpose()

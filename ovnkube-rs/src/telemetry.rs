@@ -13,4 +13,4 @@ pub use health::Readiness;
 pub(crate) use health::{Health, RoleHealth};
 pub(crate) use node::NodeMetrics;
 pub(crate) use registrar::Registrar;
-pub(crate) use server::Server;
+pub(crate) use server::MetricsServer;

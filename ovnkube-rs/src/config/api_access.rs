@@ -10,12 +10,12 @@ use super::setting::Setting;
 use super::sources::{Host, Layer, Sources};
 use super::{ConfigError, file, table};
 
-/// Each `setting` is the name for messages about what it gave.
+/// How to reach the API server. Each `setting` names the flag, key or variable for error messages.
 #[derive(Debug, Clone)]
 pub(crate) enum ApiAccess {
     Kubeconfig {
         setting: String,
-        /// Merged; the first to set a value wins.
+        /// The files are merged, and the first to set a value wins.
         paths: Vec<PathBuf>,
     },
     Direct {
@@ -87,7 +87,8 @@ pub(super) fn read(sources: &Sources, host: &Host) -> Result<ApiAccess, ConfigEr
     })
 }
 
-/// The stronger source wins. Within one source the file does, because it can be renewed.
+/// Chooses between an inline credential and a file. The source with higher precedence wins; within
+/// one source the file does, because it can be renewed.
 fn credential(sources: &Sources, inline: &Setting, file: &Setting) -> Option<Credential> {
     if sources.layer(inline) > sources.layer(file) {
         return Some(Credential::Inline {

@@ -100,7 +100,7 @@ fn parse(args: impl Iterator<Item = OsString>) -> Result<ArgMatches, ConfigError
     matches.map_err(|error| explain(&error, &args))
 }
 
-/// Every setting is taken, but `--help` shows only the one that all subcommands need.
+/// Accepts every setting, but `--help` shows only `--kubeconfig`, which all subcommands need.
 fn parse_subcommand(
     args: impl Iterator<Item = OsString>,
     command: Command,
@@ -114,7 +114,7 @@ fn parse_subcommand(
         .try_get_matches_from(&args)
         .map_err(|error| match error.kind() {
             ErrorKind::DisplayHelp => ConfigError::requested(error.to_string()),
-            // This one never quotes a stray word.
+            // `explain` avoids quoting a stray word, which may be a token.
             ErrorKind::UnknownArgument => explain(&error, &args),
             _ => {
                 let text = error.to_string();
@@ -222,7 +222,7 @@ fn with_two_dashes(
         }
         let takes_value = setting_of(&argument).is_some_and(|setting| !setting.is_switch());
         if takes_value && !argument.contains('=') {
-            // A flag in a value's place is what an unset shell variable leaves.
+            // A flag where a value belongs usually means that a shell variable was unset.
             let value = args.next().filter(|next| setting_of(next).is_none());
             let value = value.ok_or_else(|| ConfigError::new(&argument, "needs a value"))?;
             argument = format!("{argument}={value}");
@@ -233,28 +233,28 @@ fn with_two_dashes(
 }
 
 fn explain(error: &clap::Error, args: &[String]) -> ConfigError {
-    let culprit = error.get(ContextKind::InvalidArg).map(ToString::to_string);
-    let culprit = culprit.unwrap_or_else(|| "the command line".to_owned());
+    let argument = error.get(ContextKind::InvalidArg).map(ToString::to_string);
+    let argument = argument.unwrap_or_else(|| "the command line".to_owned());
     match error.kind() {
         ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
             ConfigError::requested(error.to_string())
         }
-        ErrorKind::UnknownArgument if culprit.starts_with('-') => {
+        ErrorKind::UnknownArgument if argument.starts_with('-') => {
             let hint = match error.get(ContextKind::SuggestedArg) {
                 Some(similar) => format!("did you mean {similar}?"),
                 None => "see --help".to_owned(),
             };
-            ConfigError::new(culprit, format!("no such flag; {hint}"))
+            ConfigError::new(argument, format!("no such flag; {hint}"))
         }
         // The stray word may be a token, so the flag before it is named instead.
-        ErrorKind::UnknownArgument => match args.windows(2).find(|pair| pair[1] == culprit) {
+        ErrorKind::UnknownArgument => match args.windows(2).find(|pair| pair[1] == argument) {
             Some(pair) => {
                 let flag = pair[0].split('=').next().unwrap_or_default();
                 let problem = format!("is followed by a stray word; write a value as {flag}=VALUE");
                 ConfigError::new(flag, problem)
             }
-            None => ConfigError::new(culprit, "is not a flag; see --help"),
+            None => ConfigError::new(argument, "is not a flag; see --help"),
         },
-        other => ConfigError::new(culprit, other),
+        other => ConfigError::new(argument, other),
     }
 }

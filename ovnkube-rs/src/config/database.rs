@@ -84,9 +84,9 @@ fn endpoint(text: &str) -> Parsed<Endpoint> {
 }
 
 impl Database {
-    /// The servers; never none.
+    /// The servers' endpoints. There is always at least one.
     pub fn endpoints(&self) -> Vec<Endpoint> {
-        // Each address was printed from an endpoint.
+        // Parsing cannot fail, because each address was formatted from an `Endpoint`.
         let endpoints = self.addresses.iter().map(|address| address.parse());
         endpoints.flatten().collect()
     }

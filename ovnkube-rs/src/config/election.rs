@@ -1,4 +1,5 @@
-//! The three timers of the leader election. Those that are not given follow those that are.
+//! Reads the three timers of the leader election. A timer that is not given is derived from those
+//! that are.
 
 use super::sources::Sources;
 use super::{ConfigError, Election, parse, table};

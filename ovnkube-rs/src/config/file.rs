@@ -12,11 +12,11 @@ pub(super) struct Entry {
     pub key: String,
     pub value: String,
     pub line: usize,
-    /// It stands alone on its line, which means true.
+    /// The key has no `=` and no value, which means true.
     pub is_bare: bool,
 }
 
-/// It never quotes the line, which may hold a token.
+/// A syntax error. It never quotes the line, which may hold a token.
 #[derive(Debug)]
 pub(super) struct SyntaxError {
     pub line: usize,
@@ -85,7 +85,8 @@ fn without_comment(text: &str) -> &str {
     text.split(['#', ';']).next().unwrap_or_default().trim_end()
 }
 
-/// A last backslash joins two lines only after a comma or a space: `C:\k\` is a directory.
+/// A trailing backslash continues the line only after a comma or a space, because `C:\k\` is a
+/// directory.
 fn continued(text: &str) -> Option<&str> {
     let start = text.strip_suffix('\\')?;
     (start.ends_with([',', ' ']) && !start.contains(['#', ';'])).then_some(start)

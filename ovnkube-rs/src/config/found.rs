@@ -1,4 +1,4 @@
-//! Ranges that come from the cluster, and the checks that had to wait for them.
+//! Address ranges that are discovered from the cluster, and validated only once they are known.
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::sources::Sources;
 use super::{Config, ConfigError, Defaulted, network, table};
 
-/// An agent keeps this on disk.
+/// The ranges that the cluster reports. An agent caches them on disk, to start while the API server
+/// is down.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct FoundRanges {
     pub pods: Option<Origin>,

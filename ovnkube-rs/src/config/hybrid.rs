@@ -17,7 +17,7 @@ pub(super) fn read(sources: &Sources) -> Result<Hybrid, ConfigError> {
     })
 }
 
-/// As `kubectl --selector` reads it.
+/// Parses a label selector in the syntax of `kubectl --selector`.
 fn selector(text: &str) -> Parsed<Selector> {
     let mut in_list = false;
     let separates = |c| {

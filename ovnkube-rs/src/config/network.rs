@@ -142,8 +142,9 @@ fn check_overlaps(network: &Network, sources: &Sources) -> Result<(), ConfigErro
                 .then_some((TRANSIT[family], network.transit[family])),
         );
     }
-    ranges.retain(|(setting, _)| !is_undecided(setting, sources));
-    // The later of two is blamed, since an internal range is the easiest to move.
+    ranges.retain(|(setting, _)| !awaits_discovery(setting, sources));
+    // The error names the later of two overlapping ranges: internal ranges come last, and are the
+    // easiest to change.
     for (index, &(setting, range)) in ranges.iter().enumerate() {
         let mut earlier = ranges[..index].iter();
         if let Some(&(other_setting, other)) = earlier.find(|(_, other)| other.overlaps(range)) {
@@ -160,7 +161,7 @@ fn check_overlaps(network: &Network, sources: &Sources) -> Result<(), ConfigErro
 }
 
 fn check_families(network: &Network, sources: &Sources) -> Result<(), ConfigError> {
-    if FROM_CLUSTER.iter().any(|it| is_undecided(it, sources)) {
+    if FROM_CLUSTER.iter().any(|it| awaits_discovery(it, sources)) {
         return Ok(());
     }
     let mut ranges = network.service_cidrs.iter();
@@ -176,8 +177,8 @@ fn check_families(network: &Network, sources: &Sources) -> Result<(), ConfigErro
     Err(sources.error(table::SERVICE_CIDRS, problem))
 }
 
-/// Whether the setting's default only stands in for what the cluster will say.
-fn is_undecided(setting: &Setting, sources: &Sources) -> bool {
+/// Whether the setting holds a default that a range discovered from the cluster may still replace.
+fn awaits_discovery(setting: &Setting, sources: &Sources) -> bool {
     let may_be_found = FROM_CLUSTER.iter().any(|it| it.flag == setting.flag);
     may_be_found && !sources.is_given(setting) && !sources.ranges_are_final
 }

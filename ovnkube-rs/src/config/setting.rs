@@ -1,4 +1,4 @@
-//! What the table says of one setting.
+//! The definition of one setting: its flags, file keys, variable, default and help.
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Support {
@@ -12,13 +12,13 @@ pub(super) enum Support {
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Setting {
     pub flag: &'static str,
-    /// Older flags, strongest first. As in Go ovnkube, each beats `flag`.
+    /// Older names of the flag, highest precedence first. As in Go ovnkube, each overrides `flag`.
     pub older_flags: &'static [&'static str],
     /// What `--help` calls the value; `None` for a switch.
     pub placeholder: Option<&'static str>,
     /// The file's section, where the key is named like the flag.
     section: Option<&'static str>,
-    /// Other sections and keys, strongest first.
+    /// Other sections and keys, highest precedence first.
     keys: &'static [(&'static str, &'static str)],
     pub variable: Option<&'static str>,
     pub default: &'static str,
@@ -93,12 +93,12 @@ impl Setting {
         self.placeholder.is_none()
     }
 
-    /// Every flag that sets this, strongest first.
+    /// Every flag that sets this, highest precedence first.
     pub fn flags(&self) -> impl Iterator<Item = &'static str> {
         self.older_flags.iter().copied().chain([self.flag])
     }
 
-    /// Every section and key that sets this, strongest first.
+    /// Every section and key that sets this, highest precedence first.
     pub fn file_keys(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
         let like_the_flag = self.section.map(|section| (section, self.flag));
         like_the_flag.into_iter().chain(self.keys.iter().copied())

@@ -36,7 +36,7 @@ impl Host {
     }
 }
 
-/// Weakest first.
+/// Where a setting came from, in rising order of precedence.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Layer {
     Cluster,
@@ -104,7 +104,7 @@ impl Sources {
         let mut unknown: Vec<_> = unread.into_values().collect();
         unknown.sort_by_key(|entry| entry.line);
         let warning = |entry: &Entry| {
-            // A word by itself may be a token that slipped onto the next line.
+            // Do not quote a bare word: it may be part of a token that wrapped onto this line.
             let name = match entry.is_bare {
                 true => place(&path, entry.line),
                 false => name_of(entry),
@@ -115,7 +115,7 @@ impl Sources {
         Ok(sources)
     }
 
-    /// Takes the first of `found`, which is the strongest.
+    /// Uses the first of `found`, which is sorted by falling precedence.
     fn choose(&mut self, setting: &Setting, found: Vec<Given>) -> Result<(), ConfigError> {
         let mut found = found.into_iter();
         let Some(given) = found.next() else {
@@ -164,7 +164,7 @@ impl Sources {
         self.layer(setting).is_some()
     }
 
-    /// What a message calls the setting.
+    /// The setting's name for messages, spelled as the user gave it.
     pub fn name(&self, setting: &Setting) -> String {
         let given = self.given.get(setting.flag);
         given.map_or_else(|| format!("--{}", setting.flag), |given| given.name.clone())

@@ -30,7 +30,7 @@ pub(super) struct Arguments {
     #[arg(long)]
     connectivity: bool,
     #[command(flatten)]
-    trial: connectivity::Trial,
+    options: connectivity::ConnectivityOptions,
     #[command(flatten)]
     format: Output,
 }
@@ -48,7 +48,7 @@ pub(super) async fn run(
     let api = client::connect(&config.api_access).map(Api::new);
     let checks = if arguments.connectivity {
         let api = api?;
-        let mut checks = arguments.trial.run(&api, interrupt).await?;
+        let mut checks = arguments.options.run(&api, interrupt).await?;
         checks.extend(kube_proxy(&api).await);
         checks
     } else {
@@ -80,7 +80,7 @@ async fn api_server(api: &Api) -> Check {
 }
 
 async fn southbound_servers(config: &Config) -> Vec<Check> {
-    // A Windows node has no business with it.
+    // A Windows node does not use the southbound database.
     if cfg!(windows) {
         return Vec::new();
     }
@@ -92,7 +92,7 @@ async fn southbound_servers(config: &Config) -> Vec<Check> {
     checks.collect()
 }
 
-/// `None` for a user who may not look, such as an agent.
+/// Checks for kube-proxy. `None` if the credentials, such as an agent's, do not allow looking.
 async fn kube_proxy(api: &Api) -> Option<Check> {
     let outcome = match api.get::<Value>(KUBE_PROXY).await {
         Ok(set) if set["status"]["desiredNumberScheduled"] != 0 => {

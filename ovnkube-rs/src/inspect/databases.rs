@@ -1,4 +1,4 @@
-//! One look at OVN's databases, which fails where a controller would wait.
+//! Reads OVN's databases once. Unlike a controller, it fails if they do not answer in time.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,15 +15,15 @@ use crate::controller::northbound::{self, Northbound};
 use crate::ovn::connection::{Connection, Kind};
 use crate::report::Report;
 
-/// Enough for the largest database to arrive.
-const PATIENCE: Duration = Duration::from_secs(120);
-const SERVER_PATIENCE: Duration = Duration::from_secs(10);
+/// Long enough to download the largest database.
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(120);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) type Rows = Vec<BTreeMap<SmolStr, Datum>>;
 
-/// One server, in its own words.
+/// The status that one database server reports.
 #[derive(Serialize)]
-pub(super) struct Server {
+pub(super) struct ServerStatus {
     pub database: &'static str,
     pub address: String,
     /// `standalone`, `leader`, `follower` or `relay`.
@@ -32,23 +32,23 @@ pub(super) struct Server {
 }
 
 pub(super) async fn within_time<T>(work: impl Future<Output = T>) -> Result<T> {
-    let outcome = timeout(PATIENCE, work).await;
-    outcome.with_context(|| format!("the database did not answer in {PATIENCE:?}"))
+    let outcome = timeout(DOWNLOAD_TIMEOUT, work).await;
+    outcome.with_context(|| format!("the database did not answer in {DOWNLOAD_TIMEOUT:?}"))
 }
 
-/// A replica that is never written through.
+/// A read-only replica of the northbound database.
 pub(super) async fn northbound(config: &Config) -> Result<Northbound> {
     let mut connection = Connection::new(&northbound::KIND, &config.northbound, "")?;
     within_time(connection.load()).await??;
     Ok(connection)
 }
 
-pub(super) async fn servers(kind: &Kind, database: &Database) -> Vec<Server> {
+pub(super) async fn servers(kind: &Kind, database: &Database) -> Vec<ServerStatus> {
     let ask = async |endpoint: Endpoint| {
-        let role = timeout(SERVER_PATIENCE, role(kind, database, &endpoint)).await;
+        let role = timeout(STATUS_TIMEOUT, role(kind, database, &endpoint)).await;
         let role = role.unwrap_or_else(|_| Err(anyhow!("it does not answer in time")));
         let explain = |error: &anyhow::Error| format!("{} (see {})", Report(&**error), kind.flag);
-        Server {
+        ServerStatus {
             database: kind.label,
             address: endpoint.to_string(),
             problem: role.as_ref().err().map(explain),

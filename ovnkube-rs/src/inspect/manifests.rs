@@ -29,7 +29,8 @@ pub(super) struct Manifest {
 }
 
 impl Manifest {
-    /// Other API groups have a `Service` and a `NetworkPolicy` too.
+    /// Compares the API group as well as the kind, because other groups have a `Service` and a
+    /// `NetworkPolicy` too.
     pub fn is<K: Kind>(&self) -> bool {
         self.kind == K::KIND && self.api_version == K::API_VERSION
     }
@@ -41,7 +42,7 @@ impl fmt::Display for Manifest {
     }
 }
 
-/// Of two manifests for one object, the later stands.
+/// Manifests by their object. If two describe the same object, the later one wins.
 #[derive(Default)]
 pub(super) struct Manifests(BTreeMap<(String, String, ObjectKey), Manifest>);
 
@@ -170,7 +171,8 @@ impl Manifests {
     }
 }
 
-/// In the order of their names. Links to folders are not followed, so there is no loop.
+/// Lists manifest files in name order. Symbolic links to folders are not followed, so there can be
+/// no loop.
 fn find_files(folder: &Path, recursive: bool, files: &mut Vec<PathBuf>) -> io::Result<()> {
     let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
     entries.sort_by_key(fs::DirEntry::file_name);
@@ -216,7 +218,8 @@ fn documents(input: impl Read) -> Result<Vec<Value>> {
     {
         return Ok(objects);
     }
-    // The size bounds the rest. What aliases expand to keeps the library's own limits.
+    // The limit on the file's size makes most of the parser's limits needless. Those on alias
+    // expansion stay.
     let options = serde_saphyr::options! {
         with_snippet: false,
         budget: serde_saphyr::budget! {

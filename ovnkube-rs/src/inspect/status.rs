@@ -14,7 +14,7 @@ use smol_str::SmolStr;
 
 use self::leaders::Leader;
 use self::stuck::{Bindings, Stuck};
-use super::databases::{self, Server};
+use super::databases::{self, ServerStatus};
 use super::output::{Findings, Output, table};
 use super::source::Live;
 use crate::config::Config;
@@ -29,7 +29,7 @@ const NOTES: &str = "Give it the controller's flags. In a cluster of zones it li
     and looks into the databases of the one that --zone names.\n\n\
     The exit status is 0 if all is well, 1 if something is stuck or does not answer, and 2 if \
     the API server cannot be read.";
-/// A person needs no more to see what is wrong.
+/// The most stuck objects that the text output lists.
 const MOST_SHOWN: usize = 50;
 
 #[derive(Debug, Args)]
@@ -42,7 +42,7 @@ pub(super) struct Arguments {
 #[derive(Serialize)]
 struct Status {
     leaders: Vec<Leader>,
-    databases: Vec<Server>,
+    databases: Vec<ServerStatus>,
     nodes: Vec<NodeStatus>,
     stuck: Vec<Stuck>,
 }
@@ -62,7 +62,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
         mut config,
         cluster,
     } = Live::read(&config).await?;
-    // So that the pods of every zone are counted.
+    // Act as the cluster manager, so that the pods of every zone are counted.
     config.roles.duties.manages_cluster = true;
     let leaders = leaders::read(&api, &config, &cluster).await?;
     let is_local = |node| Placement::of(node, &config) == Placement::Local;
@@ -112,7 +112,9 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
         databases,
         stuck,
     };
-    arguments.format.render(&status, (!status.is_well()).into())
+    arguments
+        .format
+        .render(&status, (!status.is_healthy()).into())
 }
 
 impl NodeStatus {
@@ -134,7 +136,7 @@ impl NodeStatus {
 }
 
 impl Status {
-    fn is_well(&self) -> bool {
+    fn is_healthy(&self) -> bool {
         self.stuck.is_empty()
             && self.leaders.iter().all(|leader| leader.problem.is_none())
             && self.databases.iter().all(|server| server.problem.is_none())

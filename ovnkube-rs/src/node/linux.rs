@@ -53,7 +53,7 @@ pub(crate) enum AgentError {
     #[error(transparent)]
     Mtu(#[from] tunnel::MtuError),
     #[error(transparent)]
-    CniConfig(#[from] config_file::Unwritable),
+    CniConfig(#[from] config_file::CniInstallError),
     #[error(transparent)]
     Annotation(#[from] Malformed),
     /// Something that another party will provide, as it normally does soon after start.

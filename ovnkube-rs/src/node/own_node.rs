@@ -1,4 +1,4 @@
-//! This host's Node object: what the controller says there, and what the agent publishes.
+//! Watches this host's Node, and keeps the agent's annotations on it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,22 +18,22 @@ use crate::objects::warning::Warning;
 use crate::objects::{Meta, Node, ObjectKey, Revision, kind};
 use crate::report::Report;
 
-/// `None` is an annotation that must be absent.
-type Wanted = BTreeMap<&'static str, Option<String>>;
+/// The annotations that the Node should have. `None` means that the annotation must be absent.
+type WantedAnnotations = BTreeMap<&'static str, Option<String>>;
 
 /// A Node with its annotations as text, to compare with those that are wanted.
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]
-struct Annotated {
+struct AnnotatedNode {
     key: ObjectKey,
     revision: Revision,
     annotations: BTreeMap<String, String>,
     node: Arc<Node>,
 }
 
-kind!(Annotated, "Node", "v1", "nodes");
+kind!(AnnotatedNode, "Node", "v1", "nodes");
 
-impl TryFrom<Value> for Annotated {
+impl TryFrom<Value> for AnnotatedNode {
     type Error = serde_json::Error;
 
     fn try_from(object: Value) -> Result<Self, Self::Error> {
@@ -51,16 +51,16 @@ impl TryFrom<Value> for Annotated {
 pub(super) struct OwnNode {
     api: Api,
     current: watch::Receiver<Option<Arc<Node>>>,
-    wanted: watch::Sender<Wanted>,
+    wanted: watch::Sender<WantedAnnotations>,
 }
 
 impl OwnNode {
     /// A handle, and the task that follows the Node and keeps its annotations right.
     pub fn new(name: &SmolStr, api: &Api) -> (Self, impl Future<Output = ()> + use<>) {
         let (publisher, current) = watch::channel(None);
-        let (wanted, wishes) = watch::channel(Wanted::new());
+        let (wanted, wanted_receiver) = watch::channel(WantedAnnotations::new());
         let changes = Watch::start(api, Scope::Named(ObjectKey::cluster_scoped(name.clone())));
-        let task = follow(api.clone(), changes, publisher, wishes);
+        let task = follow(api.clone(), changes, publisher, wanted_receiver);
         let api = api.clone();
         (
             Self {
@@ -103,9 +103,9 @@ impl OwnNode {
 
 async fn follow(
     api: Api,
-    mut changes: Watch<Annotated>,
+    mut changes: Watch<AnnotatedNode>,
     current: watch::Sender<Option<Arc<Node>>>,
-    mut wanted: watch::Receiver<Wanted>,
+    mut wanted: watch::Receiver<WantedAnnotations>,
 ) {
     let (publisher, mut seen) = watch::channel(None);
     let read = async {
@@ -124,12 +124,13 @@ async fn follow(
         let mut backoff = Backoff::default();
         loop {
             let patch = (seen.borrow_and_update().as_ref())
-                .and_then(|object| difference(object, &wanted.borrow_and_update()));
+                .and_then(|object| annotation_patch(object, &wanted.borrow_and_update()));
             if let Some((key, patch)) = patch {
                 if let Err(error) = api.patch_status::<Node>(&key, &patch).await {
                     warn!("cannot annotate node {key}, will retry: {}", Report(&error));
                 }
-                // Also lets the watch catch up, and slows a fight with another writer.
+                // Wait after a success too: the watch must catch up, and another writer may be
+                // undoing our patch.
                 backoff.wait().await;
                 continue;
             }
@@ -143,7 +144,10 @@ async fn follow(
     tokio::join!(read, write);
 }
 
-fn difference(object: &Annotated, wanted: &Wanted) -> Option<(ObjectKey, Value)> {
+fn annotation_patch(
+    object: &AnnotatedNode,
+    wanted: &WantedAnnotations,
+) -> Option<(ObjectKey, Value)> {
     let mut patch = wanted.clone();
     patch.retain(|key, value| object.annotations.get(*key) != value.as_ref());
     let patch = (!patch.is_empty()).then(|| json!({"metadata": {"annotations": patch}}))?;

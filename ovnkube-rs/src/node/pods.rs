@@ -27,14 +27,16 @@ pub(super) struct Pod {
     /// On the mirror of a static pod: the UID that kubelet and the runtime know it by.
     static_uid: Option<SmolStr>,
     terminating: bool,
-    /// What its annotation says, unless the controller has assigned it other addresses.
+    /// The addresses in its annotation. `None` if the status shows that the controller assigned
+    /// others.
     pub network: Result<Option<PodNetwork>, Malformed>,
-    /// Whether its status vouches for `network`. If not, the pod's author may have written that, or
-    /// a controller that writes no condition.
+    /// Whether its status confirms `network`. If not, the annotation may come from the pod's
+    /// author, or from an older controller that writes no status condition.
     pub is_confirmed: bool,
     /// Why the controller gives it no addresses.
     pub refusal: Option<SmolStr>,
-    /// Empty until it is confirmed and once it has finished, since its address may be another pod's.
+    /// Empty while the pod is unconfirmed or finished, because its address may then be another
+    /// pod's.
     pub host_ports: Vec<HostPort>,
 }
 
@@ -107,14 +109,14 @@ impl Pod {
     }
 }
 
-/// `None` until the first list has come.
-type Known = Option<HashMap<ObjectKey, Arc<Pod>>>;
+/// The node's pods; `None` until the watch has listed them.
+type PodMap = Option<HashMap<ObjectKey, Arc<Pod>>>;
 
 #[derive(Clone)]
 pub(super) struct Pods {
     node: SmolStr,
     api: Api,
-    known: watch::Receiver<Known>,
+    known: watch::Receiver<PodMap>,
 }
 
 impl Pods {
@@ -186,7 +188,7 @@ impl Pods {
                 // Either the watch is behind, or there is no such pod.
                 None => tokio::select! {
                     () = changed(&mut known) => {}
-                    Some(reason) = self.disowned(sandbox) => return Err(unknown(sandbox, &reason)),
+                    Some(reason) = self.why_not_ours(sandbox) => return Err(unknown(sandbox, &reason)),
                 },
             }
         }
@@ -220,8 +222,9 @@ impl Pods {
         self.known.borrow().as_ref()?.get(key).cloned()
     }
 
-    /// Why, according to the API server, no pod of this node owns the sandbox.
-    async fn disowned(&self, sandbox: &Sandbox) -> Option<String> {
+    /// Asks the API server about the sandbox's pod. Returns a reason if that pod is gone, was
+    /// replaced, or is on another node.
+    async fn why_not_ours(&self, sandbox: &Sandbox) -> Option<String> {
         match self.api.get::<Pod>(&Pod::path(&key_of(sandbox))).await {
             Ok(pod) if !pod.owns(sandbox) => Some(format!(
                 "now has UID {}, and this sandbox is another pod's",
@@ -246,7 +249,7 @@ fn unknown(sandbox: &Sandbox, reason: &str) -> Error {
     Error::new(Code::UNKNOWN_CONTAINER, message)
 }
 
-async fn follow(mut changes: Watch<Pod>, known: watch::Sender<Known>) {
+async fn follow(mut changes: Watch<Pod>, known: watch::Sender<PodMap>) {
     loop {
         let change = changes.next().await;
         known.send_if_modified(|known| {

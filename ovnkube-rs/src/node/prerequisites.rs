@@ -41,7 +41,7 @@ impl Check {
         }
     }
 
-    /// For what is rightly missing before the agent's first start.
+    /// A warning, for something that is normally missing until the agent has run once.
     fn warning(name: &str, advice: String) -> Self {
         Self {
             result: Verdict::Warning,
@@ -68,7 +68,7 @@ fn plugin(node: &config::Node) -> Check {
     Check::warning("CNI plugin", advice)
 }
 
-/// A runtime uses the first file by name.
+/// Checks that our CNI configuration sorts first, because a runtime uses only the first file.
 fn configuration(node: &config::Node) -> Check {
     const NAME: &str = "CNI configuration";
     let entries = fs::read_dir(&node.cni_conf_dir).into_iter().flatten();

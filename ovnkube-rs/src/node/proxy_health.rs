@@ -16,7 +16,7 @@ use crate::config::Config;
 use crate::http_server;
 
 /// For how long rules may be out of date before the node counts as broken, as with kube-proxy.
-const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_STALENESS: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Default)]
 struct Progress {
@@ -24,7 +24,8 @@ struct Progress {
     behind_since: Option<Instant>,
 }
 
-/// Whether the node's Service rules follow the cluster. An earlier agent's rules count as right.
+/// Tracks whether the node's Service rules are up to date. At start, the rules that an earlier
+/// agent left count as up to date.
 #[derive(Clone, Default)]
 pub(super) struct ProxyHealth(watch::Sender<Progress>);
 
@@ -42,10 +43,11 @@ impl ProxyHealth {
     }
 
     pub fn is_healthy(&self) -> bool {
-        (self.0.borrow().behind_since).is_none_or(|since| since.elapsed() < PATIENCE)
+        (self.0.borrow().behind_since).is_none_or(|since| since.elapsed() < MAX_STALENESS)
     }
 
-    /// Waits for the port if another program has it, as kube-proxy does until it is removed.
+    /// Serves the endpoints. If the port is in use, as by a kube-proxy that is not removed yet,
+    /// this waits for it.
     pub async fn serve(self, config: Arc<Config>, node: OwnNode) {
         let Some(address) = &config.proxy_health_address else {
             return;
@@ -110,7 +112,7 @@ mod tests {
         assert_eq!([statuses(false), statuses(true)], [[200, 200], [503, 200]]);
         health
             .0
-            .send_modify(|it| it.behind_since = it.behind_since.map(|since| since - PATIENCE));
+            .send_modify(|it| it.behind_since = it.behind_since.map(|since| since - MAX_STALENESS));
         health.update_begins();
         assert_eq!(statuses(false), [503, 503]);
         health.update_succeeded();

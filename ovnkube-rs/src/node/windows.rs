@@ -1,12 +1,12 @@
 //! The agent on Windows: an overlay network of the Host Network Service, and no OVN.
 
 mod adapter;
+mod cache;
 mod hcn;
 mod host;
-mod keeper;
 mod listener;
-mod mirror;
 mod networks;
+mod reconciler;
 mod sandbox;
 mod stored;
 
@@ -45,22 +45,23 @@ pub(crate) enum AgentError {
         cause: io::Error,
     },
     #[error(transparent)]
-    CniConfig(#[from] config_file::Unwritable),
+    CniConfig(#[from] config_file::CniInstallError),
     #[error(transparent)]
     Annotation(#[from] Malformed),
     #[error(transparent)]
     Interrupted(#[from] tokio::task::JoinError),
-    /// Something that another party will provide, as it normally does soon after start.
+    /// The agent needs something from the controller, kubelet or Windows. This is normal soon after
+    /// start.
     #[error("waiting for {0}")]
     Waiting(String),
 }
 
-trait Attempt<T> {
-    /// Says what was being done.
+trait IoContext<T> {
+    /// Adds to an error the action that failed.
     fn attempt(self, action: impl FnOnce() -> String) -> Result<T, AgentError>;
 }
 
-impl<T> Attempt<T> for io::Result<T> {
+impl<T> IoContext<T> for io::Result<T> {
     fn attempt(self, action: impl FnOnce() -> String) -> Result<T, AgentError> {
         self.map_err(|cause| AgentError::System {
             action: action(),
@@ -69,7 +70,7 @@ impl<T> Attempt<T> for io::Result<T> {
     }
 }
 
-/// The network that pods join, or why there has been none yet.
+/// The overlay network that pods join, or why it does not exist yet.
 type Readiness = Result<Overlay, String>;
 
 #[derive(Clone)]
@@ -81,12 +82,12 @@ struct Agent {
     pods: Pods,
     host: SharedHost,
     readiness: watch::Receiver<Readiness>,
-    /// Asks for a pass over the host.
+    /// Wakes the reconciler.
     recheck: Arc<Notify>,
     proxy_health: ProxyHealth,
 }
 
-/// Ends only if it cannot start: whatever fails later is tried again.
+/// Runs the agent. It returns only if it cannot start; later failures are retried.
 pub(super) async fn run(
     name: SmolStr,
     config: Arc<Config>,
@@ -119,7 +120,7 @@ pub(super) async fn run(
 
     let server = Server::new(Sandboxes(agent.clone()), metrics);
     tokio::join!(
-        keeper::keep(agent, report),
+        reconciler::run(agent, report),
         listener.serve(&server),
         sandbox::collect_orphans(&server)
     );

@@ -46,7 +46,7 @@ impl LogFile {
 
     fn rotate(&mut self) -> io::Result<()> {
         match fs::symlink_metadata(&self.path) {
-            // Such as /dev/stdout, which must never be renamed.
+            // Not a regular file, such as /dev/stdout, so it must not be renamed.
             Ok(file) if !file.is_file() => return Ok(()),
             Ok(_) => {
                 for number in (1..=self.backups()).rev() {
@@ -54,7 +54,7 @@ impl LogFile {
                 }
                 fs::rename(&self.path, self.backup(1))?;
             }
-            // Somebody removed it.
+            // The file was removed, so there is nothing to rename.
             Err(_) => {}
         }
         *self = Self::open(&self.path, self.rotation)?;
@@ -79,7 +79,8 @@ impl Write for LogFile {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let length = line.len() as u64;
         if self.size > 0 && self.size + length > self.rotation.max_size {
-            // After a failure the file grows on, until as much again has been written.
+            // Reset the size even if rotation fails, so that it is retried only after another full
+            // file's worth.
             self.size = 0;
             if let Err(error) = self.rotate() {
                 let path = self.path.display();

@@ -1,4 +1,5 @@
-//! `--pidfile`: held under a lock, so that a stale number, or its reuse, misleads nobody.
+//! `--pidfile`. The file is locked while the process runs, so a stale or reused process id does not
+//! block a start.
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
@@ -43,7 +44,7 @@ impl PidFile {
     }
 }
 
-/// Go ovnkube takes no lock.
+/// The id in the file, if it is that of a running Go ovnkube, which does not lock the file.
 fn running_go_ovnkube(path: &Path) -> Option<u32> {
     let pid: u32 = fs::read_to_string(path).ok()?.trim().parse().ok()?;
     let program = fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
@@ -52,7 +53,7 @@ fn running_go_ovnkube(path: &Path) -> Option<u32> {
 
 impl Drop for PidFile {
     fn drop(&mut self) {
-        // One that stays behind is stale, and the next start takes it over.
+        // A failure is harmless: the next start finds the file unlocked, and takes it over.
         let _ = fs::remove_file(&self.path);
     }
 }

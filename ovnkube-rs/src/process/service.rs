@@ -12,7 +12,8 @@ use windows_service::service::{
 use windows_service::service_control_handler::{self, ServiceControlHandlerResult};
 use windows_service::{define_windows_service, service_dispatcher};
 
-/// Windows ignores it for a service that has its process to itself, so any name can be installed.
+/// Windows ignores this name for a service with its own process, so the service may be installed
+/// under any name.
 const NAME: &str = "ovnkube-rs";
 
 define_windows_service!(entry, serve);

@@ -1,5 +1,5 @@
-//! The addresses through which this process is told what to do. No Service may take those: an agent
-//! that had lost one to a Service could never learn that the Service is gone.
+//! Resolves the addresses of the API server and OVN's databases. No Service may claim one: an agent
+//! that was cut off from the API server by a Service could never learn that the Service is gone.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::config::Config;
 /// After a reboot, names may not resolve until the agent has made the bridge.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Those of the API server at `url`, and of OVN's databases.
+/// The addresses of the API server at `url`, and of OVN's databases.
 pub(super) async fn servers(url: Option<Uri>, config: &Config) -> Vec<SocketAddr> {
     let api_server = url.and_then(|url| {
         let usual_port = if url.scheme_str() == Some("http") {

@@ -18,8 +18,8 @@ use crate::ovn::database_ports;
 use crate::telemetry::{ControllerMetrics, NodeMetrics};
 use crate::{controller, node};
 
-/// How long an agent waits for the API server before it starts on the ranges that it remembers.
-const HEAD_START: Duration = Duration::from_secs(3);
+/// How long an agent waits for the API server before it starts with the ranges cached on disk.
+const API_SERVER_WAIT: Duration = Duration::from_secs(3);
 const AWAITING_RANGES: &str = "waiting for the API server to tell the address ranges";
 
 #[derive(Clone)]
@@ -39,7 +39,7 @@ impl Roles {
         let Some(found) = self.find_ranges().await? else {
             return Ok(());
         };
-        let config = self.settle(&found)?;
+        let config = self.apply_found_ranges(&found)?;
         let ports = async {
             if config.roles.net_controller && config.roles.duties.programs_zone {
                 database_ports::open(&config).await;
@@ -60,44 +60,48 @@ impl Roles {
             role.await.map_err(RunError::of(RunErrorKind::Agent))
         };
         if !self.config.defaulted.any() {
-            let config = self.settle(&FoundRanges::default())?;
-            self.spare_running_pods(&name, &config).await?;
+            let config = self.apply_found_ranges(&FoundRanges::default())?;
+            self.check_running_pods(&name, &config).await?;
             return run(config).await;
         }
         metrics.health.not_ready(AWAITING_RANGES);
         let memory = Memory::of(&self.config);
         let mut finding = pin!(self.find_ranges());
-        let found = match (timeout(HEAD_START, &mut finding).await, memory.recall()) {
+        let found = match (
+            timeout(API_SERVER_WAIT, &mut finding).await,
+            memory.recall(),
+        ) {
             (Ok(found), _) => found,
             (Err(_), None) => finding.await,
             (Err(_), Some(remembered)) => {
                 warn!("the API server does not answer; starting on the ranges that it last gave");
-                let news = async {
+                let changed_ranges = async {
                     match finding.await {
                         Ok(Some(found)) if found == remembered => pending().await,
                         other => other,
                     }
                 };
-                let config = self.settle(&remembered)?;
+                let config = self.apply_found_ranges(&remembered)?;
                 tokio::select! {
                     outcome = run(config) => return outcome,
-                    found = news => found,
+                    found = changed_ranges => found,
                 }
             }
         };
         let Some(found) = found? else {
             return Ok(());
         };
-        let config = self.settle(&found)?;
-        self.spare_running_pods(&name, &config).await?;
+        let config = self.apply_found_ranges(&found)?;
+        self.check_running_pods(&name, &config).await?;
         memory.keep(&found);
         run(config).await
     }
 
-    /// With wrong ranges an agent would take away its pods' routes and masquerading. It starts
-    /// unchecked if the API server does not answer, since the way there may lead over its bridge.
-    async fn spare_running_pods(&self, node: &SmolStr, config: &Config) -> Result<(), RunError> {
-        match timeout(HEAD_START, stranded::own_node(&self.api, node, config)).await {
+    /// Fails if running pods lie outside the configured ranges, since the agent would remove their
+    /// routes and masquerading. If the API server does not answer the check is skipped: reaching it
+    /// may need the bridge that the agent sets up.
+    async fn check_running_pods(&self, node: &SmolStr, config: &Config) -> Result<(), RunError> {
+        match timeout(API_SERVER_WAIT, stranded::own_node(&self.api, node, config)).await {
             Ok(Ok(cluster)) => {
                 stranded::check(&cluster, config, None).map_err(RunError::of(RunErrorKind::Ranges))
             }
@@ -117,7 +121,7 @@ impl Roles {
             .map_err(RunError::of(RunErrorKind::Ranges))
     }
 
-    fn settle(&self, found: &FoundRanges) -> Result<Arc<Config>, RunError> {
+    fn apply_found_ranges(&self, found: &FoundRanges) -> Result<Arc<Config>, RunError> {
         let config = self
             .config
             .with_ranges(found)

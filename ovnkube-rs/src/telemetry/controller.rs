@@ -123,8 +123,9 @@ impl ControllerMetrics {
         })
     }
 
-    /// `connected` is about the northbound database, if there is one. A controller that is not
-    /// `up_to_date` yet stays as ready as it was, so that a take-over does not fail a probe.
+    /// Updates readiness. `connected` is the state of the northbound connection, or `None` without
+    /// one. Until it is `up_to_date` the controller keeps its previous readiness, so that a
+    /// take-over does not fail a probe.
     pub fn assess(&self, connected: Option<bool>, up_to_date: bool) {
         if let Some(connected) = connected {
             set(&self.connected, "northbound", connected);
@@ -136,7 +137,8 @@ impl ControllerMetrics {
         }
     }
 
-    /// Takes what `reconciler` has done. The first pass after a take-over is not counted as repair.
+    /// Moves the reconciler's activity counts into the metrics. The first pass after a take-over is
+    /// not counted as repair.
     pub fn database(
         &self,
         name: &str,
@@ -158,7 +160,7 @@ impl ControllerMetrics {
         }
     }
 
-    /// What only a leader knows is withdrawn with its lease.
+    /// Sets the leader gauge. Losing the lease also clears the metrics that only a leader updates.
     pub fn set_leading(&self, leading: bool) {
         for gauge in &self.leader {
             gauge.set(leading.into());

@@ -19,7 +19,7 @@ pub struct Readiness(watch::Receiver<Waiting>);
 impl Readiness {
     /// Whether every role is ready now.
     pub fn is_ready(&self) -> bool {
-        self.obstacles().is_empty()
+        self.reasons_not_ready().is_empty()
     }
 
     /// Waits until every role is ready. Returns false if the runner ends, or is dropped, first.
@@ -30,7 +30,7 @@ impl Readiness {
     }
 
     /// One line for each role that is not ready.
-    pub(crate) fn obstacles(&self) -> Vec<String> {
+    pub(crate) fn reasons_not_ready(&self) -> Vec<String> {
         match &*self.0.borrow() {
             None => vec!["not running".to_owned()],
             Some(roles) => (roles.iter().map(|(role, why)| format!("{role}: {why}"))).collect(),
@@ -38,7 +38,7 @@ impl Readiness {
     }
 }
 
-/// The runner's end of [`Readiness`].
+/// The sending side of [`Readiness`], which the runner owns.
 #[derive(Default)]
 pub(crate) struct Health(watch::Sender<Waiting>);
 
@@ -113,7 +113,10 @@ mod tests {
         let [controller, node] = ["controller", "node"].map(|name| health.role(name, Vec::new()));
         controller.ready();
         node.not_ready("waiting for Open vSwitch");
-        assert_eq!(readiness.obstacles(), ["node: waiting for Open vSwitch"]);
+        assert_eq!(
+            readiness.reasons_not_ready(),
+            ["node: waiting for Open vSwitch"]
+        );
         node.ready();
         assert!(readiness.wait().await);
         drop((health, controller, node));

@@ -97,5 +97,6 @@ impl Drop for Registrar {
     }
 }
 
-/// Go ovnkube's bounds from 0.1 s up, with six below them.
+/// The first bound and the number of buckets: Go ovnkube's buckets from 0.1 s up, and six smaller
+/// ones.
 pub(super) const LATENCY_BUCKETS: (f64, usize) = (0.1 / 64.0, 21);

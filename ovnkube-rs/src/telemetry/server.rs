@@ -15,9 +15,9 @@ use crate::http_server;
 #[error("--metrics-bind-address: cannot listen on {0}")]
 pub(crate) struct BindError(BindAddress, #[source] io::Error);
 
-pub(crate) struct Server(Vec<TcpListener>);
+pub(crate) struct MetricsServer(Vec<TcpListener>);
 
-impl Server {
+impl MetricsServer {
     pub async fn bind(address: &BindAddress) -> Result<Self, BindError> {
         let listeners = http_server::listen(address).await;
         (listeners.map(Self)).map_err(|cause| BindError(address.clone(), cause))
@@ -38,7 +38,7 @@ fn answer(path: &str, registry: &Registry, readiness: &Readiness) -> Response<St
             Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
         },
         "/healthz" => (StatusCode::OK, "ok\n".to_owned()),
-        "/readyz" => match readiness.obstacles().as_slice() {
+        "/readyz" => match readiness.reasons_not_ready().as_slice() {
             [] => (StatusCode::OK, "ok\n".to_owned()),
             lines => (StatusCode::SERVICE_UNAVAILABLE, lines.join("\n") + "\n"),
         },

@@ -31,7 +31,7 @@ while [ $# -gt 0 ]; do ask "$number" "$1" "$2" & number=$((number + 1)); shift 2
 wait"#;
 
 #[derive(Debug, Args)]
-pub(super) struct Trial {
+pub(super) struct ConnectivityOptions {
     /// The test pods' image, which must hold BusyBox
     #[arg(long, default_value = "busybox:1.37", requires = "connectivity")]
     image: String,
@@ -60,30 +60,30 @@ struct Probe {
     is_allowed: bool,
 }
 
-/// The trial's namespace.
-struct Arena<'a> {
-    trial: &'a Trial,
+/// The temporary namespace that holds the test pods.
+struct TestNamespace<'a> {
+    options: &'a ConnectivityOptions,
     api: &'a Api,
     name: String,
 }
 
-impl Trial {
+impl ConnectivityOptions {
     pub async fn run(&self, api: &Api, interrupt: impl Future<Output = ()>) -> Result<Vec<Check>> {
         let nodes = self.choose_nodes(api).await?;
         let namespace = json!({"metadata": {"generateName": "ovnkube-check-"}});
         let namespace: Value = api.create("/api/v1/namespaces", &namespace).await?;
         let name = namespace["metadata"]["name"].as_str();
-        let arena = Arena {
-            trial: self,
+        let test_namespace = TestNamespace {
+            options: self,
             api,
             name: name.context("the new namespace has no name")?.to_owned(),
         };
         let checks = tokio::select! {
-            checks = arena.play(&nodes) => checks,
+            checks = test_namespace.run_probes(&nodes) => checks,
             () = interrupt => Err(anyhow!("interrupted")),
         };
-        let removal = api.delete(&arena.path("")).await;
-        removal.with_context(|| format!("namespace {} is left; delete it", arena.name))?;
+        let removal = api.delete(&test_namespace.path("")).await;
+        removal.with_context(|| format!("namespace {} is left; delete it", test_namespace.name))?;
         checks
     }
 
@@ -106,13 +106,13 @@ impl Trial {
     }
 }
 
-impl Arena<'_> {
+impl TestNamespace<'_> {
     fn path(&self, rest: &str) -> String {
         format!("/api/v1/namespaces/{}{rest}", self.name)
     }
 
-    async fn play(&self, nodes: &[String]) -> Result<Vec<Check>> {
-        let cluster_ips = self.furnish().await?;
+    async fn run_probes(&self, nodes: &[String]) -> Result<Vec<Check>> {
+        let cluster_ips = self.create_policy_and_service().await?;
         let started = nodes.iter().enumerate().map(|it| self.start_server(it));
         let (mut checks, mut servers) = (Vec::new(), Vec::new());
         for (node, outcome) in nodes.iter().zip(try_join_all(started).await?) {
@@ -129,7 +129,7 @@ impl Arena<'_> {
     }
 
     /// Makes the policy and the Service, and returns the Service's addresses.
-    async fn furnish(&self) -> Result<Vec<IpAddr>> {
+    async fn create_policy_and_service(&self) -> Result<Vec<IpAddr>> {
         let servers = json!({"role": "server"});
         let rule = json!({"from": [{"podSelector": {}}], "ports": [{"port": OPEN_PORT}]});
         let policy = json!({
@@ -157,7 +157,8 @@ impl Arena<'_> {
     async fn start_server(&self, (index, node): (usize, &String)) -> Result<Outcome<Vec<IpAddr>>> {
         let ports = [CLOSED_PORT, OPEN_PORT].map(|port| port.to_string());
         let mut pod = self.pod("server", index, node, SERVE, ports);
-        // Shows that the closed port is closed by the policy alone.
+        // The probe proves that the server listens on the closed port, so only the policy can be
+        // what blocks it.
         pod["spec"]["containers"][0]["readinessProbe"] =
             json!({"tcpSocket": {"port": CLOSED_PORT}, "periodSeconds": 1});
         self.run_until(pod, |status| {
@@ -194,7 +195,8 @@ impl Arena<'_> {
         Ok(checks.collect())
     }
 
-    /// It passes the restricted Pod Security level, and ends by itself if we are killed.
+    /// A test pod. It meets the restricted Pod Security level, and exits by itself if this process
+    /// is killed.
     fn pod(
         &self,
         role: &str,
@@ -210,13 +212,13 @@ impl Arena<'_> {
             "spec": {
                 "nodeName": node,
                 "restartPolicy": "Never",
-                "activeDeadlineSeconds": 3 * u32::from(self.trial.timeout) + 60,
+                "activeDeadlineSeconds": 3 * u32::from(self.options.timeout) + 60,
                 "terminationGracePeriodSeconds": 0,
                 "automountServiceAccountToken": false,
                 "tolerations": [{"operator": "Exists"}],
                 "containers": [{
                     "name": role,
-                    "image": self.trial.image,
+                    "image": self.options.image,
                     "command": Vec::from_iter(command.into_iter().chain(arguments)),
                     "securityContext": {
                         "runAsNonRoot": true,
@@ -236,7 +238,7 @@ impl Arena<'_> {
         pod: Value,
         goal: impl Fn(&Value) -> Option<T>,
     ) -> Result<Outcome<T>> {
-        let deadline = Instant::now() + Duration::from_secs(self.trial.timeout.into());
+        let deadline = Instant::now() + Duration::from_secs(self.options.timeout.into());
         let name = loop {
             match self.api.create::<Value>(&self.path("/pods"), &pod).await {
                 Ok(pod) => break text(&pod["metadata"]["name"]).to_owned(),
@@ -252,14 +254,15 @@ impl Arena<'_> {
             if let Some(found) = goal(status) {
                 return Ok(Ok(found));
             } else if Instant::now() > deadline || status["phase"] == "Failed" {
-                return Ok(Err(self.hindrance(&name, status).await?));
+                return Ok(Err(self.why_not_running(&name, status).await?));
             }
             sleep(POLL).await;
         }
     }
 
-    /// The namespace is about to go, and its Events with it.
-    async fn hindrance(&self, pod: &str, status: &Value) -> Result<String> {
+    /// Why a pod did not start. Its Events are read now, because they are deleted with the
+    /// namespace.
+    async fn why_not_running(&self, pod: &str, status: &Value) -> Result<String> {
         let query = format!("/events?fieldSelector=type%3DWarning,involvedObject.name%3D{pod}");
         let events: Value = self.api.get(&self.path(&query)).await?;
         let latest = items(&events["items"]).last();
@@ -287,7 +290,8 @@ fn addresses<'a>(values: impl Iterator<Item = &'a Value>) -> Vec<IpAddr> {
 /// What a pod found, or why it found nothing.
 type Outcome<T> = Result<T, String>;
 
-/// From the node of server `from` to its own server and the next, so that all form a ring.
+/// The probes from the node of server `from`: to its own server and to the next node's, so that the
+/// nodes are tested in a ring.
 fn probes(from: usize, servers: &[(&str, Vec<IpAddr>)], cluster_ips: &[IpAddr]) -> Vec<Probe> {
     let ((node, own), (other, next)) = (&servers[from], &servers[(from + 1) % servers.len()]);
     let mut probes = Vec::new();

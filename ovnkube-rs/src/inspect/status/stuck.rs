@@ -1,4 +1,5 @@
-//! The first step that an object lacks, on its way from the API server to its node.
+//! Finds the first step that has not happened for an object, on its way from the API server to its
+//! node.
 
 use std::fmt;
 
@@ -14,7 +15,7 @@ use crate::api_server::api::Api;
 use crate::api_server::events::SOURCE;
 use crate::config::Config;
 use crate::controller::southbound;
-use crate::inspect::databases::{self, Server};
+use crate::inspect::databases::{self, ServerStatus};
 use crate::networks::Subject;
 use crate::objects::placement::Placement;
 use crate::objects::warning::Warning;
@@ -24,30 +25,30 @@ use crate::report::Report;
 use crate::topology::Inputs;
 
 /// A reason in one word, and what to look at.
-type Lack = (&'static str, &'static str);
+type MissingStep = (&'static str, &'static str);
 
-const NO_SUBNET: Lack = ("NoSubnet", "the controller has not given the node a subnet");
-const NO_AGENT: Lack = (
+const NO_SUBNET: MissingStep = ("NoSubnet", "the controller has not given the node a subnet");
+const NO_AGENT: MissingStep = (
     "NoAgent",
     "no agent has announced this node; see its log, or run `ovnkube-rs check` there",
 );
-const NOT_PROGRAMMED: Lack = (
+const NOT_PROGRAMMED: MissingStep = (
     "NotProgrammed",
     "the northbound database lacks its rows; see the controller's log, or run `ovnkube-rs diff`",
 );
-const NO_CHASSIS: Lack = (
+const NO_CHASSIS: MissingStep = (
     "NoChassis",
     "its ovn-controller has not reached the southbound database; run `ovnkube-rs check` there",
 );
-const NO_ANNOTATION: Lack = (
+const NO_ANNOTATION: MissingStep = (
     "NoAnnotation",
     "the controller has not told it its addresses; see the log of its node's controller",
 );
-const NO_BINDING: Lack = (
+const NO_BINDING: MissingStep = (
     "NoPortBinding",
     "ovn-northd has not passed its port on to the southbound database; is it running?",
 );
-const NOT_BOUND: Lack = (
+const NOT_BOUND: MissingStep = (
     "NotBound",
     "its node has not connected its port; `kubectl describe pod` shows what the agent said",
 );
@@ -58,11 +59,11 @@ pub(super) struct Stuck {
     object: String,
     reason: &'static str,
     cause: String,
-    /// The latest that a controller or an agent has said about it.
+    /// The latest Event about it from a controller or an agent.
     last_event: Option<String>,
 }
 
-/// What the southbound database knows.
+/// The chassis and port bindings in the southbound database.
 pub(super) struct Bindings {
     chassis: HashSet<SmolStr>,
     /// Whether a chassis has claimed each port.
@@ -70,7 +71,7 @@ pub(super) struct Bindings {
 }
 
 impl Bindings {
-    pub async fn read(config: &Config, servers: &[Server]) -> Result<Self> {
+    pub async fn read(config: &Config, servers: &[ServerStatus]) -> Result<Self> {
         let mut usable = (config.southbound.endpoints().into_iter().zip(servers))
             .filter(|(_, server)| server.problem.is_none());
         let silent = "no server of the southbound database answers (see --sb-address)";
@@ -106,7 +107,7 @@ impl Stuck {
         Self::new(&Subject::Network, "DatabaseUnavailable", Report(&**error))
     }
 
-    /// The problems that its plan names, or else the step that it waits for.
+    /// The warnings in the owner's plan, or else the step that it is waiting for.
     pub fn of(
         owner: &Subject,
         inputs: Inputs,
@@ -138,7 +139,7 @@ struct Progress<'a> {
     bindings: Option<&'a Bindings>,
 }
 
-fn first_lack(steps: impl IntoIterator<Item = (bool, Lack)>) -> Option<Lack> {
+fn first_missing_step(steps: impl IntoIterator<Item = (bool, MissingStep)>) -> Option<MissingStep> {
     let mut steps = steps.into_iter();
     steps.find_map(|(is_done, lack)| (!is_done).then_some(lack))
 }
@@ -149,7 +150,7 @@ impl Progress<'_> {
         allocation.is_some_and(|it| it.subnets().next().is_some())
     }
 
-    fn node(&self, node: &Node) -> Option<Lack> {
+    fn node(&self, node: &Node) -> Option<MissingStep> {
         let placement = Placement::of(node, self.inputs.config);
         let has_agent = match placement {
             Placement::Unmanaged => return None,
@@ -158,7 +159,7 @@ impl Progress<'_> {
         };
         let chassis = node.chassis_id().filter(|_| placement == Placement::Local);
         let registered = self.bindings.zip(chassis);
-        first_lack([
+        first_missing_step([
             (self.has_subnet(node), NO_SUBNET),
             (has_agent, NO_AGENT),
             (self.programmed, NOT_PROGRAMMED),
@@ -169,7 +170,7 @@ impl Progress<'_> {
         ])
     }
 
-    fn pod(&self, pod: &Pod) -> Option<Lack> {
+    fn pod(&self, pod: &Pod) -> Option<MissingStep> {
         let node = self.inputs.cluster.node(&pod.node)?;
         let placement = Placement::of(node, self.inputs.config);
         if !pod.is_on_pod_network() || placement == Placement::Unmanaged {
@@ -177,7 +178,7 @@ impl Progress<'_> {
         }
         let bindings = self.bindings.filter(|_| placement == Placement::Local);
         let binding = bindings.map(|it| it.ports.get(&names::pod_port(&pod.key)));
-        first_lack([
+        first_missing_step([
             (self.has_subnet(node), NO_SUBNET),
             (self.programmed, NOT_PROGRAMMED),
             (
@@ -190,8 +191,8 @@ impl Progress<'_> {
     }
 }
 
-/// Refused writes and an agent's troubles are known only from Events. A user who may not read
-/// those still gets the rest.
+/// Adds each object's latest Event, the only record of refused writes and of an agent's errors.
+/// Without permission to read Events, nothing is added.
 pub(super) async fn add_events(stuck: &mut [Stuck], api: &Api) {
     if stuck.is_empty() {
         return;

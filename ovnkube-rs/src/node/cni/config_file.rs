@@ -15,7 +15,7 @@ pub(in crate::node) const FILE_NAME: &str = "10-ovn-kubernetes.conf";
 const PLUGIN: &str = "ovn-k8s-cni-overlay";
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Unwritable {
+pub(crate) enum CniInstallError {
     #[error("cannot write the CNI configuration {}; check --cni-conf-dir", path.display())]
     Configuration {
         path: PathBuf,
@@ -33,25 +33,26 @@ pub(crate) enum Unwritable {
     },
 }
 
-pub(in crate::node) fn remove(node: &config::Node) -> Result<(), Unwritable> {
+pub(in crate::node) fn remove(node: &config::Node) -> Result<(), CniInstallError> {
     let path = node.cni_conf_dir.join(FILE_NAME);
     match fs::remove_file(&path) {
         Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-            Err(Unwritable::Configuration { path, cause })
+            Err(CniInstallError::Configuration { path, cause })
         }
         _ => Ok(()),
     }
 }
 
-/// The plugin comes first, since a runtime may call it as soon as the configuration is there.
-pub(in crate::node) fn write(node: &config::Node) -> Result<(), Unwritable> {
+/// Installs the plugin and then writes the configuration, since a runtime may call the plugin as
+/// soon as the configuration exists.
+pub(in crate::node) fn write(node: &config::Node) -> Result<(), CniInstallError> {
     // On Windows it is the plugin that gives a pod its DNS settings.
     let capability = if cfg!(windows) { "dns" } else { "bandwidth" };
     if let Some(folder) = node.cni_bin_dir.clone() {
         env::current_exe()
             .map(|agent| agent.with_file_name(format!("{PLUGIN}{EXE_SUFFIX}")))
             .and_then(|source| install_plugin(&source, &folder, &node.cni_plugin))
-            .map_err(|cause| Unwritable::Plugin { folder, cause })?;
+            .map_err(|cause| CniInstallError::Plugin { folder, cause })?;
     }
     let mut config = json!({
         // containerd before 2.0 cannot read a result of 1.1.0.
@@ -65,7 +66,7 @@ pub(in crate::node) fn write(node: &config::Node) -> Result<(), Unwritable> {
     }
     let path = node.cni_conf_dir.join(FILE_NAME);
     replace(&path, format!("{config:#}\n").as_bytes(), None)
-        .map_err(|cause| Unwritable::Configuration { path, cause })
+        .map_err(|cause| CniInstallError::Configuration { path, cause })
 }
 
 /// Copies `source` into `folder` as the plugin `name`.
@@ -75,8 +76,8 @@ fn install_plugin(source: &Path, folder: &Path, name: &str) -> io::Result<()> {
     replace(&target, &fs::read(source)?, Some(permissions))
 }
 
-/// In one step, so that a runtime never finds half a file, and a running plugin is not disturbed.
-/// A file that is right already is left alone: runtimes reload on every change.
+/// Replaces a file atomically, so that a runtime never reads half of it and a running plugin is not
+/// disturbed. An up-to-date file is left alone, because runtimes reload on every change.
 pub(in crate::node) fn replace(
     path: &Path,
     content: &[u8],

@@ -7,7 +7,7 @@ use ovnkube_cni::Attachment;
 use tokio::sync::Mutex;
 use tracing::{info, warn};
 
-use super::mirror::Mirror;
+use super::cache::ObjectCache;
 use super::networks::Networks;
 use super::stored::Stored;
 use super::{AgentError, hcn};
@@ -18,7 +18,8 @@ use crate::node::windows_plan::schema::{Endpoint, Guid, LoadBalancer};
 use crate::node::windows_plan::services::Step;
 use crate::report::Report;
 
-/// Turns on the host are given in order, so a long pass over the Services does not starve an ADD.
+/// The host behind a first-in, first-out lock, so that a long pass over the Services does not
+/// starve an ADD.
 #[derive(Clone)]
 pub(super) struct SharedHost(Arc<Mutex<Host>>);
 
@@ -27,13 +28,13 @@ impl SharedHost {
         Self(Arc::new(Mutex::new(Host {
             config: config.clone(),
             networks: Networks::new(config),
-            endpoints: Mirror::default(),
-            balancers: Mirror::default(),
+            endpoints: ObjectCache::default(),
+            balancers: ObjectCache::default(),
             records: Stored::load(config, "sandboxes.json"),
         })))
     }
 
-    /// Runs `work` where it may block. Once begun, it runs to its end.
+    /// Runs `work` on a blocking thread, with the lock held. Once started, it is not cancelled.
     pub async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Host) -> Result<T, AgentError> + Send + 'static,
@@ -46,9 +47,9 @@ impl SharedHost {
 pub(super) struct Host {
     config: Arc<Config>,
     pub networks: Networks,
-    pub endpoints: Mirror<Endpoint>,
-    pub balancers: Mirror<LoadBalancer>,
-    /// By the name of the endpoint.
+    pub endpoints: ObjectCache<Endpoint>,
+    pub balancers: ObjectCache<LoadBalancer>,
+    /// The record of each pod's endpoint, by the endpoint's name.
     records: Stored<BTreeMap<String, Record>>,
 }
 
@@ -72,7 +73,8 @@ impl Host {
         Ok(id.map(hcn::get).transpose()?.flatten())
     }
 
-    /// Takes the address from any earlier sandbox that still has it. Leaves nothing if it fails.
+    /// Creates and attaches the pod's endpoint, after removing any older endpoint with the same
+    /// address. A failure is rolled back.
     pub fn connect(&mut self, record: &Record, overlay: &Overlay) -> Result<(), AgentError> {
         self.endpoints.refresh()?;
         let wanted = record.endpoint(overlay, &self.config);
@@ -100,7 +102,7 @@ impl Host {
     }
 
     pub fn disconnect(&mut self, attachment: &Attachment) -> Result<(), AgentError> {
-        // The record goes first, so that nothing is restored for a sandbox that is going.
+        // Delete the record first, so that a later pass does not restore the endpoint.
         let name = sandbox::endpoint_name(attachment);
         let mut records = self.records.get().clone();
         records.remove(&name);

@@ -16,16 +16,17 @@ use windows_sys::Win32::Security::Authorization::{
 use windows_sys::Win32::Security::SECURITY_ATTRIBUTES;
 use windows_sys::core::w;
 
-use super::{AgentError, Attempt};
+use super::{AgentError, IoContext};
 use crate::backoff::Backoff;
 use crate::node::cni::{Backend, Server};
 
-/// One instance of the pipe always exists, so that the name stays ours.
+/// The pipe's next instance. One always exists, so that no other process can take the pipe's name.
 pub(super) struct Listener(NamedPipeServer);
 
 impl Listener {
     pub fn bind() -> Result<Self, AgentError> {
-        // Wine lets a second process make the "first" instance too.
+        // Look for a running agent by connecting, because Wine does not enforce
+        // `first_pipe_instance`.
         let first = match ClientOptions::new().open(SOCKET) {
             Ok(_) => Err(io::ErrorKind::AddrInUse.into()),
             Err(_) => instance(true),

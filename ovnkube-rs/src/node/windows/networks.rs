@@ -1,4 +1,4 @@
-//! Makes the overlay networks, and gives the host back the routes that doing so takes from it.
+//! Creates the overlay networks, and restores the host routes that Windows drops when it does so.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::adapter::{Adapter, Route};
 use super::stored::Stored;
-use super::{AgentError, Attempt, hcn};
+use super::{AgentError, IoContext, hcn};
 use crate::config::Config;
 use crate::node::windows_plan::Overlay;
 use crate::node::windows_plan::network::{self, BASE, OVERLAY};
@@ -20,8 +20,8 @@ const VXLAN_OVERHEAD: u32 = 50;
 
 pub(super) struct Networks {
     port: u16,
-    /// By the address of the adapter that had them. They are stored because routes added through
-    /// the IP helper do not outlive a reboot.
+    /// The host's routes, by the address of their adapter. They are saved to disk because routes
+    /// added through the IP Helper API are lost at a reboot.
     routes: Stored<BTreeMap<IpAddr, Vec<Route>>>,
     routes_are_due: bool,
 }
@@ -44,7 +44,8 @@ impl Networks {
         let port = self.port;
         let made = (self.ensure_one(address, |adapter| network::base(adapter, port)))
             .and_then(|_| self.ensure_one(address, |it| network::overlay(subnet, it, port)));
-        // Even a creation that failed may have moved the address.
+        // Even a failed creation may have moved the address to a virtual adapter, which drops its
+        // routes.
         self.restore_routes(address);
         let (id, network) = made?;
         let adapter = adapter(address)?;
@@ -81,7 +82,9 @@ impl Networks {
         let wanted = plan(&before.name);
         let name = &wanted.name;
         let found = match find(name)? {
-            Some((id, actual)) if network::serves_as(&actual, &wanted) => return Ok((id, actual)),
+            Some((id, actual)) if network::is_compatible(&actual, &wanted) => {
+                return Ok((id, actual));
+            }
             found => found,
         };
         self.save_routes(address, &before)?;

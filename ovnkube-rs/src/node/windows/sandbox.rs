@@ -20,7 +20,7 @@ use crate::objects::ObjectKey;
 use crate::objects::annotations::POD_NETWORKS;
 use crate::report::Report;
 
-/// Between the attempts of an ADD that found the network gone.
+/// The pause before ADD tries again after finding the overlay network missing.
 const REPAIR_PAUSE: Duration = Duration::from_millis(250);
 
 pub(super) struct Sandboxes(pub Agent);
@@ -40,7 +40,8 @@ impl Backend for Sandboxes {
             };
             let reply = reply(sandbox, &record, &overlay);
             let connected = self.connect(record, overlay).await;
-            // Either its Services can now name the endpoint, or the network needs repair.
+            // Wake the reconciler: either load balancers can now use the new endpoint, or the
+            // network needs repair.
             self.0.recheck.notify_one();
             if connected? {
                 info!("connected pod {}/{}", sandbox.namespace, sandbox.name);
@@ -125,7 +126,7 @@ impl Sandboxes {
         Ok((overlay, record))
     }
 
-    /// False if the network has gone.
+    /// Creates the pod's endpoint. Returns false if the overlay network no longer exists.
     async fn connect(&self, record: Record, overlay: Overlay) -> Result<bool, Error> {
         let connected = self.0.host.with(move |host| {
             let attachment = record.attachment();
@@ -174,10 +175,11 @@ fn reply(sandbox: &Sandbox, record: &Record, overlay: &Overlay) -> Reply {
     reply
 }
 
-/// Once, for pods that were deleted while no agent ran.
+/// Runs once at start, and removes the endpoints of pods that were deleted while no agent ran.
 pub(super) async fn collect_orphans(server: &Server<Sandboxes>) {
     let agent = &server.backend().0;
-    // The records are read first: a pod is always known before it gets one.
+    // Read the records before the pods. A pod is known before it gets a record, so a new pod is
+    // never taken for an orphan.
     let records = (agent.host).with(|host| Ok(host.records().cloned().collect::<Vec<_>>()));
     let records = records.await.unwrap_or_default();
     let alive: HashSet<_> = (agent.pods.all().await.iter())

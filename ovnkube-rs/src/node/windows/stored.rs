@@ -1,4 +1,4 @@
-//! What the agent must remember when Windows forgets it.
+//! State that the agent saves to disk, to restore endpoints and routes that Windows loses.
 
 use std::path::PathBuf;
 use std::{fs, io};
@@ -8,11 +8,12 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tracing::warn;
 
-use super::{AgentError, Attempt};
+use super::{AgentError, IoContext};
 use crate::config::Config;
 use crate::node::cni::config_file;
 
-/// Inside `--cni-conf-dir`, whose permissions already decide who controls this host's network.
+/// The state's folder. It is inside `--cni-conf-dir`, whose permissions already decide who controls
+/// this host's network.
 pub(super) fn directory(config: &Config) -> PathBuf {
     config.node.cni_conf_dir.join("ovnkube-rs-state")
 }
@@ -23,7 +24,7 @@ pub(super) struct Stored<T> {
 }
 
 impl<T: Default + PartialEq + Serialize + DeserializeOwned> Stored<T> {
-    /// A damaged file costs only the repairs that it would have allowed.
+    /// A damaged file counts as empty: the agent then only cannot restore what the file described.
     pub fn load(config: &Config, name: &str) -> Self {
         let path = directory(config).join(name);
         let value = fs::read(&path)

@@ -20,8 +20,8 @@ const USUAL_PORT: u16 = 4789;
 const REMOTE_ROUTE: &str = "RemoteSubnetRoute";
 const HOST_ROUTE: &str = "HostRoute";
 
-/// Making the first overlay network cuts the host off for a while. This one carries nothing, but
-/// outlives reboots, so that the host is cut off only once.
+/// The base network. Creating a host's first overlay network interrupts its connectivity, so this
+/// empty one persists across reboots and the interruption happens only once.
 pub(in crate::node) fn base(adapter: &str, port: u16) -> Network {
     let gateway = Ipv4Addr::new(100, 64, 0, 2).into();
     let subnet = subnet("100.64.0.0/30".to_owned(), gateway, Hybrid::VNI + 1);
@@ -64,7 +64,7 @@ fn network(name: &str, subnet: schema::Subnet, adapter: &str, port: u16) -> Netw
 }
 
 /// Whether `actual` can stay. Replacing it cuts off every pod, so only what matters is compared.
-pub(in crate::node) fn serves_as(actual: &Network, wanted: &Network) -> bool {
+pub(in crate::node) fn is_compatible(actual: &Network, wanted: &Network) -> bool {
     fn subnets(network: &Network) -> Vec<(&str, Option<&str>)> {
         let subnets = network.ipams.iter().flat_map(|ipam| &ipam.subnets);
         let subnets = subnets.map(|subnet| {
@@ -82,13 +82,14 @@ pub(in crate::node) fn serves_as(actual: &Network, wanted: &Network) -> bool {
         && port(actual) == port(wanted)
 }
 
-/// Windows chooses it, and may choose another each time the network is made.
+/// The MAC of the network's distributed router. Windows may choose another each time the network is
+/// created.
 pub(in crate::node) fn router_mac(network: &Network) -> Option<Mac> {
     let mac = Policy::setting(&network.policies, "DrMacAddress", "Address")?;
     mac.as_str()?.parse().ok()
 }
 
-/// Where a node's tunnels end.
+/// The address of a node's VXLAN tunnel endpoint.
 pub(in crate::node) fn tunnel_address(node: &Node) -> Option<IpAddr> {
     node.internal_ips.iter().copied().find(IpAddr::is_ipv4)
 }

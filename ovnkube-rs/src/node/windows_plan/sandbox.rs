@@ -14,7 +14,7 @@ use crate::objects::annotations::{POD_NETWORKS, PodNetwork};
 /// Tells our pods' endpoints from those of other programs on the same network.
 const SUFFIX: &str = "_ovnkube";
 
-/// What ADD was told, which is enough to make the endpoint again. It is stored on the host.
+/// The arguments of a pod's ADD, saved on the host so that its endpoint can be recreated.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(in crate::node) struct Record {
@@ -98,7 +98,7 @@ pub(in crate::node) fn endpoint_name(attachment: &Attachment) -> String {
     format!("{}_{}{SUFFIX}", attachment.container, attachment.interface)
 }
 
-/// For an endpoint whose record is lost.
+/// Recovers the attachment from an endpoint's name, in case its record is lost.
 pub(in crate::node) fn attachment_of(endpoint: &Endpoint) -> Option<Attachment> {
     let (container, interface) = endpoint.name.strip_suffix(SUFFIX)?.rsplit_once('_')?;
     Some(Attachment::new(container, interface))

@@ -22,7 +22,7 @@ pub(in crate::node) struct Network {
 }
 
 impl Network {
-    /// A reboot removes the network, and with it the endpoints of the pods that died.
+    /// A flag: a reboot removes the network, and with it the endpoints of the pods that died.
     pub const NON_PERSISTENT: u32 = 8;
 }
 
@@ -96,7 +96,8 @@ pub(in crate::node) struct Endpoint {
 }
 
 impl Endpoint {
-    /// It stands for an address elsewhere, so that a load balancer can name it.
+    /// A flag: the endpoint stands for an address on another host, so that a load balancer can use
+    /// it as a backend.
     pub const REMOTE: u32 = 1;
 
     pub fn is_remote(&self) -> bool {
@@ -171,7 +172,7 @@ pub(super) fn protocol_number(protocol: Protocol) -> Option<u32> {
     }
 }
 
-/// An endpoint's MAC is written as Windows shows it.
+/// Formats a MAC with dashes, as Windows does for endpoints.
 pub(super) fn dashed(mac: Mac) -> String {
     mac.to_string().replace(':', "-").to_uppercase()
 }

@@ -23,26 +23,27 @@ pub(in crate::node) enum Step {
     DeleteBalancer(Guid),
 }
 
-/// What HCN allows only one load balancer to have: addresses, a protocol and a port.
+/// A load balancer's addresses, protocol and port. HCN allows only one load balancer for each.
 type Frontend = (Vec<String>, u32, u16);
 
-pub(in crate::node) struct Wanted {
+pub(in crate::node) struct ServicePlan {
     overlay: Overlay,
     remotes: BTreeMap<IpAddr, Endpoint>,
-    /// Each without its endpoints, but with their addresses.
+    /// Each load balancer with its backends' addresses. Endpoint ids are filled in once the
+    /// endpoints exist.
     balancers: BTreeMap<Frontend, (LoadBalancer, Vec<IpAddr>)>,
     /// What is left out, and why.
     pub problems: Vec<String>,
 }
 
-/// This node, as the Services see it.
-pub(in crate::node) struct Here<'a> {
+/// What planning Services needs to know about this node.
+pub(in crate::node) struct LocalNode<'a> {
     pub node: &'a Node,
     pub peers: &'a Peers,
     pub node_ports: bool,
 }
 
-impl Wanted {
+impl ServicePlan {
     pub fn nothing(overlay: Overlay) -> Self {
         Self {
             overlay,
@@ -54,7 +55,7 @@ impl Wanted {
 
     pub fn new<'a>(
         overlay: Overlay,
-        here: &Here,
+        here: &LocalNode,
         services: impl IntoIterator<Item = &'a Service>,
         slices: impl IntoIterator<Item = &'a EndpointSlice>,
     ) -> Self {
@@ -67,7 +68,8 @@ impl Wanted {
         for service in services {
             let slices = slices_of.get(&Some(service.key.clone()));
             let slices = slices.map_or(&[][..], Vec::as_slice);
-            // Hosts among the endpoints cost this node nothing more.
+            // On Windows a host-network endpoint costs no more than a pod, so all count as pods for
+            // the size limit.
             if let Some(refusal) = service.refusal(slices, |_| true) {
                 let problem = format!("Service {}: {refusal}", service.key);
                 wanted
@@ -88,7 +90,13 @@ impl Wanted {
         self.overlay.subnet.management_address()
     }
 
-    fn add_port(&mut self, here: &Here, service: &Service, port: &ServicePort, all: &Backends) {
+    fn add_port(
+        &mut self,
+        here: &LocalNode,
+        service: &Service,
+        port: &ServicePort,
+        all: &Backends,
+    ) {
         let Some(&cluster_ip) = service.cluster_ips.iter().find(|ip| ip.is_ipv4()) else {
             return;
         };
@@ -110,7 +118,8 @@ impl Wanted {
             distribution_type: (service.affinity_seconds).map_or(0, |_| PortMapping::BY_SOURCE_IP),
             ..PortMapping::default()
         };
-        // With the client's own address, policies on Linux backends judge the right pod.
+        // Keep the client's source address, so that NetworkPolicies on Linux backends see the real
+        // client.
         let inner = LoadBalancer {
             frontend_vips: vec![cluster_ip.to_string()],
             flags: LoadBalancer::DIRECT_RETURN,
@@ -134,7 +143,7 @@ impl Wanted {
 
     fn add_balancer(
         &mut self,
-        here: &Here,
+        here: &LocalNode,
         mut balancer: LoadBalancer,
         mut mapping: PortMapping,
         backends: &BTreeSet<SocketAddr>,
@@ -155,7 +164,8 @@ impl Wanted {
             }
             let host = here.peers.host_of(address);
             if host.is_none() {
-                // Whatever is not a pod has no route back into the overlay.
+                // A backend that is not a pod has no route back into the overlay, so use the host's
+                // address as the source.
                 source = self.overlay.address;
             }
             let [.., a, b, c, d] = numeric(address).to_be_bytes();
@@ -184,7 +194,8 @@ impl Wanted {
         });
     }
 
-    /// The first round: every wanted remote endpoint exists afterwards, once.
+    /// The first of two phases: the steps after which each wanted remote endpoint exists exactly
+    /// once.
     pub fn endpoint_steps(&self, endpoints: &BTreeMap<Guid, Endpoint>) -> Vec<Step> {
         let mut missing: BTreeMap<_, _> = self.remotes.iter().collect();
         let mut steps = Vec::new();
@@ -202,7 +213,8 @@ impl Wanted {
         steps
     }
 
-    /// The second round: load balancers over the endpoints that exist, then the unused endpoints.
+    /// The second phase: updates the load balancers, and then deletes the remote endpoints that
+    /// none uses.
     pub fn balancer_steps(
         &self,
         endpoints: &BTreeMap<Guid, Endpoint>,
@@ -240,7 +252,8 @@ impl Wanted {
         steps
     }
 
-    /// Load balancers belong to no network, and other programs have some too.
+    /// Whether a load balancer is ours. HCN does not tie one to a network, and other programs
+    /// create them too.
     fn owns(&self, balancer: &LoadBalancer, endpoints: &BTreeMap<Guid, Endpoint>) -> bool {
         let backends = balancer.host_compute_endpoints.iter();
         let mut backends = backends.filter_map(|id| endpoints.get(id)).peekable();

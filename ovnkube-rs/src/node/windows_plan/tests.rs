@@ -9,7 +9,7 @@ use super::Overlay;
 use super::network::{self, Peers, PolicyStep};
 use super::sandbox::{self, Record};
 use super::schema::{Endpoint, Guid, LoadBalancer, Policy};
-use super::services::{self, Here, Step, Wanted};
+use super::services::{self, LocalNode, ServicePlan, Step};
 use crate::config::Config;
 use crate::net::Mac;
 use crate::objects::annotations::{HYBRID_ROUTER_MAC, HYBRID_SUBNET};
@@ -93,7 +93,7 @@ impl Host {
         host
     }
 
-    fn follow(&mut self, wanted: &Wanted) {
+    fn follow(&mut self, wanted: &ServicePlan) {
         self.take(wanted.endpoint_steps(&self.endpoints));
         self.take(wanted.balancer_steps(&self.endpoints, &self.balancers));
     }
@@ -125,7 +125,7 @@ impl Host {
 }
 
 /// One NodePort Service, whose backends are `(address, port)`. The peer has 10.129.0.0/23.
-fn wanted(extra: Value, backends: &[(&str, u16)], peer: &str) -> Wanted {
+fn wanted(extra: Value, backends: &[(&str, u16)], peer: &str) -> ServicePlan {
     let mut spec = json!({"clusterIPs": ["fd02::1", "172.16.1.9"], "ports": [{"port": 80, "nodePort": 30080}]});
     for (key, value) in extra.as_object().into_iter().flatten() {
         spec[key] = value.clone();
@@ -145,12 +145,12 @@ fn wanted(extra: Value, backends: &[(&str, u16)], peer: &str) -> Wanted {
         .unwrap()
     };
     let slices: Vec<_> = backends.iter().map(slice).collect();
-    let here = Here {
+    let here = LocalNode {
         node: &node("win", "10.128.2.0/23", "172.18.0.50"),
         peers: &Peers::new([&node("peer", "10.129.0.0/23", peer)], overlay().subnet),
         node_ports: true,
     };
-    Wanted::new(overlay(), &here, [&service], &slices)
+    ServicePlan::new(overlay(), &here, [&service], &slices)
 }
 
 fn balancers(extra: Value, backends: &[(&str, u16)]) -> Vec<String> {
@@ -170,7 +170,7 @@ fn only_a_difference_that_matters_replaces_a_network() {
         Policy::new("VxlanPort", json!({"Port": 4789})),
         Policy::new("DrMacAddress", json!({"Address": "00-15-5D-00-00-01"})),
     ]);
-    assert!(network::serves_as(&shown, &wanted));
+    assert!(network::is_compatible(&shown, &wanted));
     assert_eq!(
         network::router_mac(&shown),
         Some(Mac([0, 0x15, 0x5d, 0, 0, 1]))
@@ -180,7 +180,7 @@ fn only_a_difference_that_matters_replaces_a_network() {
         network::overlay("10.128.4.0/23".parse().unwrap(), "Ethernet", 4789),
         network::base("Ethernet", 4789),
     ] {
-        assert!(!network::serves_as(&other, &wanted));
+        assert!(!network::is_compatible(&other, &wanted));
     }
 }
 
@@ -295,7 +295,7 @@ fn other_programs_objects_are_left_alone() {
     ]);
     host.follow(&wanted(Value::Null, &[("10.129.1.5", 81)], "172.18.0.11"));
     assert!(services::are_ours(&host.endpoints));
-    host.follow(&Wanted::nothing(overlay()));
+    host.follow(&ServicePlan::nothing(overlay()));
     assert!(!services::are_ours(&host.endpoints));
     assert_eq!((host.endpoints.len(), host.balancers.len()), (1, 1));
 }

@@ -1,4 +1,5 @@
-//! The host's endpoints or load balancers. None is ever changed in place, so each is read once.
+//! A cache of the host's endpoints or load balancers. They are never modified in place, so each is
+//! read from Windows only once.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,13 +10,13 @@ use crate::node::windows_plan::schema::Guid;
 use crate::report::Report;
 
 #[derive(Default)]
-pub(super) struct Mirror<T> {
-    /// What we made is kept as we asked for it: if Windows shows it otherwise, that must not have
-    /// it made again and again.
+pub(super) struct ObjectCache<T> {
+    /// Objects that we created are cached as we requested them. Windows may report them
+    /// differently, and comparing with that would recreate them in every pass.
     pub objects: BTreeMap<Guid, T>,
 }
 
-impl<T: Object + Default> Mirror<T> {
+impl<T: Object + Default> ObjectCache<T> {
     pub fn refresh(&mut self) -> Result<(), HcnError> {
         let ids: BTreeSet<_> = hcn::ids::<T>()?.into_iter().collect();
         self.objects.retain(|id, _| ids.contains(id));
@@ -44,7 +45,8 @@ impl<T: Object + Default> Mirror<T> {
 
     fn read(&mut self, id: Guid) -> Result<(), HcnError> {
         let object = match hcn::get(id) {
-            // It is another program's, and must not stall ours.
+            // An unreadable object belongs to another program, and must not stop us from managing
+            // ours.
             Err(error) if error.is_unreadable() => {
                 warn!("{}", Report(&error));
                 Some(T::default())

@@ -1,4 +1,4 @@
-//! The loop that keeps the host as the cluster wants it.
+//! The loop that reconciles the host's HCN objects with the cluster.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,23 +14,24 @@ use crate::node::cni::config_file;
 use crate::node::windows_plan::Overlay;
 use crate::node::windows_plan::network::{self, Peers};
 use crate::node::windows_plan::sandbox::Record;
-use crate::node::windows_plan::services::{self, Here, Step, Wanted};
+use crate::node::windows_plan::services::{self, LocalNode, ServicePlan, Step};
 use crate::objects::annotations::{HYBRID_ROUTER_MAC, HYBRID_SUBNET};
 use crate::objects::store::Store;
 use crate::objects::{EndpointSlice, Kind, Node, ObjectKey, Service};
 use crate::report::Report;
 
-/// How soon a loss is noticed, or a failure is tried again, if nothing else happens.
+/// The longest time between passes. It bounds how late a lost HCN object or a failure is repaired.
 const RECHECK: Duration = Duration::from_secs(5);
-/// A pass plans every Service, so a busy cluster must not cause one after the other.
+/// The least time between passes. Each plans every Service, so a busy cluster must not run them
+/// back to back.
 const PAUSE: Duration = Duration::from_millis(100);
 
-pub(super) async fn keep(agent: Agent, report: watch::Sender<Readiness>) {
+pub(super) async fn run(agent: Agent, report: watch::Sender<Readiness>) {
     let serves = !agent.config.has_kube_proxy;
-    let mut keeper = Keeper {
-        nodes: Followed::new(&agent.api, true),
-        services: Followed::new(&agent.api, serves),
-        slices: Followed::new(&agent.api, serves),
+    let mut reconciler = HostReconciler {
+        nodes: WatchedStore::new(&agent.api, true),
+        services: WatchedStore::new(&agent.api, serves),
+        slices: WatchedStore::new(&agent.api, serves),
         agent,
         report,
         problems: BTreeSet::new(),
@@ -38,46 +39,51 @@ pub(super) async fn keep(agent: Agent, report: watch::Sender<Readiness>) {
     let mut known_problems = BTreeSet::new();
     loop {
         tokio::select! {
-            () = keeper.nodes.changed() => {}
-            () = keeper.services.changed() => {}
-            () = keeper.slices.changed() => {}
-            () = keeper.agent.recheck.notified() => {}
+            () = reconciler.nodes.changed() => {}
+            () = reconciler.services.changed() => {}
+            () = reconciler.slices.changed() => {}
+            () = reconciler.agent.recheck.notified() => {}
             () = tokio::time::sleep(RECHECK) => {}
         }
-        keeper.nodes.catch_up();
-        keeper.services.catch_up();
-        keeper.slices.catch_up();
-        keeper.agent.proxy_health.update_begins();
-        let outcome = keeper.pass().await;
-        if let Err(error) = outcome.map(|()| keeper.agent.proxy_health.update_succeeded()) {
-            keeper.fail(&error);
+        reconciler.nodes.apply_pending();
+        reconciler.services.apply_pending();
+        reconciler.slices.apply_pending();
+        reconciler.agent.proxy_health.update_begins();
+        let outcome = reconciler.pass().await;
+        if let Err(error) = outcome.map(|()| reconciler.agent.proxy_health.update_succeeded()) {
+            reconciler.fail(&error);
             // Waiting is normal, and gets no Event.
             if matches!(error, AgentError::Waiting(_)) && known_problems.insert(error.to_string()) {
                 info!("{error}");
             }
         }
-        // Only the first gets an Event: a sick host may fail for each of thousands of objects.
-        let mut news = keeper.problems.difference(&known_problems);
-        if let Some(first) = news.next() {
-            keeper.agent.node.warn("HostNetworkProblem", first).await;
+        // Only the first new problem gets an Event, since a broken host may fail for thousands of
+        // objects.
+        let mut new_problems = reconciler.problems.difference(&known_problems);
+        if let Some(first) = new_problems.next() {
+            reconciler
+                .agent
+                .node
+                .warn("HostNetworkProblem", first)
+                .await;
         }
-        news.for_each(|problem| warn!("{problem}"));
-        known_problems = std::mem::take(&mut keeper.problems);
+        new_problems.for_each(|problem| warn!("{problem}"));
+        known_problems = std::mem::take(&mut reconciler.problems);
         tokio::time::sleep(PAUSE).await;
     }
 }
 
-struct Keeper {
+struct HostReconciler {
     agent: Agent,
-    nodes: Followed<Node>,
-    services: Followed<Service>,
-    slices: Followed<EndpointSlice>,
+    nodes: WatchedStore<Node>,
+    services: WatchedStore<Service>,
+    slices: WatchedStore<EndpointSlice>,
     report: watch::Sender<Readiness>,
     /// What went wrong in this pass.
     problems: BTreeSet<String>,
 }
 
-impl Keeper {
+impl HostReconciler {
     async fn pass(&mut self) -> Result<(), AgentError> {
         let waiting = |what: String| AgentError::Waiting(what);
         let Agent { name, host, .. } = self.agent.clone();
@@ -106,14 +112,14 @@ impl Keeper {
         let peers = Peers::new(self.nodes.store.iter(), subnet);
         for step in peers.steps(&network) {
             let changed = host.with(move |_| Ok(hcn::change_policy(overlay.id, &step)?));
-            self.note(changed.await.err());
+            self.record_problems(changed.await.err());
         }
         self.restore_pods(overlay).await?;
         config_file::write(&self.agent.config.node)?;
         if self.report.send_replace(Ok(overlay)) != Ok(overlay) {
             info!("node {name} is ready with subnet {subnet} and router MAC {mac}");
         }
-        self.keep_services(overlay, &node, &peers).await
+        self.sync_services(overlay, &node, &peers).await
     }
 
     async fn restore_pods(&mut self, overlay: Overlay) -> Result<(), AgentError> {
@@ -131,11 +137,11 @@ impl Keeper {
             Ok(host.restore(&overlay, is_current))
         });
         let failures = failures.await?;
-        self.note(failures);
+        self.record_problems(failures);
         Ok(())
     }
 
-    async fn keep_services(
+    async fn sync_services(
         &mut self,
         overlay: Overlay,
         node: &Node,
@@ -145,15 +151,15 @@ impl Keeper {
         let (services, slices) = (&self.services.store, &self.slices.store);
         let wanted = if config.has_kube_proxy {
             let are_ours = host.with(|host| Ok(services::are_ours(&host.endpoints.objects)));
-            are_ours.await?.then(|| Wanted::nothing(overlay))
+            are_ours.await?.then(|| ServicePlan::nothing(overlay))
         } else {
-            let here = Here {
+            let here = LocalNode {
                 node,
                 peers,
                 node_ports: config.gateway.node_port,
             };
             (services.is_listed() && slices.is_listed())
-                .then(|| Wanted::new(overlay, &here, services.iter(), slices.iter()))
+                .then(|| ServicePlan::new(overlay, &here, services.iter(), slices.iter()))
         };
         let Some(wanted) = wanted.map(Arc::new) else {
             return Ok(());
@@ -174,16 +180,17 @@ impl Keeper {
     async fn take(&mut self, steps: Vec<Step>) {
         for step in steps {
             let taken = self.agent.host.with(|host| host.take(step)).await;
-            self.note(taken.err());
+            self.record_problems(taken.err());
         }
     }
 
-    fn note(&mut self, failures: impl IntoIterator<Item = AgentError>) {
+    fn record_problems(&mut self, failures: impl IntoIterator<Item = AgentError>) {
         let failures = failures.into_iter();
         (self.problems).extend(failures.map(|error| Report(&error).to_string()));
     }
 
-    /// A network that is ready stays so: ADD finds out by itself if it has gone.
+    /// Records a failed pass. A ready node stays ready, because ADD detects a lost network by
+    /// itself.
     fn fail(&mut self, error: &AgentError) {
         let message = Report(error).to_string();
         self.report.send_if_modified(|readiness| match readiness {
@@ -194,13 +201,13 @@ impl Keeper {
     }
 }
 
-/// The objects of one kind, if they are needed.
-struct Followed<K> {
+/// A watch and its store. Without a watch, the store stays empty.
+struct WatchedStore<K> {
     watch: Option<Watch<K>>,
     store: Store<K>,
 }
 
-impl<K: Kind + PartialEq> Followed<K> {
+impl<K: Kind + PartialEq> WatchedStore<K> {
     fn new(api: &Api, is_needed: bool) -> Self {
         Self {
             watch: is_needed.then(|| Watch::start(api, Scope::All)),
@@ -208,7 +215,7 @@ impl<K: Kind + PartialEq> Followed<K> {
         }
     }
 
-    /// Waits for the first list, or a change in something that is read. Cancel safe.
+    /// Waits for the first list, or for a change in a field that the agent uses. Cancel safe.
     async fn changed(&mut self) {
         let Some(watch) = &mut self.watch else {
             return std::future::pending().await;
@@ -217,7 +224,7 @@ impl<K: Kind + PartialEq> Followed<K> {
         while self.store.apply(watch.next().await).is_empty() && was_listed {}
     }
 
-    fn catch_up(&mut self) {
+    fn apply_pending(&mut self) {
         for change in self.watch.iter_mut().flat_map(Watch::waiting) {
             self.store.apply(change);
         }
