@@ -15,8 +15,8 @@ use clap::Args;
 
 use self::answer::{Answer, Connection, Verdict};
 use self::ends::{End, Party, Target};
-use self::judge::Judge;
-use self::world::World;
+use self::judge::PolicyEvaluator;
+use self::world::ClusterView;
 use super::Findings;
 use super::output::Output;
 use super::source::{Source, live_cluster};
@@ -40,7 +40,7 @@ pub(super) struct Arguments {
     to: End,
     /// The destination's port, such as 80, 53/udp or 9000/sctp
     #[arg(short, long, value_name = "NUMBER[/PROTOCOL]")]
-    port: Port,
+    port: DestinationPort,
     #[command(flatten)]
     objects: Source,
     #[command(flatten)]
@@ -48,12 +48,12 @@ pub(super) struct Arguments {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-struct Port {
+struct DestinationPort {
     number: u16,
     protocol: Protocol,
 }
 
-impl FromStr for Port {
+impl FromStr for DestinationPort {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -68,7 +68,7 @@ impl FromStr for Port {
     }
 }
 
-impl std::fmt::Display for Port {
+impl std::fmt::Display for DestinationPort {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}/{}", self.number, self.protocol.as_str())
     }
@@ -79,15 +79,15 @@ impl std::fmt::Display for Port {
 struct Path<'a> {
     source: Party<'a>,
     destination: Party<'a>,
-    port: Port,
+    port: DestinationPort,
     /// What a pod's egress policies see instead, where another node translates the destination.
     first_hop: Option<Box<Path<'a>>>,
 }
 
 pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings> {
     let world = match arguments.objects.manifests()? {
-        Some(manifests) => World::offline(&manifests, config)?,
-        None => World::live(live_cluster(&config).await?.1, config),
+        Some(manifests) => ClusterView::offline(&manifests, config)?,
+        None => ClusterView::live(live_cluster(&config).await?.1, config),
     };
     let answer = explain(&world, &arguments)?;
     let status = match answer.verdict {
@@ -99,12 +99,12 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     arguments.format.render(&answer, status)
 }
 
-fn explain(world: &World, arguments: &Arguments) -> Result<Answer> {
+fn explain(world: &ClusterView, arguments: &Arguments) -> Result<Answer> {
     let Arguments { from, to, port, .. } = arguments;
     let namespace = &arguments.objects.namespace;
     let sources = match world.resolve(from, namespace, None)? {
         Target::Parties(parties) => parties,
-        Target::Service(entrance) => entrance.members(world)?,
+        Target::Service(called_service) => called_service.members(world)?,
         Target::HostPort(host_port) => world.parties_of(host_port.pod),
     };
     let target = world.resolve(to, namespace, Some(*port))?;
@@ -116,7 +116,7 @@ fn explain(world: &World, arguments: &Arguments) -> Result<Answer> {
             for source in &sources {
                 let reachable = destinations
                     .iter()
-                    .filter(|party| source.speaks(party.address.map(Family::of)));
+                    .filter(|party| source.has_family(party.address.map(Family::of)));
                 paths.extend(reachable.map(|destination| Path {
                     source: source.arriving_at(destination, world),
                     destination: destination.clone(),
@@ -126,23 +126,25 @@ fn explain(world: &World, arguments: &Arguments) -> Result<Answer> {
             }
         }
         Target::HostPort(host_port) => paths = host_port.paths(world, &sources),
-        Target::Service(entrance) => match entrance.paths(world, &sources, *port, &mut notes)? {
-            Some(found) => paths = found,
-            None => lacks_backend = true,
-        },
+        Target::Service(called_service) => {
+            match called_service.paths(world, &sources, *port, &mut notes)? {
+                Some(found) => paths = found,
+                None => lacks_backend = true,
+            }
+        }
     }
     ensure!(
         !paths.is_empty() || matches!(target, Target::Service(_)),
         "{from} and {to} have no address family in common"
     );
-    let mut judge = Judge {
+    let mut judge = PolicyEvaluator {
         world,
         notes: &mut notes,
         refusals: BTreeMap::new(),
     };
     let connections: Vec<Connection> = paths.iter().map(|path| judge.connection(path)).collect();
     let service = match target {
-        Target::Service(entrance) => Some(entrance.service.key.to_string()),
+        Target::Service(called_service) => Some(called_service.service.key.to_string()),
         Target::Parties(_) | Target::HostPort(_) => None,
     };
     Ok(Answer {

@@ -45,7 +45,7 @@ pub(super) trait Backend: Send + Sync + 'static {
     fn status(&self) -> Result<(), Error>;
 }
 
-pub(super) struct Server<B> {
+pub(super) struct CniServer<B> {
     backend: B,
     metrics: NodeMetrics,
     locks: Mutex<HashMap<(Network, Attachment), Weak<AttachmentLock>>>,
@@ -74,7 +74,7 @@ impl AttachmentLock {
     }
 }
 
-impl<B: Backend> Server<B> {
+impl<B: Backend> CniServer<B> {
     pub fn new(backend: B, metrics: NodeMetrics) -> Arc<Self> {
         let locks = Mutex::default();
         Arc::new(Self {

@@ -13,6 +13,7 @@ mod nftables;
 mod ovs;
 mod prerequisites;
 mod program;
+mod retry;
 mod sandbox;
 mod southbound;
 mod tunnel;
@@ -29,7 +30,7 @@ use self::netlink::KernelError;
 use self::ovs::{Ovs, OvsError};
 pub(super) use self::prerequisites::prerequisites;
 use self::sandbox::Sandboxes;
-use super::cni::{Server, config_file};
+use super::cni::{CniServer, config_file};
 use super::own_node::OwnNode;
 use super::pods::Pods;
 use super::proxy_health::ProxyHealth;
@@ -56,12 +57,14 @@ pub(crate) enum AgentError {
     CniConfig(#[from] config_file::CniInstallError),
     #[error(transparent)]
     Annotation(#[from] Malformed),
-    /// Something that another party will provide, as it normally does soon after start.
+    /// The agent needs something from the controller, Open vSwitch or ovn-controller. This is
+    /// normal soon after start.
     #[error("waiting for {0}")]
     Waiting(String),
 }
 
-/// What every part of the agent works with. Each clone notices changes by itself.
+/// The handles that the agent's tasks share. Each clone tracks separately which changes it has
+/// seen.
 #[derive(Clone)]
 struct Agent {
     name: SmolStr,
@@ -73,7 +76,7 @@ struct Agent {
     readiness: watch::Receiver<Readiness>,
 }
 
-/// Ends only with an error that waiting cannot cure.
+/// Runs the agent. It returns only with an error that a retry cannot fix.
 pub(super) async fn run(
     name: SmolStr,
     config: Arc<Config>,
@@ -108,9 +111,10 @@ pub(super) async fn run(
     let (openings, wanted_openings) = watch::channel(None);
     let _firewall = spawn(firewall::keep_open(agent.node.clone(), wanted_openings));
 
-    let server = Server::new(Sandboxes::new(agent.clone()), metrics);
+    let server = CniServer::new(Sandboxes::new(agent.clone()), metrics);
     let serve = async {
-        // No ADD may be half done while veths without a port are swept up.
+        // Remove veths that have no OVS port before serving CNI, since an ADD in progress has such
+        // a veth.
         server.backend().sweep().await;
         tokio::join!(
             listener.serve(&server),

@@ -19,7 +19,7 @@ use tokio::sync::{Notify, watch};
 use self::host::{Host, SharedHost};
 use self::listener::Listener;
 use self::sandbox::Sandboxes;
-use super::cni::{Server, config_file};
+use super::cni::{CniServer, config_file};
 use super::own_node::OwnNode;
 use super::pods::Pods;
 use super::proxy_health::ProxyHealth;
@@ -118,7 +118,7 @@ pub(super) async fn run(
         recheck: Arc::default(),
     };
 
-    let server = Server::new(Sandboxes(agent.clone()), metrics);
+    let server = CniServer::new(Sandboxes(agent.clone()), metrics);
     tokio::join!(
         reconciler::run(agent, report),
         listener.serve(&server),

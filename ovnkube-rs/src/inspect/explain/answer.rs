@@ -49,15 +49,15 @@ impl Verdict {
 #[derive(Serialize)]
 pub(super) struct Connection {
     pub allowed: bool,
-    pub source: Endpoint,
-    pub destination: Endpoint,
+    pub source: ConnectionEnd,
+    pub destination: ConnectionEnd,
     pub port: u16,
     pub egress: Side,
     pub ingress: Side,
 }
 
 #[derive(Serialize)]
-pub(super) struct Endpoint {
+pub(super) struct ConnectionEnd {
     pub kind: EndpointKind,
     pub name: Option<String>,
     pub address: Option<IpAddr>,
@@ -156,7 +156,7 @@ impl Display for Answer {
     }
 }
 
-impl Display for Endpoint {
+impl Display for ConnectionEnd {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match (&self.kind, &self.name) {
             (EndpointKind::Pod, Some(name)) => f.write_str(name)?,

@@ -1,4 +1,4 @@
-//! What the two ends on the command line stand for.
+//! Resolves the source and the destination that are given on the command line.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -7,9 +7,9 @@ use std::str::FromStr;
 use anyhow::{Result, bail, ensure};
 
 use super::host_port::HostPort;
-use super::service::Entrance;
-use super::world::{World, addresses_of};
-use super::{Path, Port};
+use super::service::CalledService;
+use super::world::{ClusterView, addresses_of};
+use super::{DestinationPort, Path};
 use crate::net::{Family, Subnet, numeric};
 use crate::objects::{Node, ObjectKey, Pod};
 
@@ -59,31 +59,31 @@ impl fmt::Display for End {
 pub(super) enum Target<'a> {
     /// One for each address.
     Parties(Vec<Party<'a>>),
-    Service(Entrance<'a>),
+    Service(CalledService<'a>),
     HostPort(HostPort<'a>),
 }
 
 /// One end of a connection, in one address family.
 #[derive(Clone)]
 pub(super) struct Party<'a> {
-    pub what: What<'a>,
+    pub what: PartyKind<'a>,
     /// `None` where it has none yet, as in manifests.
     pub address: Option<IpAddr>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum What<'a> {
+pub(super) enum PartyKind<'a> {
     Pod(&'a Pod),
     /// A node, or a pod in its network namespace. `None` where it is not known which.
     Host(Option<&'a Node>),
     /// A node as the pod network sees it. Only this is in `--host-network-namespace`.
-    HostInside(Option<&'a Node>, Door),
+    HostInside(Option<&'a Node>, EntryPoint),
     Outside,
 }
 
 /// How a host's traffic enters the pod network, which decides its source address there.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Door {
+pub(super) enum EntryPoint {
     ManagementPort,
     GatewayRouter,
 }
@@ -91,16 +91,16 @@ pub(super) enum Door {
 impl<'a> Party<'a> {
     pub fn pod(&self) -> Option<&'a Pod> {
         match self.what {
-            What::Pod(pod) => Some(pod),
+            PartyKind::Pod(pod) => Some(pod),
             _ => None,
         }
     }
 
     pub fn node(&self) -> Option<&'a str> {
         match self.what {
-            What::Pod(pod) => Some(pod.node.as_str()).filter(|node| !node.is_empty()),
-            What::Host(node) | What::HostInside(node, _) => Some(node?.name()),
-            What::Outside => None,
+            PartyKind::Pod(pod) => Some(pod.node.as_str()).filter(|node| !node.is_empty()),
+            PartyKind::Host(node) | PartyKind::HostInside(node, _) => Some(node?.name()),
+            PartyKind::Outside => None,
         }
     }
 
@@ -108,27 +108,27 @@ impl<'a> Party<'a> {
         self.node() == Some(node.name())
     }
 
-    /// This source as it arrives at `address` of `node`. A pod of another node has its own node's
-    /// address by then, so its call up to there comes too.
+    /// This source as `node` sees it when it calls `address`. A pod on another node is SNATed to
+    /// its own node's address, so the path up to that point is returned too.
     pub fn calling(
         &self,
         node: &'a Node,
         address: IpAddr,
-        port: Port,
-        world: &'a World,
+        port: DestinationPort,
+        world: &'a ClusterView,
     ) -> (Self, Option<Box<Path<'a>>>) {
         let Some(pod) = self.pod().filter(|_| !self.is_on(node)) else {
             return (self.clone(), None);
         };
         let own_node = world.cluster.node(&pod.node);
         let masqueraded = Self {
-            what: What::Host(own_node),
+            what: PartyKind::Host(own_node),
             address: own_node.and_then(|own| source_address(own, node, address)),
         };
         let first_hop = Path {
             source: self.clone(),
             destination: Self {
-                what: What::Host(Some(node)),
+                what: PartyKind::Host(Some(node)),
                 address: Some(address),
             },
             port,
@@ -137,26 +137,33 @@ impl<'a> Party<'a> {
         (masqueraded, Some(Box::new(first_hop)))
     }
 
-    pub fn speaks(&self, family: Option<Family>) -> bool {
+    pub fn has_family(&self, family: Option<Family>) -> bool {
         (self.address.map(Family::of).zip(family)).is_none_or(|(own, other)| own == other)
     }
 
     /// This source, as a destination that it calls directly sees it.
-    pub fn arriving_at(&self, destination: &Party, world: &World) -> Self {
+    pub fn arriving_at(&self, destination: &Party, world: &ClusterView) -> Self {
         match (self.what, destination.what) {
-            (What::Host(node), What::Pod(_)) => self.through(node, Door::ManagementPort, world),
+            (PartyKind::Host(node), PartyKind::Pod(_)) => {
+                self.through(node, EntryPoint::ManagementPort, world)
+            }
             _ => self.clone(),
         }
     }
 
-    /// This source, once `node` has put its own address on the packets.
-    pub fn through(&self, node: Option<&'a Node>, door: Door, world: &World) -> Self {
+    /// This source after `node` has SNATed it.
+    pub fn through(
+        &self,
+        node: Option<&'a Node>,
+        entry_point: EntryPoint,
+        world: &ClusterView,
+    ) -> Self {
         let family = self.address.map(Family::of);
         Self {
-            what: What::HostInside(node, door),
+            what: PartyKind::HostInside(node, entry_point),
             address: node
                 .zip(family)
-                .and_then(|(node, family)| world.address_at(door, node, family)),
+                .and_then(|(node, family)| world.address_at(entry_point, node, family)),
         }
     }
 }
@@ -171,9 +178,14 @@ fn source_address(from: &Node, to: &Node, address: IpAddr) -> Option<IpAddr> {
     }
 }
 
-impl World {
+impl ClusterView {
     /// `port` is given for a destination, which may be a node port.
-    pub fn resolve(&self, end: &End, namespace: &str, port: Option<Port>) -> Result<Target<'_>> {
+    pub fn resolve(
+        &self,
+        end: &End,
+        namespace: &str,
+        port: Option<DestinationPort>,
+    ) -> Result<Target<'_>> {
         let key = match end {
             End::Address(address) => return Ok(self.resolve_address(*address, port)),
             End::Pod(key) if key.namespace.is_empty() => {
@@ -193,21 +205,21 @@ impl World {
                 );
                 Ok(Target::Parties(self.parties_of(pod)))
             }
-            (_, _, Some(service)) => Ok(Target::Service(Entrance::named(service))),
+            (_, _, Some(service)) => Ok(Target::Service(CalledService::named(service))),
             (End::Service(_), ..) => bail!("there is no Service {key} in {}", self.place()),
             _ => bail!("there is no pod or Service {key} in {}", self.place()),
         }
     }
 
-    fn resolve_address(&self, address: IpAddr, port: Option<Port>) -> Target<'_> {
+    fn resolve_address(&self, address: IpAddr, port: Option<DestinationPort>) -> Target<'_> {
         let party = self.party_at(address);
         let node = match party.what {
-            What::Host(node) => node,
-            What::Outside => None,
-            What::Pod(_) | What::HostInside(..) => return Target::Parties(vec![party]),
+            PartyKind::Host(node) => node,
+            PartyKind::Outside => None,
+            PartyKind::Pod(_) | PartyKind::HostInside(..) => return Target::Parties(vec![party]),
         };
         let host_port = || HostPort::at(self, node?, address, port?).map(Target::HostPort);
-        (Entrance::at(self, address, node, port).map(Target::Service))
+        (CalledService::at(self, address, node, port).map(Target::Service))
             .or_else(host_port)
             .unwrap_or_else(|| Target::Parties(vec![party]))
     }
@@ -216,11 +228,11 @@ impl World {
         let node = self.cluster.node(&pod.node);
         let (what, addresses) = match pod.host_network {
             true => (
-                What::Host(node),
+                PartyKind::Host(node),
                 node.map(|node| node.internal_ips.clone())
                     .unwrap_or_default(),
             ),
-            false => (What::Pod(pod), addresses_of(pod).collect()),
+            false => (PartyKind::Pod(pod), addresses_of(pod).collect()),
         };
         let unknown = addresses.is_empty().then_some(None);
         let addresses = addresses.into_iter().map(Some).chain(unknown);
@@ -229,30 +241,31 @@ impl World {
 
     pub fn party_at(&self, address: IpAddr) -> Party<'_> {
         let of_node = |node| {
-            let mut doors = [Door::ManagementPort, Door::GatewayRouter].into_iter();
-            match doors
-                .find(|&door| self.address_at(door, node, Family::of(address)) == Some(address))
-            {
-                Some(door) => Some(What::HostInside(Some(node), door)),
+            let mut entry_points =
+                [EntryPoint::ManagementPort, EntryPoint::GatewayRouter].into_iter();
+            match entry_points.find(|&entry_point| {
+                self.address_at(entry_point, node, Family::of(address)) == Some(address)
+            }) {
+                Some(entry_point) => Some(PartyKind::HostInside(Some(node), entry_point)),
                 None => (node.all_addresses())
                     .any(|own| own == address)
-                    .then_some(What::Host(Some(node))),
+                    .then_some(PartyKind::Host(Some(node))),
             }
         };
-        let what = (self.pod_at(address).map(What::Pod))
+        let what = (self.pod_at(address).map(PartyKind::Pod))
             .or_else(|| self.cluster.nodes.iter().find_map(of_node));
         Party {
-            what: what.unwrap_or(What::Outside),
+            what: what.unwrap_or(PartyKind::Outside),
             address: Some(address),
         }
     }
 
-    fn address_at(&self, door: Door, node: &Node, family: Family) -> Option<IpAddr> {
+    fn address_at(&self, entry_point: EntryPoint, node: &Node, family: Family) -> Option<IpAddr> {
         let mut subnets = node.subnets.iter().flatten();
         let subnet = subnets.find(|subnet| subnet.family() == family)?;
-        Some(match door {
-            Door::ManagementPort => subnet.management_address(),
-            Door::GatewayRouter => {
+        Some(match entry_point {
+            EntryPoint::ManagementPort => subnet.management_address(),
+            EntryPoint::GatewayRouter => {
                 self.config.network.join[family].host((*node.id.as_ref().ok()?)?.into())
             }
         })

@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 
-use super::ends::{Party, What};
-use super::world::World;
-use super::{Path, Port};
+use super::ends::{Party, PartyKind};
+use super::world::ClusterView;
+use super::{DestinationPort, Path};
 use crate::net::Family;
 use crate::objects::{Node, Pod};
 
@@ -12,13 +12,18 @@ pub(super) struct HostPort<'a> {
     pub pod: &'a Pod,
     node: &'a Node,
     address: IpAddr,
-    called: Port,
+    called: DestinationPort,
     container_port: u16,
 }
 
 impl<'a> HostPort<'a> {
     /// `address` is one of `node`'s.
-    pub fn at(world: &'a World, node: &'a Node, address: IpAddr, called: Port) -> Option<Self> {
+    pub fn at(
+        world: &'a ClusterView,
+        node: &'a Node,
+        address: IpAddr,
+        called: DestinationPort,
+    ) -> Option<Self> {
         let pods = world.cluster.pods.iter();
         let mut on_node = pods.filter(|pod| pod.node == *node.name() && pod.is_on_pod_network());
         on_node.find_map(|pod| {
@@ -36,22 +41,22 @@ impl<'a> HostPort<'a> {
         })
     }
 
-    /// Every client keeps its address, but for the node's own processes.
-    pub fn paths(&self, world: &'a World, sources: &[Party<'a>]) -> Vec<Path<'a>> {
+    /// The paths from `sources`. Every client keeps its address, except the node's own processes.
+    pub fn paths(&self, world: &'a ClusterView, sources: &[Party<'a>]) -> Vec<Path<'a>> {
         let family = Some(Family::of(self.address));
         let mut destinations = world.parties_of(self.pod);
-        destinations.retain(|party| party.speaks(family));
+        destinations.retain(|party| party.has_family(family));
         let mut paths = Vec::new();
-        for source in sources.iter().filter(|source| source.speaks(family)) {
+        for source in sources.iter().filter(|source| source.has_family(family)) {
             let (source, first_hop) = source.calling(self.node, self.address, self.called, world);
-            let is_own_host = matches!(source.what, What::Host(_)) && source.is_on(self.node);
+            let is_own_host = matches!(source.what, PartyKind::Host(_)) && source.is_on(self.node);
             paths.extend(destinations.iter().map(|destination| Path {
                 source: match is_own_host {
                     true => source.arriving_at(destination, world),
                     false => source.clone(),
                 },
                 destination: destination.clone(),
-                port: Port {
+                port: DestinationPort {
                     number: self.container_port,
                     ..self.called
                 },

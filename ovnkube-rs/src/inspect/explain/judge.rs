@@ -1,26 +1,26 @@
-//! What the policies say of one connection.
+//! Evaluates the NetworkPolicies for one connection.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use ipnetwork::IpNetwork;
 
 use super::Path;
-use super::answer::{Connection, Endpoint, EndpointKind, Miss, Reason, RuleName, Side};
-use super::ends::{Door, Party, What};
-use super::world::World;
+use super::answer::{Connection, ConnectionEnd, EndpointKind, Miss, Reason, RuleName, Side};
+use super::ends::{EntryPoint, Party, PartyKind};
+use super::world::ClusterView;
 use crate::net::Subnet;
 use crate::net::selector::Selector;
 use crate::objects::network_policy::{Direction, IpBlock, Peer, Port, PortName};
 use crate::objects::{NetworkPolicy, ObjectKey};
 
-pub(super) struct Judge<'a> {
-    pub world: &'a World,
+pub(super) struct PolicyEvaluator<'a> {
+    pub world: &'a ClusterView,
     pub notes: &'a mut BTreeSet<String>,
-    /// Whether each policy that has been met is too large.
+    /// Caches, for each policy seen so far, whether it is refused as too large.
     pub refusals: BTreeMap<ObjectKey, bool>,
 }
 
-impl Judge<'_> {
+impl PolicyEvaluator<'_> {
     pub fn connection(&mut self, path: &Path) -> Connection {
         let ingress = self.side(path, Direction::Ingress);
         let egress = self.side(path.first_hop.as_deref().unwrap_or(path), Direction::Egress);
@@ -49,7 +49,7 @@ impl Judge<'_> {
                 pod.key
             ));
         }
-        let from_own_node = matches!(peer.what, What::HostInside(Some(node), Door::ManagementPort) if *node.name() == pod.node);
+        let from_own_node = matches!(peer.what, PartyKind::HostInside(Some(node), EntryPoint::ManagementPort) if *node.name() == pod.node);
         if direction == Direction::Ingress && from_own_node {
             return Side::because(Reason::OwnNode);
         }
@@ -135,7 +135,7 @@ impl Judge<'_> {
             namespace.is_some_and(|namespace| selector.matches(&namespace.labels))
         };
         match (party.what, namespaces, pods) {
-            (What::Pod(pod), ..) => {
+            (PartyKind::Pod(pod), ..) => {
                 let namespace = &pod.key.namespace;
                 let in_scope = namespaces
                     .as_ref()
@@ -144,7 +144,7 @@ impl Judge<'_> {
                     });
                 in_scope && pods.as_ref().is_none_or(|pods| pods.matches(&pod.labels))
             }
-            (What::HostInside(..), Some(selector), None) => {
+            (PartyKind::HostInside(..), Some(selector), None) => {
                 let hosts = self.world.config.policy.host_network_namespace.as_ref();
                 if hosts.is_none() {
                     self.notes.insert(
@@ -165,10 +165,10 @@ impl Judge<'_> {
         let network = &self.world.config.network;
         let family = block.cidr.family();
         let (ranges, setting) = match party.what {
-            What::HostInside(_, Door::GatewayRouter) => {
+            PartyKind::HostInside(_, EntryPoint::GatewayRouter) => {
                 (vec![network.join[family]], "the join subnet")
             }
-            What::Host(_) => (
+            PartyKind::Host(_) => (
                 Vec::from_iter(IpNetwork::new(family.address(0), 0)),
                 "its address family",
             ),
@@ -188,7 +188,7 @@ impl Judge<'_> {
 }
 
 fn is_port(wanted: &Port, path: &Path) -> bool {
-    let super::Port { number, protocol } = path.port;
+    let super::DestinationPort { number, protocol } = path.port;
     match wanted {
         Port::Numbered(wanted, numbers) => *wanted == protocol && numbers.contains(&number),
         Port::Named(name) => {
@@ -198,15 +198,15 @@ fn is_port(wanted: &Port, path: &Path) -> bool {
     }
 }
 
-fn endpoint(party: &Party) -> Endpoint {
+fn endpoint(party: &Party) -> ConnectionEnd {
     let (kind, name) = match party.what {
-        What::Pod(pod) => (EndpointKind::Pod, Some(pod.key.to_string())),
-        What::Host(_) | What::HostInside(..) => {
+        PartyKind::Pod(pod) => (EndpointKind::Pod, Some(pod.key.to_string())),
+        PartyKind::Host(_) | PartyKind::HostInside(..) => {
             (EndpointKind::Node, party.node().map(str::to_owned))
         }
-        What::Outside => (EndpointKind::Outside, None),
+        PartyKind::Outside => (EndpointKind::Outside, None),
     };
-    Endpoint {
+    ConnectionEnd {
         kind,
         name,
         address: party.address,

@@ -6,83 +6,83 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use super::ends::{Door, Party, What};
-use super::world::World;
-use super::{Path, Port};
+use super::ends::{EntryPoint, Party, PartyKind};
+use super::world::ClusterView;
+use super::{DestinationPort, Path};
 
 use crate::net::Family;
 use crate::objects::network_policy::PortName;
 use crate::objects::{Backends, EndpointSlice, Node, Pod, Service, ServicePort};
 
-/// A Service, and the way in which it is called.
-pub(super) struct Entrance<'a> {
+/// A Service, and the frontend at which it is called.
+pub(super) struct CalledService<'a> {
     pub service: &'a Service,
     /// `None` for each of its cluster IPs.
     address: Option<IpAddr>,
-    way: Way<'a>,
+    frontend: FrontendKind<'a>,
 }
 
 #[derive(Clone, Copy)]
-enum Way<'a> {
+enum FrontendKind<'a> {
     ClusterIp,
     /// An external IP, or a load balancer's address.
     External,
     NodePort(&'a Node),
 }
 
-impl<'a> Entrance<'a> {
+impl<'a> CalledService<'a> {
     pub fn named(service: &'a Service) -> Self {
         Self {
             service,
             address: None,
-            way: Way::ClusterIp,
+            frontend: FrontendKind::ClusterIp,
         }
     }
 
     /// The Service that answers at `address`, which may be that of `node`.
     pub fn at(
-        world: &'a World,
+        world: &'a ClusterView,
         address: IpAddr,
         node: Option<&'a Node>,
-        port: Option<Port>,
+        port: Option<DestinationPort>,
     ) -> Option<Self> {
         world.cluster.services.iter().find_map(|service| {
-            let entrance = |way| Self {
+            let called_service = |frontend| Self {
                 service,
                 address: Some(address),
-                way,
+                frontend,
             };
             if service.cluster_ips.contains(&address) {
-                return Some(entrance(Way::ClusterIp));
+                return Some(called_service(FrontendKind::ClusterIp));
             }
             let external =
                 service.external_ips.contains(&address) || service.ingress_ips.contains(&address);
-            let ways = external
-                .then_some(Way::External)
+            let frontends = external
+                .then_some(FrontendKind::External)
                 .into_iter()
-                .chain(node.map(Way::NodePort));
-            ways.map(entrance).find(|entrance| {
+                .chain(node.map(FrontendKind::NodePort));
+            frontends.map(called_service).find(|called_service| {
                 let is_refused = |port| {
-                    matches!(entrance.way, Way::External)
+                    matches!(called_service.frontend, FrontendKind::External)
                         && (world.claims).refuses(service, port, address, &world.config)
                 };
-                let port = port.and_then(|port| entrance.port(port));
+                let port = port.and_then(|port| called_service.port(port));
                 service.is_served() && port.is_some_and(|port| !is_refused(port))
             })
         })
     }
 
-    fn port(&self, wanted: Port) -> Option<&'a ServicePort> {
+    fn port(&self, wanted: DestinationPort) -> Option<&'a ServicePort> {
         self.service.ports.iter().find(|port| {
-            let number = match self.way {
-                Way::NodePort(_) => port.node_port,
+            let number = match self.frontend {
+                FrontendKind::NodePort(_) => port.node_port,
                 _ => Some(port.port),
             };
             port.protocol == wanted.protocol && number == Some(wanted.number)
         })
     }
 
-    fn slices(&self, world: &'a World) -> Vec<&'a EndpointSlice> {
+    fn slices(&self, world: &'a ClusterView) -> Vec<&'a EndpointSlice> {
         let slices = world
             .cluster
             .endpoint_slices
@@ -93,7 +93,7 @@ impl<'a> Entrance<'a> {
     }
 
     /// The pods that its manifest selects.
-    fn selected(&self, world: &'a World) -> impl Iterator<Item = &'a Pod> {
+    fn selected(&self, world: &'a ClusterView) -> impl Iterator<Item = &'a Pod> {
         let key = &self.service.key;
         let selector = world
             .service_specs
@@ -112,8 +112,8 @@ impl<'a> Entrance<'a> {
             })
     }
 
-    /// What the Service stands for as a source.
-    pub fn members(&self, world: &'a World) -> Result<Vec<Party<'a>>> {
+    /// The Service's backends, for when it is named as the source.
+    pub fn members(&self, world: &'a ClusterView) -> Result<Vec<Party<'a>>> {
         let slices = self.slices(world);
         let members: Vec<_> = if slices.is_empty() {
             self.selected(world)
@@ -137,7 +137,7 @@ impl<'a> Entrance<'a> {
     }
 
     /// Why the controller gives it no backends, if it is too large.
-    fn refusal(&self, world: &'a World) -> Option<String> {
+    fn refusal(&self, world: &'a ClusterView) -> Option<String> {
         let spec = world.service_specs.get(&self.service.key);
         let awaits_ip = spec.is_some_and(|spec| spec.cluster_ip.is_none());
         // The settings here may lack the cluster's ranges.
@@ -149,9 +149,9 @@ impl<'a> Entrance<'a> {
     /// `None` where it has no backend, and empty where it admits no source.
     pub fn paths(
         &self,
-        world: &'a World,
+        world: &'a ClusterView,
         sources: &[Party<'a>],
-        called: Port,
+        called: DestinationPort,
         notes: &mut BTreeSet<String>,
     ) -> Result<Option<Vec<Path<'a>>>> {
         let key = &self.service.key;
@@ -174,11 +174,11 @@ impl<'a> Entrance<'a> {
             own_addresses.is_empty() || own_addresses.iter().any(|&ip| Family::of(ip) == *family)
         };
         let families = Vec::from_iter(Family::ALL.into_iter().filter(has));
-        let sources = Vec::from_iter(
-            sources
+        let sources = Vec::from_iter(sources.iter().filter(|source| {
+            families
                 .iter()
-                .filter(|source| families.iter().any(|&family| source.speaks(Some(family)))),
-        );
+                .any(|&family| source.has_family(Some(family)))
+        }));
         ensure!(
             !sources.is_empty(),
             "the source and the Service {key} have no address family in common"
@@ -191,8 +191,8 @@ impl<'a> Entrance<'a> {
 
         let (mut paths, mut admitted) = (Vec::new(), false);
         for source in sources {
-            let (source, first_hop) = &match (self.way, self.address) {
-                (Way::NodePort(node), Some(ip)) => source.calling(node, ip, called, world),
+            let (source, first_hop) = &match (self.frontend, self.address) {
+                (FrontendKind::NodePort(node), Some(ip)) => source.calling(node, ip, called, world),
                 _ => (source.clone(), None),
             };
             if !self.admits(source) {
@@ -206,7 +206,7 @@ impl<'a> Entrance<'a> {
                 paths.push(Path {
                     source: self.translated(world, source, &destination, notes),
                     destination,
-                    port: Port { number, ..called },
+                    port: DestinationPort { number, ..called },
                     first_hop: first_hop.clone(),
                 });
             }
@@ -233,25 +233,25 @@ impl<'a> Entrance<'a> {
     }
 
     /// The node that balances the connection, where that is known.
-    fn balancing_node(&self, world: &'a World, source: &Party) -> Option<&'a Node> {
-        match self.way {
-            Way::NodePort(node) => Some(node),
+    fn balancing_node(&self, world: &'a ClusterView, source: &Party) -> Option<&'a Node> {
+        match self.frontend {
+            FrontendKind::NodePort(node) => Some(node),
             _ => world.cluster.node(source.node()?),
         }
     }
 
     fn stays_local(&self, source: &Party) -> bool {
-        let is_from_outside = match self.way {
-            Way::ClusterIp => return self.service.internal_local,
-            Way::External => matches!(source.what, What::Outside),
-            Way::NodePort(node) => !source.is_on(node),
+        let is_from_outside = match self.frontend {
+            FrontendKind::ClusterIp => return self.service.internal_local,
+            FrontendKind::External => matches!(source.what, PartyKind::Outside),
+            FrontendKind::NodePort(node) => !source.is_on(node),
         };
         self.service.external_local && is_from_outside
     }
 
     fn backends(
         &self,
-        world: &'a World,
+        world: &'a ClusterView,
         source: &Party,
         port: &ServicePort,
         families: &[Family],
@@ -260,7 +260,7 @@ impl<'a> Entrance<'a> {
             families
                 .iter()
                 .copied()
-                .filter(|&family| source.speaks(Some(family))),
+                .filter(|&family| source.has_family(Some(family))),
         );
         let slices = self.slices(world);
         if slices.is_empty() {
@@ -274,7 +274,11 @@ impl<'a> Entrance<'a> {
                     .map(move |party| (party, number))
             });
             return parties
-                .filter(|(party, _)| families.iter().any(|&family| party.speaks(Some(family))))
+                .filter(|(party, _)| {
+                    families
+                        .iter()
+                        .any(|&family| party.has_family(Some(family)))
+                })
                 .collect();
         }
         let chosen = families.into_iter().flat_map(|family| {
@@ -290,7 +294,7 @@ impl<'a> Entrance<'a> {
             .collect()
     }
 
-    fn target_port(&self, world: &World, port: &ServicePort, pod: &Pod) -> Option<u16> {
+    fn target_port(&self, world: &ClusterView, port: &ServicePort, pod: &Pod) -> Option<u16> {
         let index = self.service.ports.iter().position(|other| other == port)?;
         match &world
             .service_specs
@@ -309,23 +313,24 @@ impl<'a> Entrance<'a> {
         }
     }
 
-    /// Whatever is not a pod comes in through a node, which hides its address.
+    /// The source as the backend sees it. Traffic that is not from a pod is SNATed by the node
+    /// where it enters.
     fn translated(
         &self,
-        world: &'a World,
+        world: &'a ClusterView,
         source: &Party<'a>,
         backend: &Party,
         notes: &mut BTreeSet<String>,
     ) -> Party<'a> {
-        let is_inside = matches!(source.what, What::Pod(_) | What::HostInside(..));
+        let is_inside = matches!(source.what, PartyKind::Pod(_) | PartyKind::HostInside(..));
         let is_headless = self.service.cluster_ips.is_empty() && !world.is_offline;
-        if self.stays_local(source) && !matches!(self.way, Way::ClusterIp) {
+        if self.stays_local(source) && !matches!(self.frontend, FrontendKind::ClusterIp) {
             return source.clone();
         }
         if is_inside || self.stays_local(source) || is_headless || backend.pod().is_none() {
             return source.arriving_at(backend, world);
         }
-        if matches!(source.what, What::Outside) {
+        if matches!(source.what, PartyKind::Outside) {
             if self.address.is_none() && self.service.external_local {
                 return source.clone();
             }
@@ -333,10 +338,10 @@ impl<'a> Entrance<'a> {
             notes.insert(note.to_owned());
         }
         let node = self.balancing_node(world, source);
-        let door = match node.map(Node::gateway_config) {
-            Some(None) => Door::ManagementPort,
-            _ => Door::GatewayRouter,
+        let entry_point = match node.map(Node::gateway_config) {
+            Some(None) => EntryPoint::ManagementPort,
+            _ => EntryPoint::GatewayRouter,
         };
-        source.through(node, door, world)
+        source.through(node, entry_point, world)
     }
 }

@@ -1,4 +1,5 @@
-//! The objects that a question is asked of, and what manifests only imply.
+//! The objects that `explain` reads, including those that manifests only imply, such as a
+//! Deployment's pods.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -16,7 +17,7 @@ use crate::objects::misspelling::WORKLOADS;
 use crate::objects::store::Change;
 use crate::objects::{AddressClaims, NetworkPolicy, ObjectKey, Pod, Service};
 
-pub(super) struct World {
+pub(super) struct ClusterView {
     pub cluster: Cluster,
     pub config: Config,
     pub claims: AddressClaims,
@@ -29,7 +30,8 @@ pub(super) struct World {
     pods_by_address: HashMap<IpAddr, ObjectKey>,
 }
 
-/// What its status proves, or else its annotation, which is all that a manifest has.
+/// A pod's addresses: from its status, or else from its annotation, which is all that a manifest
+/// has.
 pub(super) fn addresses_of(pod: &Pod) -> impl Iterator<Item = IpAddr> {
     let addresses = match (pod.proven_ips(), pod.annotated_addresses()) {
         ([], Some(annotated)) => &annotated.ips,
@@ -38,11 +40,12 @@ pub(super) fn addresses_of(pod: &Pod) -> impl Iterator<Item = IpAddr> {
     addresses.iter().copied()
 }
 
-impl World {
+impl ClusterView {
     pub fn live(cluster: Cluster, config: Config) -> Self {
         let mut running = Vec::from_iter(cluster.pods.iter());
         running.retain(|pod| !pod.finished && !pod.host_network);
-        // The last claim to an address counts, so that no annotation hides its real holder.
+        // Pods whose status confirms an address come last and so win, in case another pod's
+        // annotation claims it.
         running.sort_by_key(|pod| !pod.proven_ips().is_empty());
         let addressed =
             (running.iter()).flat_map(|pod| addresses_of(pod).map(|ip| (ip, pod.key.clone())));

@@ -17,13 +17,13 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
-use super::{Backend, Server};
+use super::{Backend, CniServer};
 
 /// Room for the largest configuration in base64, and an environment.
 const REQUEST_LIMIT: usize = 2 * CONFIG_LIMIT;
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
-impl<B: Backend> Server<B> {
+impl<B: Backend> CniServer<B> {
     /// Answers the one request of a connection.
     pub async fn serve(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin) {
         let service = service_fn(|request| self.clone().respond(request));

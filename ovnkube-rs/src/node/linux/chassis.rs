@@ -9,7 +9,7 @@ use crate::config::{Config, DatabaseTls};
 /// How long a restarted ovn-controller leaves the old flows in place while it computes new ones.
 const DEFAULT_WAIT_BEFORE_CLEAR_MS: u32 = 8000;
 
-/// Everything that needs no API server.
+/// Plans the settings for ovn-controller that need nothing from the API server.
 pub(super) fn plan(node: &str, config: &Config, rows: Rows, changes: &mut Changes) {
     if let Some(tls) = &config.southbound.tls {
         plan_tls(tls, rows, changes);
@@ -78,7 +78,7 @@ fn settings(node: &str, config: &Config) -> Vec<(&'static str, Option<String>)> 
 }
 
 fn plan_tls(tls: &DatabaseTls, rows: Rows, changes: &mut Changes) {
-    // ovn-controller has another working directory.
+    // Paths are made absolute, because ovn-controller has another working directory.
     let text = |path: &std::path::PathBuf| {
         let absolute = std::path::absolute(path).unwrap_or_else(|_| path.clone());
         absolute.to_string_lossy().into_owned()

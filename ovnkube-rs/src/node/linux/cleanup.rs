@@ -3,7 +3,7 @@
 use tracing::info;
 
 use super::listener::Listener;
-use super::netlink::Attempt;
+use super::netlink::IoContext;
 use super::ovs::Ovs;
 use super::userspace::UplinkFilter;
 use super::{AgentError, chassis, firewall, gateway, hybrid, management, nftables, spawn};

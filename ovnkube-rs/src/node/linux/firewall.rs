@@ -22,9 +22,9 @@ use crate::node::changed;
 use crate::node::own_node::OwnNode;
 use crate::report::Report;
 
-/// How our rules' comments start.
+/// The prefix of the comments that mark our rules.
 const MARK: &str = "ovnkube-rs: ";
-/// How our own tables' names start.
+/// The prefix of our own tables' names.
 const OWN_TABLES: &str = "ovnkube-rs-";
 /// A firewall that is loaded rule by rule gets time to finish.
 const PAUSE: Duration = Duration::from_millis(500);
@@ -32,12 +32,12 @@ const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEW
 
 /// What the host forwards for us, besides the management port's traffic.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(super) struct Openings {
+pub(super) struct AllowedForwarding {
     /// The host's interface on the gateway bridge, with the ranges that lie behind it.
     pub gateway: Option<(String, Vec<IpNetwork>)>,
 }
 
-impl Openings {
+impl AllowedForwarding {
     /// Each rule's comment and matches, for a table of `family`.
     fn rules(&self, family: &str) -> Vec<(String, Vec<Value>)> {
         let equal = |left, right| json!({"match": {"op": "==", "left": left, "right": right}});
@@ -96,7 +96,7 @@ impl Chain {
         Ok(chains)
     }
 
-    /// The first rule that turns everything away.
+    /// The first rule that drops or rejects every packet.
     fn catch_all(&self) -> Option<&Value> {
         let refuses = |it: &Value| {
             ["drop", "reject"].iter().any(|key| it.get(key).is_some())
@@ -109,7 +109,7 @@ impl Chain {
         })
     }
 
-    /// What is in the way, in words that an operator can look up.
+    /// Describes the rule or policy that blocks forwarding, so that an operator can find it.
     fn obstacle(&self) -> Option<String> {
         let [family, table, name] =
             ["family", "table", "name"].map(|key| self.head[key].as_str().unwrap_or_default());
@@ -131,8 +131,9 @@ impl Chain {
         commented.filter(|(comment, _)| comment.starts_with(MARK))
     }
 
-    /// The commands that leave it with just the rules for `openings`, if it needs any.
-    fn changes(&self, openings: Option<&Openings>) -> Vec<Value> {
+    /// The commands after which the chain has exactly our rules for `openings`, or none if it
+    /// blocks nothing.
+    fn changes(&self, openings: Option<&AllowedForwarding>) -> Vec<Value> {
         let family = self.head["family"].as_str().unwrap_or_default();
         let wanted = openings.filter(|_| self.obstacle().is_some());
         let mut wanted = wanted.map(|it| it.rules(family)).unwrap_or_default();
@@ -168,7 +169,7 @@ impl Chain {
     }
 }
 
-/// Names go to nft as JSON, so that they stay data.
+/// Runs nft with JSON input, so that another program's table or chain name cannot inject syntax.
 async fn run(commands: Vec<Value>) -> io::Result<Vec<u8>> {
     nft(
         &["--json", "-f", "-"],
@@ -185,7 +186,8 @@ async fn list(what: Value, kind: &str) -> io::Result<Vec<Value>> {
         .collect())
 }
 
-/// iptables' older back end has tables of its own, which tell nobody of a change.
+/// The DROP policies in iptables-legacy, whose tables are outside nftables and send no
+/// notifications.
 async fn legacy_obstacles() -> Vec<String> {
     let mut obstacles = Vec::new();
     for (tables, tool) in [
@@ -205,8 +207,9 @@ async fn legacy_obstacles() -> Vec<String> {
     obstacles
 }
 
-/// Gives each chain the rules for `openings`, or none. Returns what stays in the way.
-pub(super) async fn apply(openings: Option<&Openings>) -> io::Result<BTreeSet<String>> {
+/// Gives each chain the rules for `openings`, or removes ours. Returns what still blocks
+/// forwarding.
+pub(super) async fn apply(openings: Option<&AllowedForwarding>) -> io::Result<BTreeSet<String>> {
     let mut obstacles = BTreeSet::from_iter(legacy_obstacles().await);
     for chain in Chain::all().await? {
         let changes = chain.changes(openings);
@@ -225,7 +228,7 @@ pub(super) async fn apply(openings: Option<&Openings>) -> io::Result<BTreeSet<St
     Ok(obstacles)
 }
 
-/// For `check`: what is in the way at present.
+/// For `check`: what blocks forwarding now.
 pub(super) async fn obstacles() -> io::Result<Vec<String>> {
     let chains = Chain::all().await?;
     let closed = chains
@@ -246,7 +249,10 @@ pub(super) fn advice(obstacle: &str) -> String {
 }
 
 /// Runs for as long as the agent does. It leaves the rules alone while `wanted` is `None`.
-pub(super) async fn keep_open(node: OwnNode, mut wanted: watch::Receiver<Option<Openings>>) {
+pub(super) async fn keep_open(
+    node: OwnNode,
+    mut wanted: watch::Receiver<Option<AllowedForwarding>>,
+) {
     let groups = [libc::NFNLGRP_NFTABLES as u32];
     let mut notifications = match Notifications::subscribe(NETLINK_NETFILTER, &groups) {
         Ok(notifications) => notifications,
@@ -268,7 +274,8 @@ pub(super) async fn keep_open(node: OwnNode, mut wanted: watch::Receiver<Option<
                     }
                     reported = obstacles;
                 }
-                // As when a chain goes between two listings, which is announced too.
+                // This happens if a chain is deleted between two listings. That sends a
+                // notification, so another pass follows.
                 Err(error) => warn!("cannot read the host's firewall: {error}"),
             }
         }

@@ -5,8 +5,6 @@
 //! nothing. The bridge needs no API server, which may be reachable only through it.
 
 mod bridge;
-mod demands;
-mod entrances;
 mod flows;
 mod health;
 mod internal_bridge;
@@ -16,6 +14,8 @@ mod relays;
 mod routing;
 mod rules;
 mod service_cidr;
+mod service_rules;
+mod service_state;
 mod stale_flows;
 #[cfg(test)]
 mod tests;
@@ -30,20 +30,20 @@ use std::time::Duration;
 use ipnetwork::IpNetwork;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
-use tracing::{info, warn};
+use tracing::warn;
 
-use self::demands::{Follower, Known};
-use self::entrances::{Entrances, UdpBackends};
 use self::health::HealthServers;
 pub(super) use self::openflow::Switch;
 use self::relays::Relays;
+use self::service_rules::{ServiceRules, UdpBackends};
+use self::service_state::{ServiceCache, ServiceWatcher};
 use self::uplink::Uplink;
 pub(super) use self::uplink::dismantle;
-use super::firewall::Openings;
+use super::firewall::AllowedForwarding;
 use super::netlink::{Netlink, set_sysctl};
 use super::nftables::{Content, Table};
+use super::retry::Retry;
 use super::{Agent, AgentError, management};
-use crate::backoff::Backoff;
 use crate::config::Config;
 use crate::net::Protocol;
 use crate::node::proxy_health::ProxyHealth;
@@ -52,7 +52,7 @@ use crate::objects::warning::Warning;
 use crate::report::Report;
 
 pub(super) const NFT_TABLE: &str = "ovnkube-rs-gateway";
-/// The least time between passes, in which a burst of changes gathers.
+/// The least time between passes, so that one pass handles a burst of changes.
 const PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
@@ -74,9 +74,9 @@ pub(crate) enum GatewayError {
     )]
     NoUplink { bridge: String, candidates: usize },
     #[error(
-        "not taking over {nic}, since {objection}; use --gateway-mode=local, which leaves it alone, or make an OVS bridge for it in the host's network configuration, as docs/gateway.md shows"
+        "not taking over {nic}, since {conflict}; use --gateway-mode=local, which leaves it alone, or make an OVS bridge for it in the host's network configuration, as docs/gateway.md shows"
     )]
-    Managed { nic: String, objection: String },
+    Managed { nic: String, conflict: String },
     #[error("Open vSwitch cannot use {nic}: {cause}")]
     Refused { nic: String, cause: String },
     #[error("cannot take over {nic}, which has its addresses and routes back")]
@@ -87,23 +87,23 @@ pub(crate) enum GatewayError {
     },
 }
 
-/// All that is asked of this node, as of one version of the demands.
+/// What this node must serve, as of one version of the `ServiceCache`.
 #[derive(Default)]
-struct Served {
+struct ServiceSnapshot {
     version: u64,
-    entrances: Entrances,
+    service_rules: ServiceRules,
     relays: Relays,
     udp_backends: UdpBackends,
     service_ranges: Vec<IpNetwork>,
 }
 
-impl Served {
-    fn new(known: &Known, config: &Config) -> Self {
-        let entrances = known.entrances();
+impl ServiceSnapshot {
+    fn new(known: &ServiceCache, config: &Config) -> Self {
+        let service_rules = known.service_rules();
         Self {
             version: known.version,
-            relays: Relays::new(config, &entrances),
-            entrances,
+            relays: Relays::new(config, &service_rules),
+            service_rules,
             udp_backends: known.udp_backends(),
             service_ranges: known.service_ranges().0,
         }
@@ -112,32 +112,33 @@ impl Served {
 
 struct Gateway {
     agent: Agent,
-    follower: Follower,
+    watcher: ServiceWatcher,
     /// `None` on a node without a gateway, which still has host ports.
     uplink: Option<Uplink>,
     table: Table,
     health: HealthServers,
     /// `None` until everything has been listed.
-    served: Option<Arc<Served>>,
+    served: Option<Arc<ServiceSnapshot>>,
     rules: Content,
-    /// What the sweep of stale flows was last told is served.
-    swept: Option<Arc<Served>>,
-    sweep: mpsc::UnboundedSender<(Arc<Served>, stale_flows::Changes)>,
-    openings: watch::Sender<Option<Openings>>,
+    /// The snapshot that was last sent to the task that deletes stale conntrack entries.
+    swept: Option<Arc<ServiceSnapshot>>,
+    sweep: mpsc::UnboundedSender<(Arc<ServiceSnapshot>, stale_flows::Changes)>,
+    openings: watch::Sender<Option<AllowedForwarding>>,
     warned: HashSet<Warning>,
 }
 
-/// Ends only if a NIC could not be taken over: trying again and again would keep cutting the host off.
+/// Reconciles the gateway. It returns only if a NIC could not be moved into the bridge, because
+/// each retry would cut the host off again.
 pub(super) async fn keep(
     agent: Agent,
     proxy_health: ProxyHealth,
-    openings: watch::Sender<Option<Openings>>,
+    openings: watch::Sender<Option<AllowedForwarding>>,
 ) -> Result<(), AgentError> {
     let mut kernel = Netlink::notifications()?;
     let (sweep, updates) = mpsc::unbounded_channel();
     let _sweeping = spawn(stale_flows::sweep(agent.clone(), updates));
     let mut gateway = Gateway {
-        follower: Follower::start(&agent),
+        watcher: ServiceWatcher::start(&agent),
         uplink: agent.config.gateway.mode.map(Uplink::new),
         table: Table::new("inet", NFT_TABLE)?,
         health: HealthServers::new(proxy_health.clone()),
@@ -149,21 +150,16 @@ pub(super) async fn keep(
         warned: HashSet::new(),
         agent,
     };
-    let mut backoff = Backoff::default();
-    let mut complaint = String::new();
+    let mut retry = Retry::new("GatewaySetupFailed");
     loop {
-        let mut retry = None;
         proxy_health.update_begins();
         match gateway
             .pass()
             .await
             .inspect(|_| proxy_health.update_succeeded())
         {
-            Ok(Outcome::Done) => {
-                backoff.reset();
-                complaint.clear();
-            }
-            Ok(Outcome::PortInUse) => retry = Some(backoff.next_delay()),
+            Ok(Outcome::Done) => retry.succeeded(),
+            Ok(Outcome::PortInUse) => retry.schedule(),
             Err(
                 error @ AgentError::Gateway(
                     GatewayError::TakeOverFailed { .. } | GatewayError::Managed { .. },
@@ -177,21 +173,7 @@ pub(super) async fn keep(
                     .await;
                 return Err(error);
             }
-            Err(error) => {
-                let message = Report(&error).to_string();
-                let expected = matches!(error, AgentError::Waiting(_));
-                if message != complaint && expected {
-                    info!("{message}");
-                } else if message != complaint {
-                    gateway
-                        .agent
-                        .node
-                        .warn("GatewaySetupFailed", &message)
-                        .await;
-                }
-                complaint = message;
-                retry = (!expected).then(|| backoff.next_delay());
-            }
+            Err(error) => retry.failed(&error, &gateway.agent.node).await,
         }
         sleep(PAUSE).await;
         let uplink_needs_pass = async {
@@ -204,29 +186,29 @@ pub(super) async fn keep(
             () = gateway.agent.node.changed() => {}
             () = gateway.agent.ovs.changed() => {}
             () = crate::node::changed(&mut gateway.agent.readiness) => {}
-            () = gateway.follower.changed() => {}
+            () = gateway.watcher.changed() => {}
             () = kernel.changed() => {}
             () = gateway.table.touched() => {}
             () = uplink_needs_pass => {}
-            () = sleep(retry.unwrap_or_default()), if retry.is_some() => {}
+            () = retry.due() => {}
         }
     }
 }
 
 enum Outcome {
     Done,
-    /// Nothing tells when a health check's port becomes free.
+    /// A health check's port is taken. No event says when it is free, so the pass is retried.
     PortInUse,
 }
 
 impl Gateway {
     /// Trouble with the bridge does not hold up the host's rules, nor the other way round.
     async fn pass(&mut self) -> Result<Outcome, AgentError> {
-        self.follower.catch_up();
-        let (known, config) = (&self.follower.known, &self.agent.config);
+        self.watcher.apply_pending();
+        let (known, config) = (&self.watcher.known, &self.agent.config);
         if known.is_complete() && self.served.as_ref().map(|it| it.version) != Some(known.version) {
-            let served = Served::new(known, config);
-            self.rules = rules::table(config, &served.entrances, &served.relays);
+            let served = ServiceSnapshot::new(known, config);
+            self.rules = rules::table(config, &served.service_rules, &served.relays);
             self.served = Some(Arc::new(served));
         }
         let ranges = known.service_ranges();
@@ -246,14 +228,14 @@ impl Gateway {
         let Some(served) = self.served.clone() else {
             return bridge.map(|()| outcome);
         };
-        let rules = self.write_rules(&served.entrances).await;
+        let rules = self.write_rules(&served.service_rules).await;
         bridge.and(rules)?;
         self.open_firewall(&served);
         self.sweep_stale_flows(served);
         Ok(outcome)
     }
 
-    fn open_firewall(&self, served: &Served) {
+    fn open_firewall(&self, served: &ServiceSnapshot) {
         let network = &self.agent.config.network;
         let masquerade = network.families().map(|family| network.masquerade[family]);
         let ranges = served
@@ -266,14 +248,14 @@ impl Gateway {
             .uplink
             .as_ref()
             .and_then(|it| it.host_interface.clone());
-        let wanted = Some(Openings {
+        let wanted = Some(AllowedForwarding {
             gateway: interface.map(|interface| (interface, ranges)),
         });
         (self.openings)
             .send_if_modified(|openings| std::mem::replace(openings, wanted) != *openings);
     }
 
-    fn sweep_stale_flows(&mut self, served: Arc<Served>) {
+    fn sweep_stale_flows(&mut self, served: Arc<ServiceSnapshot>) {
         if self
             .swept
             .as_ref()
@@ -281,33 +263,34 @@ impl Gateway {
         {
             return;
         }
-        let mut changes = self.follower.known.take_udp_changes();
+        let mut changes = self.watcher.known.take_udp_changes();
         if let Some(before) = self.swept.replace(served.clone()) {
-            let (old, new) = (&before.entrances, &served.entrances);
+            let (old, new) = (&before.service_rules, &served.service_rules);
             let frontends = old
                 .keys()
                 .chain(new.keys())
                 .filter(|it| it.protocol == Protocol::Udp);
-            // A new way can send a flow to another of OVN's addresses, before OVN has it.
+            // A changed rule can send a flow to another OVN address before OVN has programmed that
+            // address.
             changes.extend(
                 frontends
                     .filter(|it| old.get(it) != new.get(it))
                     .map(|it| (*it, true)),
             );
         }
-        // The task ends only with this one.
+        // Sending cannot fail, because the receiving task lives as long as this one.
         let _ = self.sweep.send((served, changes));
     }
 
-    async fn write_rules(&mut self, entrances: &Entrances) -> Result<(), AgentError> {
-        let loopback = rules::serves_loopback(entrances);
+    async fn write_rules(&mut self, service_rules: &ServiceRules) -> Result<(), AgentError> {
+        let loopback = rules::serves_loopback(service_rules);
         let path = format!("ipv4/conf/{}/route_localnet", management::NAME);
         let allow_loopback = |value| match set_sysctl(&path, value) {
-            // The management port's coming brings another pass.
+            // The management port does not exist yet. Its creation triggers another pass.
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
             outcome => outcome,
         };
-        // The rules guard what the setting opens.
+        // `route_localnet` may be on only while the rules that protect the host's loopback exist.
         if !loopback {
             allow_loopback("0")?;
         }
@@ -315,7 +298,7 @@ impl Gateway {
         if loopback {
             allow_loopback("1")?;
         }
-        if self.uplink.is_none() && !entrances.is_empty() {
+        if self.uplink.is_none() && !service_rules.is_empty() {
             let config = self.agent.config.clone();
             Netlink::run(move |netlink| routing::enable_forwarding(netlink, &config.network))
                 .await?;
@@ -324,7 +307,7 @@ impl Gateway {
     }
 
     async fn serve_health_checks(&mut self) -> Outcome {
-        let known = &self.follower.known;
+        let known = &self.watcher.known;
         let failures = self.health.update(known.health_checks());
         let outcome = if failures.is_empty() {
             Outcome::Done

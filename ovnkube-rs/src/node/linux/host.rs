@@ -13,10 +13,10 @@ use tracing::info;
 use super::management::{self, ManagementPort};
 use super::netlink::{Address, KernelError, Link, Netlink};
 use super::nftables::Table;
-use super::tunnel::{self, Endpoint};
+use super::retry::Retry;
+use super::tunnel::{self, TunnelEndpoint};
 use super::userspace::{self, UplinkFilter};
 use super::{Agent, AgentError, chassis};
-use crate::backoff::Backoff;
 use crate::config::{GatewayMode, Network};
 use crate::net::{Mac, Subnet};
 use crate::node::cni::config_file;
@@ -31,7 +31,7 @@ use crate::report::Report;
 const POD_MTU: &str = "k8s.ovn.org/node-pod-mtu";
 const PRIMARY_ADDRESS: &str = "k8s.ovn.org/node-primary-ifaddr";
 
-/// The least time between passes, since every pod that comes or goes asks for one.
+/// The least time between passes, since every pod that starts or stops triggers one.
 const PAUSE: Duration = Duration::from_millis(250);
 
 /// Whether pods can be connected. Once they can, later trouble with the host does not stop them.
@@ -60,11 +60,9 @@ pub(super) async fn keep(agent: Agent, report: watch::Sender<Readiness>) -> Resu
         warned_of_no_bridge: false,
         told_of_mtu: HashSet::new(),
     };
-    let mut backoff = Backoff::default();
-    let mut complaint = String::new();
+    let mut retry = Retry::new("NetworkSetupFailed");
     loop {
         let starting = matches!(*report.borrow(), Readiness::NotReady(_));
-        let mut retry = None;
         match host.pass().await {
             Ok(pod_mtu) => {
                 let ready = Readiness::Ready { pod_mtu };
@@ -76,27 +74,18 @@ pub(super) async fn keep(agent: Agent, report: watch::Sender<Readiness>) -> Resu
                         host.agent.name
                     );
                 }
-                backoff.reset();
-                complaint.clear();
+                retry.succeeded();
             }
             Err(error) => {
-                let message = Report(&error).to_string();
-                let expected = matches!(error, AgentError::Waiting(_));
-                if message != complaint && expected {
-                    info!("{message}");
-                } else if message != complaint {
-                    host.agent.node.warn("NetworkSetupFailed", &message).await;
-                }
+                retry.failed(&error, &host.agent.node).await;
                 if starting && matches!(error, AgentError::Mtu(_)) {
                     return Err(error);
                 } else if starting {
-                    report.send_replace(Readiness::NotReady(message.clone()));
+                    report.send_replace(Readiness::NotReady(Report(&error).to_string()));
                 }
-                complaint = message;
-                retry = (!expected).then(|| backoff.next_delay());
             }
         }
-        if !starting || retry.is_some() {
+        if !starting || retry.is_scheduled() {
             tokio::time::sleep(PAUSE).await;
         }
         tokio::select! {
@@ -105,7 +94,7 @@ pub(super) async fn keep(agent: Agent, report: watch::Sender<Readiness>) -> Resu
             () = kernel.changed() => {}
             () = host.snat.touched() => {}
             () = host.uplink_filter.0.touched() => {}
-            () = tokio::time::sleep(retry.unwrap_or_default()), if retry.is_some() => {}
+            () = retry.due() => {}
         }
     }
 }
@@ -183,7 +172,7 @@ impl Host {
         Ok(pod_mtu)
     }
 
-    /// Names each running pod whose large packets no longer fit into the tunnel.
+    /// Raises an Event on each running pod whose MTU no longer fits into the tunnel.
     async fn warn_pods_of(&mut self, error: &tunnel::MtuError) {
         for pod in self.agent.pods.confirmed() {
             if self.told_of_mtu.insert(pod.key.clone()) {
@@ -236,12 +225,12 @@ impl Host {
 
     async fn assist_userspace(
         &mut self,
-        endpoints: &[Endpoint],
+        endpoints: &[TunnelEndpoint],
         seen: &Interfaces,
     ) -> Result<(), AgentError> {
         let Agent { ovs, node, .. } = &self.agent;
         let (mut uplinks, mode) = (Vec::new(), self.agent.config.gateway.mode);
-        for Endpoint { address, link } in endpoints {
+        for TunnelEndpoint { address, link } in endpoints {
             match ovs.read(|rows| userspace::uplinks(rows, &link.name)) {
                 Some(devices) => uplinks.extend(devices),
                 // In shared mode, the interface is about to become a bridge.
@@ -304,14 +293,14 @@ impl Interfaces {
         self.link_of(self.addresses.iter().find(|address| has(address.cidr))?)
     }
 
-    fn endpoints(&self, addresses: Vec<IpAddr>) -> Result<Vec<Endpoint>, AgentError> {
+    fn endpoints(&self, addresses: Vec<IpAddr>) -> Result<Vec<TunnelEndpoint>, AgentError> {
         if addresses.is_empty() {
             return Err(waiting(
                 "the node to have an InternalIP; or give --encap-ip",
             ));
         }
         let endpoint = |address| match self.link_where(|cidr| cidr.ip() == address).cloned() {
-            Some(link) => Ok(Endpoint { address, link }),
+            Some(link) => Ok(TunnelEndpoint { address, link }),
             None => Err(waiting(format!(
                 "an interface to have the tunnel address {address}; --encap-ip chooses another"
             ))),

@@ -10,21 +10,19 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::time::sleep;
-use tracing::info;
 
 pub(super) use self::bridge::{BridgeError, remove};
-use self::flows::{Own, Peer};
+use self::flows::{LocalEndpoint, Peer};
 use super::gateway::Switch;
 use super::host::waiting;
+use super::retry::Retry;
 use super::{Agent, AgentError};
 use crate::api_server::watch::{Scope, Watch};
-use crate::backoff::Backoff;
 use crate::net::Subnet;
 use crate::objects::Node;
 use crate::objects::store::{Change, Store};
-use crate::report::Report;
 
-/// The least time between passes, since every pod that comes or goes asks for one.
+/// The least time between passes, since every pod that starts or stops triggers one.
 const PAUSE: Duration = Duration::from_millis(100);
 
 struct Overlay {
@@ -37,26 +35,11 @@ struct Overlay {
 /// Never ends: trouble here must not take the node's own pods off the network.
 pub(super) async fn keep(mut agent: Agent) -> Result<(), AgentError> {
     let mut overlay = None;
-    let mut backoff = Backoff::default();
-    let mut complaint = String::new();
+    let mut retry = Retry::new("HybridOverlayFailed");
     loop {
-        let mut retry = None;
         match pass(&agent, &mut overlay).await {
-            Ok(()) => {
-                backoff.reset();
-                complaint.clear();
-            }
-            Err(error) => {
-                let message = Report(&error).to_string();
-                let expected = matches!(error, AgentError::Waiting(_));
-                if message != complaint && expected {
-                    info!("{message}");
-                } else if message != complaint {
-                    agent.node.warn("HybridOverlayFailed", &message).await;
-                }
-                complaint = message;
-                retry = (!expected).then(|| backoff.next_delay());
-            }
+            Ok(()) => retry.succeeded(),
+            Err(error) => retry.failed(&error, &agent.node).await,
         }
         sleep(PAUSE).await;
         let disturbed = async {
@@ -69,12 +52,13 @@ pub(super) async fn keep(mut agent: Agent) -> Result<(), AgentError> {
             () = agent.node.changed() => {}
             () = agent.ovs.changed() => {}
             () = disturbed => {}
-            () = sleep(retry.unwrap_or_default()), if retry.is_some() => {}
+            () = retry.due() => {}
         }
     }
 }
 
-/// Whatever is not known yet leaves the bridge as it is, so a restart interrupts nothing.
+/// Leaves the bridge alone until the Node and OVS are known, so that a restart interrupts no
+/// traffic.
 async fn pass(agent: &Agent, overlay: &mut Option<Overlay>) -> Result<(), AgentError> {
     let Some(node) = agent.node.get().filter(|_| agent.ovs.is_connected()) else {
         return Ok(());
@@ -103,7 +87,7 @@ async fn pass(agent: &Agent, overlay: &mut Option<Overlay>) -> Result<(), AgentE
     Ok(())
 }
 
-fn own_end(agent: &Agent, node: &Node, address: IpAddr) -> Result<Own, AgentError> {
+fn own_end(agent: &Agent, node: &Node, address: IpAddr) -> Result<LocalEndpoint, AgentError> {
     let mut subnets = node.subnets.clone()?.into_iter();
     let subnet = subnets.find(|subnet| subnet.is_ipv4() && subnet.contains(address));
     let subnet = subnet.ok_or_else(|| {
@@ -112,7 +96,7 @@ fn own_end(agent: &Agent, node: &Node, address: IpAddr) -> Result<Own, AgentErro
         ))
     })?;
     let id = node.id.as_ref().ok().copied().flatten();
-    Ok(Own {
+    Ok(LocalEndpoint {
         subnet,
         address,
         gateway_router: id.map(|id| agent.config.network.join.v4.host(id.into())),
@@ -120,7 +104,7 @@ fn own_end(agent: &Agent, node: &Node, address: IpAddr) -> Result<Own, AgentErro
 }
 
 impl Overlay {
-    /// Cancel safe.
+    /// Waits until a hybrid node changes or the flows may have been lost. Cancel safe.
     async fn needs_pass(&mut self) {
         loop {
             let change = tokio::select! {
@@ -135,7 +119,7 @@ impl Overlay {
     }
 }
 
-/// The same change, in a cluster that has only its hybrid nodes.
+/// Filters a change of Nodes down to the hybrid nodes.
 fn of_peers(change: Change<Node>) -> Change<Node> {
     let is_peer = |node: &Node| node.hybrid_subnet != Ok(None);
     match change {

@@ -11,9 +11,9 @@ use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use super::netlink::{Attempt, KernelError};
+use super::netlink::{IoContext, KernelError};
 use crate::backoff::Backoff;
-use crate::node::cni::{Backend, Server};
+use crate::node::cni::{Backend, CniServer};
 
 pub(super) struct Listener {
     socket: UnixListener,
@@ -46,7 +46,7 @@ impl Listener {
         bind().attempt(|| format!("listen on {SOCKET}"))
     }
 
-    pub async fn serve(&self, server: &Arc<Server<impl Backend>>) {
+    pub async fn serve(&self, server: &Arc<CniServer<impl Backend>>) {
         let mut connections = JoinSet::new();
         let mut backoff = Backoff::default();
         loop {

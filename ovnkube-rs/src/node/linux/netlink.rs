@@ -41,12 +41,12 @@ impl KernelError {
 }
 
 /// Names what was being done when a system call failed.
-pub(super) trait Attempt<T> {
+pub(super) trait IoContext<T> {
     /// `action` completes "cannot ...".
     fn attempt(self, action: impl FnOnce() -> String) -> Result<T, KernelError>;
 }
 
-impl<T, E: Into<io::Error>> Attempt<T> for Result<T, E> {
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
     fn attempt(self, action: impl FnOnce() -> String) -> Result<T, KernelError> {
         self.map_err(|cause| KernelError {
             action: action(),
@@ -117,7 +117,7 @@ impl Netlink {
         Ok(replies)
     }
 
-    /// Lists objects. A list that a concurrent change has torn is asked for again.
+    /// Dumps objects, and retries if a concurrent change interrupts the dump.
     pub fn dump(&mut self, message: RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
         for _ in 0..20 {
             match self.request(message.clone(), NLM_F_DUMP) {

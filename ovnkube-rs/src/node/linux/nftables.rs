@@ -9,7 +9,7 @@ use ipnetwork::IpNetwork;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 use tokio::task::unconstrained;
 
-use super::netlink::{Attempt, KernelError, Notifications, ruleset};
+use super::netlink::{IoContext, KernelError, Notifications, ruleset};
 use super::program;
 
 const ATTEMPTS: usize = 4;
@@ -75,7 +75,7 @@ impl Content {
     }
 }
 
-/// Dropping it leaves the table in place.
+/// One of the agent's tables. Dropping this value leaves the table in the kernel.
 pub(super) struct Table {
     family: &'static str,
     name: &'static str,
@@ -97,7 +97,8 @@ impl Table {
 
     /// Writes what differs. Starts no process if neither `content` nor the table has changed.
     pub async fn ensure(&mut self, content: &Content) -> Result<(), KernelError> {
-        // A difference must not be written over a change of somebody else's.
+        // Check for outside changes first: an incremental update is right only if the table is as
+        // we left it.
         unconstrained(self.touched()).now_or_never();
         if self.installed.as_ref() == Some(content) {
             return Ok(());
@@ -117,8 +118,8 @@ impl Table {
                 (nft(&["-f", "-"], &content.commands(&table)).await).attempt(action)?;
             }
             self.notifications.discard();
-            // Someone else's change meanwhile would pass for our own work. Announcements cannot
-            // show one, since those of a large table overflow their socket.
+            // Use the ruleset's generation to detect another writer during our write. Notifications
+            // cannot show one, since those for a large table overflow their socket.
             let mut is_right = ruleset::generation()? == generation.wrapping_add(1);
             if !is_right {
                 let listing = self.list().await.ok();

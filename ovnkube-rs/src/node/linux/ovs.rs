@@ -16,7 +16,7 @@ use crate::report::Report;
 pub(super) const INTEGRATION_BRIDGE: &str = "br-int";
 const DATABASE: &str = "Open_vSwitch";
 /// Long enough for ovsdb-server to restart.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum OvsError {
@@ -66,7 +66,7 @@ impl Ovs {
 
     /// Looks at current rows, waiting a while for the database if it is away.
     pub async fn current<T>(&self, mut look: impl FnMut(Rows) -> T) -> Result<T, OvsError> {
-        let found = tokio::time::timeout(PATIENCE, self.until(|rows| Some(look(rows))));
+        let found = tokio::time::timeout(TIMEOUT, self.until(|rows| Some(look(rows))));
         found.await.map_err(|_| OvsError::Unreachable)
     }
 
@@ -109,7 +109,7 @@ impl Ovs {
         let (reply, outcome) = oneshot::channel();
         // If the task has gone, `reply` is dropped, which ends the wait below.
         let _ = self.submissions.send((transaction, reply));
-        let Ok(Ok(outcome)) = tokio::time::timeout(PATIENCE, outcome).await else {
+        let Ok(Ok(outcome)) = tokio::time::timeout(TIMEOUT, outcome).await else {
             return Err(OvsError::Unreachable);
         };
         outcome.map_err(|cause| OvsError::Failed {

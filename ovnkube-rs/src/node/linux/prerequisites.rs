@@ -12,7 +12,7 @@ use super::{firewall, program};
 use crate::config::Config;
 use crate::node::{Check, spawn};
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(in crate::node) async fn prerequisites(config: &Config) -> Vec<Check> {
     let running = running_programs();
@@ -62,7 +62,7 @@ async fn open_vswitch(run_dir: &Path) -> Vec<Check> {
         Some((system_id, rows.is_userspace()))
     });
     let place = run_dir.display();
-    let Ok((system_id, is_userspace)) = timeout(PATIENCE, facts).await else {
+    let Ok((system_id, is_userspace)) = timeout(TIMEOUT, facts).await else {
         let advice =
             format!("nothing answers in {place}; start ovsdb-server, or see --ovs-run-dir");
         return vec![Check::new(DATABASE, Err(advice))];

@@ -90,8 +90,8 @@ impl Sandboxes {
         Ok(unplugged?)
     }
 
-    /// Spares the next holder of an address the NAT decisions that were made for this one. That
-    /// takes a walk over the whole table, so all who have waited for their turn share the next.
+    /// Deletes the conntrack entries of freed addresses, so that the next pod does not inherit
+    /// their NAT. That scans the whole table, so concurrent callers share one scan.
     async fn forget_connections(&self, ips: Vec<IpAddr>) {
         if ips.is_empty() {
             return;
@@ -133,7 +133,8 @@ impl Backend for Sandboxes {
     async fn check(&self, sandbox: &Sandbox, expected: &Expected) -> Result<(), Error> {
         let attachment = &sandbox.attachment;
         let damaged = |fault: &str| Error::new(Code::DAMAGED, format!("{attachment} {fault}"));
-        // A runtime replaces a sandbox that fails, so not knowing is no reason to fail.
+        // CHECK succeeds while OVS is unreachable, because the runtime would replace a sandbox that
+        // failed.
         let Ok(mut ports) = self.ports().await.map(Vec::into_iter) else {
             return Ok(());
         };
@@ -145,7 +146,8 @@ impl Backend for Sandboxes {
         let namespace = open_namespace(sandbox)?;
         let expected = expected.clone();
         let inspect = move |host: &mut Netlink| veth::fault(host, &namespace, &port, &expected);
-        // The binding is left out: it goes while ovn-controller restarts, and comes back by itself.
+        // The port binding is not checked: it disappears while ovn-controller restarts, and comes
+        // back by itself.
         let fault = Netlink::run(inspect).await?;
         fault.map_or(Ok(()), |fault| Err(damaged(&fault)))
     }

@@ -1,4 +1,4 @@
-//! The agent's rare business with the southbound database, each time on a new connection.
+//! The agent's few requests to the southbound database, each on a new connection.
 
 use std::net::IpAddr;
 use std::time::Duration;

@@ -10,12 +10,12 @@ use crate::net::Family;
 
 /// An address that tunnels start from, and the interface that has it.
 #[derive(Debug, Clone)]
-pub(super) struct Endpoint {
+pub(super) struct TunnelEndpoint {
     pub address: IpAddr,
     pub link: Link,
 }
 
-impl Endpoint {
+impl TunnelEndpoint {
     /// The outer IP and UDP headers, Geneve with OVN's option, and the inner Ethernet header.
     fn overhead(&self) -> u32 {
         Family::of(self.address).pick(58, 78)
@@ -59,7 +59,7 @@ pub(super) fn peers(rows: Rows) -> HashSet<IpAddr> {
         .collect()
 }
 
-pub(super) fn pod_mtu(network: &Network, endpoints: &[Endpoint]) -> Result<u32, MtuError> {
+pub(super) fn pod_mtu(network: &Network, endpoints: &[TunnelEndpoint]) -> Result<u32, MtuError> {
     let Some(narrowest) = endpoints.iter().min_by_key(|endpoint| endpoint.room()) else {
         return Ok(network.mtu.unwrap_or(Network::DEFAULT_MTU));
     };
@@ -104,7 +104,7 @@ mod tests {
         let address = address.parse().unwrap();
         let mtu = pod_mtu(
             &Config::for_test(flags).network,
-            &[Endpoint { address, link }],
+            &[TunnelEndpoint { address, link }],
         );
         mtu.map_err(|error| error.to_string())
     }

@@ -9,7 +9,7 @@ use super::ovs::Rows;
 const FILTER_TABLE: &str = "ovnkube-rs-uplinks";
 
 /// Keeps the host from answering a pod on its veth, which would take traffic around OVN.
-pub(super) fn deafen(netlink: &mut Netlink, veth: &Link) -> Result<(), KernelError> {
+pub(super) fn ignore_on_host(netlink: &mut Netlink, veth: &Link) -> Result<(), KernelError> {
     // No source passes the reverse path check on an interface that has no address.
     set_sysctl(&format!("ipv4/conf/{}/rp_filter", veth.name), "1")?;
     match set_sysctl(&format!("ipv6/conf/{}/disable_ipv6", veth.name), "1") {

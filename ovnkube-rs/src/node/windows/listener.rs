@@ -18,7 +18,7 @@ use windows_sys::core::w;
 
 use super::{AgentError, IoContext};
 use crate::backoff::Backoff;
-use crate::node::cni::{Backend, Server};
+use crate::node::cni::{Backend, CniServer};
 
 /// The pipe's next instance. One always exists, so that no other process can take the pipe's name.
 pub(super) struct Listener(NamedPipeServer);
@@ -36,7 +36,7 @@ impl Listener {
         })
     }
 
-    pub async fn serve(mut self, server: &Arc<Server<impl Backend>>) {
+    pub async fn serve(mut self, server: &Arc<CniServer<impl Backend>>) {
         let mut connections = JoinSet::new();
         let mut backoff = Backoff::default();
         loop {

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 use super::{Agent, AgentError, hcn};
 use crate::net::Subnet;
 use crate::node::changed;
-use crate::node::cni::{Backend, Server};
+use crate::node::cni::{Backend, CniServer};
 use crate::node::windows_plan::Overlay;
 use crate::node::windows_plan::sandbox::{Record, namespace_of};
 use crate::node::windows_plan::schema::Network;
@@ -176,7 +176,7 @@ fn reply(sandbox: &Sandbox, record: &Record, overlay: &Overlay) -> Reply {
 }
 
 /// Runs once at start, and removes the endpoints of pods that were deleted while no agent ran.
-pub(super) async fn collect_orphans(server: &Server<Sandboxes>) {
+pub(super) async fn collect_orphans(server: &CniServer<Sandboxes>) {
     let agent = &server.backend().0;
     // Read the records before the pods. A pod is known before it gets a record, so a new pod is
     // never taken for an orphan.

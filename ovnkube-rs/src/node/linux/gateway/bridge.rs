@@ -1,4 +1,4 @@
-//! Finds the gateway bridge, or makes it from a plain NIC, and gives that NIC back.
+//! Finds the gateway bridge, or creates it around a plain NIC, and restores that NIC on clean-up.
 
 use std::time::Duration;
 
@@ -20,14 +20,15 @@ use crate::ovn::names::{self, PHYSICAL_NETWORK};
 
 const MAPPINGS: &str = "ovn-bridge-mappings";
 const UPLINK_ID: &str = "bridge-uplink";
-/// The addresses of a take-over that is under way, so that the next agent can finish it.
+/// Records the addresses that are being moved from the NIC, so that a restarted agent can finish
+/// the move.
 const MOVING_ID: &str = "k8s.ovn.org/moving-addresses";
 /// How long ovs-vswitchd may take to add the NIC before that counts as a failure.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The names of the bridge and of its two ends. None of them need exist yet.
+/// The names of the bridge, its uplink and its host interface. None of them need exist yet.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Parts {
+pub(super) struct BridgeNames {
     pub bridge: String,
     /// The internal interface that has the host's addresses.
     pub host: String,
@@ -36,19 +37,20 @@ pub(super) struct Parts {
     pub ours: bool,
 }
 
-/// What a bridge's uplink has of its own.
+/// The addresses that are still on the bridge's uplink NIC.
 #[derive(Default)]
 pub(super) struct NicAddresses {
-    /// Present if it has any to move.
+    /// The NIC, if it has addresses to move.
     pub nic: Option<Link>,
     moving: Vec<IpNetwork>,
     /// Whether no move has begun, as after a boot.
     pub is_untouched: bool,
-    /// Those that came after the take-over. They are their owner's to remove, so they stay.
+    /// Addresses that were added to the NIC after the move. They stay, since whoever added them
+    /// will remove them there.
     pub later: Vec<IpNetwork>,
 }
 
-impl Parts {
+impl BridgeNames {
     /// `interface` is a bridge, one of its ports, or a plain NIC.
     pub fn around(interface: &str, rows: Rows) -> Result<Self, GatewayError> {
         let name = bridge_name(interface);
@@ -132,19 +134,19 @@ impl Parts {
         })
     }
 
-    /// Refuses a NIC that something else looks after.
+    /// Fails if a network manager, a DHCP client or a VRRP daemon manages the NIC.
     pub async fn ensure_unmanaged(&self, nic: Link) -> Result<(), AgentError> {
-        match Netlink::run(move |netlink| managers::objection(netlink, &nic)).await? {
-            Some(objection) => Err(GatewayError::Managed {
+        match Netlink::run(move |netlink| managers::conflict(netlink, &nic)).await? {
+            Some(conflict) => Err(GatewayError::Managed {
                 nic: self.uplink.clone(),
-                objection,
+                conflict,
             }
             .into()),
             None => Ok(()),
         }
     }
 
-    /// Does everything that leaves the NIC alone. `nic` is given if it has addresses to move.
+    /// Does the steps that do not touch the NIC. `nic` is given if it has addresses to move.
     pub async fn prepare(
         &self,
         ovs: &Ovs,
@@ -238,7 +240,7 @@ impl Parts {
             let interface = rows.interface(&self.uplink)?;
             Some((interface.ofport? < 0).then(|| interface.error.clone().unwrap_or_default()))
         });
-        let attached = tokio::time::timeout(PATIENCE, attached).await;
+        let attached = tokio::time::timeout(TIMEOUT, attached).await;
         if let Some(cause) =
             attached.unwrap_or_else(|_| Some("ovs-vswitchd does not answer".into()))
         {
@@ -281,7 +283,7 @@ impl Parts {
     }
 
     /// Returns the addresses and routes to the NIC, and removes the bridge if it is ours.
-    pub async fn give_back(&self, ovs: &Ovs) -> Result<(), AgentError> {
+    pub async fn restore_nic(&self, ovs: &Ovs) -> Result<(), AgentError> {
         let unfiltered = UplinkFilter::remove().await;
         if let Some((host, all)) = addresses_of(&self.host).await? {
             let uplink = self.uplink.clone();
@@ -339,7 +341,7 @@ async fn addresses_of(name: &str) -> Result<Option<(Link, Vec<IpNetwork>)>, Kern
     Ok((!own.is_empty()).then_some((link, own)))
 }
 
-/// Go ovnkube's name for it, cut to the longest that an interface may have.
+/// Go ovnkube's name for the bridge of `nic`, truncated to the limit for interface names.
 fn bridge_name(nic: &str) -> String {
     let mut name = format!("br{nic}");
     name.truncate(name.floor_char_boundary(libc::IFNAMSIZ - 1));

@@ -7,16 +7,16 @@
 //! Before OVS 3.3 the userspace datapath drops a packet at its seventh recirculation, and OVN 23.03
 //! takes six for a new connection to a Service. So on that path, `ct` here never names a table.
 
-mod entrances;
+mod service_rules;
 
 use std::fmt::{Display, Write};
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
-use super::entrances::Entrances;
 use super::relays::Relays;
 use super::routing::HostEnd;
+use super::service_rules::ServiceRules;
 use crate::config::{Config, GatewayMode};
 use crate::net::{Family, Mac, Masquerade, Subnet};
 
@@ -29,12 +29,12 @@ const TO_ROUTER: u8 = 2;
 /// Tracked packets from the router to the outside.
 const OUTBOUND: u8 = 3;
 /// Packets from the outside that may be for a Service or a host port.
-const ENTRANCES: u8 = 4;
-/// The entrances that every address of the host has.
+const SERVICE_RULES: u8 = 4;
+/// Node ports and host ports, which are served at every address of the host.
 const NODE_PORTS: u8 = 5;
 /// Tracked packets from the router to a network that the host reaches by another interface.
 const HOST_ROUTED: u8 = 6;
-/// UDP to the outside, from a port at which the other party serves.
+/// Outgoing UDP from a source port that the other side of the bridge, host or router, serves.
 const SERVED_SOURCE: u8 = 7;
 
 /// Values of `ct_mark`.
@@ -61,7 +61,7 @@ pub(super) struct Bridge<'a> {
 
 impl Bridge<'_> {
     /// One flow a line, in the syntax of ovs-ofctl.
-    pub fn flows(&self, entrances: &Entrances, relays: &Relays) -> String {
+    pub fn flows(&self, service_rules: &ServiceRules, relays: &Relays) -> String {
         let mut flows = Flows::default();
         flows.add(CLASSIFY, 0, "", "NORMAL");
         let Some(patch) = self.ports.patch else {
@@ -84,7 +84,7 @@ impl Bridge<'_> {
             writer.between_host_and_router(shared.ip());
         }
         if self.config.gateway.mode == Some(GatewayMode::Shared) {
-            writer.entrances(entrances);
+            writer.service_rules(service_rules);
             writer.relays(relays);
         }
         writer.flows.0
@@ -263,14 +263,14 @@ impl<'a> Writer<'a> {
         } = self;
         let (ip, six) = (ip_word(family), family.pick("", "6"));
         let track = format!("ct(zone={zone},nat,table={INBOUND})");
-        let entrances = format!("goto_table:{ENTRANCES}");
+        let service_rules = format!("goto_table:{SERVICE_RULES}");
         flows.add(
             CLASSIFY,
             50,
             format_args!("{from_outside},{ip}"),
             format_args!("{untag}{track}"),
         );
-        // Policies trust these sources, so no outsider may claim one.
+        // NetworkPolicies trust these source ranges, so drop packets from outside that claim them.
         for range in self.bridge.config.network.inner_ranges(family) {
             flows.add(
                 CLASSIFY,
@@ -279,8 +279,9 @@ impl<'a> Writer<'a> {
                 "drop",
             );
         }
-        // What may open a connection tries the entrances first, which saves a recirculation. So does
-        // all of UDP: a flow never ends, and must follow its entrance when that changes.
+        // Packets that may open a connection try the Service rules first, which saves a
+        // recirculation. So does all UDP: a flow never ends, and must follow its rule when that
+        // changes.
         for opening in [
             format!("tcp{six},tcp_flags=+syn-ack"),
             format!("udp{six},ip_frag=no"),
@@ -289,7 +290,7 @@ impl<'a> Writer<'a> {
                 CLASSIFY,
                 55,
                 format_args!("{from_outside},{opening}"),
-                format_args!("{untag}{entrances}"),
+                format_args!("{untag}{service_rules}"),
             );
         }
         for (mark, onward) in [(ROUTERS, &to_router), (HOSTS, &to_host)] {
@@ -302,8 +303,8 @@ impl<'a> Writer<'a> {
                 );
             }
         }
-        flows.add(INBOUND, 0, ip, &entrances);
-        for table in [ENTRANCES, NODE_PORTS] {
+        flows.add(INBOUND, 0, ip, &service_rules);
+        for table in [SERVICE_RULES, NODE_PORTS] {
             flows.add(table, 2, format_args!("{ip},ct_state=-trk"), &track);
             flows.add(
                 table,
@@ -332,7 +333,8 @@ impl<'a> Writer<'a> {
         let [host, router] = [Masquerade::Host, Masquerade::Ovn]
             .map(|role| config.network.masquerade_address(family, role));
         let (host_zone, router_zone) = (self.zone + 1, self.zone + 2);
-        // The router sends a refusal straight back to the source MAC, which must not be its own.
+        // The router sends a reject straight back to the source MAC, so that must not be the
+        // router's own.
         let stand_in = Mac::derived_from(
             config
                 .network
@@ -367,7 +369,8 @@ impl<'a> Writer<'a> {
             .iter()
             .filter(|it| it.family() == family)
         {
-            // No load balancer took it, and it must not leave the node.
+            // No load balancer matched this packet for a Service range, and it must not leave the
+            // node.
             flows.add(
                 CLASSIFY,
                 115,

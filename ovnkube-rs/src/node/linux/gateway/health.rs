@@ -12,14 +12,14 @@ use serde_json::json;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::entrances::HealthCheck;
+use super::service_rules::HealthCheck;
 use crate::http_server;
 use crate::node::proxy_health::ProxyHealth;
 use crate::objects::ObjectKey;
 
-pub(super) struct HealthServers(BTreeMap<(ObjectKey, u16), Server>, ProxyHealth);
+pub(super) struct HealthServers(BTreeMap<(ObjectKey, u16), HealthServer>, ProxyHealth);
 
-struct Server {
+struct HealthServer {
     ready_endpoints: Arc<AtomicUsize>,
     _task: AbortOnDropHandle<()>,
 }
@@ -40,7 +40,7 @@ impl HealthServers {
             let key = (service.clone(), check.port);
             match before
                 .remove(&key)
-                .map_or_else(|| Server::start(service, check, self.1.clone()), Ok)
+                .map_or_else(|| HealthServer::start(service, check, self.1.clone()), Ok)
             {
                 Ok(server) => {
                     server
@@ -55,7 +55,7 @@ impl HealthServers {
     }
 }
 
-impl Server {
+impl HealthServer {
     fn start(service: &ObjectKey, check: HealthCheck, proxy: ProxyHealth) -> io::Result<Self> {
         let ready_endpoints = Arc::new(AtomicUsize::new(check.ready_endpoints));
         let (service, count) = (service.clone(), ready_endpoints.clone());
@@ -83,7 +83,7 @@ fn listen(port: u16) -> io::Result<TcpListener> {
     socket.listen(1024)
 }
 
-/// What kube-proxy answers.
+/// The response, in kube-proxy's format.
 fn answer(service: &ObjectKey, ready_endpoints: usize, is_healthy: bool) -> Response<String> {
     let body = json!({
         "service": {"namespace": service.namespace, "name": service.name},

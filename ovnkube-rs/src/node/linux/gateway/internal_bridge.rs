@@ -21,7 +21,7 @@ use crate::ovn::names;
 
 pub(super) const NAME: &str = "br-ovnkube";
 
-/// Returns what the Node should say of it.
+/// Sets the bridge up, and returns the gateway configuration to publish on the Node.
 pub(super) async fn ensure(
     Agent {
         name, config, ovs, ..
@@ -123,7 +123,8 @@ fn plan(mac: Mac, mtu: Option<u32>, rows: Rows, changes: &mut Changes) {
     }
 }
 
-/// Each end sends to the MAC of a next hop that nobody holds, and is given the packet as from that.
+/// The host and the router each send to the MAC of a dummy next hop. The flows deliver the packet
+/// to the other, with that MAC as its source.
 fn flows(network: &Network, mac: Mac, patch: Option<u32>, service_ranges: &[IpNetwork]) -> String {
     let mut flows = Flows::default();
     flows.add(0, 0, "", "drop");
@@ -146,7 +147,8 @@ fn flows(network: &Network, mac: Mac, patch: Option<u32>, service_ranges: &[IpNe
         }
     }
     for range in service_ranges {
-        // No load balancer took it, and the host would only send it back.
+        // No load balancer matched this packet for a Service range, and the host would only route
+        // it back.
         let ip = ip_word(range.family());
         flows.add(
             0,

@@ -1,4 +1,5 @@
-//! Whether something else on the host looks after a NIC, and would undo or suffer from a take-over.
+//! Detects a network manager, DHCP client or VRRP daemon that would conflict with moving a NIC's
+//! addresses to a bridge.
 
 use std::fs;
 
@@ -9,8 +10,9 @@ use crate::node::linux::netlink::{KernelError, Link, Netlink};
 const DHCP_CLIENT_PORT: u32 = 68;
 const VRRP: u32 = 112;
 
-/// Completes "its addresses cannot move, since ...".
-pub(super) fn objection(netlink: &mut Netlink, nic: &Link) -> Result<Option<String>, KernelError> {
+/// The conflict, if there is one, as the end of the sentence "its addresses cannot move, since
+/// ...".
+pub(super) fn conflict(netlink: &mut Netlink, nic: &Link) -> Result<Option<String>, KernelError> {
     let addresses = netlink.addresses()?;
     let mut own = addresses
         .iter()
@@ -25,10 +27,10 @@ pub(super) fn objection(netlink: &mut Netlink, nic: &Link) -> Result<Option<Stri
     let has_dhcp_route =
         (routes.iter()).any(|it| it.link == nic.index && it.protocol == RouteProtocol::Dhcp);
     let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
-    Ok(objection_in_files(nic.index, has_dhcp_route, read).map(str::to_owned))
+    Ok(conflict_in_files(nic.index, has_dhcp_route, read).map(str::to_owned))
 }
 
-fn objection_in_files(
+fn conflict_in_files(
     index: u32,
     has_dhcp_route: bool,
     read: impl Fn(&str) -> String,
@@ -45,7 +47,7 @@ fn objection_in_files(
         let rows = text.lines().skip(1);
         Vec::from_iter(rows.filter_map(|row| row.split_whitespace().nth(column).map(str::to_owned)))
     };
-    // In the table of raw sockets, the protocol stands in the port's place.
+    // /proc/net/raw lists a socket's protocol in the column for the port.
     let has_socket = |table: &str, port: u32| {
         columns(table, 1)
             .iter()
@@ -143,9 +145,9 @@ mod tests {
                     .map(|it| it.1)
                     .collect()
             };
-            match (objection_in_files(2, false, read), words) {
-                (Some(objection), Some(words)) => assert!(objection.contains(words), "{objection}"),
-                (objection, words) => assert_eq!(objection, words, "{files:?}"),
+            match (conflict_in_files(2, false, read), words) {
+                (Some(conflict), Some(words)) => assert!(conflict.contains(words), "{conflict}"),
+                (conflict, words) => assert_eq!(conflict, words, "{files:?}"),
             }
         }
     }

@@ -9,11 +9,11 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::node::linux::netlink::{Attempt, KernelError};
+use crate::node::linux::netlink::{IoContext, KernelError};
 use crate::node::linux::program;
 
-/// A stopped ovs-vswitchd accepts connections and answers none.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// A timeout is needed because a suspended ovs-vswitchd accepts connections but never answers.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 const ERROR: u8 = 1;
 const ECHO_REQUEST: u8 = 2;
@@ -35,7 +35,7 @@ pub(in crate::node::linux) struct Switch {
     name: String,
     socket: PathBuf,
     installed: Option<String>,
-    /// Ends when a flow goes or ovs-vswitchd does.
+    /// A task that ends when a flow is deleted or ovs-vswitchd exits.
     monitor: Option<AbortOnDropHandle<io::Result<u8>>>,
 }
 
@@ -88,7 +88,7 @@ impl Switch {
     }
 
     /// Makes the next [`Self::ensure`] compare with the real table.
-    pub fn doubt(&mut self) {
+    pub fn invalidate(&mut self) {
         self.installed = None;
     }
 
@@ -99,7 +99,7 @@ impl Switch {
             None => std::future::pending().await,
         }
         self.monitor = None;
-        self.doubt();
+        self.invalidate();
     }
 
     async fn ofctl(
@@ -110,13 +110,13 @@ impl Switch {
     ) -> io::Result<Vec<u8>> {
         let socket = format!("unix:{}", self.socket.display());
         let arguments = [&["--protocols=OpenFlow13"], command, &[&socket], arguments].concat();
-        timeout(PATIENCE, program::run("ovs-ofctl", &arguments, input)).await?
+        timeout(TIMEOUT, program::run("ovs-ofctl", &arguments, input)).await?
     }
 
     /// Fails unless ovs-vswitchd is running the bridge.
     pub async fn watch(&mut self) -> Result<(), KernelError> {
         if self.monitor.is_none() {
-            let stream = timeout(PATIENCE, subscribe(&self.socket))
+            let stream = timeout(TIMEOUT, subscribe(&self.socket))
                 .await
                 .unwrap_or_else(|late| Err(late.into()));
             // A bridge that has OpenFlow 1.0 turned off is left to the periodic check.

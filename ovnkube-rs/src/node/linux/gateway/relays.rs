@@ -7,25 +7,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use super::entrances::{Entrances, Way};
+use super::service_rules::{Forwarding, ServiceRules};
 use crate::config::{Config, GatewayMode};
 use crate::net::{Family, Masquerade, Protocol, numeric};
 
-/// The address that stands for each port of a pod.
+/// The relay address for each pod address and port.
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Relays(BTreeMap<(Protocol, SocketAddr), SocketAddr>);
 
 impl Relays {
-    pub fn new(config: &Config, entrances: &Entrances) -> Self {
+    pub fn new(config: &Config, service_rules: &ServiceRules) -> Self {
         if config.gateway.mode != Some(GatewayMode::Shared) {
             return Self::default();
         }
         let network = &config.network;
-        let for_outsiders =
-            (entrances.iter()).filter(|(_, it)| !matches!(it.way, Way::OwnBackends(_)));
-        let targets = for_outsiders.flat_map(|(frontend, entrance)| {
-            let pods = entrance
-                .way
+        let for_outsiders = (service_rules.iter())
+            .filter(|(_, it)| !matches!(it.forwarding, Forwarding::InternalLocal(_)));
+        let targets = for_outsiders.flat_map(|(frontend, service_rule)| {
+            let pods = service_rule
+                .forwarding
                 .targets()
                 .filter(|it| network.is_pod_address(it.ip()));
             pods.map(|pod| (frontend.protocol, pod))
@@ -33,7 +33,8 @@ impl Relays {
         let (mut relays, mut taken) = (BTreeMap::new(), BTreeSet::new());
         for (protocol, pod) in BTreeSet::from_iter(targets) {
             let ip = network.masquerade_address(Family::of(pod.ip()), Masquerade::Relay);
-            // The port follows from the target, so it seldom moves when others come and go.
+            // The relay's port is derived from the target, so it seldom changes when other relays
+            // come and go.
             let first = (numeric(pod.ip()) as u16)
                 .wrapping_mul(251)
                 .wrapping_add(pod.port());
@@ -45,7 +46,7 @@ impl Relays {
         Self(relays)
     }
 
-    /// Where the host sends an outsider that is meant for `target`.
+    /// The address to which the host DNATs an external client's connection to `target`.
     pub fn towards(&self, protocol: Protocol, target: SocketAddr) -> SocketAddr {
         self.0.get(&(protocol, target)).copied().unwrap_or(target)
     }

@@ -21,7 +21,7 @@ pub(super) struct HostEnd {
     pub next_hops: Vec<IpAddr>,
     /// The addresses of all the host's links.
     pub host_ips: Vec<IpAddr>,
-    /// Those of this link.
+    /// The addresses of this link.
     pub own_ips: Vec<IpAddr>,
     /// Where the router's connections go by the host's routes, and not by the uplink.
     pub host_routed: Vec<IpNetwork>,
@@ -91,7 +91,7 @@ impl HostEnd {
 /// The host's routes into the gateway bridge: for Services, and for answers to the router.
 pub(super) struct BridgeRoutes {
     pub service_ranges: Vec<IpNetwork>,
-    /// If not, a route to any other range may still be right.
+    /// Whether all Service ranges are known. Until they are, routes to other ranges are kept.
     pub has_all_ranges: bool,
     pub pod_mtu: u32,
     pub is_userspace: bool,
@@ -152,8 +152,8 @@ impl BridgeRoutes {
     }
 }
 
-/// The Node's own address; else a lasting one, beside the next hop if possible. Among equals the
-/// oldest wins, so that a floating address that comes and goes does not move the gateway.
+/// Chooses the shared address: the Node's own, or else a permanent one, in the next hop's subnet if
+/// possible. Among equals the oldest wins, so that a floating address does not move the gateway.
 fn preferred(
     mut addresses: Vec<&Address>,
     node_ips: &[IpAddr],
@@ -166,7 +166,7 @@ fn preferred(
         let beside_next_hop = next_hop.is_some_and(|hop| address.cidr.contains(hop));
         (
             !node_ips.contains(&address.cidr.ip()),
-            address.is_fleeting(),
+            address.is_transient(),
             !beside_next_hop,
         )
     });
@@ -235,7 +235,7 @@ pub(super) fn enable_forwarding(
     for family in network.families() {
         let path = family.pick("ipv4/ip_forward", "ipv6/conf/all/forwarding");
         if family == Family::V6 && sysctl(path).as_deref() == Some("0") {
-            keep_hearing_routers(netlink)?;
+            keep_accepting_ra(netlink)?;
         }
         set_sysctl(path, "1")?;
     }
@@ -243,7 +243,7 @@ pub(super) fn enable_forwarding(
 }
 
 /// A host that starts to forward drops the routes that it learnt from routers, unless `accept_ra` is 2.
-fn keep_hearing_routers(netlink: &mut Netlink) -> Result<(), KernelError> {
+fn keep_accepting_ra(netlink: &mut Netlink) -> Result<(), KernelError> {
     let addresses = netlink.addresses()?;
     let connected = addresses
         .iter()

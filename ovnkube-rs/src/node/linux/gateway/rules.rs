@@ -1,22 +1,23 @@
-//! The host's nftables rules for entrances, and for what it forwards from pods and from the router.
+//! The host's nftables rules for Services and host ports, and for what it forwards from pods and
+//! from the router.
 
 use std::net::SocketAddr;
 
-use super::entrances::{Entrance, Entrances, Frontend, Way};
 use super::relays::Relays;
+use super::service_rules::{Forwarding, Frontend, ServiceRule, ServiceRules};
 use crate::config::Config;
 use crate::net::{Family, Masquerade};
 use crate::node::linux::management::NAME as MANAGEMENT_INTERFACE;
 use crate::node::linux::nftables::{Content, chain, hook, ranges, rule_lines};
 
-/// The verdict maps that lead to the entrances' chains, in the order in which they are tried.
+/// The verdict maps that lead to each frontend's chain, in the order in which they are tried.
 #[derive(Clone, Copy, PartialEq)]
 enum Map {
     /// External IPs and load balancer addresses.
     Outer,
     /// Host ports with a `hostIP`, which counts only while it is the host's.
     HostIp,
-    /// What every address of the host has.
+    /// Node ports and host ports, which are served at every address of the host.
     Port,
     /// Cluster IPs, for the host's own calls.
     Internal,
@@ -25,11 +26,11 @@ enum Map {
 impl Map {
     const ALL: [Self; 4] = [Self::Outer, Self::HostIp, Self::Port, Self::Internal];
 
-    fn of(frontend: &Frontend, way: &Way) -> Self {
-        match (frontend.address, way) {
+    fn of(frontend: &Frontend, forwarding: &Forwarding) -> Self {
+        match (frontend.address, forwarding) {
             (None, _) => Self::Port,
-            (_, Way::HostPort(_)) => Self::HostIp,
-            (_, Way::OwnBackends(_)) => Self::Internal,
+            (_, Forwarding::HostPort(_)) => Self::HostIp,
+            (_, Forwarding::InternalLocal(_)) => Self::Internal,
             _ => Self::Outer,
         }
     }
@@ -68,9 +69,9 @@ impl Map {
 }
 
 /// The content of the gateway's table.
-pub(super) fn table(config: &Config, entrances: &Entrances, relays: &Relays) -> Content {
-    let mut content = Content::from(frame(config, serves_loopback(entrances)));
-    for (frontend, entrance) in entrances {
+pub(super) fn table(config: &Config, service_rules: &ServiceRules, relays: &Relays) -> Content {
+    let mut content = Content::from(frame(config, serves_loopback(service_rules)));
+    for (frontend, service_rule) in service_rules {
         let (protocol, port) = (frontend.protocol.as_str(), frontend.port);
         let (place, key) = match frontend.address {
             Some(ip) => (
@@ -80,13 +81,13 @@ pub(super) fn table(config: &Config, entrances: &Entrances, relays: &Relays) -> 
             None => (frontend.family.to_string(), format!("{protocol} . {port}")),
         };
         let name = format!("to-{place}-{protocol}-{port}");
-        let map = Map::of(frontend, &entrance.way).name(frontend.family);
+        let map = Map::of(frontend, &service_rule.forwarding).name(frontend.family);
         content
             .elements
             .insert((map, key), Some(format!("goto {name}")));
         content.chains.insert(
             name,
-            rule_lines(&entrance_rules(frontend, entrance, relays)),
+            rule_lines(&chain_rules(frontend, service_rule, relays)),
         );
     }
     content
@@ -140,12 +141,13 @@ fn frame(config: &Config, serves_loopback: bool) -> String {
 }
 
 /// Whether a host port names an IPv4 loopback address, which the kernel must then let leave the host.
-pub(super) fn serves_loopback(entrances: &Entrances) -> bool {
-    let mut addresses = entrances.keys().filter_map(|frontend| frontend.address);
+pub(super) fn serves_loopback(service_rules: &ServiceRules) -> bool {
+    let mut addresses = service_rules.keys().filter_map(|frontend| frontend.address);
     addresses.any(|address| address.is_ipv4() && address.is_loopback())
 }
 
-/// That permission works both ways, and pods must not reach what listens on the host's loopback.
+/// `route_localnet` also lets packets in, and pods must not reach what listens on the host's
+/// loopback.
 fn loopback_guard_rules() -> Vec<String> {
     let from_pods =
         |field| format!("iifname \"{MANAGEMENT_INTERFACE}\" ip {field} 127.0.0.0/8 drop");
@@ -156,7 +158,7 @@ fn loopback_guard_rules() -> Vec<String> {
     ]
 }
 
-fn entrance_rules(frontend: &Frontend, entrance: &Entrance, relays: &Relays) -> Vec<String> {
+fn chain_rules(frontend: &Frontend, service_rule: &ServiceRule, relays: &Relays) -> Vec<String> {
     let ip = ip_word(frontend.family);
     let translate = |target: &SocketAddr| {
         format!(
@@ -168,7 +170,7 @@ fn entrance_rules(frontend: &Frontend, entrance: &Entrance, relays: &Relays) -> 
         let count = targets.len();
         let rule = |(index, target)| match count - index {
             1 => translate(target),
-            _ if entrance.sticky => format!(
+            _ if service_rule.sticky => format!(
                 "jhash {ip} saddr mod {count} seed 0 == {index} {}",
                 translate(target)
             ),
@@ -182,19 +184,21 @@ fn entrance_rules(frontend: &Frontend, entrance: &Entrance, relays: &Relays) -> 
 
     let relayed = |target: &SocketAddr| relays.towards(frontend.protocol, *target);
 
-    let mut rules = Vec::from_iter(entrance.admitted.as_deref().map(|admitted| match admitted {
-        [] => "drop".to_owned(),
-        // A set, since the kernel refuses a rule with more than some dozens of comparisons.
-        _ => format!("{ip} saddr != {} drop", ranges(admitted.iter().copied())),
-    }));
-    match &entrance.way {
-        Way::Cluster(target) => rules.push(translate(target)),
-        Way::HostPort(pod) => {
+    let mut rules = Vec::from_iter(service_rule.admitted.as_deref().map(
+        |admitted| match admitted {
+            [] => "drop".to_owned(),
+            // A set, since the kernel refuses a rule with more than some dozens of comparisons.
+            _ => format!("{ip} saddr != {} drop", ranges(admitted.iter().copied())),
+        },
+    ));
+    match &service_rule.forwarding {
+        Forwarding::Cluster(target) => rules.push(translate(target)),
+        Forwarding::HostPort(pod) => {
             rules.push(format!("fib saddr type local {}", translate(pod)));
             rules.push(translate(&relayed(pod)));
         }
-        Way::OwnBackends(targets) => rules.extend(spread(targets, "reject")),
-        Way::Local {
+        Forwarding::InternalLocal(targets) => rules.extend(spread(targets, "reject")),
+        Forwarding::Local {
             cluster_ip,
             targets,
             ..

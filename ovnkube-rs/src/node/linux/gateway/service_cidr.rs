@@ -19,7 +19,8 @@ kind!(
     "ServiceCIDR",
     "networking.k8s.io/v1",
     "servicecidrs",
-    /// Kubernetes has it since 1.33, and Go ovnkube's roles do not allow it.
+    /// ServiceCIDR exists only since Kubernetes 1.33, and Go ovnkube's RBAC does not allow reading
+    /// it.
     const IS_OPTIONAL: bool = true;
 );
 

@@ -1,5 +1,5 @@
-//! Forgets the UDP flows that a change has left pointing the wrong way. Nothing else ends them while
-//! the client keeps sending.
+//! Deletes the UDP conntrack entries that point to an outdated backend. They would never expire
+//! while the client keeps sending.
 //!
 //! ovn-controller flushes too, right after it writes its flows. But OVN 23.03 does not for routers,
 //! and a busy client's next packet can restore the entry from a cached datapath flow.
@@ -17,8 +17,8 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
 
-use super::entrances::Frontend;
-use super::{Served, userspace_conntrack};
+use super::service_rules::Frontend;
+use super::{ServiceSnapshot, userspace_conntrack};
 use crate::config::Config;
 use crate::net::{Family, Masquerade, Protocol};
 use crate::node::linux::Agent;
@@ -26,18 +26,20 @@ use crate::node::linux::netlink::conntrack::{self, Connection};
 use crate::node::linux::netlink::{KernelError, Netlink};
 use crate::report::Report;
 
-/// Nothing tells the agent when OVN has followed a change, so it looks after each of these seconds.
+/// The agent cannot tell when OVN has applied a change, so it scans again after each of these
+/// delays, in seconds.
 const DELAYS: [u64; 6] = [0, 1, 3, 10, 30, 120];
 /// The least time between two walks.
 const PAUSE: Duration = Duration::from_millis(500);
 
-/// Frontends that have changed, each with whether it leads somewhere new.
+/// Frontends that have changed, each with whether it gained a backend.
 pub(super) type Changes = BTreeMap<Frontend, bool>;
 
-/// Takes what is served, each time that its rules are in place. The first comes with no changes.
+/// Receives each snapshot once its rules are installed, and deletes the entries that it makes
+/// stale. The first comes with no changes.
 pub(super) async fn sweep(
     agent: Agent,
-    mut updates: mpsc::UnboundedReceiver<(Arc<Served>, Changes)>,
+    mut updates: mpsc::UnboundedReceiver<(Arc<ServiceSnapshot>, Changes)>,
 ) {
     let Some((mut served, _)) = updates.recv().await else {
         return;
@@ -66,7 +68,7 @@ pub(super) async fn sweep(
         {
             *changes.entry(frontend).or_default() |= has_gained;
         }
-        let judge = Judge {
+        let staleness = StalenessCheck {
             config: agent.config.clone(),
             served: served.clone(),
             changes,
@@ -74,39 +76,39 @@ pub(super) async fn sweep(
             host_ips: BTreeSet::new(),
         };
         // The next walk tries again.
-        if let Err(error) = walk(&agent, judge).await {
+        if let Err(error) = walk(&agent, staleness).await {
             warn!("{}", Report(&error));
         }
         sleep(PAUSE).await;
     }
 }
 
-async fn walk(agent: &Agent, mut judge: Judge) -> Result<(), KernelError> {
+async fn walk(agent: &Agent, mut staleness: StalenessCheck) -> Result<(), KernelError> {
     let in_kernel = Netlink::run(move |netlink| {
         let addresses = netlink.addresses()?;
-        judge.host_ips = addresses.iter().map(|it| it.cidr.ip()).collect();
-        conntrack::flush(|connection| judge.is_stale(connection, connection.zone == 0))
-            .map(|()| judge)
+        staleness.host_ips = addresses.iter().map(|it| it.cidr.ip()).collect();
+        conntrack::flush(|connection| staleness.is_stale(connection, connection.zone == 0))
+            .map(|()| staleness)
     });
-    let judge = in_kernel.await?;
+    let staleness = in_kernel.await?;
     if agent.ovs.read(|rows| rows.is_userspace()) {
         let run_dir = agent.config.node.ovs_run_dir.clone();
-        let is_stale = move |connection: &Connection| judge.is_stale(connection, false);
+        let is_stale = move |connection: &Connection| staleness.is_stale(connection, false);
         Netlink::run(move |_| userspace_conntrack::flush(&run_dir, is_stale)).await?;
     }
     Ok(())
 }
 
-pub(super) struct Judge {
+pub(super) struct StalenessCheck {
     pub config: Arc<Config>,
-    pub served: Arc<Served>,
+    pub served: Arc<ServiceSnapshot>,
     pub changes: Changes,
-    /// Whether anything may have changed, since no agent ran.
+    /// True for the first scan after start, when anything may have changed while no agent ran.
     pub is_first: bool,
     pub host_ips: BTreeSet<IpAddr>,
 }
 
-impl Judge {
+impl StalenessCheck {
     /// `is_hosts` says that the host's own rules translate this connection, if anything does.
     pub fn is_stale(&self, connection: &Connection, is_hosts: bool) -> bool {
         let Connection {
@@ -117,23 +119,23 @@ impl Judge {
         }
         let called = SocketAddr::new(original.destination, original.destination_port);
         let answering = SocketAddr::new(reply.source, reply.source_port);
-        let Served {
-            entrances,
+        let ServiceSnapshot {
+            service_rules,
             relays,
             udp_backends,
             ..
         } = &*self.served;
         let frontends = self.frontends_at(called);
-        let entrance = frontends.clone().find_map(|it| entrances.get(&it));
+        let service_rule = frontends.clone().find_map(|it| service_rules.get(&it));
         let backends = frontends.clone().find_map(|it| udp_backends.get(&it));
         let change = frontends.filter_map(|it| self.changes.get(&it)).max();
         if answering == called {
-            // It was tracked before anything served it, and cannot be translated afterwards.
-            let is_served = entrance.is_some() || backends.is_some();
+            // An entry that was made before the frontend existed has no NAT, and cannot gain it.
+            let is_served = service_rule.is_some() || backends.is_some();
             return change == Some(&true) || self.is_first && is_served && !connection.is_answered;
         }
-        let leads_there = entrance.is_some_and(|entrance| {
-            (entrance.way.targets())
+        let leads_there = service_rule.is_some_and(|service_rule| {
+            (service_rule.forwarding.targets())
                 .any(|it| [it, relays.towards(Protocol::Udp, it)].contains(&answering))
         });
         if is_hosts {
@@ -141,7 +143,7 @@ impl Judge {
             let network = &self.config.network;
             let is_ours = network.masquerade[Family::of(answering.ip())].contains(answering.ip());
             let has_gone = self.is_first && (is_ours || self.is_cluster_ip(answering.ip()));
-            return !leads_there && (entrance.is_some() || change.is_some() || has_gone);
+            return !leads_there && (service_rule.is_some() || change.is_some() || has_gone);
         }
         let is_right = leads_there
             || backends.is_some_and(|backends| backends.contains(&answering))

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use serde_json::{Value, from_value, json};
 
-use super::demands::Known;
 use super::flows::{Bridge, Ports};
 use super::relays::Relays;
 use super::routing::HostEnd;
-use super::stale_flows::Judge;
-use super::{Served, rules};
+use super::service_state::ServiceCache;
+use super::stale_flows::StalenessCheck;
+use super::{ServiceSnapshot, rules};
 use crate::config::Config;
 use crate::fixtures::objects::{endpoint_slice, node, pod_at, service};
 use crate::net::Mac;
@@ -23,8 +23,8 @@ fn config(mode: &str) -> Config {
     ))
 }
 
-fn known(mode: &str, services: Vec<Value>, slices: Vec<Value>) -> Known {
-    let mut known = Known::new("here".into(), Arc::new(config(mode)));
+fn known(mode: &str, services: Vec<Value>, slices: Vec<Value>) -> ServiceCache {
+    let mut known = ServiceCache::new("here".into(), Arc::new(config(mode)));
     known.apply_service(Change::Listed(from_value(services.into()).unwrap()));
     known.apply_slice(Change::Listed(from_value(slices.into()).unwrap()));
     assert!(!known.is_complete());
@@ -88,8 +88,8 @@ fn a_udp_backend_that_comes_and_goes_between_passes_is_not_missed() {
 #[test]
 fn a_restarted_agent_flushes_only_the_flows_that_lead_nowhere() {
     let known = known("shared", vec![dns()], vec![udp_slice("10.128.2.1")]);
-    let judge = Judge {
-        served: Arc::new(Served::new(&known, &config("shared"))),
+    let staleness = StalenessCheck {
+        served: Arc::new(ServiceSnapshot::new(&known, &config("shared"))),
         config: Arc::new(config("shared")),
         changes: [].into(),
         is_first: true,
@@ -125,16 +125,21 @@ fn a_restarted_agent_flushes_only_the_flows_that_lead_nowhere() {
             is_answered,
         };
         assert_eq!(
-            judge.is_stale(&connection, zone == 0),
+            staleness.is_stale(&connection, zone == 0),
             is_stale,
             "{called} {answering} in {zone}"
         );
     }
 }
 
-fn table(mode: &str, known: &Known) -> String {
-    let (config, entrances) = (config(mode), known.entrances());
-    rules::table(&config, &entrances, &Relays::new(&config, &entrances)).commands("inet t")
+fn table(mode: &str, known: &ServiceCache) -> String {
+    let (config, service_rules) = (config(mode), known.service_rules());
+    rules::table(
+        &config,
+        &service_rules,
+        &Relays::new(&config, &service_rules),
+    )
+    .commands("inet t")
 }
 
 #[test]
@@ -172,10 +177,10 @@ fn a_port_that_nodes_need_stays_closed_until_the_address_is_known_to_be_no_nodes
     git["spec"]["ports"][0]["port"] = 22.into();
     let mut known = known("local", vec![], vec![]);
     known.apply_service(Change::Applied(from_value(git).unwrap()));
-    assert!(!known.is_complete() && known.entrances().is_empty());
+    assert!(!known.is_complete() && known.service_rules().is_empty());
     known.apply_node(Change::Listed(vec![from_value(node(1)).unwrap()]));
     let addresses = known
-        .entrances()
+        .service_rules()
         .into_keys()
         .map(|it| it.address.unwrap().to_string());
     assert_eq!(Vec::from_iter(addresses), ["192.0.2.1"]);
@@ -184,20 +189,20 @@ fn a_port_that_nodes_need_stays_closed_until_the_address_is_known_to_be_no_nodes
 
 #[test]
 fn a_host_port_needs_a_running_pod_and_a_readable_address() {
-    let entrances = |host_ip: &str, phase: &str| {
+    let service_rules = |host_ip: &str, phase: &str| {
         let mut pod = pod_at("a/p", "here", "10.128.0.5/23");
         pod["spec"]["containers"] =
             json!([{"ports": [{"containerPort": 80, "hostPort": 8080, "hostIP": host_ip}]}]);
         pod["status"]["phase"] = phase.into();
         let mut known = known("shared", vec![], vec![]);
         known.set_pods(Some(vec![Arc::new(from_value(pod).unwrap())]));
-        (known.entrances().len(), known.pod_warnings().count())
+        (known.service_rules().len(), known.pod_warnings().count())
     };
-    assert_eq!(entrances("", "Running"), (1, 0));
-    assert_eq!(entrances("0.0.0.0", "Pending"), (1, 0));
-    assert_eq!(entrances("", "Succeeded"), (0, 0));
-    assert_eq!(entrances("fd00::1", "Running"), (0, 0));
-    assert_eq!(entrances("eth0; flush ruleset", "Running"), (0, 1));
+    assert_eq!(service_rules("", "Running"), (1, 0));
+    assert_eq!(service_rules("0.0.0.0", "Pending"), (1, 0));
+    assert_eq!(service_rules("", "Succeeded"), (0, 0));
+    assert_eq!(service_rules("fd00::1", "Running"), (0, 0));
+    assert_eq!(service_rules("eth0; flush ruleset", "Running"), (0, 1));
 }
 
 #[test]
@@ -230,7 +235,7 @@ fn source_ranges_that_cannot_be_read_admit_nobody() {
         end: &end,
         service_ranges: &[],
     };
-    let flows = bridge.flows(&known.entrances(), &Relays::default());
+    let flows = bridge.flows(&known.service_rules(), &Relays::default());
     let actions = flows
         .lines()
         .filter(|flow| flow.contains("203.0.113.1"))
@@ -270,7 +275,7 @@ fn a_service_that_is_too_large_costs_the_node_only_a_failing_health_check() {
     );
     let slice = endpoint_slice("a/web-1", "web", endpoints.collect());
     let known = known("shared", vec![web], vec![slice]);
-    assert!(known.entrances().is_empty());
+    assert!(known.service_rules().is_empty());
     let ready = known
         .health_checks()
         .map(|(_, check)| check.ready_endpoints);

@@ -14,7 +14,7 @@ use rtnetlink::packet_route::route::{
 };
 
 use crate::node::linux::netlink::{
-    Address, Attempt, KernelError, Link, Netlink, Route, set_sysctl, sysctl,
+    Address, IoContext, KernelError, Link, Netlink, Route, set_sysctl, sysctl,
 };
 
 /// Of the global addresses, only those in `cidrs` move.
@@ -72,7 +72,7 @@ pub(super) fn transfer(
     Ok(())
 }
 
-/// These belong to each interface, so the old one keeps its own.
+/// Every interface needs a link-local address, so the old one keeps its own.
 fn is_link_local(cidr: IpNetwork) -> bool {
     matches!(cidr, IpNetwork::V6(cidr) if cidr.ip().is_unicast_link_local())
 }
@@ -129,7 +129,8 @@ fn move_routes(
             None => format!("move a multipath route to {name}"),
         };
         let present = single.is_some() && all.iter().any(|other| Route::read(other) == single);
-        // Replacing is atomic and keeps the route's turn, but it hits the first of the rank.
+        // A replace is atomic and keeps the route's position, but it acts on the first route with
+        // the same table, destination and metric.
         let replace = !present && (first_of_its_rank || single.is_none());
         if !present {
             let flags = NLM_F_CREATE | if replace { NLM_F_REPLACE } else { NLM_F_APPEND };
@@ -147,7 +148,7 @@ fn move_routes(
     Ok(())
 }
 
-/// A listed route without what the kernel only reports.
+/// A dumped route, without the attributes that the kernel reports but does not accept.
 fn requestable(mut route: RouteMessage) -> RouteMessage {
     route.header.flags &= RouteFlags::Onlink;
     route.attributes.retain_mut(|attribute| match attribute {

@@ -1,4 +1,5 @@
-//! Keeps the node's way to the outside right: bridge, flows, routes, and what the Node says of them.
+//! Reconciles the node's uplink: the bridge, its flows, the routes, and the Node's gateway
+//! annotation.
 
 use std::time::Duration;
 
@@ -6,11 +7,11 @@ use ipnetwork::IpNetwork;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, info};
 
-use super::bridge::{self, Parts};
+use super::bridge::{self, BridgeNames};
 use super::flows::{Bridge, Ports};
 use super::openflow::Switch;
 use super::routing::{self, BridgeRoutes, HostEnd};
-use super::{GatewayError, Served, internal_bridge};
+use super::{GatewayError, ServiceSnapshot, internal_bridge};
 use crate::config::{Config, GatewayMode};
 use crate::net::{Family, Subnet};
 use crate::node::linux::host::{Readiness, waiting};
@@ -29,7 +30,7 @@ const LONGEST_PROBE_DELAY: Duration = Duration::from_secs(10);
 
 pub(super) struct Uplink {
     mode: GatewayMode,
-    /// Chosen once, so that a default route that moves does not take the gateway along.
+    /// The interface is chosen once, so that the gateway stays put if the default route moves.
     interface: Option<String>,
     switch: Option<Switch>,
     connected_once: bool,
@@ -39,7 +40,7 @@ pub(super) struct Uplink {
     reported: Vec<IpNetwork>,
     /// A family of the pods in which the bridge has no address.
     lacking: Option<Family>,
-    /// What `flows` were made from, with the version of the demands.
+    /// The inputs from which `flows` was built, including the version of the `ServiceSnapshot`.
     source: Option<(HostEnd, Ports, Option<u64>)>,
     flows: String,
     next_check: Instant,
@@ -65,11 +66,11 @@ impl Uplink {
         }
     }
 
-    /// `served` is `None` until the API server has told all that is asked of this node.
+    /// `served` is `None` until every kind has been listed.
     pub async fn pass(
         &mut self,
         agent: &Agent,
-        served: Option<&Served>,
+        served: Option<&ServiceSnapshot>,
         (service_ranges, has_all_ranges): (Vec<IpNetwork>, bool),
     ) -> Result<(), AgentError> {
         let Agent {
@@ -131,7 +132,8 @@ impl Uplink {
             return lacking.map(no_address).map_or(Ok(()), Err);
         };
 
-        // The Node has a say in which address is shared, so the first flows wait for it too.
+        // The shared address depends on the Node's addresses, so the first flows wait for the Node
+        // too.
         let served = served.filter(|_| node.is_some() || self.source.is_some());
         self.write_flows(config, &end, ports, served, &service_ranges)
             .await?;
@@ -154,7 +156,7 @@ impl Uplink {
             };
             publish(agent, &gateway);
         }
-        // The other family works meanwhile.
+        // This is only a warning, because the other family still works.
         if let Some(family) = lacking.filter(|_| self.lacking != lacking) {
             agent
                 .node
@@ -175,7 +177,7 @@ impl Uplink {
                 () = switch.disturbed() => return,
                 () = sleep_until(self.next_check) => {
                     self.next_check = Instant::now() + CHECK_INTERVAL;
-                    return switch.doubt();
+                    return switch.invalidate();
                 }
                 () = sleep_until(self.next_probe) => {}
             }
@@ -196,7 +198,7 @@ impl Uplink {
     async fn find_parts(
         &mut self,
         Agent { config, ovs, .. }: &Agent,
-    ) -> Result<Option<Parts>, AgentError> {
+    ) -> Result<Option<BridgeNames>, AgentError> {
         let (is_local, mapped) = (self.mode == GatewayMode::Local, ovs.read(bridge::mapped));
         let mut interface = (self.interface.clone()).or_else(|| config.gateway.interface.clone());
         if interface.is_none() && is_local && mapped.as_deref() == Some(internal_bridge::NAME) {
@@ -204,8 +206,8 @@ impl Uplink {
         } else if interface.is_none() {
             interface = default_interface(config).await?;
         }
-        let parts = |interface: &str| ovs.read(|rows| Parts::around(interface, rows));
-        let exists = |parts: &Parts| ovs.read(|rows| rows.bridge(&parts.bridge).is_some());
+        let parts = |interface: &str| ovs.read(|rows| BridgeNames::around(interface, rows));
+        let exists = |parts: &BridgeNames| ovs.read(|rows| rows.bridge(&parts.bridge).is_some());
         if !is_local {
             let interface = self
                 .interface
@@ -225,7 +227,7 @@ impl Uplink {
     }
 
     /// `None` in local mode on a node that has no bridge with an uplink.
-    async fn connect(&mut self, agent: &Agent) -> Result<Option<Parts>, AgentError> {
+    async fn connect(&mut self, agent: &Agent) -> Result<Option<BridgeNames>, AgentError> {
         let Agent { config, ovs, .. } = agent;
         let Some(parts) = self.find_parts(agent).await? else {
             return Ok(None);
@@ -237,12 +239,12 @@ impl Uplink {
             let can_do_without =
                 self.mode == GatewayMode::Local && !ovs.read(|rows| rows.is_userspace());
             if can_do_without && parts.ours {
-                parts.give_back(ovs).await?;
+                parts.restore_nic(ovs).await?;
                 self.interface = None;
                 return Ok(None);
             }
             if let Err(refusal) = parts.ensure_unmanaged(nic).await {
-                parts.give_back(ovs).await?;
+                parts.restore_nic(ovs).await?;
                 return Err(refusal);
             }
         }
@@ -251,7 +253,7 @@ impl Uplink {
             .iter()
             .filter(|it| !self.reported.contains(it))
         {
-            let Parts { uplink, host, .. } = &parts;
+            let BridgeNames { uplink, host, .. } = &parts;
             let message = format!(
                 "{later} cannot be reached on {uplink}, which is a port of the gateway bridge; \
                  have its owner put it on {host}"
@@ -266,7 +268,7 @@ impl Uplink {
         match parts.connect(config, ovs, addresses).await {
             Err(cause) if taking_over => {
                 info!("giving {} back: {}", parts.uplink, Report(&cause));
-                parts.give_back(ovs).await?;
+                parts.restore_nic(ovs).await?;
                 return Err(GatewayError::TakeOverFailed {
                     nic: parts.uplink,
                     cause: Box::new(cause),
@@ -284,13 +286,14 @@ impl Uplink {
         config: &Config,
         end: &HostEnd,
         ports: Ports,
-        served: Option<&Served>,
+        served: Option<&ServiceSnapshot>,
         service_ranges: &[IpNetwork],
     ) -> Result<(), AgentError> {
         let (Some(switch), Some(mac)) = (&mut self.switch, end.link.mac) else {
             return Ok(());
         };
-        // An earlier agent's flows serve Services that this one has yet to hear of.
+        // Keep the previous agent's flows until Services are listed, since they may serve some not
+        // known yet.
         if served.is_none() && self.source.is_none() && switch.is_programmed().await? {
             return Ok(());
         }
@@ -311,11 +314,13 @@ impl Uplink {
                 end,
                 service_ranges,
             };
-            let nothing = Served::default();
-            let Served {
-                entrances, relays, ..
+            let nothing = ServiceSnapshot::default();
+            let ServiceSnapshot {
+                service_rules,
+                relays,
+                ..
             } = served.unwrap_or(&nothing);
-            self.flows = bridge.flows(entrances, relays);
+            self.flows = bridge.flows(service_rules, relays);
             self.source = source;
         }
         Ok(switch.ensure(&self.flows).await?)
@@ -327,9 +332,9 @@ fn publish(agent: &Agent, gateway: &GatewayConfig) {
     agent.node.publish([(GATEWAY_CONFIG, Some(annotation))]);
 }
 
-/// The bridge copies the answers to the gateway router, which learns from them. It then seldom holds
-/// a packet back to ask for itself, which before OVN 24.09 loses its NAT, and it follows a router
-/// that changes.
+/// Sends ARP or ND for the next hops. The bridge copies the replies to the gateway router, which so
+/// follows a changed next hop and seldom has to buffer a packet for its own lookup. Before OVN
+/// 24.09 a buffered packet loses its NAT.
 async fn probe_next_hops(end: HostEnd) {
     let probes = Netlink::run(move |netlink| {
         end.next_hops
@@ -346,7 +351,8 @@ async fn default_interface(config: &Config) -> Result<Option<String>, AgentError
     Ok(Netlink::run(move |netlink| routing::default_interface(netlink, &network)).await?)
 }
 
-/// Undoes all of it. A bridge that an agent made goes, and any other becomes an ordinary switch again.
+/// Removes the gateway. A bridge that an agent created is deleted, and any other becomes an
+/// ordinary switch again.
 pub(in crate::node::linux) async fn dismantle(
     config: &Config,
     ovs: &Ovs,
@@ -366,11 +372,11 @@ pub(in crate::node::linux) async fn dismantle(
         None => default_interface(config).await?,
     };
     let parts =
-        interface.and_then(|interface| ovs.read(|rows| Parts::around(&interface, rows)).ok());
+        interface.and_then(|interface| ovs.read(|rows| BridgeNames::around(&interface, rows)).ok());
     if let Some(parts) = parts.filter(|parts| ovs.read(|rows| rows.bridge(&parts.bridge).is_some()))
     {
         if parts.ours {
-            parts.give_back(ovs).await?;
+            parts.restore_nic(ovs).await?;
         } else if with_uplink.is_some() {
             Switch::new(&config.node.ovs_run_dir, &parts.bridge)
                 .replace("priority=0 actions=NORMAL")

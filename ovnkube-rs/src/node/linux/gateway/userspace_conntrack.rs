@@ -10,13 +10,13 @@ use serde_json::{Deserializer, json};
 
 use crate::net::Family;
 use crate::node::linux::netlink::conntrack::{Connection, Tuple};
-use crate::node::linux::netlink::{Attempt, KernelError};
+use crate::node::linux::netlink::{IoContext, KernelError};
 
 const DATAPATH: &str = "netdev@ovs-netdev";
-/// A stopped ovs-vswitchd accepts connections and answers none.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// A timeout is needed because a suspended ovs-vswitchd accepts connections but never answers.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// What `ovs-appctl` speaks.
+/// A connection to ovs-vswitchd's control socket, as `ovs-appctl` makes.
 struct Control(BufReader<UnixStream>);
 
 #[derive(Deserialize)]
@@ -29,7 +29,7 @@ impl Control {
     fn connect(run_dir: &Path) -> io::Result<Self> {
         let pid = std::fs::read_to_string(run_dir.join("ovs-vswitchd.pid"))?;
         let stream = UnixStream::connect(run_dir.join(format!("ovs-vswitchd.{}.ctl", pid.trim())))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         Ok(Self(BufReader::new(stream)))
     }
 
@@ -64,7 +64,7 @@ pub(super) fn flush(
                 "ct_{ip}_src={source},ct_{ip}_dst={destination},ct_nw_proto=17,\
                  ct_tp_src={source_port},ct_tp_dst={destination_port}"
             );
-            // It is refused if it has gone meanwhile.
+            // ovs-vswitchd returns an error if the entry has expired meanwhile, which is harmless.
             control.call(
                 "dpctl/flush-conntrack",
                 &[DATAPATH, &format!("zone={zone}"), &tuple],
@@ -92,7 +92,7 @@ fn parse(line: &str) -> Option<Connection> {
         original: tuple(original)?,
         reply: tuple(reply)?,
         zone: field(rest, "zone=").unwrap_or(0),
-        // The listing does not say.
+        // The dump does not show whether a reply was seen, so assume that one was.
         is_answered: true,
     })
 }

@@ -22,10 +22,10 @@ pub(super) struct Ports {
 }
 
 /// This node's end of the overlay.
-pub(super) struct Own {
+pub(super) struct LocalEndpoint {
     pub subnet: IpNetwork,
     pub address: IpAddr,
-    /// The join address behind which its gateway router hides the clients of a Service.
+    /// The join address to which its gateway router SNATs the clients of a Service.
     pub gateway_router: Option<IpAddr>,
 }
 
@@ -57,12 +57,12 @@ impl Peer {
     }
 }
 
-pub(super) fn table(own: &Own, Ports { ovn, tunnel }: Ports, peers: &[Peer]) -> String {
+pub(super) fn table(own: &LocalEndpoint, Ports { ovn, tunnel }: Ports, peers: &[Peer]) -> String {
     let mut flows = String::new();
     let mut add = |table: u8, priority: u16, matches: &str, actions: &str| {
         flows += &format!("table={table},priority={priority},{matches} actions={actions}\n");
     };
-    let Own {
+    let LocalEndpoint {
         subnet, address, ..
     } = own;
     let (vni, mac) = (Hybrid::VNI, Mac::derived_from(*address));
@@ -73,7 +73,8 @@ pub(super) fn table(own: &Own, Ports { ovn, tunnel }: Ports, peers: &[Peer]) -> 
     let deliver = format!("set_field:{mac}->eth_src,set_field:{router}->eth_dst,output:{ovn}");
     let for_subnet = format!("ip,dl_dst={mac},nw_dst={subnet}");
     add(INBOUND, 100, &for_subnet, &deliver);
-    // A peer has no route to the join subnet, so the gateway router goes by the overlay address.
+    // A peer has no route to the join subnet, so the gateway router's address is translated to the
+    // overlay address.
     if let Some(join) = own.gateway_router {
         let from_router = format!("in_port={ovn},ip,nw_src={join}");
         let disguise = format!("set_field:{address}->nw_src,{send}");
@@ -140,7 +141,7 @@ mod tests {
             node(2020, "10.1.3.0/24", mac, "fd00::4"),
             node(2020, "10.1.0.0/25", mac, "192.0.2.5"),
         ];
-        let own = Own {
+        let own = LocalEndpoint {
             subnet: "10.1.0.0/24".parse().unwrap(),
             address: "10.1.0.3".parse().unwrap(),
             gateway_router: None,

@@ -34,8 +34,8 @@ impl ManagementPort {
         }
     }
 
-    /// The first translation that is chosen stands. So this runs before any firewall's masquerading,
-    /// which would give a forwarded packet the port's address too.
+    /// The first SNAT rule that matches wins. So this chain runs before any firewall's
+    /// masquerading, which would give a forwarded packet the management port's address too.
     fn source_nat(&self) -> Vec<String> {
         let mut rules = vec![hook("nat", "postrouting", 80)];
         for subnet in &self.subnets {
@@ -53,7 +53,8 @@ impl ManagementPort {
         rules
     }
 
-    /// Forwards to pods only answers, and what a Service or a host port has sent there.
+    /// Forwards to pods only replies, and connections that a Service or a host port has DNATed
+    /// there.
     fn forward(&self) -> Vec<String> {
         let mut rules = vec![
             hook("filter", "forward", -10),
@@ -63,7 +64,8 @@ impl ManagementPort {
         ];
         for family in self.network.families() {
             let ip = family.pick("ip", "ip6");
-            // Policies trust these sources, so no outsider may claim one.
+            // NetworkPolicies trust these source ranges, so drop packets from outside that claim
+            // them.
             let inner = ranges(self.network.inner_ranges(family));
             rules.push(format!("{ip} saddr {inner} drop"));
         }
@@ -72,8 +74,9 @@ impl ManagementPort {
     }
 }
 
-/// Another node's gateway refuses what exceeds the pods' MTU. Believed, that would lower the path
-/// MTU of the tunnel to it. Where a host forwards such a datagram, it may fragment it instead.
+/// Another node's gateway answers a packet above the pod MTU with an ICMP error, which must not
+/// lower the path MTU of the tunnel to that node. A host that forwards such a datagram may fragment
+/// it instead.
 fn tunnel_mtu(tunnel_port: u16) -> Vec<String> {
     let [v4, v6] = PEERS;
     vec![

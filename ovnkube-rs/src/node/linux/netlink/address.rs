@@ -14,7 +14,7 @@ use rtnetlink::packet_route::neighbour::{
     NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
 };
 
-use super::{Attempt, KernelError, Link, Netlink, address_family};
+use super::{IoContext, KernelError, Link, Netlink, address_family};
 use crate::net::{Family, Mac, Subnet};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -44,15 +44,15 @@ impl Address {
         })
     }
 
-    /// An IPv6 address that is past its time, in conflict, or made up for privacy and soon replaced.
-    pub fn is_fleeting(&self) -> bool {
+    /// Whether this is a deprecated, duplicate or temporary IPv6 address.
+    pub fn is_transient(&self) -> bool {
         use AddressHeaderFlags as Flags;
         // IPv6 uses the flag of IPv4's secondary addresses for temporary ones.
         let fleeting = Flags::Deprecated | Flags::Dadfailed | Flags::Secondary;
         self.cidr.is_ipv6() && self.message.header.flags.intersects(fleeting)
     }
 
-    /// It ends unless a DHCP client or a router renews it.
+    /// Whether the address expires unless DHCP or a router advertisement renews it.
     pub fn is_leased(&self) -> bool {
         !(self.message.header.flags).contains(AddressHeaderFlags::Permanent)
     }

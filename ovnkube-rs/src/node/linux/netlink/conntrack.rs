@@ -7,7 +7,7 @@ use rtnetlink::packet_core::NLM_F_DUMP;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use super::socket::{HEADER_LENGTH, PREFIX_LENGTH, Socket, attribute};
-use super::{Attempt, KernelError, is_absent};
+use super::{IoContext, KernelError, is_absent};
 
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
@@ -30,9 +30,9 @@ const CTA_IP_V6_DST: u16 = 4;
 
 pub(in crate::node::linux) struct Connection {
     pub original: Tuple,
-    /// What an answer looks like, so after any NAT.
+    /// The tuple of reply packets, which shows any NAT.
     pub reply: Tuple,
-    /// 0 is the host's own.
+    /// The conntrack zone; the host's own rules use 0.
     pub zone: u16,
     pub is_answered: bool,
 }
@@ -95,7 +95,7 @@ pub(in crate::node::linux) fn flush(
             }
             Ok(())
         })?;
-        // An entry as it was listed names itself exactly: by tuple, zone and id.
+        // A dumped entry is sent back as the delete request, so it matches by tuple, zone and id.
         for entry in doomed {
             match socket.exchange(DELETE, 0, &entry, |_| Ok(())) {
                 Err(error) if !is_absent(&error) => return Err(error),

@@ -13,7 +13,7 @@ use rtnetlink::packet_route::link::{
 use rtnetlink::packet_route::tc::{TcAttribute, TcHandle, TcMessage, TcOption};
 use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVeth};
 
-use super::{Attempt, KernelError, Namespace, Netlink, is_absent};
+use super::{IoContext, KernelError, Namespace, Netlink, is_absent};
 use crate::net::Mac;
 
 #[derive(Debug, Clone, PartialEq)]

@@ -12,7 +12,7 @@ use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
 use rtnetlink::packet_route::RouteNetlinkMessage::{GetNsId, NewNsId};
 use rtnetlink::packet_route::nsid::{NsidAttribute, NsidMessage};
 
-use super::{Attempt, KernelError, Netlink};
+use super::{IoContext, KernelError, Netlink};
 
 /// A network namespace other than the agent's own.
 pub(in crate::node::linux) struct Namespace(File);

@@ -11,7 +11,7 @@ use rtnetlink::packet_route::route::{
     RouteScope, RouteType,
 };
 
-use super::{Attempt, KernelError, Link, Netlink, address_family};
+use super::{IoContext, KernelError, Link, Netlink, address_family};
 use crate::net::{Family, Subnet};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -43,7 +43,8 @@ impl Route {
         }
     }
 
-    /// `ip route add` gives another protocol, and network managers give a metric.
+    /// Whether the route has the protocol and metric of ours. `ip route add` uses another protocol,
+    /// and network managers set a metric.
     pub fn is_as_we_add_them(&self) -> bool {
         self.protocol == RouteProtocol::Static
             && self.table == u32::from(RouteHeader::RT_TABLE_MAIN)

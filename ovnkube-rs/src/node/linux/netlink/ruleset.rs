@@ -5,7 +5,7 @@ use std::io;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use super::socket::{HEADER_LENGTH, PREFIX_LENGTH, Socket, attribute};
-use super::{Attempt, KernelError};
+use super::{IoContext, KernelError};
 
 const GET_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETGEN) as u16;
 const NFTA_GEN_ID: u16 = 1;

@@ -9,7 +9,7 @@ use rtnetlink::packet_core::{
 use rtnetlink::sys::{self, AsyncSocket, AsyncSocketExt, TokioSocket};
 use tokio::task::unconstrained;
 
-use super::{Attempt, KernelError};
+use super::{IoContext, KernelError};
 
 pub(super) const HEADER_LENGTH: usize = 16;
 /// What precedes the attributes of a netfilter message: a family, a version and a resource id.
@@ -87,7 +87,7 @@ pub(super) fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
     found.into_inner().get(4..length)
 }
 
-/// The kernel's announcements of changes. They only say when to look again.
+/// Netlink notifications. They serve only as a signal to read the state again.
 pub(in crate::node::linux) struct Notifications {
     socket: TokioSocket,
     datagram: Vec<u8>,
@@ -116,7 +116,7 @@ impl Notifications {
 
     /// Like [`Self::changed`], for announcements whose bytes `matter`.
     pub async fn changed_where(&mut self, matter: impl Fn(&[u8]) -> bool) {
-        // An error is an overflow, and what was lost may have mattered.
+        // An error means that the socket overflowed, and a lost notification may have mattered.
         while self.receive().await.is_ok() && !matter(&self.datagram) {}
         self.discard();
     }

@@ -1,4 +1,5 @@
-//! ADD: three waits and a little work. A wait that drags on says whom it is waiting for.
+//! CNI ADD. It waits for the node's set-up, the pod's addresses and the port's flows; a long wait
+//! raises an Event that says what is missing.
 
 use std::time::Duration;
 
@@ -60,7 +61,7 @@ pub(super) async fn add(
 
     let working = Instant::now();
     add.refuse_second_interface(sandboxes).await?;
-    let wanted = veth::Wanted {
+    let wanted = veth::VethSpec {
         name: add.name.clone(),
         inner_name: sandbox.attachment.interface.clone(),
         network: network.clone(),

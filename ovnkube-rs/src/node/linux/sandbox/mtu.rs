@@ -9,7 +9,7 @@ use super::port::PodPort;
 use crate::backoff::Backoff;
 use crate::node::linux::Agent;
 use crate::node::linux::host::Readiness;
-use crate::node::linux::netlink::{Attempt, KernelError, Link, Namespace, Netlink};
+use crate::node::linux::netlink::{IoContext, KernelError, Link, Namespace, Netlink};
 use crate::report::Report;
 
 /// The least time between two looks, since every pod that comes or goes asks for one.

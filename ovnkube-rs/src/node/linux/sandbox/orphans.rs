@@ -1,4 +1,4 @@
-//! What is left when a DEL never comes.
+//! Removes the ports, veths and QoS rows of sandboxes whose DEL never came.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use super::port::{self, PodPort};
 use super::{Sandboxes, veth};
 use crate::backoff::Backoff;
-use crate::node::cni::Server;
+use crate::node::cni::CniServer;
 use crate::node::linux::netlink::{self, KernelError, Netlink};
 use crate::node::linux::ovs::{Port, Qos, Rows};
 use crate::ovn::names;
@@ -19,7 +19,7 @@ use crate::report::Report;
 const GRACE: Duration = Duration::from_secs(1);
 
 /// Runs for as long as the agent does.
-pub(in crate::node::linux) async fn collect_orphans(server: &Server<Sandboxes>) {
+pub(in crate::node::linux) async fn collect_orphans(server: &CniServer<Sandboxes>) {
     let without_veth = async {
         if let Err(error) = server.backend().collect_ports_without_veth().await {
             warn!("dead ports will not be collected: {}", Report(&error));
@@ -28,8 +28,8 @@ pub(in crate::node::linux) async fn collect_orphans(server: &Server<Sandboxes>) 
     tokio::join!(collect_ports_without_pod(server), without_veth);
 }
 
-/// Once, for pods that were deleted while no agent ran.
-async fn collect_ports_without_pod(server: &Server<Sandboxes>) {
+/// Runs once at start, and removes the ports of pods that were deleted while no agent ran.
+async fn collect_ports_without_pod(server: &CniServer<Sandboxes>) {
     let sandboxes = server.backend();
     // The ports are read first: a pod is always known before it gets one.
     let mut orphans = sandboxes
@@ -55,7 +55,11 @@ impl Sandboxes {
         let ovs = self.agent.ovs.clone();
         ovs.until(|rows| rows.root().map(drop)).await;
         let veths = Netlink::run(move |host| {
-            for link in host.links()?.iter().filter(|link| veth::is_loose(link)) {
+            for link in host
+                .links()?
+                .iter()
+                .filter(|link| veth::is_unattached(link))
+            {
                 if ovs.read(|rows| rows.interface(&link.name).is_none()) {
                     info!("collecting veth {}, which has no OVS port", link.name);
                     host.delete_link(link)?;

@@ -32,7 +32,7 @@ pub(super) fn name(attachment: &Attachment) -> String {
 }
 
 /// Whether a link looks like a pod's host end that nothing else has a use for.
-pub(super) fn is_loose(link: &Link) -> bool {
+pub(super) fn is_unattached(link: &Link) -> bool {
     let named_by_us = link.name.len() == NAME_LENGTH && is_hexadecimal(&link.name);
     link.is_veth && named_by_us && link.controller.is_none()
 }
@@ -42,7 +42,7 @@ fn is_hexadecimal(text: &str) -> bool {
         .all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-/// A tenth of a second's worth, and never less than a jumbo frame needs.
+/// The token bucket's burst: a tenth of a second of traffic, and at least one jumbo frame.
 pub(super) fn burst_bytes(bits_per_second: u64) -> u32 {
     (bits_per_second / 80).clamp(16 << 10, 64 << 20) as u32
 }
@@ -57,7 +57,7 @@ pub(super) fn routes(network: &PodNetwork) -> impl Iterator<Item = (IpNetwork, O
     listed.chain(gateways.map(|ip| (Route::everywhere(Family::of(*ip)), Some(*ip))))
 }
 
-pub(super) struct Wanted {
+pub(super) struct VethSpec {
     pub name: String,
     pub inner_name: String,
     pub network: PodNetwork,
@@ -67,7 +67,7 @@ pub(super) struct Wanted {
     pub userspace: bool,
 }
 
-impl Wanted {
+impl VethSpec {
     /// Makes all of it or none. An interface that already has one of the names is left alone.
     pub fn create(&self, host: &mut Netlink, namespace: &Namespace) -> Result<(), KernelError> {
         host.add_veth(&Veth {
@@ -88,7 +88,7 @@ impl Wanted {
 
     fn configure_host(&self, host: &mut Netlink, link: &Link) -> Result<(), KernelError> {
         if self.userspace {
-            userspace::deafen(host, link)?;
+            userspace::ignore_on_host(host, link)?;
         }
         host.change_link(link, |link| link.up())
     }
@@ -96,7 +96,8 @@ impl Wanted {
     fn configure_pod(&self, pod: &mut Netlink) -> Result<(), KernelError> {
         let link = pod.existing_link(&self.inner_name)?;
         if self.userspace {
-            // That datapath would forward packets whose checksum was left for hardware to fill in.
+            // The userspace datapath would forward packets whose checksum was left for hardware to
+            // fill in.
             link.disable_checksum_offload()?;
         }
         if self.egress_limit > 0 {

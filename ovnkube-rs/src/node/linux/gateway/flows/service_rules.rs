@@ -1,46 +1,48 @@
-//! A shared gateway's flows for node ports, outer addresses and host ports.
+//! A shared gateway's flows for node ports, external and load balancer IPs, and host ports.
 
 use std::collections::BTreeSet;
 
 use super::{
-    CLASSIFY, ENTRANCES, HOSTS, NODE_PORTS, RELAYED, ROUTERS, SERVED_SOURCE, TO_ROUTER, Writer,
+    CLASSIFY, HOSTS, NODE_PORTS, RELAYED, ROUTERS, SERVED_SOURCE, SERVICE_RULES, TO_ROUTER, Writer,
     commit, ip_word,
 };
 use crate::net::{Family, Masquerade, Protocol, Subnet};
-use crate::node::linux::gateway::entrances::{Entrance, Entrances, Frontend, Way};
 use crate::node::linux::gateway::relays::Relays;
+use crate::node::linux::gateway::service_rules::{Forwarding, Frontend, ServiceRule, ServiceRules};
 
 /// Above the source ports that Linux and the router choose by default.
 const FIRST_SPARE_PORT: u32 = 61_000;
 
 impl Writer<'_> {
-    pub(super) fn entrances(&mut self, entrances: &Entrances) {
+    pub(super) fn service_rules(&mut self, service_rules: &ServiceRules) {
         let end = self.bridge.end;
         for &address in &end.host_ips {
             let ip = ip_word(Family::of(address));
             let onward = format!("goto_table:{NODE_PORTS}");
             self.flows.add(
-                ENTRANCES,
+                SERVICE_RULES,
                 50,
                 format_args!("{ip},{ip}_dst={address}"),
                 onward,
             );
         }
-        for (frontend, entrance) in entrances {
-            let is_here = match entrance.way {
-                Way::OwnBackends(_) => false,
-                Way::HostPort(_) => frontend.address.is_none_or(|ip| end.host_ips.contains(&ip)),
+        for (frontend, service_rule) in service_rules {
+            let is_here = match service_rule.forwarding {
+                Forwarding::InternalLocal(_) => false,
+                Forwarding::HostPort(_) => {
+                    frontend.address.is_none_or(|ip| end.host_ips.contains(&ip))
+                }
                 _ => true,
             };
             if is_here && end.shared.iter().any(|it| it.family() == frontend.family) {
-                self.entrance(frontend, entrance);
-                self.calls_from(frontend, &entrance.way);
+                self.service_rule(frontend, service_rule);
+                self.calls_from(frontend, &service_rule.forwarding);
             }
         }
-        self.spare_source_ports(entrances);
+        self.spare_source_ports(service_rules);
     }
 
-    fn entrance(&mut self, frontend: &Frontend, entrance: &Entrance) {
+    fn service_rule(&mut self, frontend: &Frontend, service_rule: &ServiceRule) {
         let Self {
             flows,
             to_host,
@@ -49,10 +51,12 @@ impl Writer<'_> {
             ..
         } = self;
         let ip = ip_word(frontend.family);
-        let onward = match &entrance.way {
-            Way::Local { on_host: true, .. } => format!("ct({}),{to_host}", commit(*zone, HOSTS)),
+        let onward = match &service_rule.forwarding {
+            Forwarding::Local { on_host: true, .. } => {
+                format!("ct({}),{to_host}", commit(*zone, HOSTS))
+            }
             // Through the router, the pod and its policies see the client, not the host.
-            Way::HostPort(pod) => {
+            Forwarding::HostPort(pod) => {
                 format!(
                     "ct(nat(dst={pod}),{},table={TO_ROUTER})",
                     commit(*zone, ROUTERS)
@@ -66,10 +70,10 @@ impl Writer<'_> {
             frontend.port
         );
         let (table, matches) = match frontend.address {
-            Some(address) => (ENTRANCES, format!("{port},{ip}_dst={address}")),
+            Some(address) => (SERVICE_RULES, format!("{port},{ip}_dst={address}")),
             None => (NODE_PORTS, port),
         };
-        let Some(admitted) = &entrance.admitted else {
+        let Some(admitted) = &service_rule.admitted else {
             return flows.add(table, 100, matches, onward);
         };
         flows.add(table, 100, &matches, "drop");
@@ -83,17 +87,18 @@ impl Writer<'_> {
         }
     }
 
-    /// Every UDP packet to an entrance goes to whoever serves it, answers to the other party too.
-    /// So a call from that port by the other party leaves from another.
-    fn calls_from(&mut self, frontend: &Frontend, way: &Way) {
+    /// Every incoming UDP packet for a frontend goes to the side that serves it, host or router. If
+    /// the other side sends from that port, its source port is rewritten so that it still gets its
+    /// replies.
+    fn calls_from(&mut self, frontend: &Frontend, forwarding: &Forwarding) {
         let is_own = |ip| self.bridge.end.own_ips.contains(&ip);
         if frontend.protocol != Protocol::Udp || !frontend.address.is_none_or(is_own) {
             return;
         }
         let (host, router) = ((&self.from_host, ""), (&self.from_router, self.untag));
-        let callers = match way {
-            Way::Local { on_host: true, .. } => vec![router],
-            Way::HostPort(_) => vec![host, router],
+        let callers = match forwarding {
+            Forwarding::Local { on_host: true, .. } => vec![router],
+            Forwarding::HostPort(_) => vec![host, router],
             _ => vec![host],
         };
         let (ip, udp) = (
@@ -115,8 +120,10 @@ impl Writer<'_> {
         }
     }
 
-    fn spare_source_ports(&mut self, entrances: &Entrances) {
-        let served = entrances.keys().filter(|it| it.protocol == Protocol::Udp);
+    fn spare_source_ports(&mut self, service_rules: &ServiceRules) {
+        let served = service_rules
+            .keys()
+            .filter(|it| it.protocol == Protocol::Udp);
         let mut bounds =
             BTreeSet::from_iter(served.map(|it| u32::from(it.port))).split_off(&FIRST_SPARE_PORT);
         bounds.extend([FIRST_SPARE_PORT - 1, 1 << 16]);

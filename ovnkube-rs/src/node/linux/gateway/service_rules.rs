@@ -1,4 +1,5 @@
-//! The addresses and ports at which this node takes connections for Services and pods.
+//! The frontends at which this node accepts connections for Services and host ports, and where each
+//! forwards them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -11,7 +12,7 @@ use crate::net::{Family, Masquerade, Protocol};
 use crate::node::pods::Pod;
 use crate::objects::{AddressClaims, Backends, EndpointSlice, Service, ServicePort};
 
-pub(super) type Entrances = BTreeMap<Frontend, Entrance>;
+pub(super) type ServiceRules = BTreeMap<Frontend, ServiceRule>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Frontend {
@@ -23,32 +24,33 @@ pub(super) struct Frontend {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Entrance {
-    pub way: Way,
-    /// Who may enter; `None` is everybody.
+pub(super) struct ServiceRule {
+    pub forwarding: Forwarding,
+    /// The allowed source ranges; `None` allows every source.
     pub admitted: Option<Vec<IpNetwork>>,
-    /// Whether a client keeps its backend.
+    /// Whether the Service has `ClientIP` session affinity.
     pub sticky: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Way {
+pub(super) enum Forwarding {
     /// To any backend, through the cluster IP.
     Cluster(SocketAddr),
     /// `externalTrafficPolicy: Local`: outsiders go to `targets`, the host and pods to `cluster_ip`.
     Local {
         cluster_ip: SocketAddr,
         targets: Vec<SocketAddr>,
-        /// Whether a target is the host itself, which no gateway router can show the client to.
+        /// Whether a target is a host-network backend. The gateway router cannot preserve the
+        /// client's address for one.
         on_host: bool,
     },
     /// `internalTrafficPolicy: Local`: the host's own calls to a cluster IP.
-    OwnBackends(Vec<SocketAddr>),
+    InternalLocal(Vec<SocketAddr>),
     HostPort(SocketAddr),
 }
 
-impl Way {
-    /// Everything that the host's rules may put in the frontend's place, apart from relays.
+impl Forwarding {
+    /// Every address that the host's rules may DNAT the frontend to, apart from relays.
     pub fn targets(&self) -> impl Iterator<Item = SocketAddr> {
         let (one, more) = match self {
             Self::Cluster(only) | Self::HostPort(only) => (Some(*only), &[][..]),
@@ -57,16 +59,16 @@ impl Way {
                 targets,
                 ..
             } => (Some(*cluster_ip), &targets[..]),
-            Self::OwnBackends(targets) => (None, &targets[..]),
+            Self::InternalLocal(targets) => (None, &targets[..]),
         };
         one.into_iter().chain(more.iter().copied())
     }
 }
 
-/// What one Service asks of this node. Most ask nothing.
+/// What this node must do for one Service. For most Services it is empty.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Demands {
-    pub entrances: Vec<(Frontend, Entrance)>,
+pub(super) struct NodeServiceState {
+    pub service_rules: Vec<(Frontend, ServiceRule)>,
     pub health_check: Option<HealthCheck>,
     pub udp_backends: UdpBackends,
 }
@@ -80,20 +82,21 @@ pub(super) struct HealthCheck {
     pub ready_endpoints: usize,
 }
 
-/// This node, as the demands on it depend on it.
+/// What computing a `NodeServiceState` needs to know about this node.
 #[derive(Clone, Copy)]
-pub(super) struct Here<'a> {
+pub(super) struct LocalNode<'a> {
     pub node: &'a str,
     pub config: &'a Config,
     pub claims: &'a AddressClaims,
 }
 
-impl Here<'_> {
-    pub fn demands_of(self, service: &Service, slices: &[&EndpointSlice]) -> Demands {
-        let mut demands = Demands::default();
+impl LocalNode<'_> {
+    pub fn state_of(self, service: &Service, slices: &[&EndpointSlice]) -> NodeServiceState {
+        let mut service_state = NodeServiceState::default();
         let mut ready_endpoints = 0;
         let network = &self.config.network;
-        // The controller raises the Event. The health check stays, to say that nothing is here.
+        // A Service that is too large gets no rules; the controller raises the Event. Its health
+        // check stays, and reports no endpoints.
         let fits = (service.refusal(slices, |ip| network.is_pod_address(ip))).is_none();
         for cluster_ip in service.served_ips(network).filter(|_| fits) {
             let mut ready = BTreeSet::new();
@@ -106,25 +109,25 @@ impl Here<'_> {
                 let local = Vec::from_iter(backends.on(self.node));
                 if port.protocol == Protocol::Udp {
                     let frontends = self.udp_backends(service, port, cluster_ip, &backends);
-                    demands.udp_backends.extend(frontends);
+                    service_state.udp_backends.extend(frontends);
                 }
-                self.add_port(&mut demands, service, port, cluster_ip, local);
+                self.add_port(&mut service_state, service, port, cluster_ip, local);
             }
             // A dual-stack pod is one endpoint.
             ready_endpoints = ready_endpoints.max(ready.len());
         }
         let open = service.is_served() && self.config.gateway.node_port;
         let health_check_port = service.health_check_port.filter(|_| open);
-        demands.health_check = health_check_port.map(|port| HealthCheck {
+        service_state.health_check = health_check_port.map(|port| HealthCheck {
             port,
             ready_endpoints,
         });
-        demands
+        service_state
     }
 
-    /// Also returns each `hostIP` that is not an address.
-    pub fn host_ports_of(pod: &Pod) -> (Vec<(Frontend, Entrance)>, Vec<&str>) {
-        let (mut entrances, mut unreadable) = (Vec::new(), Vec::new());
+    /// The rules for a pod's host ports, and each `hostIP` that does not parse.
+    pub fn host_ports_of(pod: &Pod) -> (Vec<(Frontend, ServiceRule)>, Vec<&str>) {
+        let (mut service_rules, mut unreadable) = (Vec::new(), Vec::new());
         let addresses = pod
             .network
             .iter()
@@ -138,7 +141,8 @@ impl Here<'_> {
             for address in addresses.clone() {
                 let family = Family::of(address.ip());
                 if host_ip.is_none_or(|ip| Family::of(ip) == family) {
-                    let way = Way::HostPort(SocketAddr::new(address.ip(), port.container_port));
+                    let forwarding =
+                        Forwarding::HostPort(SocketAddr::new(address.ip(), port.container_port));
                     let address = host_ip.filter(|ip| !ip.is_unspecified());
                     let frontend = Frontend {
                         family,
@@ -146,10 +150,10 @@ impl Here<'_> {
                         protocol: port.protocol,
                         port: port.host_port,
                     };
-                    entrances.push((
+                    service_rules.push((
                         frontend,
-                        Entrance {
-                            way,
+                        ServiceRule {
+                            forwarding,
                             admitted: None,
                             sticky: false,
                         },
@@ -157,7 +161,7 @@ impl Here<'_> {
                 }
             }
         }
-        (entrances, unreadable)
+        (service_rules, unreadable)
     }
 
     fn udp_backends(
@@ -171,7 +175,7 @@ impl Here<'_> {
         if service.internal_local || service.external_local {
             used.extend(&local);
         }
-        // The gateway router knows the host by another address.
+        // The gateway router reaches a backend on this host at the host's masquerade address.
         let disguised = |backend: &SocketAddr| {
             let host = self
                 .config
@@ -211,14 +215,14 @@ impl Here<'_> {
 
     fn add_port(
         self,
-        demands: &mut Demands,
+        service_state: &mut NodeServiceState,
         service: &Service,
         port: &ServicePort,
         cluster_ip: IpAddr,
         local: Vec<SocketAddr>,
     ) {
         let family = Family::of(cluster_ip);
-        let mut add = |address, number, way, admitted| {
+        let mut add = |address, number, forwarding, admitted| {
             let frontend = Frontend {
                 family,
                 address,
@@ -226,10 +230,10 @@ impl Here<'_> {
                 port: number,
             };
             let sticky = service.affinity_seconds.is_some();
-            demands.entrances.push((
+            service_state.service_rules.push((
                 frontend,
-                Entrance {
-                    way,
+                ServiceRule {
+                    forwarding,
                     admitted,
                     sticky,
                 },
@@ -239,7 +243,7 @@ impl Here<'_> {
             add(
                 Some(cluster_ip),
                 port.port,
-                Way::OwnBackends(local.clone()),
+                Forwarding::InternalLocal(local.clone()),
                 None,
             );
         }
@@ -247,24 +251,29 @@ impl Here<'_> {
             return;
         }
         let cluster_ip = SocketAddr::new(cluster_ip, port.port);
-        let way = match service.external_local {
-            true => self.local_way(cluster_ip, port, local),
-            false => Way::Cluster(cluster_ip),
+        let forwarding = match service.external_local {
+            true => self.local_forwarding(cluster_ip, port, local),
+            false => Forwarding::Cluster(cluster_ip),
         };
         for ip in self.outer_ips(service, port, family) {
-            add(Some(ip), port.port, way.clone(), service.admitted(ip));
+            add(
+                Some(ip),
+                port.port,
+                forwarding.clone(),
+                service.admitted(ip),
+            );
         }
         if let Some(node_port) = port.node_port {
-            add(None, node_port, way, None);
+            add(None, node_port, forwarding, None);
         }
     }
 
-    fn local_way(
+    fn local_forwarding(
         self,
         cluster_ip: SocketAddr,
         port: &ServicePort,
         mut targets: Vec<SocketAddr>,
-    ) -> Way {
+    ) -> Forwarding {
         let on_host = targets.iter().any(|backend| self.is_host(backend));
         // The node's switch balances this address, with session affinity as anywhere else.
         if self.config.gateway.mode == Some(GatewayMode::Local)
@@ -274,7 +283,7 @@ impl Here<'_> {
             let ip = network.masquerade_address(family, Masquerade::LocalPolicy);
             targets = vec![SocketAddr::new(ip, node_port)];
         }
-        Way::Local {
+        Forwarding::Local {
             cluster_ip,
             targets,
             on_host,

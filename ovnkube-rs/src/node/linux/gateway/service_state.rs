@@ -1,4 +1,4 @@
-//! Follows the Services, EndpointSlices and pods, and keeps what they ask of this node.
+//! Watches Services, EndpointSlices and pods, and caches what this node must serve for them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,8 +8,10 @@ use futures::future::OptionFuture;
 use ipnetwork::IpNetwork;
 use smol_str::SmolStr;
 
-use super::entrances::{Demands, Entrances, Frontend, HealthCheck, Here, UdpBackends};
 use super::service_cidr::ServiceCidr;
+use super::service_rules::{
+    Frontend, HealthCheck, LocalNode, NodeServiceState, ServiceRules, UdpBackends,
+};
 use crate::api_server::api::Api;
 use crate::api_server::watch::{Scope, Watch};
 use crate::config::Config;
@@ -21,19 +23,19 @@ use crate::objects::store::{Change, Store};
 use crate::objects::warning::Warning;
 use crate::objects::{AddressClaims, EndpointSlice, Node, ObjectKey, Service};
 
-pub(super) struct Follower {
+pub(super) struct ServiceWatcher {
     api: Api,
     /// A node without a gateway serves only host ports.
     watches: Option<(Watch<Service>, Watch<EndpointSlice>, Watch<ServiceCidr>)>,
     /// Started once a Service asks for a port that nodes need, which in most clusters none does.
     nodes: Option<Watch<Node>>,
     pods: Pods,
-    pub known: Known,
+    pub known: ServiceCache,
 }
 
-impl Follower {
+impl ServiceWatcher {
     pub fn start(agent: &Agent) -> Self {
-        let mut known = Known::new(agent.name.clone(), agent.config.clone());
+        let mut known = ServiceCache::new(agent.name.clone(), agent.config.clone());
         let api = agent.api.clone();
         let watches = (agent.config.gateway.mode).map(|_| {
             (
@@ -55,7 +57,7 @@ impl Follower {
         }
     }
 
-    /// Waits until the demands on this node change, which few events in a cluster do. Cancel safe.
+    /// Waits until what this node must serve changes, which few events cause. Cancel safe.
     pub async fn changed(&mut self) {
         let before = self.known.version;
         while self.known.version == before {
@@ -63,8 +65,8 @@ impl Follower {
         }
     }
 
-    /// Takes in the events that are waiting, so that a burst costs one pass.
-    pub fn catch_up(&mut self) {
+    /// Applies the queued events, so that a burst costs one pass.
+    pub fn apply_pending(&mut self) {
         while tokio::task::unconstrained(self.follow_one())
             .now_or_never()
             .is_some()
@@ -92,27 +94,28 @@ impl Follower {
     }
 }
 
-pub(super) struct Known {
+pub(super) struct ServiceCache {
     node: SmolStr,
     config: Arc<Config>,
     services: Store<Service>,
     /// Only this node's endpoints and those that serve UDP, which are few even in a large cluster.
     slices: Store<EndpointSlice>,
-    /// Each Service's key with that of each of its `slices`.
+    /// An index of `slices`: pairs of a Service's key and a slice's key.
     slices_by_service: BTreeSet<(ObjectKey, ObjectKey)>,
     service_cidrs: Store<ServiceCidr>,
     nodes: Store<Node>,
     needs_nodes: bool,
     claims: AddressClaims,
     pods: Option<Vec<Arc<Pod>>>,
-    demands: BTreeMap<ObjectKey, Demands>,
-    /// Kept event by event: OVN may have used a backend that came and went between two passes.
+    service_state: BTreeMap<ObjectKey, NodeServiceState>,
+    /// Recorded at each event, because OVN may have used a backend that came and went between two
+    /// passes.
     udp_changes: BTreeMap<Frontend, bool>,
-    /// Rises whenever what is asked of this node changes.
+    /// Incremented whenever what this node must serve changes.
     pub version: u64,
 }
 
-impl Known {
+impl ServiceCache {
     pub fn new(node: SmolStr, config: Arc<Config>) -> Self {
         Self {
             node,
@@ -125,13 +128,14 @@ impl Known {
             needs_nodes: false,
             claims: AddressClaims::without_nodes(),
             pods: None,
-            demands: BTreeMap::new(),
+            service_state: BTreeMap::new(),
             udp_changes: BTreeMap::new(),
             version: 0,
         }
     }
 
-    /// Until everything has been listed, a rule that nothing asks for may still be needed.
+    /// Whether every kind has been listed. Until then no rule may be removed, since its Service may
+    /// not be known yet.
     pub fn is_complete(&self) -> bool {
         let has_nodes = self.nodes.is_listed() || !self.needs_nodes;
         self.services.is_listed() && self.slices.is_listed() && self.pods.is_some() && has_nodes
@@ -155,32 +159,33 @@ impl Known {
         (all.into_iter().collect(), self.service_cidrs.is_listed())
     }
 
-    /// Where two ask for the same frontend, Services come before pods, and then names decide.
-    pub fn entrances(&self) -> Entrances {
+    /// The rule for each frontend. In a conflict a Service beats a pod, and otherwise the order of
+    /// names decides.
+    pub fn service_rules(&self) -> ServiceRules {
         let services = self
-            .demands
+            .service_state
             .values()
-            .flat_map(|demands| demands.entrances.iter().cloned());
+            .flat_map(|service_state| service_state.service_rules.iter().cloned());
         let pods = self
             .pods
             .iter()
             .flatten()
-            .flat_map(|pod| Here::host_ports_of(pod).0);
-        let mut entrances = Entrances::new();
-        for (frontend, entrance) in services.chain(pods) {
-            entrances.entry(frontend).or_insert(entrance);
+            .flat_map(|pod| LocalNode::host_ports_of(pod).0);
+        let mut service_rules = ServiceRules::new();
+        for (frontend, service_rule) in services.chain(pods) {
+            service_rules.entry(frontend).or_insert(service_rule);
         }
-        entrances
+        service_rules
     }
 
     pub fn health_checks(&self) -> impl Iterator<Item = (&ObjectKey, HealthCheck)> {
-        self.demands
+        self.service_state
             .iter()
-            .filter_map(|(key, demands)| Some((key, demands.health_check?)))
+            .filter_map(|(key, service_state)| Some((key, service_state.health_check?)))
     }
 
     pub fn udp_backends(&self) -> UdpBackends {
-        let all = self.demands.values().flat_map(|it| &it.udp_backends);
+        let all = self.service_state.values().flat_map(|it| &it.udp_backends);
         all.map(|(frontend, backends)| (*frontend, backends.clone()))
             .collect()
     }
@@ -203,7 +208,7 @@ impl Known {
                     format!("hostIP {text:?} is not an address, so its hostPort stays closed"),
                 )
             };
-            Here::host_ports_of(pod)
+            LocalNode::host_ports_of(pod)
                 .1
                 .into_iter()
                 .take(MOST_WARNINGS)
@@ -292,7 +297,7 @@ impl Known {
     }
 
     fn reconsider(&mut self, key: ObjectKey) {
-        let here = Here {
+        let here = LocalNode {
             node: &self.node,
             config: &self.config,
             claims: &self.claims,
@@ -302,13 +307,15 @@ impl Known {
             .range((key.clone(), ObjectKey::default())..);
         let own = onward.take_while(|(service, _)| *service == key);
         let slices = Vec::from_iter(own.filter_map(|(_, slice)| self.slices.get(slice)));
-        let demands = (self.services.get(&key)).map(|service| here.demands_of(service, &slices));
-        let demands = demands.filter(|demands| *demands != Demands::default());
-        let before = self.demands.remove(&key);
-        self.version += u64::from(before != demands);
+        let service_state =
+            (self.services.get(&key)).map(|service| here.state_of(service, &slices));
+        let service_state =
+            service_state.filter(|service_state| *service_state != NodeServiceState::default());
+        let before = self.service_state.remove(&key);
+        self.version += u64::from(before != service_state);
         let none = UdpBackends::new();
         let [old, new] =
-            [&before, &demands].map(|it| it.as_ref().map_or(&none, |it| &it.udp_backends));
+            [&before, &service_state].map(|it| it.as_ref().map_or(&none, |it| &it.udp_backends));
         for frontend in old.keys().chain(new.keys()) {
             let (old, new) = (old.get(frontend), new.get(frontend));
             if old != new {
@@ -316,6 +323,7 @@ impl Known {
                 *self.udp_changes.entry(*frontend).or_default() |= has_gained;
             }
         }
-        self.demands.extend(demands.map(|demands| (key, demands)));
+        self.service_state
+            .extend(service_state.map(|service_state| (key, service_state)));
     }
 }
