@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use ovnkube_e2e::{
-    ApiServer, ControlPlane, Daemon, Databases, Kind, Relay, eventually, scratch_dir,
+    ApiServer, ControlPlane, Daemon, Databases, Kind, Relay, eventually, eventually_eq, scratch_dir,
 };
 use serde_json::{Value, json};
 
@@ -189,6 +189,7 @@ impl Chaos {
                 self.until_served()?;
                 self.server.restore_etcd(&folder.path().join("etcd"))?;
                 self.invariants.forget_annotations();
+                self.let_the_lease_run_out()?;
             }
         }
         self.churn()?;
@@ -201,6 +202,17 @@ impl Chaos {
             self.until_served()?;
         }
         self.check().map(drop)
+    }
+
+    /// A restored Lease may be that of a process that has since been killed, and this one lasts hours.
+    fn let_the_lease_run_out(&self) -> Result<()> {
+        let duration = || {
+            let mut lease = self.plane.api.get(Kind::LEASE, LEASE)?;
+            anyhow::Ok(lease["spec"]["leaseDurationSeconds"].take())
+        };
+        let long = duration()?;
+        shorten_lease(&self.plane)?;
+        eventually_eq("a controller to take the lease", long, duration)
     }
 
     /// ovn-northd sees a router that was deleted and made again as one change, among others.
