@@ -192,3 +192,19 @@ pub fn flows_that_went_stale_while_no_agent_ran_are_flushed(scene: &Scene) -> Re
     agent.restart()?;
     wait_for(&flows, client)
 }
+
+pub fn a_flow_recovers_from_losing_its_first_packet_during_a_change(scene: &Scene) -> Result<()> {
+    let Scene { ns, n1, .. } = scene;
+    let [pod] = ns.run([ns.pod("lossy", "n2")])?;
+    let backend = Party::of_pod(pod.clone());
+    let service = scene.service("lossy", json!({}), &[&backend])?;
+    n1.reaches(&backend, &service.cluster_ips)?;
+    backend.netns.sh("nft 'add table inet loss
+        add chain inet loss in { type filter hook input priority 0; }
+        add rule inet loss in meta l4proto udp drop'")?;
+    let flows = Flow::open_all(n1, &service.cluster_ips)?;
+    side_by_side(&flows, Flow::ensure_unanswered)?;
+    backend.netns.sh("nft delete table inet loss")?;
+    wait_for(&flows, &backend)?;
+    ns.delete(&pod)
+}

@@ -145,6 +145,11 @@ impl StalenessCheck {
             let has_gone = self.is_first && (is_ours || self.is_cluster_ip(answering.ip()));
             return !leads_there && (service_rule.is_some() || change.is_some() || has_gone);
         }
+        // OVN SNATs only the first packet of a flow until that is answered. If it was lost, as is
+        // likely during a change, the backend cannot answer the others either.
+        if change.is_some() && !connection.is_answered {
+            return true;
+        }
         let is_right = leads_there
             || backends.is_some_and(|backends| backends.contains(&answering))
             || relays

@@ -12,6 +12,8 @@ use crate::net::Family;
 use crate::node::linux::netlink::conntrack::{Connection, Tuple};
 use crate::node::linux::netlink::{IoContext, KernelError};
 
+/// A UDP flow that has seen no reply is kept for twice as long.
+const ANSWERED_TIMEOUT_SECONDS: u32 = 30;
 const DATAPATH: &str = "netdev@ovs-netdev";
 /// A timeout is needed because a suspended ovs-vswitchd accepts connections but never answers.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -49,7 +51,7 @@ pub(super) fn flush(
 ) -> Result<(), KernelError> {
     let flush = || -> io::Result<()> {
         let mut control = Control::connect(run_dir)?;
-        let Reply { result, error } = control.call("dpctl/dump-conntrack", &[DATAPATH])?;
+        let Reply { result, error } = control.call("dpctl/dump-conntrack", &["-s", DATAPATH])?;
         let listing = result.ok_or_else(|| io::Error::other(error.unwrap_or_default()))?;
         for Connection { original, zone, .. } in listing.lines().filter_map(parse).filter(stale) {
             let Tuple {
@@ -75,7 +77,7 @@ pub(super) fn flush(
     flush().attempt(|| "flush stale UDP flows in ovs-vswitchd".into())
 }
 
-/// Reads `udp,orig=(src=A,dst=B,sport=1,dport=2),reply=(src=C,dst=A,sport=3,dport=1),zone=4`.
+/// Reads `udp,orig=(src=A,dst=B,sport=1,dport=2),reply=(src=C,dst=A,sport=3,dport=1),zone=4,timeout=9`.
 fn parse(line: &str) -> Option<Connection> {
     let (original, rest) = line.strip_prefix("udp,orig=(")?.split_once("),reply=(")?;
     let (reply, rest) = rest.split_once(')')?;
@@ -92,8 +94,8 @@ fn parse(line: &str) -> Option<Connection> {
         original: tuple(original)?,
         reply: tuple(reply)?,
         zone: field(rest, "zone=").unwrap_or(0),
-        // The dump does not show whether a reply was seen, so assume that one was.
-        is_answered: true,
+        // The dump does not show whether a reply was seen, but the timeout of an active flow does.
+        is_answered: field(rest, "timeout=").unwrap_or(0) <= ANSWERED_TIMEOUT_SECONDS,
     })
 }
 
