@@ -52,7 +52,6 @@ const THE_REST: &[Check] = checks![
     addresses::an_endpoint_on_the_second_network_is_reached,
     addresses::a_pod_reaches_its_hosts_address_on_a_link_that_is_down,
     addresses::load_balancers_find_each_node_healthy,
-    addresses::the_control_planes_addresses_cannot_be_taken,
     addresses::of_two_services_on_one_address_the_older_keeps_it,
     addresses::affinity_by_hash_spreads_clients_of_each_family,
     reach::a_named_target_port_is_found_through_the_selector,
@@ -127,6 +126,7 @@ fn shared_mode_in_a_cloud() -> Result<()> {
         run(&scene, &[ESSENTIALS, THE_REST].concat())?;
         outside::no_path_mtu_between_nodes_is_lowered(&scene)?;
         addresses::a_new_service_cidr_is_followed(&scene)?;
+        addresses::the_control_planes_addresses_cannot_be_taken(&scene)?;
         real_hosts::a_firewall_lets_our_traffic_through_and_no_other(&scene)?;
         changes::the_first_connection_needs_no_known_neighbour(&scene)?;
         changes::flows_and_rules_return(&scene)?;
@@ -140,6 +140,7 @@ fn local_mode_on_a_plain_nic() -> Result<()> {
         let scene = Scene::set_up(lab)?;
         run(&scene, &[ESSENTIALS, THE_REST].concat())?;
         addresses::a_new_service_cidr_is_followed(&scene)?;
+        addresses::the_control_planes_addresses_cannot_be_taken(&scene)?;
         real_hosts::a_firewall_lets_our_traffic_through_and_no_other(&scene)?;
         udp::flows_that_went_stale_while_no_agent_ran_are_flushed(&scene)?;
         take_over::clean_up(lab, &scene.host(&scene.n1))?;

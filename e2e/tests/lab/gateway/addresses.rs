@@ -131,6 +131,7 @@ pub fn load_balancers_find_each_node_healthy(scene: &Scene) -> Result<()> {
     Ok(())
 }
 
+/// It runs alone: before OVN 25.03, a host whose address is a Service's cannot call node ports.
 pub fn the_control_planes_addresses_cannot_be_taken(scene: &Scene) -> Result<()> {
     let Scene {
         lab,
@@ -178,6 +179,7 @@ pub fn the_control_planes_addresses_cannot_be_taken(scene: &Scene) -> Result<()>
                 }
             }
         }
+        scene.api.delete(Kind::SERVICE, &thief.key)?;
     }
     Ok(())
 }

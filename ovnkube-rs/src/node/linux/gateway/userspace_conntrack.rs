@@ -66,11 +66,13 @@ pub(super) fn flush(
                 "ct_{ip}_src={source},ct_{ip}_dst={destination},ct_nw_proto=17,\
                  ct_tp_src={source_port},ct_tp_dst={destination_port}"
             );
-            // ovs-vswitchd returns an error if the entry has expired meanwhile, which is harmless.
-            control.call(
-                "dpctl/flush-conntrack",
-                &[DATAPATH, &format!("zone={zone}"), &tuple],
-            )?;
+            let arguments = [DATAPATH, &format!("zone={zone}"), &tuple];
+            let reply = control.call("dpctl/flush-conntrack", &arguments)?;
+            // Open vSwitch 3.1.0 cannot parse the datapath's name here. An entry that has expired
+            // meanwhile is refused too, which does no harm.
+            if reply.error.is_some() {
+                control.call("dpctl/flush-conntrack", &arguments[1..])?;
+            }
         }
         Ok(())
     };
