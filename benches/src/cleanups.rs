@@ -26,14 +26,14 @@ pub fn measure(lab: &Lab, pods: &[&Sandbox], column: &mut Column) -> Result<()> 
         next_port: 31_000,
     };
     let key = "default/many";
-    let ports = json!([{"name": "dns", "protocol": "UDP", "port": 53, "nodePort": 30_053}]);
+    let ports = json!([{"name": "dns", "protocol": "UDP", "port": 53, "nodePort": 30_953}]);
     let spec = json!({"spec": {"type": "NodePort", "ports": ports}});
     api.create(&objects::named(Kind::SERVICE, key).with(spec))?;
     let backends = (0..UDP_BACKENDS).map(|it| Ipv4Addr::from(0x0a82_0000 + it).to_string());
     let slice = objects::endpoint_slice("default/many-1", "many", &Vec::from_iter(backends));
     api.create(&slice.with(json!({"ports": [{"name": "dns", "protocol": "UDP", "port": 53}]})))?;
     track_connections(&node)?;
-    probes.wait_for_rule(30_053)?;
+    probes.wait_for_rule(30_953)?;
     sleep(AFTERMATH);
 
     let [rule, health] = probes.longest_during(|| api.delete(Kind::SERVICE, key))?;
