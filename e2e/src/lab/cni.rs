@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::product::PLUGIN;
 use super::{Host, Netns};
-use crate::Run;
 use crate::objects::With;
+use crate::{Run, eventually};
 
 impl Host {
     /// What a runtime would pass the plugin, from the first file in `/etc/cni/net.d`.
@@ -44,6 +44,15 @@ impl Host {
             .env("CNI_COMMAND", verb)
             .env("CNI_PATH", "/opt/cni/bin");
         Ok(command)
+    }
+
+    /// Waits until CNI STATUS succeeds. A kubelet starts no pod while the network is not ready.
+    pub fn wait_for_agent(&self) -> Result<()> {
+        eventually(&format!("the agent of {}", self.name()), || {
+            let config = self.cni_config()?.with(json!({"cniVersion": "1.1.0"}));
+            let mut status = self.cni_command("STATUS")?;
+            status.run_with_input(&config.to_string()).map(drop)
+        })
     }
 }
 

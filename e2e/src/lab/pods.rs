@@ -201,6 +201,7 @@ impl Namespace<'_> {
     /// Does the kubelet's part: a sandbox, the plugin, the server and the status.
     fn run_bare(&self, object: &Value) -> Result<Pod> {
         let (node, key) = (self.lab.node_of(object)?, key_of(object));
+        node.wait_for_agent()?;
         let sandbox = Sandbox::create(&node, object)?;
         let result: Value = serde_json::from_str(&sandbox.cni("ADD")?)?;
         let address = |ip: &Value| serde_json::from_value::<IpNetwork>(ip["address"].clone());
