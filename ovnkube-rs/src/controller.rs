@@ -53,7 +53,7 @@ pub(crate) enum ControllerError {
     StrandedPods(#[from] StrandedPods),
     #[error(transparent)]
     ClusterReplaced(#[from] ClusterReplaced),
-    /// Ends only the term.
+    /// This ends the leadership term, and the process goes on as a standby.
     #[error(transparent)]
     DatabaseLost(#[from] DatabaseLost),
     #[error("the controller crashed")]
@@ -112,7 +112,7 @@ async fn until_shutdown(
     outcome
 }
 
-/// What lasts from one term to the next.
+/// The state that is kept across leadership terms.
 struct Controller {
     name: SmolStr,
     config: Arc<Config>,
@@ -171,7 +171,7 @@ impl Controller {
                 }
                 Some(refusal) => return Err(refusal),
             }
-            // The watches go on, so a term that an outage has ended costs the API server no list.
+            // The watches are kept, so that losing the lease in an outage causes no new lists.
             standby = self.stand_by(Databases::new(name, &self.config)?, view);
         }
     }

@@ -55,8 +55,8 @@ impl Planner {
         if let Some(change) = ClusterChange::applied(manifest)? {
             self.model.apply(change);
         }
-        let stale = self.model.allocate_and_take_stale(&NoPorts);
-        Ok(self.plan(&stale))
+        let plans = self.model.plan_stale(&NoPorts);
+        Ok(plans.iter().map(|(_, plan)| plan.rows.len()).sum())
     }
 
     fn plan<'a>(&self, owners: impl IntoIterator<Item = &'a Owner>) -> usize {

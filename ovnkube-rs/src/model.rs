@@ -3,6 +3,7 @@
 //! Like the allocators and planners that it joins, it does no I/O. It is generic over its features,
 //! and knows none of them.
 
+mod commit_states;
 mod feature;
 #[cfg(test)]
 mod golden;
@@ -23,11 +24,12 @@ use crate::objects::cluster::{Cluster, ClusterChange, ClusterDelta};
 use crate::objects::patch::Patch;
 use crate::objects::placement::Placement;
 use crate::objects::store::Delta;
-use crate::objects::{Node, ObjectKey, Pod};
+use crate::objects::{Node, ObjectId, ObjectKey, Pod};
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
 use crate::selections::Selections;
 use crate::topology::{Inputs, NodeIndex, records};
+pub(crate) use commit_states::{CommitState, CommitStates};
 pub(crate) use feature::{Feature, Marks};
 
 #[derive(Debug)]
@@ -37,9 +39,10 @@ pub(crate) struct Model<F> {
     changed_nodes: BTreeSet<SmolStr>,
     changed_pods: BTreeSet<ObjectKey>,
     marks: Marks,
+    commits: CommitStates,
 }
 
-/// What [`Inputs`] borrows. It is apart from the features, so that they can read it as they change.
+/// What [`Inputs`] borrows. It is a field of its own, so that a feature can read it while mutating itself.
 #[derive(Debug)]
 struct State {
     config: Arc<Config>,
@@ -68,8 +71,8 @@ impl State {
 }
 
 impl<F: Feature> Model<F> {
-    /// Models the default network. `cluster` must be complete, since what it does not hold is free
-    /// to hand out.
+    /// Models the default network. Every kind of `cluster` must be listed, since any address that
+    /// it does not show is handed out.
     pub fn new(config: Arc<Config>, cluster: Cluster) -> Self {
         Self::of_network(Network::default_of(&config), config, cluster)
     }
@@ -90,10 +93,11 @@ impl<F: Feature> Model<F> {
             changed_nodes: BTreeSet::new(),
             changed_pods: BTreeSet::new(),
             marks: Marks::default(),
+            commits: CommitStates::default(),
         };
         model.marks.stale.insert(Subject::Network);
         for delta in model.state.cluster.contents() {
-            model.note(delta);
+            model.handle_delta(delta);
         }
         model
     }
@@ -106,7 +110,7 @@ impl<F: Feature> Model<F> {
         self.state.cluster
     }
 
-    /// OVN can be upgraded under a running controller.
+    /// Marks stale what depends on the release, since OVN can be upgraded under a running controller.
     pub fn set_ovn_release(&mut self, ovn: OvnRelease) {
         if replace(&mut self.state.ovn, ovn) != ovn {
             let nodes = self.state.index.local_nodes.iter().cloned();
@@ -117,7 +121,7 @@ impl<F: Feature> Model<F> {
 
     pub fn apply(&mut self, change: impl Into<ClusterChange>) {
         for delta in self.state.cluster.apply(change.into()) {
-            self.note(delta);
+            self.handle_delta(delta);
         }
     }
 
@@ -137,6 +141,7 @@ impl<F: Feature> Model<F> {
         self.apply_declarations();
         let (state, mut stale) = (&mut self.state, take(&mut self.marks.stale));
         (state.selections).add_affected(&mut stale, &state.cluster, &state.config);
+        self.commits.set_pending(&stale);
         BTreeSet::from_iter(stale.into_iter().map(|it| state.network.owner(it)))
     }
 
@@ -150,21 +155,56 @@ impl<F: Feature> Model<F> {
         plan
     }
 
-    /// The write that the Node or Pod behind `subject` needs now, given the committed `ports`.
-    pub fn patch_for(&self, subject: &Subject, ports: &impl ExistingPorts) -> Option<Patch> {
-        let inputs = self.inputs();
-        match subject {
-            Subject::Node(name) => {
-                let node = inputs.cluster.node(name)?;
-                let mut edits = records::node_edits(node, inputs)?;
-                self.features.edit_node(node, inputs, ports, &mut edits);
-                edits.into_patch(node)
+    /// Allocates, and plans every stale owner. For callers that have no database to wait for.
+    pub fn plan_stale(&mut self, ports: &impl ExistingPorts) -> Vec<(Owner, Plan)> {
+        let mut planned = Vec::new();
+        loop {
+            for owner in self.allocate_and_take_stale(ports) {
+                let plan = self.plan(&owner);
+                self.set_commit_state(&owner, CommitState::Committed);
+                planned.push((owner, plan));
             }
-            Subject::Pod(key) => {
-                let pod = inputs.cluster.pods.get(key)?;
-                records::pod_edits(pod, inputs, ports)?.into_patch(pod)
+            if !self.has_stale() {
+                return planned;
             }
-            _ => None,
+        }
+    }
+
+    /// Whether a change of commit state has left an owner to be planned again.
+    pub fn has_stale(&self) -> bool {
+        !self.marks.stale.is_empty()
+    }
+
+    /// Records how far the rows of `owner`'s latest plan have got, and notes the writes now due.
+    pub fn set_commit_state(&mut self, Owner { subject, .. }: &Owner, state: CommitState) {
+        let inputs = self.state.inputs();
+        if let Subject::Feature(..) = subject {
+            self.commits.set(subject, state);
+            (self.features).on_commit_state(subject, inputs, &self.commits, &mut self.marks);
+        } else {
+            let is_committed = state == CommitState::Committed;
+            (self.marks.writes).extend(records::object_to_write(subject, inputs, is_committed));
+        }
+    }
+
+    /// The objects that may need a write, since the last call.
+    pub fn take_writes(&mut self) -> BTreeSet<ObjectId> {
+        take(&mut self.marks.writes)
+    }
+
+    /// The write that `object` needs now, given the committed `ports`.
+    pub fn patch_for(&self, object: &ObjectId, ports: &impl ExistingPorts) -> Option<Patch> {
+        let inputs = self.state.inputs();
+        if let Some(key) = object.key_of::<Node>() {
+            let node = inputs.cluster.nodes.get(key)?;
+            let mut edits = records::node_edits(node, inputs)?;
+            self.features.edit_node(node, inputs, ports, &mut edits);
+            edits.into_patch(node)
+        } else if let Some(key) = object.key_of::<Pod>() {
+            let pod = inputs.cluster.pods.get(key)?;
+            records::pod_edits(pod, inputs, ports)?.into_patch(pod)
+        } else {
+            self.features.patch(object, inputs, &self.commits)
         }
     }
 
@@ -204,12 +244,17 @@ impl<F: Feature> Model<F> {
         }
     }
 
-    fn note(&mut self, delta: ClusterDelta) {
+    fn handle_delta(&mut self, delta: ClusterDelta) {
+        // The feature marks into an empty set, so that only its new marks are looked at.
+        let earlier = take(&mut self.marks.stale);
         (self.features).on_change(&delta, self.state.inputs(), &mut self.marks);
+        let marked = replace(&mut self.marks.stale, earlier);
+        self.commits.set_pending(&marked);
+        self.marks.stale.extend(marked);
         self.apply_declarations();
         let state = &mut self.state;
         match delta {
-            ClusterDelta::Node(delta) => self.note_node(delta),
+            ClusterDelta::Node(delta) => self.handle_node_delta(delta),
             ClusterDelta::Pod(delta) => drop(self.changed_pods.insert(delta.key)),
             ClusterDelta::Namespace(delta) => {
                 (state.selections).note_namespace(&delta, &state.cluster, &state.config);
@@ -218,7 +263,7 @@ impl<F: Feature> Model<F> {
         }
     }
 
-    fn note_node(&mut self, Delta { key, old }: Delta<Node>) {
+    fn handle_node_delta(&mut self, Delta { key, old }: Delta<Node>) {
         let State {
             config,
             cluster,
@@ -244,7 +289,7 @@ impl<F: Feature> Model<F> {
         let has_switch = after.is_some_and(|(_, placement)| placement.has_switch());
         let rivals = (index.chassis).update(&key.name, versions[1].filter(|_| has_switch));
         stale.extend(rivals.into_iter().map(Subject::Node));
-        // Only a node that enters this zone costs a look at every pod.
+        // Pods are not indexed by node until they are tracked, so a node that enters this zone needs a scan.
         let [was_tracked, is_tracked] = versions.map(|node| pods.tracks_pods_of(node));
         if !was_tracked && is_tracked {
             let on_node = cluster.pods.iter().filter(|pod| pod.node == key.name);

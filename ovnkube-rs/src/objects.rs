@@ -21,11 +21,11 @@ pub(crate) mod warning;
 
 pub(crate) use backends::Backends;
 pub(crate) use endpoint_slice::{Endpoint, EndpointSlice};
-pub(crate) use meta::{Kind, Meta, ObjectKey, Revision, kind};
+pub(crate) use meta::{Kind, Meta, ObjectId, ObjectKey, Revision, kind};
 pub(crate) use namespace::Namespace;
 pub(crate) use network_policy::NetworkPolicy;
 pub(crate) use node::Node;
-pub(crate) use pod::Pod;
-pub(crate) use pod_spec::{HostPort, PodSpec};
-pub(crate) use pod_status::{AddressCondition, PodAddresses, PodStatus};
+pub(crate) use pod::{Pod, PodWire};
+pub(crate) use pod_spec::HostPort;
+pub(crate) use pod_status::{AddressCondition, PodAddresses};
 pub(crate) use service::{AddressClaims, Service, ServicePort};

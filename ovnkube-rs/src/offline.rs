@@ -1,4 +1,4 @@
-//! The allocators and the planner with no server: what a controller would arrive at.
+//! The allocators and the planner with no server. They give the result that a controller would.
 
 mod allocator;
 mod planner;
@@ -13,13 +13,13 @@ pub(crate) use planner::{plain, plain_columns};
 use crate::config::Config;
 use crate::features::Model;
 use crate::ipam::{ExistingPorts, NoPorts};
-use crate::networks::{Owner, Subject};
-use crate::objects::Node;
+use crate::networks::Owner;
 use crate::objects::cluster::{Cluster, ClusterChange};
 use crate::objects::store::Change;
+use crate::objects::{Node, ObjectId};
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
-use crate::topology::Inputs;
+use crate::topology::{Inputs, records};
 
 /// A model whose nodes are given at once the annotations that a controller would write.
 #[derive(Debug)]
@@ -40,7 +40,7 @@ impl Projection {
             owners: BTreeSet::new(),
         };
         projection.model.set_ovn_release(ovn);
-        projection.settle(ports);
+        projection.plan_until_stable(ports);
         projection
     }
 
@@ -54,44 +54,29 @@ impl Projection {
 
     fn apply(&mut self, change: impl Into<ClusterChange>) {
         self.model.apply(change);
-        self.settle(&NoPorts);
+        self.plan_until_stable(&NoPorts);
     }
 
-    fn settle(&mut self, ports: &impl ExistingPorts) {
-        let mut stale = self.model.allocate_and_take_stale(ports);
-        let nodes = stale.iter().filter_map(|owner| match &owner.subject {
-            Subject::Node(name) => annotated(self.inputs(), name),
-            _ => None,
-        });
-        for node in Vec::from_iter(nodes) {
-            self.model.apply(Change::Applied(node));
-        }
-        stale.extend(self.model.allocate_and_take_stale(ports));
-        for owner in stale {
-            if self.model.plan(&owner).is_empty() {
-                self.owners.remove(&owner);
-            } else {
-                self.owners.insert(owner);
+    fn plan_until_stable(&mut self, ports: &impl ExistingPorts) {
+        let mut plans = self.model.plan_stale(ports);
+        for object in self.model.take_writes() {
+            if let Some(node) = self.annotated_node(&object) {
+                self.model.apply(Change::Applied(node));
             }
         }
-    }
-}
-
-fn annotated(inputs: Inputs, name: &str) -> Option<Node> {
-    let (old, allocation) = (inputs.cluster.node(name)?, inputs.nodes.get(name)?);
-    let mut node = old.clone();
-    match allocation.subnets_to_record(old) {
-        Some(subnets) if allocation.is_hybrid() => {
-            node.hybrid_subnet = Ok(subnets.first().copied())
+        plans.extend(self.model.plan_stale(ports));
+        self.model.take_writes();
+        for (owner, plan) in plans {
+            match plan.is_empty() {
+                true => self.owners.remove(&owner),
+                false => self.owners.insert(owner),
+            };
         }
-        Some(subnets) => node.subnets = Ok(subnets),
-        None => {}
     }
-    if let Some(id) = allocation.id_to_record(old) {
-        node.id = Ok(Some(id));
+
+    /// The Node as it would be after the controller's patch.
+    fn annotated_node(&self, object: &ObjectId) -> Option<Node> {
+        let node = self.inputs().cluster.nodes.get(object.key_of::<Node>()?)?;
+        node.with_allocation(&records::node_edits(node, self.inputs())?.annotations)
     }
-    if let Some(transit) = allocation.transit_to_record(old, inputs.config, inputs.network) {
-        node.transit_addresses = Ok(transit);
-    }
-    inputs.config.roles.duties.manages_cluster.then_some(node)
 }

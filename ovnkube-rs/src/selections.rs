@@ -32,9 +32,9 @@ pub(crate) struct Selections {
     declared: HashMap<Subject, Box<[SelectionId]>>,
     users: HashMap<SelectionId, BTreeSet<Subject>>,
     /// How many pods give a selection's named port each number.
-    numbered: BTreeMap<Group, usize>,
-    /// What each pod has added to `numbered`.
-    counted: HashMap<ObjectKey, Vec<Group>>,
+    pods_per_port_number: BTreeMap<Group, usize>,
+    /// What each pod has added to `pods_per_port_number`.
+    counted_groups: HashMap<ObjectKey, Vec<Group>>,
     /// The selections that came or went since [`Self::add_affected`].
     changed: SelectorIndex,
     hosts_changed: bool,
@@ -51,7 +51,8 @@ impl Selections {
     /// `None` for a group that should not exist.
     pub fn selection_behind(&self, group: Group) -> Option<&Selection> {
         let selection = self.index.get(group.selection)?;
-        (selection.port.is_none() || self.numbered.contains_key(&group)).then_some(selection)
+        (selection.port.is_none() || self.pods_per_port_number.contains_key(&group))
+            .then_some(selection)
     }
 
     /// A selection's one group or, for a named port, one for each number that is in use.
@@ -64,7 +65,7 @@ impl Selections {
             port: Some(u16::MAX),
             ..first
         };
-        self.numbered
+        self.pods_per_port_number
             .range(first..=last)
             .map(|(group, _)| *group)
             .collect()
@@ -123,7 +124,7 @@ impl Selections {
             self.users.entry(id).or_default().insert(user.clone());
             if self.index.get(id).is_none() {
                 self.index.insert(id, selection.clone());
-                self.note_selection(id, selection);
+                self.mark_selection_changed(id, selection);
             }
         }
     }
@@ -134,12 +135,12 @@ impl Selections {
         if users.is_empty() {
             self.users.remove(&id);
             if let Some(selection) = self.index.remove(id) {
-                self.note_selection(id, selection);
+                self.mark_selection_changed(id, selection);
             }
         }
     }
 
-    fn note_selection(&mut self, id: SelectionId, selection: Selection) {
+    fn mark_selection_changed(&mut self, id: SelectionId, selection: Selection) {
         if !matches!(selection.role, Role::Guarded(_)) {
             self.stale.insert(Subject::Group(id.into()));
         }
@@ -189,7 +190,7 @@ impl Selections {
         }
         for owner in stale.iter() {
             match owner {
-                Subject::Pod(key) => self.count_numbers(key, cluster),
+                Subject::Pod(key) => self.count_port_numbers(key, cluster),
                 Subject::Node(name) if config.policy.host_network_namespace.is_some() => {
                     self.stale.insert(Subject::Host(name.clone()));
                 }
@@ -199,7 +200,7 @@ impl Selections {
         stale.extend(take(&mut self.stale));
     }
 
-    fn count_numbers(&mut self, key: &ObjectKey, cluster: &Cluster) {
+    fn count_port_numbers(&mut self, key: &ObjectKey, cluster: &Cluster) {
         let pod = (cluster.pods.get(key))
             .filter(|pod| pod.is_on_pod_network() && !pod.named_ports.is_empty());
         let groups = pod.into_iter().flat_map(|pod| self.groups_of(pod, cluster));
@@ -209,27 +210,27 @@ impl Selections {
                 .filter(|group| group.port.is_some()),
         );
         for &group in &now {
-            let count = self.numbered.entry(group).or_default();
+            let count = self.pods_per_port_number.entry(group).or_default();
             *count += 1;
             if *count == 1 {
-                self.note_number(group);
+                self.mark_port_number_changed(group);
             }
         }
         let before = match now.is_empty() {
-            true => self.counted.remove(key),
-            false => self.counted.insert(key.clone(), now),
+            true => self.counted_groups.remove(key),
+            false => self.counted_groups.insert(key.clone(), now),
         };
         for group in before.into_iter().flatten() {
-            if let Some(count @ 2..) = self.numbered.get_mut(&group) {
+            if let Some(count @ 2..) = self.pods_per_port_number.get_mut(&group) {
                 *count -= 1;
             } else {
-                self.numbered.remove(&group);
-                self.note_number(group);
+                self.pods_per_port_number.remove(&group);
+                self.mark_port_number_changed(group);
             }
         }
     }
 
-    fn note_number(&mut self, group: Group) {
+    fn mark_port_number_changed(&mut self, group: Group) {
         let users = self.users.get(&group.selection).into_iter().flatten();
         self.stale.extend(users.cloned());
         self.stale.insert(Subject::Group(group));

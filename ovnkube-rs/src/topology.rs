@@ -83,12 +83,12 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    /// A pod's addresses: those that it has here, or that its status vouches for in another zone.
+    /// A pod's addresses: those that this zone allocated, or those in its status if it is in another.
     pub fn pod_ips(self, pod: &'a Pod) -> &'a [IpAddr] {
         if let Some(outcome) = self.pods.outcome(&pod.key) {
             return outcome.as_ref().map_or(&[][..], |it| &it.addresses.ips);
         }
-        // A pod that another network plugin has connected runs with an address outside the ranges.
+        // An address outside the ranges is of another network plugin, and is not used.
         let in_cluster = |&ip: &IpAddr| {
             let mut ranges = self.network.pod_ranges(Family::of(ip)).peekable();
             ranges.peek().is_none() || ranges.any(|range| range.contains(ip))

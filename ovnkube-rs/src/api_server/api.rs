@@ -16,6 +16,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use crate::objects::patch::PatchMethod;
 use crate::objects::{Kind, ObjectKey};
 use identity::PinnedCluster;
 pub(crate) use identity::{ClusterReplaced, ID_NAMESPACE};
@@ -70,12 +71,12 @@ impl ApiError {
         self.code() == Some(404)
     }
 
-    /// The server is away, slow or overloaded, rather than against this request.
+    /// Whether the server is down, slow or overloaded, so that the same request may succeed later.
     pub fn is_transient(&self) -> bool {
         matches!(self.code(), None | Some(401 | 429 | 500..))
     }
 
-    /// Whether the server refused the request with `text` among its words.
+    /// Whether the server's error message contains `text`.
     pub fn mentions(&self, text: &str) -> bool {
         matches!(&self.cause, Cause::Refused { message, .. } if message.contains(text))
     }
@@ -102,7 +103,7 @@ impl Api {
         }
     }
 
-    /// Tells every watch of this process what one of them has found: etcd went back in time.
+    /// Tells every watch of this process that etcd has been restored, so that each lists again.
     pub(super) fn announce_restore(&self) {
         self.restores.send_replace(());
     }
@@ -176,9 +177,30 @@ impl Api {
     }
 
     pub async fn patch_status_at(&self, object_path: &str, patch: &Value) -> Result<(), ApiError> {
-        let path = format!("{object_path}/status");
-        let format = "application/strategic-merge-patch+json";
-        let reply = self.call(Method::PATCH, &path, format, METADATA_ONLY, Some(patch));
+        (self.patch(object_path, &PatchMethod::MergeStatus, patch)).await
+    }
+
+    pub async fn patch(
+        &self,
+        object_path: &str,
+        method: &PatchMethod,
+        body: &Value,
+    ) -> Result<(), ApiError> {
+        let (path, format) = match method {
+            PatchMethod::MergeObject => (object_path.to_owned(), "application/merge-patch+json"),
+            PatchMethod::MergeStatus => (
+                format!("{object_path}/status"),
+                "application/strategic-merge-patch+json",
+            ),
+            PatchMethod::ApplyStatus { field_manager } => {
+                let query = form_urlencoded::Serializer::new(String::new())
+                    .extend_pairs([("force", "true"), ("fieldManager", field_manager)])
+                    .finish();
+                let path = format!("{object_path}/status?{query}");
+                (path, "application/apply-patch+yaml")
+            }
+        };
+        let reply = self.call(Method::PATCH, &path, format, METADATA_ONLY, Some(body));
         reply.await.map(|IgnoredAny| ())
     }
 

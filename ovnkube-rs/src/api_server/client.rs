@@ -35,13 +35,13 @@ pub(crate) fn connect(access: &ApiAccess) -> Result<Client, ConfigError> {
 
 /// Also returns the server's URL.
 pub(crate) fn connect_with_url(access: &ApiAccess) -> Result<(Client, http::Uri), ConfigError> {
-    let recipe = Recipe::new(access)?;
-    let versions = recipe.versions();
-    let client = recipe.client()?;
-    let config = recipe.config()?;
+    let settings = ClientSettings::new(access)?;
+    let versions = settings.versions();
+    let client = settings.client()?;
+    let config = settings.config()?;
     let has_plugin = config.auth_info.exec.is_some();
-    let renewing = Arc::new(Mutex::new(Renewing {
-        recipe: Arc::new(recipe),
+    let renewing = Arc::new(Mutex::new(RenewingClient {
+        settings: Arc::new(settings),
         versions,
         client,
         retry_at: None,
@@ -68,21 +68,21 @@ pub(crate) fn connect_with_url(access: &ApiAccess) -> Result<(Client, http::Uri)
     ))
 }
 
-fn lock(renewing: &Mutex<Renewing>) -> MutexGuard<'_, Renewing> {
+fn lock(renewing: &Mutex<RenewingClient>) -> MutexGuard<'_, RenewingClient> {
     renewing.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// kube asks an exec plugin again only for a token that has an expiry, never for a certificate.
-fn run_plugin_again(renewing: &Mutex<Renewing>) {
-    let recipe = {
+fn run_plugin_again(renewing: &Mutex<RenewingClient>) {
+    let settings = {
         let mut renewing = lock(renewing);
         if (renewing.plugin_ran_at).is_some_and(|at| at.elapsed() < RETRY_PAUSE) {
             return;
         }
         renewing.plugin_ran_at = Some(Instant::now());
-        renewing.recipe.clone()
+        renewing.settings.clone()
     };
-    match recipe.client() {
+    match settings.client() {
         Ok(client) => lock(renewing).client = client,
         // The error quotes the plugin's output, which may hold a key.
         Err(_) => warn!("the kubeconfig's exec plugin failed; the earlier credentials stay in use"),
@@ -90,20 +90,20 @@ fn run_plugin_again(renewing: &Mutex<Renewing>) {
 }
 
 /// kube reads client certificates only once, and sends a token file's last line break too.
-struct Renewing {
-    recipe: Arc<Recipe>,
+struct RenewingClient {
+    settings: Arc<ClientSettings>,
     versions: Vec<Option<(SystemTime, u64)>>,
     client: Transport,
     retry_at: Option<Instant>,
     plugin_ran_at: Option<Instant>,
 }
 
-impl Renewing {
+impl RenewingClient {
     fn current(&mut self) -> Transport {
-        let versions = self.recipe.versions();
+        let versions = self.settings.versions();
         if versions != self.versions || self.retry_at.is_some_and(|at| at <= Instant::now()) {
             self.versions = versions;
-            match self.recipe.client() {
+            match self.settings.client() {
                 Ok(client) => {
                     info!("the credentials for the API server were renewed");
                     (self.client, self.retry_at) = (client, None);
@@ -121,14 +121,14 @@ impl Renewing {
 
 /// The kubeconfig itself is read only once: a change of context must not move a running
 /// controller to another cluster.
-struct Recipe {
+struct ClientSettings {
     setting: String,
     kubeconfig: Kubeconfig,
     token: Option<Credential>,
     files: Vec<PathBuf>,
 }
 
-impl Recipe {
+impl ClientSettings {
     fn new(access: &ApiAccess) -> Result<Self, ConfigError> {
         let (setting, kubeconfig, token) = match access {
             ApiAccess::Kubeconfig { setting, paths } => (setting, merged(setting, paths)?, None),
@@ -145,38 +145,38 @@ impl Recipe {
                 (setting, kubeconfig, token.clone())
             }
         };
-        let mut recipe = Self {
+        let mut settings = Self {
             setting: setting.clone(),
             kubeconfig,
             token,
             files: Vec::new(),
         };
-        let proxy = recipe.cluster().and_then(|it| it.proxy_url.as_ref());
+        let proxy = settings.cluster().and_then(|it| it.proxy_url.as_ref());
         if proxy.is_some_and(|url| !url.is_empty()) {
             let problem = "proxy-url is not supported; the API server must be reached directly";
             return Err(ConfigError::new(setting, problem));
         }
-        let config = recipe.config()?;
+        let config = settings.config()?;
         let user = config.auth_info;
         if let Some(path) = &user.token_file {
             let (setting, path) = (setting.clone(), path.into());
-            recipe.token = Some(Credential::File { setting, path });
+            settings.token = Some(Credential::File { setting, path });
         }
         if !is_encrypted(&config.cluster_url) {
-            if recipe.token.take().is_some() || user.token.is_some() || user.password.is_some() {
+            if settings.token.take().is_some() || user.token.is_some() || user.password.is_some() {
                 warn!("{setting}: the API server's URL is plain http, so no credentials are sent");
             }
-            return Ok(recipe);
+            return Ok(settings);
         }
-        let authority = recipe
+        let authority = settings
             .cluster()
             .and_then(|it| it.certificate_authority.clone());
         let files = [user.client_certificate, user.client_key, authority];
-        recipe.files = files.into_iter().flatten().map(PathBuf::from).collect();
-        if let Some(Credential::File { path, .. }) = &recipe.token {
-            recipe.files.push(path.clone());
+        settings.files = files.into_iter().flatten().map(PathBuf::from).collect();
+        if let Some(Credential::File { path, .. }) = &settings.token {
+            settings.files.push(path.clone());
         }
-        Ok(recipe)
+        Ok(settings)
     }
 
     fn cluster(&self) -> Option<&kube::config::Cluster> {
@@ -211,7 +211,7 @@ impl Recipe {
         } else if let Some(token) = &self.token {
             config.auth_info.token = Some(token.read()?.into());
         }
-        transport::new(&config).map_err(|error| ConfigError::new(&self.setting, Report(&error)))
+        transport::new(&config).map_err(|error| ConfigError::new(&self.setting, Report(&*error)))
     }
 }
 

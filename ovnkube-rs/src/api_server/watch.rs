@@ -2,6 +2,9 @@
 //! change.
 
 #[cfg(test)]
+#[cfg(target_os = "linux")]
+mod crd_tests;
+#[cfg(test)]
 mod tests;
 mod watcher;
 

@@ -1,4 +1,4 @@
-//! The leader's loop: take in what has changed, allocate, plan, commit, annotate.
+//! The leader's loop: apply changes, allocate, plan, commit, and write to the objects.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -20,12 +20,12 @@ use crate::controller::northbound::Northbound;
 use crate::controller::southbound::Southbound;
 use crate::features::Model;
 use crate::ipam::{ExistingPorts, NoPorts};
-use crate::networks::Owner;
+use crate::model::CommitState;
+use crate::networks::{Owner, Subject};
 use crate::objects::cluster::ClusterChange;
 use crate::objects::warning::Warning;
 use crate::ovn::plan::Plan;
 use crate::telemetry::ControllerMetrics;
-use crate::topology::records;
 
 pub(super) struct Leader {
     model: Model,
@@ -87,7 +87,7 @@ impl Leader {
             if self.term.is_valid() {
                 self.plan_and_commit();
             }
-            self.measure(was_in_sync);
+            self.update_metrics(was_in_sync);
             let writable = self
                 .northbound
                 .as_ref()
@@ -108,7 +108,11 @@ impl Leader {
                 northbound.check_cluster(self.model.inputs().cluster)?;
             }
             self.writer.wait_for_free_slots().await;
-            for (subject, cause) in self.writer.take_refusals() {
+            for (object, cause) in self.writer.take_refusals() {
+                let Some(subject) = Subject::of_core_object(&object) else {
+                    warn!("cannot write to {object}, will retry: {cause}");
+                    continue;
+                };
                 let owner = self.model.inputs().network.owner(subject);
                 self.report(Some(owner), "AnnotationRefused", &cause);
             }
@@ -124,7 +128,7 @@ impl Leader {
         }
     }
 
-    fn measure(&mut self, was_in_sync: bool) {
+    fn update_metrics(&mut self, was_in_sync: bool) {
         self.recorder.acted(self.writer.backlog());
         let metrics = &self.recorder.metrics;
         let connected = self.northbound.as_ref().map(Northbound::is_connected);
@@ -137,35 +141,36 @@ impl Leader {
     fn plan_and_commit(&mut self) {
         // Taken out of `self` until the end, so that both it and the other fields can be borrowed.
         let Some(mut northbound) = self.northbound.take() else {
-            let stale = self.model.allocate_and_take_stale(&NoPorts);
-            self.plan(stale, |_, _| true);
-            return self.annotate(&NoPorts);
+            loop {
+                let stale = self.model.allocate_and_take_stale(&NoPorts);
+                self.plan(stale, |_, _| true);
+                if !self.model.has_stale() {
+                    return self.write_objects(&NoPorts);
+                }
+            }
         };
-        while northbound.is_writable() {
+        let refusals = northbound.reconcile(|northbound, mut changed_in_database| {
             self.model.set_ovn_release(northbound.ovn_release());
             for address in northbound.take_released() {
                 self.model.address_released(address);
             }
             let mut stale = self.model.allocate_and_take_stale(&northbound.ports());
-            stale.append(&mut northbound.reconciler.take_stale());
+            stale.append(&mut changed_in_database);
             self.plan(stale, |owner, plan| northbound.reconciler.want(owner, plan));
-            northbound.commit();
-            for refusal in northbound.reconciler.take_refusals() {
-                let cause = format!(
-                    "the northbound database did not take its rows: {}",
-                    refusal.cause
-                );
-                self.report(refusal.owner, "NorthboundRefused", &cause);
+            self.model.has_stale()
+        });
+        for refusal in refusals {
+            if let Some(owner) = &refusal.owner {
+                let state = CommitState::Refused(refusal.cause.as_str().into());
+                self.model.set_commit_state(owner, state);
             }
-            if northbound.reconciler.stale_count() == 0 {
-                break;
-            }
+            self.report(refusal.owner, "NorthboundRefused", &refusal.cause);
         }
         if northbound.is_writable() && !std::mem::replace(&mut self.in_sync_once, true) {
             info!("the northbound database is in sync");
         }
         if northbound.is_fenced() {
-            self.annotate(&northbound.ports());
+            self.write_objects(&northbound.ports());
         }
         if let Some(southbound) = &mut self.southbound {
             southbound.follow_routers(&northbound);
@@ -175,26 +180,30 @@ impl Leader {
 
     /// `want` takes each plan, and says whether the database already holds it.
     fn plan(&mut self, stale: BTreeSet<Owner>, mut want: impl FnMut(Owner, Plan) -> bool) {
-        let inputs = self.model.inputs();
         if let Some(southbound) = &self.southbound {
-            southbound.plan(&stale, inputs);
+            southbound.plan(&stale, self.model.inputs());
         }
         for owner in stale {
+            let inputs = self.model.inputs();
             let mut plan = self.model.plan(&owner);
             let mut warnings = std::mem::take(&mut plan.warnings);
             warnings.retain(|warning| inputs.should_publish(&owner.subject, warning));
             let in_sync = want(owner.clone(), plan);
             self.warnings.replace(&owner, warnings, in_sync);
             self.recorder.planned(&owner.subject, inputs, in_sync);
-            if records::may_be_due(&owner.subject, inputs, in_sync) {
-                self.writer.consider(owner.subject);
-            }
+            let state = match in_sync {
+                true => CommitState::Committed,
+                false => CommitState::Pending,
+            };
+            self.model.set_commit_state(&owner, state);
         }
     }
 
-    fn annotate(&mut self, ports: &impl ExistingPorts) {
-        self.writer
-            .dispatch(|subject| self.model.patch_for(subject, ports));
+    fn write_objects(&mut self, ports: &impl ExistingPorts) {
+        for object in self.model.take_writes() {
+            self.writer.consider(object);
+        }
+        (self.writer).dispatch(|object| self.model.patch_for(object, ports));
     }
 
     fn report(&mut self, owner: Option<Owner>, reason: &'static str, cause: &str) {

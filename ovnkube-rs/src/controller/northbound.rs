@@ -58,14 +58,14 @@ impl Northbound {
         }
     }
 
-    /// Refuses another cluster's database. It must be called after each [`Self::follow`] of a
-    /// leader, since the next one would adopt a database that has no record.
+    /// Refuses another cluster's database. A leader must call it after each [`Self::follow`], since
+    /// the next call of that would write our cluster's id into a database that has none.
     pub fn check_cluster(&self, cluster: &Cluster) -> Result<(), OtherCluster> {
         if !self.is_connected() || self.check_record()? {
             return Ok(());
         }
-        let stranger = adoption::node_of_another_cluster(self.reconciler.actual(), cluster);
-        let judged = self.served_cluster().zip(stranger);
+        let foreign_node = adoption::node_of_another_cluster(self.reconciler.actual(), cluster);
+        let judged = self.served_cluster().zip(foreign_node);
         judged.map_or(Ok(()), |(ours, node)| ours.admit_unknown(&KIND, node))
     }
 

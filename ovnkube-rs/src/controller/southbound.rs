@@ -1,4 +1,4 @@
-//! The southbound database: the other zones' chassis go in, and what OVN leaves behind goes out.
+//! Writes the other zones' chassis to the southbound database, and removes stale rows that OVN leaves.
 //!
 //! It runs beside the leader's loop, so that pods never wait for this database.
 
@@ -58,7 +58,7 @@ static CENTRAL: Kind = Kind {
     ..KIND
 };
 
-const WITHOUT_IT: &str = "pods are served without the southbound database, but until --sb-address \
+const UNREACHABLE_WARNING: &str = "pods are served without the southbound database, but until --sb-address \
     leads to it a deleted Node's chassis stays there, and repairing a router can stop ovn-northd";
 
 /// Only the chassis of other zones are ours. Each local one is written by its own ovn-controller.
@@ -71,7 +71,7 @@ fn is_remote_chassis(
     table == Chassis::TABLE && chassis::is_remote(record)
 }
 
-/// `None` for a controller that has no such database, or can do without one that it cannot use.
+/// `None` for a cluster manager, and for a central controller whose `--sb-address` cannot be used.
 pub(crate) fn connection(
     name: &str,
     config: &Config,
@@ -84,7 +84,7 @@ pub(crate) fn connection(
     }
     let connection = Connection::new(&CENTRAL, &config.southbound, name);
     Ok(connection
-        .inspect_err(|error| warn!("{}; {WITHOUT_IT}", Report(error)))
+        .inspect_err(|error| warn!("{}; {UNREACHABLE_WARNING}", Report(error)))
         .ok())
 }
 
@@ -107,7 +107,7 @@ impl Southbound {
         Self {
             messages,
             routers_version: None,
-            _task: AbortOnDropHandle::new(tokio::spawn(keep(connection, term, metrics, received))),
+            _task: AbortOnDropHandle::new(tokio::spawn(run(connection, term, metrics, received))),
         }
     }
 
@@ -133,7 +133,7 @@ impl Southbound {
     }
 }
 
-async fn keep(
+async fn run(
     mut connection: Connection<Owner>,
     term: Term,
     metrics: ControllerMetrics,
@@ -153,14 +153,11 @@ async fn keep(
         if may_write(&connection) {
             cleanup.run(&mut connection);
         }
-        while may_write(&connection) {
+        if may_write(&connection) {
             commit_plans(&mut connection, &plans);
-            if connection.reconciler.stale_count() == 0 {
-                break;
-            }
         }
         if connection.has_failed() && !in_sync_once && !std::mem::replace(&mut warned, true) {
-            warn!("{WITHOUT_IT}");
+            warn!("{UNREACHABLE_WARNING}");
         }
         set(&metrics.connected, KIND.label, connection.is_connected());
         metrics.database(KIND.label, &mut connection.reconciler, in_sync_once);
@@ -192,18 +189,17 @@ async fn keep(
 }
 
 fn commit_plans(connection: &mut Connection<Owner>, plans: &HashMap<Owner, Plan>) {
-    for owner in connection.reconciler.take_stale() {
-        let plan = plans.get(&owner).cloned().unwrap_or_default();
-        connection.reconciler.want(owner, plan);
-    }
-    connection.commit();
-    for refusal in connection.reconciler.take_refusals() {
-        let subject = refusal
-            .owner
-            .map_or("a stray chassis".to_owned(), |owner| owner.to_string());
-        warn!(
-            "the southbound database did not take the rows of {subject}: {}",
-            refusal.cause
-        );
+    let refusals = connection.reconcile(|connection, stale| {
+        for owner in stale {
+            let plan = plans.get(&owner).cloned().unwrap_or_default();
+            connection.reconciler.want(owner, plan);
+        }
+        false
+    });
+    for refusal in refusals {
+        match refusal.owner {
+            Some(owner) => warn!("{owner}: {}", refusal.cause),
+            None => warn!("a stray chassis: {}", refusal.cause),
+        }
     }
 }

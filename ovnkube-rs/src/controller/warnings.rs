@@ -31,7 +31,7 @@ struct OwnerWarnings {
 }
 
 pub(super) struct Warnings {
-    standing: HashMap<Owner, OwnerWarnings>,
+    active: HashMap<Owner, OwnerWarnings>,
     outbox: mpsc::Sender<Warning>,
     _publisher: AbortOnDropHandle<()>,
 }
@@ -40,7 +40,7 @@ impl Warnings {
     pub fn new(api: Api) -> Self {
         let (outbox, inbox) = mpsc::channel(BACKLOG);
         Self {
-            standing: HashMap::default(),
+            active: HashMap::default(),
             outbox,
             _publisher: AbortOnDropHandle::new(tokio::spawn(publish(api, inbox))),
         }
@@ -48,36 +48,36 @@ impl Warnings {
 
     /// Takes the warnings of `owner`'s new plan.
     pub fn replace(&mut self, owner: &Owner, planned: Vec<Warning>, in_sync: bool) {
-        let mut standing = self.standing.remove(owner).unwrap_or_default();
+        let mut active = self.active.remove(owner).unwrap_or_default();
         for warning in planned
             .iter()
-            .filter(|warning| !standing.planned.contains(warning))
+            .filter(|warning| !active.planned.contains(warning))
         {
             self.announce(warning);
         }
-        standing.planned = planned;
+        active.planned = planned;
         if in_sync {
-            standing.refused.clear();
+            active.refused.clear();
         }
-        if !standing.planned.is_empty() || !standing.refused.is_empty() {
-            self.standing.insert(owner.clone(), standing);
+        if !active.planned.is_empty() || !active.refused.is_empty() {
+            self.active.insert(owner.clone(), active);
         }
     }
 
     /// Adds the warning about a refused write. The server's message can differ from try to try, so
     /// only a new reason is announced.
     pub fn add(&mut self, owner: &Owner, warning: Warning) {
-        let refused = &mut self.standing.entry(owner.clone()).or_default().refused;
+        let refused = &mut self.active.entry(owner.clone()).or_default().refused;
         if refused.iter().all(|known| known.reason != warning.reason) {
             refused.push(warning.clone());
             self.announce(&warning);
         }
     }
 
-    /// Each standing reason, once for every object that has it.
+    /// Each active reason, once for every object that has it.
     pub fn reasons(&self) -> impl Iterator<Item = &'static str> {
-        self.standing.values().flat_map(|standing| {
-            let warnings = standing.planned.iter().chain(&standing.refused);
+        self.active.values().flat_map(|active| {
+            let warnings = active.planned.iter().chain(&active.refused);
             BTreeSet::from_iter(warnings.map(|warning| warning.reason))
         })
     }

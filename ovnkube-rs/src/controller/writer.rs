@@ -14,17 +14,15 @@ use tracing::{debug, warn};
 
 use crate::api_server::api::{Api, ApiError};
 use crate::backoff::Backoff;
-use crate::networks::Subject;
 use crate::objects::cluster::ClusterChange;
 use crate::objects::patch::Patch;
-use crate::objects::store::Change;
-use crate::objects::{Kind, ObjectKey};
+use crate::objects::{Node, ObjectId};
 use crate::report::Report;
 
 /// Bounds the wait for free slots, so that slow answers do not hold up the leader's other work.
 const LONGEST_WAIT_FOR_SLOTS: Duration = Duration::from_millis(30);
 
-/// The latest patch of an object whose watch has not yet shown that it needs no more.
+/// The last patch sent for an object. It is kept until the watch shows that no other is needed.
 #[derive(Default)]
 struct Attempt {
     /// `None` where the same version should be tried again.
@@ -36,13 +34,16 @@ struct Attempt {
 pub(super) struct Writer {
     api: Api,
     concurrency: usize,
-    queue: VecDeque<Subject>,
-    queued: HashSet<Subject>,
-    attempts: HashMap<Subject, Attempt>,
-    requests: JoinSet<(Subject, Result<(), ApiError>)>,
+    /// Nodes and Pods.
+    urgent: VecDeque<ObjectId>,
+    /// Every other kind, which waits for as long as a Node or a Pod does.
+    others: VecDeque<ObjectId>,
+    queued: HashSet<ObjectId>,
+    attempts: HashMap<ObjectId, Attempt>,
+    requests: JoinSet<(ObjectId, Result<(), ApiError>)>,
     /// Objects that the server refused, which wait without holding up the others.
-    delays: JoinSet<Subject>,
-    refusals: Vec<(Subject, String)>,
+    delays: JoinSet<ObjectId>,
+    refusals: Vec<(ObjectId, String)>,
 }
 
 impl Writer {
@@ -50,7 +51,8 @@ impl Writer {
         Self {
             api,
             concurrency,
-            queue: VecDeque::new(),
+            urgent: VecDeque::new(),
+            others: VecDeque::new(),
             queued: HashSet::default(),
             attempts: HashMap::default(),
             requests: JoinSet::new(),
@@ -59,96 +61,97 @@ impl Writer {
         }
     }
 
-    /// How many objects are waiting for a look or for an answer.
+    /// How many objects are queued, being patched or waiting for a retry.
     pub fn backlog(&self) -> usize {
-        self.queue.len() + self.requests.len() + self.delays.len()
+        self.queued.len() + self.requests.len() + self.delays.len()
     }
 
-    /// Queues a look at whether `subject` needs a patch.
-    pub fn consider(&mut self, subject: Subject) {
-        if self.queued.insert(subject.clone()) {
-            match subject {
-                // A node goes first, since its pods cannot get addresses until it is annotated.
-                Subject::Node(_) => self.queue.push_front(subject),
-                _ => self.queue.push_back(subject),
+    /// Queues `object`. Whether it needs a patch is decided when its turn comes.
+    pub fn consider(&mut self, object: ObjectId) {
+        // A node goes first, since its pods cannot get addresses until it is annotated.
+        let position = match object.key_of::<Node>() {
+            Some(_) => VecDeque::push_front,
+            None => VecDeque::push_back,
+        };
+        self.enqueue(object, position);
+    }
+
+    fn enqueue(&mut self, object: ObjectId, push: fn(&mut VecDeque<ObjectId>, ObjectId)) {
+        if self.queued.insert(object.clone()) {
+            match object.is_on_a_pods_path() {
+                true => push(&mut self.urgent, object),
+                false => push(&mut self.others, object),
             }
         }
     }
 
-    /// Looks again at a patched object when its watch shows a new version. That version either has
+    /// Queues a patched object again when its watch shows a new version. That version either has
     /// the patch, or is the one to patch after a conflict.
     pub fn observe(&mut self, change: &ClusterChange) {
-        match change {
-            ClusterChange::Pod(change) => {
-                self.observe_kind(change, |key| Subject::Pod(key.clone()))
+        let changed = match change.target() {
+            (kind, Some(key)) => {
+                let key = key.clone();
+                vec![ObjectId { kind, key }]
             }
-            ClusterChange::Node(change) => {
-                self.observe_kind(change, |key| Subject::Node(key.name.clone()))
+            (kind, None) => {
+                let of_kind = self.attempts.iter_mut().filter(|(it, _)| it.kind == kind);
+                let forget_version = |(object, attempt): (&ObjectId, &mut Attempt)| {
+                    // A restore of etcd can bring back the very version that was patched.
+                    attempt.resource_version = None;
+                    object.clone()
+                };
+                of_kind.map(forget_version).collect()
             }
-            _ => {}
+        };
+        for object in changed {
+            // It has been through the queue once, so it goes to the front.
+            if self.attempts.contains_key(&object) {
+                self.enqueue(object, VecDeque::push_front);
+            }
         }
     }
 
-    fn observe_kind<K: Kind>(
-        &mut self,
-        change: &Change<K>,
-        subject: impl Fn(&ObjectKey) -> Subject,
-    ) {
-        let changed = match change {
-            Change::Applied(object) => vec![subject(object.key())],
-            Change::Deleted(key) => vec![subject(key)],
-            Change::Listed(_) => {
-                // A restore of etcd can bring back the very version that was patched.
-                for attempt in self.attempts.values_mut() {
-                    attempt.resource_version = None;
-                }
-                self.attempts.keys().cloned().collect()
-            }
-        };
-        for subject in changed {
-            // It has been through the queue once, so it goes to the front.
-            if self.attempts.contains_key(&subject) && self.queued.insert(subject.clone()) {
-                self.queue.push_front(subject);
-            }
-        }
+    /// Other kinds get at most half of the slots, so that a new pod always finds one.
+    fn pop(&mut self) -> Option<ObjectId> {
+        let busy = self.requests.len();
+        let urgent = self.urgent.pop_front_if(|_| busy < self.concurrency);
+        urgent.or_else(|| (self.others).pop_front_if(|_| busy < self.concurrency.div_ceil(2)))
     }
 
     /// Starts requests while there is room. Each patch is made at the last moment, from the newest state.
-    pub fn dispatch(&mut self, patch_for: impl Fn(&Subject) -> Option<Patch>) {
-        while self.requests.len() < self.concurrency
-            && let Some(subject) = self.queue.pop_front()
-        {
-            self.queued.remove(&subject);
+    pub fn dispatch(&mut self, patch_for: impl Fn(&ObjectId) -> Option<Patch>) {
+        while let Some(object) = self.pop() {
+            self.queued.remove(&object);
             if self
                 .attempts
-                .get(&subject)
+                .get(&object)
                 .is_some_and(|attempt| attempt.under_way)
             {
                 continue;
             }
-            let Some(patch) = patch_for(&subject) else {
-                self.attempts.remove(&subject);
+            let Some(patch) = patch_for(&object) else {
+                self.attempts.remove(&object);
                 continue;
             };
-            let attempt = self.attempts.entry(subject.clone()).or_default();
+            let attempt = self.attempts.entry(object.clone()).or_default();
             if attempt
                 .resource_version
                 .replace(patch.resource_version.clone())
-                == Some(patch.resource_version)
+                .is_some_and(|patched| patched == patch.resource_version)
             {
                 continue;
             }
             attempt.under_way = true;
-            debug!("annotating {subject}");
+            debug!("patching {object}");
             let (api, mut backoff) = (self.api.clone(), attempt.backoff);
             self.requests.spawn(async move {
-                let result = api.patch_status_at(&patch.path, &patch.body).await;
+                let result = api.patch(&patch.path, &patch.method, &patch.body).await;
                 if let Some(error) = result.as_ref().err().filter(|error| error.is_transient()) {
                     // Holding the slot eases the load on a server that is in trouble.
-                    warn!("cannot annotate {subject}, will retry: {}", Report(error));
+                    warn!("cannot patch {object}, will retry: {}", Report(error));
                     backoff.wait().await;
                 }
-                (subject, result)
+                (object, result)
             });
         }
     }
@@ -156,8 +159,8 @@ impl Writer {
     /// Waits for a request or a delay to end. Cancel safe.
     pub async fn progress(&mut self) {
         tokio::select! {
-            Some(Ok((subject, result))) = self.requests.join_next() => self.handle_reply(subject, result),
-            Some(Ok(subject)) = self.delays.join_next() => self.requeue(subject),
+            Some(Ok((object, result))) = self.requests.join_next() => self.handle_reply(object, result),
+            Some(Ok(object)) = self.delays.join_next() => self.requeue(object),
             else => std::future::pending().await,
         }
     }
@@ -166,7 +169,7 @@ impl Writer {
     /// less than a round for each answer, and the server has work meanwhile.
     pub async fn wait_for_free_slots(&mut self) {
         let half_free = async {
-            while self.queue.len() > self.concurrency && self.requests.len() > self.concurrency / 2
+            while self.urgent.len() > self.concurrency && self.requests.len() > self.concurrency / 2
             {
                 self.progress().await;
             }
@@ -174,13 +177,13 @@ impl Writer {
         let _ = timeout(LONGEST_WAIT_FOR_SLOTS, half_free).await;
     }
 
-    /// The patches that the server has refused for a reason of their object's own, with the cause.
-    pub fn take_refusals(&mut self) -> Vec<(Subject, String)> {
+    /// The objects whose patches the server has rejected, with the cause. Outages do not count.
+    pub fn take_refusals(&mut self) -> Vec<(ObjectId, String)> {
         std::mem::take(&mut self.refusals)
     }
 
-    fn handle_reply(&mut self, subject: Subject, result: Result<(), ApiError>) {
-        let Some(attempt) = self.attempts.get_mut(&subject) else {
+    fn handle_reply(&mut self, object: ObjectId, result: Result<(), ApiError>) {
+        let Some(attempt) = self.attempts.get_mut(&object) else {
             return;
         };
         if let Some(error) = result
@@ -190,27 +193,27 @@ impl Writer {
             attempt.resource_version = None;
             let delay = attempt.backoff.next_delay();
             if !error.is_transient() {
-                (self.refusals).push((subject.clone(), Report(&error).to_string()));
+                (self.refusals).push((object.clone(), Report(&error).to_string()));
                 self.delays.spawn(async move {
                     sleep(delay).await;
-                    subject
+                    object
                 });
                 return;
             }
         }
-        self.requeue(subject);
+        self.requeue(object);
     }
 
-    fn requeue(&mut self, subject: Subject) {
-        let Some(attempt) = self.attempts.get_mut(&subject) else {
+    fn requeue(&mut self, object: ObjectId) {
+        let Some(attempt) = self.attempts.get_mut(&object) else {
             return;
         };
         attempt.under_way = false;
         // After a failure it goes to the back, so that a few bad objects cannot hold every slot.
         if attempt.resource_version.is_none() {
-            self.consider(subject);
-        } else if self.queued.insert(subject.clone()) {
-            self.queue.push_front(subject);
+            self.consider(object);
+        } else {
+            self.enqueue(object, VecDeque::push_front);
         }
     }
 }

@@ -76,8 +76,8 @@ impl Feature for HybridOverlay {
                 });
             }
             Subject::Node(name) => {
-                add_destination(plan, inputs, name);
-                add_exit(plan, inputs, name);
+                add_hybrid_node_rows(plan, inputs, name);
+                add_overlay_port(plan, inputs, name);
             }
             Subject::Pod(key) => {
                 let pod = inputs.addressed_pod(key);
@@ -115,7 +115,7 @@ impl Feature for HybridOverlay {
     }
 }
 
-fn add_destination(plan: &mut Plan, inputs: Inputs, name: &str) {
+fn add_hybrid_node_rows(plan: &mut Plan, inputs: Inputs, name: &str) {
     let hybrid = inputs.nodes.get(name).filter(|node| node.is_hybrid());
     let Some(subnet) = hybrid.and_then(|node| node.subnet(Family::V4)) else {
         return;
@@ -124,8 +124,8 @@ fn add_destination(plan: &mut Plan, inputs: Inputs, name: &str) {
         AddressSet::addresses(inputs.network.scoped(SUBNETS)),
         subnet.to_smolstr(),
     );
-    // OVN shows its policies only packets that have a route, and those of a gateway router would have
-    // none. The next hop is a dead end, for a node that has no exit.
+    // OVN applies router policies only to packets that have a route, and packets from a gateway
+    // router would have none. On a node with no overlay port, this next hop drops the packet.
     let route = Route {
         ip_prefix: subnet.to_smolstr(),
         nexthop: inputs
@@ -144,7 +144,7 @@ fn add_destination(plan: &mut Plan, inputs: Inputs, name: &str) {
     );
 }
 
-fn add_exit(plan: &mut Plan, inputs: Inputs, name: &str) {
+fn add_overlay_port(plan: &mut Plan, inputs: Inputs, name: &str) {
     let (Some(outcome), Some((node, allocation))) =
         (inputs.pods.overlay_address(name), inputs.local_node(name))
     else {
@@ -180,7 +180,7 @@ fn add_exit(plan: &mut Plan, inputs: Inputs, name: &str) {
     let subnets = inputs.network.scoped(SUBNETS);
     let policy = RouterPolicy {
         priority: REROUTE_TO_HYBRID_OVERLAY,
-        // The last term spares every other node this policy's flows.
+        // `is_chassis_resident` keeps this policy's flows off every other node.
         r#match: format_smolstr!(
             "({sources}) && ip4.dst == ${subnets} && is_chassis_resident(\"{port}\")"
         ),

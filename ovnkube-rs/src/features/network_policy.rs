@@ -74,7 +74,7 @@ impl Feature for NetworkPolicies {
             ClusterDelta::NetworkPolicy(Delta { key, .. }) if self.has_rows(key, inputs) => {
                 self.update_policy(key, inputs, marks);
             }
-            ClusterDelta::Namespace(delta) => note_namespace(delta, inputs.cluster, marks),
+            ClusterDelta::Namespace(delta) => mark_namespace_changed(delta, inputs.cluster, marks),
             _ => {}
         }
     }
@@ -150,7 +150,11 @@ impl NetworkPolicies {
 }
 
 /// Every ACL of a namespace carries the namespace's logging settings.
-fn note_namespace(Delta { key, old }: &Delta<Namespace>, cluster: &Cluster, marks: &mut Marks) {
+fn mark_namespace_changed(
+    Delta { key, old }: &Delta<Namespace>,
+    cluster: &Cluster,
+    marks: &mut Marks,
+) {
     let versions = [old.as_deref(), cluster.namespaces.get(key)];
     let [before, after] = versions.map(|it| it.map(|it| it.logging).unwrap_or_default());
     if before != after {
@@ -161,7 +165,7 @@ fn note_namespace(Delta { key, old }: &Delta<Namespace>, cluster: &Cluster, mark
     marks.stale.insert(NAMESPACE.subject(key.clone()));
 }
 
-/// What no policy can forbid: a pod's call to itself through a Service, and finding neighbours.
+/// Allows what no policy can forbid: a pod's call to itself through a Service, ARP and NDP.
 fn add_network_rows(plan: &mut Plan, inputs: Inputs) {
     let network = &inputs.config.network;
     add_meter(

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use super::CommitStates;
 use crate::ipam::ExistingPorts;
 use crate::networks::Subject;
-use crate::objects::Node;
 use crate::objects::cluster::ClusterDelta;
-use crate::objects::patch::Edits;
+use crate::objects::patch::{Edits, Patch};
+use crate::objects::{Kind, Node, ObjectId, ObjectKey};
 use crate::ovn::plan::Plan;
 use crate::selections::Selection;
 use crate::topology::Inputs;
@@ -30,6 +31,15 @@ pub(crate) trait Feature: Default {
     /// Adds to the plan of any subject. The plan of one of the feature's own subjects starts empty.
     fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan);
 
+    /// One of the features' subjects has been planned, or its rows have been committed or refused.
+    fn on_commit_state(&mut self, _: &Subject, _: Inputs, _: &CommitStates, _: &mut Marks) {}
+
+    /// The write that one of the feature's objects needs now, if it differs from what it should be.
+    /// A write that is due only once rows are committed or refused asks `commits` about their owner.
+    fn patch(&self, _object: &ObjectId, _inputs: Inputs, _commits: &CommitStates) -> Option<Patch> {
+        None
+    }
+
     /// Adds to what is about to be written to a Node. `ports` shows what has been committed.
     fn edit_node(
         &self,
@@ -47,9 +57,16 @@ pub(crate) struct Marks {
     /// The subjects to plan again.
     pub stale: BTreeSet<Subject>,
     pub(super) declared: Vec<(Subject, Vec<Selection>)>,
+    pub(super) writes: BTreeSet<ObjectId>,
 }
 
 impl Marks {
+    /// Has the writer ask [`Feature::patch`] about this object. Nothing is planned for that.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no kind has a status yet"))]
+    pub fn write<K: Kind>(&mut self, key: &ObjectKey) {
+        self.writes.insert(ObjectId::new::<K>(key.clone()));
+    }
+
     /// Replaces the selections that `user` uses, and marks it stale.
     pub fn declare(&mut self, user: Subject, selections: Vec<Selection>) {
         self.stale.insert(user.clone());
@@ -77,6 +94,21 @@ impl<A: Feature, B: Feature> Feature for (A, B) {
     fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
         self.0.plan(subject, inputs, plan);
         self.1.plan(subject, inputs, plan);
+    }
+
+    fn on_commit_state(
+        &mut self,
+        subject: &Subject,
+        inputs: Inputs,
+        commits: &CommitStates,
+        marks: &mut Marks,
+    ) {
+        self.0.on_commit_state(subject, inputs, commits, marks);
+        self.1.on_commit_state(subject, inputs, commits, marks);
+    }
+
+    fn patch(&self, object: &ObjectId, inputs: Inputs, commits: &CommitStates) -> Option<Patch> {
+        (self.0.patch(object, inputs, commits)).or_else(|| self.1.patch(object, inputs, commits))
     }
 
     fn edit_node(

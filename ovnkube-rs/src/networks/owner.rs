@@ -7,9 +7,9 @@ use std::hash::{Hash, Hasher};
 use smol_str::SmolStr;
 
 use super::NetworkId;
-use crate::objects::ObjectKey;
 use crate::objects::cluster::Cluster;
 use crate::objects::warning::ObjectRef;
+use crate::objects::{Node, ObjectId, ObjectKey, Pod};
 use crate::ovn::group::Group;
 
 /// The unit of planning and of committing. No row has two owners; a set's member may.
@@ -58,6 +58,23 @@ impl SubjectKind {
 }
 
 impl Subject {
+    /// The subject of a Node or a Pod.
+    pub fn of_core_object(object: &ObjectId) -> Option<Self> {
+        let node = (object.key_of::<Node>()).map(|key| Self::Node(key.name.clone()));
+        node.or_else(|| object.key_of::<Pod>().cloned().map(Self::Pod))
+    }
+
+    /// The Node or Pod that this subject is, if it is one.
+    pub fn core_object(&self) -> Option<ObjectId> {
+        match self {
+            Self::Node(name) => Some(ObjectId::new::<Node>(ObjectKey::cluster_scoped(
+                name.clone(),
+            ))),
+            Self::Pod(key) => Some(ObjectId::new::<Pod>(key.clone())),
+            _ => None,
+        }
+    }
+
     /// The object that gets its Events, if there is one.
     pub fn object(&self, cluster: &Cluster) -> Option<ObjectRef> {
         match self {

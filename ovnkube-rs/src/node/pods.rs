@@ -11,15 +11,14 @@ use tokio::sync::watch;
 use super::changed;
 use crate::api_server::api::Api;
 use crate::api_server::watch::{Scope, Watch};
-use crate::objects::annotations::{Malformed, OtherNetworks, POD_NETWORKS, PodNetwork};
+use crate::objects::annotations::{Malformed, PodNetwork};
 use crate::objects::store::Change;
 use crate::objects::{
-    AddressCondition, HostPort, Kind, Meta, ObjectKey, PodAddresses, PodSpec, PodStatus, Revision,
-    kind,
+    AddressCondition, HostPort, Kind, ObjectKey, PodAddresses, PodWire, Revision, kind,
 };
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(from = "Wire")]
+#[serde(from = "PodWire")]
 pub(super) struct Pod {
     pub key: ObjectKey,
     pub revision: Revision,
@@ -42,33 +41,16 @@ pub(super) struct Pod {
 
 kind!(Pod, "Pod", "v1", "pods");
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Wire {
-    metadata: Meta<Annotations>,
-    spec: PodSpec,
-    status: PodStatus,
-}
-
-#[derive(Default, Deserialize)]
-struct Annotations {
-    #[serde(rename = "k8s.ovn.org/pod-networks")]
-    networks: Option<String>,
-    #[serde(rename = "kubernetes.io/config.mirror")]
-    mirror: Option<SmolStr>,
-}
-
-impl From<Wire> for Pod {
+impl From<PodWire> for Pod {
     fn from(
-        Wire {
+        PodWire {
             metadata,
             spec,
             status,
-        }: Wire,
+        }: PodWire,
     ) -> Self {
         let annotations = &metadata.annotations;
-        let networks = OtherNetworks::split(POD_NETWORKS, annotations.networks.as_deref());
-        let mut network = networks.map(|(network, _): (Option<PodNetwork>, _)| network);
+        let mut network = annotations.networks().map(|(network, _)| network);
         let annotated = network.iter().flatten().next().map(PodAddresses::from);
         let runs_with_them = annotated
             .as_ref()
@@ -207,7 +189,7 @@ impl Pods {
         let (code, what) = loop {
             known.mark_unchanged();
             let now = self.get(&pod.key);
-            match now.filter(|now| now.revision == pod.revision && !now.terminating) {
+            match now.filter(|now| now.revision.is_same_object(&pod.revision) && !now.terminating) {
                 None => break (Code::UNKNOWN_CONTAINER, "was deleted"),
                 Some(now) if now.network != pod.network => {
                     break (Code::TRY_AGAIN, "got other addresses");

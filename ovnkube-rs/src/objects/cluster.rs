@@ -47,6 +47,13 @@ macro_rules! stores {
                 [$(($kind::API_VERSION, $kind::KIND)),*].contains(&(api_version, kind))
             }
 
+            /// The kind that has changed, and the object's key unless the change is a whole list.
+            pub fn target(&self) -> (&'static str, Option<&ObjectKey>) {
+                match self {
+                    $(Self::$kind(change) => ($kind::KIND, change.key()),)*
+                }
+            }
+
             /// The change that a manifest stands for; `None` where its kind is not watched.
             pub fn applied(object: &serde_json::Value) -> serde_json::Result<Option<Self>> {
                 match object["kind"].as_str() {
@@ -67,7 +74,7 @@ macro_rules! stores {
         }
 
         impl Cluster {
-            /// Whether every kind has been listed. Until then, absence means nothing.
+            /// Whether every kind has been listed. Until then, an object that is missing here may exist.
             pub fn is_listed(&self) -> bool {
                 self.loading_kinds().next().is_none()
             }
@@ -85,7 +92,7 @@ macro_rules! stores {
                 }
             }
 
-            /// The kind that `change` is about, and what it would do; `None` for a whole list.
+            /// The kind and the verb of `change`, as metric labels; `None` for a whole list.
             pub fn event_of(&self, change: &ClusterChange) -> Option<[&'static str; 2]> {
                 match change {
                     $(ClusterChange::$kind(change) => {

@@ -9,15 +9,15 @@ use smol_str::SmolStr;
 
 use crate::net::Labels;
 
-/// A slim view of one API resource. Reading one never fails over a value that the API server
-/// accepts: what is wrong with it is kept in the object, so that it cannot stall a watch.
+/// The fields that we read of one API resource. Decoding accepts every value that the API server
+/// does, and keeps any problem in the object, so that a bad object cannot stall a watch.
 pub(crate) trait Kind: DeserializeOwned + Send + 'static {
     const KIND: &'static str;
     /// `v1`, or `group/version`.
     const API_VERSION: &'static str;
     const PLURAL: &'static str;
-    /// Whether an API server may lack it, as with a CRD. A 404 then counts as an empty list, and is
-    /// asked again every minute. No other failure ever counts as empty.
+    /// Whether an API server may lack it, as with a CRD. A 404 then counts as an empty list until
+    /// the CRD is installed. No other failure ever counts as empty.
     const IS_OPTIONAL: bool = false;
 
     fn key(&self) -> &ObjectKey;
@@ -29,7 +29,7 @@ pub(crate) trait Kind: DeserializeOwned + Send + 'static {
         None
     }
 
-    /// Takes over from the object's previous version what this one cannot supply.
+    /// Copies from the object's previous version any field that is malformed in this one.
     fn inherit(&mut self, _previous: &Self) {}
 
     /// Saves memory by sharing equal parts with the object before it in a list.
@@ -108,7 +108,31 @@ impl fmt::Display for ObjectKey {
     }
 }
 
-/// Which incarnation of an object this is, and which version of it.
+/// Names one object of any kind.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct ObjectId {
+    pub kind: &'static str,
+    pub key: ObjectKey,
+}
+
+impl ObjectId {
+    pub fn new<K: Kind>(key: ObjectKey) -> Self {
+        Self { kind: K::KIND, key }
+    }
+
+    /// The key, if the object is of kind `K`.
+    pub fn key_of<K: Kind>(&self) -> Option<&ObjectKey> {
+        (self.kind == K::KIND).then_some(&self.key)
+    }
+}
+
+impl fmt::Display for ObjectId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.key)
+    }
+}
+
+/// An object's UID and resourceVersion.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Revision {
     pub uid: SmolStr,

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use ipnetwork::IpNetwork;
 use serde::Deserialize;
+use serde_json::json;
 use smol_str::SmolStr;
 
 use super::annotations::{
@@ -52,7 +53,7 @@ pub(crate) struct Node {
     /// False where the node's OVS cannot check packet lengths.
     pub checks_mtu: bool,
     pub internal_ips: Vec<IpAddr>,
-    /// A cloud provider keeps pods off the node until someone says that its routes exist.
+    /// A cloud provider has set `NetworkUnavailable`, which keeps pods off the node until we clear it.
     pub awaits_routes: bool,
     /// It is being deleted or scaled away, so load balancers should stop using it.
     pub is_leaving: bool,
@@ -111,6 +112,25 @@ impl Node {
             }
     }
 
+    /// This Node with the annotations of an allocation applied; `None` if there are none.
+    pub fn with_allocation(&self, edits: &BTreeMap<&str, Option<String>>) -> Option<Self> {
+        let edited = Self::deserialize(json!({"metadata": {"annotations": edits}})).ok()?;
+        let mut node = self.clone();
+        if edits.contains_key(NODE_SUBNETS) {
+            node.subnets = edited.subnets;
+        }
+        if edits.contains_key(HYBRID_SUBNET) {
+            node.hybrid_subnet = edited.hybrid_subnet;
+        }
+        if edits.contains_key(NODE_ID) {
+            node.id = edited.id;
+        }
+        if edits.contains_key(TRANSIT_ADDRESSES) {
+            node.transit_addresses = edited.transit_addresses;
+        }
+        (node != *self).then_some(node)
+    }
+
     pub fn chassis_id(&self) -> Option<&SmolStr> {
         self.chassis.as_ref().ok()?.as_ref()
     }
@@ -119,7 +139,7 @@ impl Node {
         self.gateway.as_ref().ok()?.as_ref()
     }
 
-    /// Where its tunnels end. Older agents do not say, and use the node's first address.
+    /// Its Geneve endpoints. Older agents write no annotation, and use the node's first address.
     pub fn tunnel_addresses(&self) -> &[IpAddr] {
         match &self.encap_ips {
             Ok(addresses) if !addresses.is_empty() => addresses,
@@ -127,7 +147,7 @@ impl Node {
         }
     }
 
-    /// Every address that its agent or its kubelet reports. One may come twice.
+    /// Every address that its agent or its kubelet reports. An address may be repeated.
     pub fn all_addresses(&self) -> impl Iterator<Item = IpAddr> {
         let reported = self.host_addresses.iter().flatten();
         self.internal_ips.iter().chain(reported).copied()

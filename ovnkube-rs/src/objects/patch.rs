@@ -1,13 +1,14 @@
-//! A write to a Node or a Pod, as data.
+//! Writes to Kubernetes objects, as data: annotations, statuses and finalizers.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use smol_str::SmolStr;
 
-use super::Kind;
+use super::{Kind, ObjectId};
 
-/// What should change in one object. The core and the features add to it, and it is sent as one patch.
+/// What should change in a Node or a Pod. The core and the features add to it, and it is sent as
+/// one patch.
 #[derive(Debug, Default)]
 pub(crate) struct Edits {
     /// `None` removes an annotation.
@@ -16,32 +17,92 @@ pub(crate) struct Edits {
     pub status: Option<Value>,
 }
 
-/// A patch that applies only to the version of the object that it was made for.
+/// A write for one version of an object. The writer sends at most one for each version.
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Patch {
+    /// The URL path of the object.
     pub path: String,
     pub resource_version: SmolStr,
+    pub method: PatchMethod,
     pub body: Value,
 }
 
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum PatchMethod {
+    /// A strategic merge patch of the `status` subresource, which only built-in kinds accept.
+    MergeStatus,
+    /// A forced server-side apply to the `status` subresource.
+    ApplyStatus { field_manager: SmolStr },
+    /// A JSON merge patch of the object itself.
+    MergeObject,
+}
+
 impl Edits {
-    /// `None` if nothing is to change.
+    /// `None` if nothing is to change. The patch fails if the object has changed since.
     pub fn into_patch<K: Kind>(self, object: &K) -> Option<Patch> {
         if self.annotations.is_empty() && self.status.is_none() {
             return None;
         }
-        let revision = object.revision();
-        let mut body = json!({"metadata": {
-            "uid": revision.uid,
-            "resourceVersion": revision.resource_version,
-            "annotations": self.annotations,
-        }});
+        let mut body = json!({"metadata": preconditions(object)});
+        body["metadata"]["annotations"] = json!(self.annotations);
         if let Some(status) = self.status {
             body["status"] = status;
         }
-        Some(Patch {
+        Some(Patch::new(object, PatchMethod::MergeStatus, body))
+    }
+}
+
+impl Patch {
+    fn new<K: Kind>(object: &K, method: PatchMethod, body: Value) -> Self {
+        Self {
             path: K::path(object.key()),
-            resource_version: revision.resource_version.clone(),
+            resource_version: object.revision().resource_version.clone(),
+            method,
             body,
-        })
+        }
+    }
+
+    /// Makes `status` all that `field_manager` has in the object's status, and leaves the fields of
+    /// other managers alone. It has no version precondition, so that zones do not conflict.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no kind has a status yet"))]
+    pub fn apply_status<K: Kind>(object: &K, field_manager: &str, status: Value) -> Self {
+        let body = json!({
+            "apiVersion": K::API_VERSION,
+            "kind": K::KIND,
+            "metadata": {"name": object.key().name, "uid": object.revision().uid},
+            "status": status,
+        });
+        let field_manager = field_manager.into();
+        Self::new(object, PatchMethod::ApplyStatus { field_manager }, body)
+    }
+
+    /// Adds or removes one finalizer, unless `current` is already as wanted. The whole list is sent,
+    /// with a version precondition, because an apply cannot remove what Go ovnkube added.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no kind has a finalizer yet"))]
+    pub fn finalizer<K: Kind>(
+        object: &K,
+        current: &[SmolStr],
+        name: &str,
+        is_wanted: bool,
+    ) -> Option<Self> {
+        if current.iter().any(|it| it == name) == is_wanted {
+            return None;
+        }
+        let others = current.iter().map(SmolStr::as_str).filter(|it| *it != name);
+        let mut body = json!({"metadata": preconditions(object)});
+        body["metadata"]["finalizers"] = others.chain(is_wanted.then_some(name)).collect();
+        Some(Self::new(object, PatchMethod::MergeObject, body))
+    }
+}
+
+fn preconditions(object: &impl Kind) -> Value {
+    let revision = object.revision();
+    json!({"uid": revision.uid, "resourceVersion": revision.resource_version})
+}
+
+impl ObjectId {
+    /// Nodes and Pods are written before any other kind, since pods wait for them.
+    pub fn is_on_a_pods_path(&self) -> bool {
+        self.key_of::<super::Node>().is_some() || self.key_of::<super::Pod>().is_some()
     }
 }

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use smol_str::SmolStr;
 
 use super::annotations::{Malformed, OtherNetworks, POD_NETWORKS, PodNetwork};
@@ -14,7 +13,7 @@ use super::{Meta, ObjectKey, Revision, kind};
 use crate::net::Labels;
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(from = "Wire")]
+#[serde(from = "PodWire")]
 pub(crate) struct Pod {
     pub key: ObjectKey,
     pub revision: Revision,
@@ -32,7 +31,7 @@ pub(crate) struct Pod {
     pub address_condition: Option<AddressCondition>,
     /// What kubelet has reported for its sandbox. Empty for a `hostNetwork` pod.
     pub running_ips: PodIps,
-    /// It stands for a static pod, whose sandbox outlives it.
+    /// Whether it mirrors a static pod, whose sandbox keeps running when the mirror is deleted.
     is_mirror: bool,
 }
 
@@ -68,13 +67,13 @@ impl Pod {
         (!self.is_mirror || running.is_empty() || assigned.has_ips(running)).then_some(assigned)
     }
 
-    /// The addresses that its status vouches for; none for a pod that still waits for them.
+    /// The addresses in its status, which its author cannot forge. Empty until it has some.
     pub fn proven_ips(&self) -> &[IpAddr] {
         self.assigned_addresses()
             .map_or(&self.running_ips, |assigned| &assigned.ips)
     }
 
-    /// For objects that a user hands to a planner, where an annotation is meant as given.
+    /// Takes the annotation as assigned. This is for manifests given to a planner, which have no status.
     pub fn trust_annotation(&mut self) {
         if self.proven_ips().is_empty() {
             self.address_condition = self
@@ -92,36 +91,43 @@ impl Pod {
     }
 }
 
+/// A Pod as the API server sends it. The controller and the agent keep different parts of it.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Wire {
-    metadata: Meta<Annotations>,
-    spec: PodSpec,
-    status: PodStatus,
+pub(crate) struct PodWire {
+    pub metadata: Meta<PodAnnotations>,
+    pub spec: PodSpec,
+    pub status: PodStatus,
 }
 
 #[derive(Default, Deserialize)]
-struct Annotations {
+pub(crate) struct PodAnnotations {
     #[serde(rename = "k8s.ovn.org/pod-networks")]
     networks: Option<String>,
+    /// On the mirror of a static pod: the UID that kubelet and the runtime know it by.
     #[serde(rename = "kubernetes.io/config.mirror")]
-    mirror: Option<IgnoredAny>,
+    pub mirror: Option<SmolStr>,
 }
 
-impl From<Wire> for Pod {
+impl PodAnnotations {
+    /// The default network's entry in `pod-networks`, and the other entries.
+    pub fn networks(&self) -> Result<(Option<PodNetwork>, OtherNetworks), Malformed> {
+        OtherNetworks::split(POD_NETWORKS, self.networks.as_deref())
+    }
+}
+
+impl From<PodWire> for Pod {
     fn from(
-        Wire {
+        PodWire {
             metadata,
             spec,
             status,
-        }: Wire,
+        }: PodWire,
     ) -> Self {
-        let annotation = metadata.annotations.networks.as_deref();
-        let (recorded, other_networks) =
-            match OtherNetworks::split::<PodNetwork>(POD_NETWORKS, annotation) {
-                Ok((network, others)) => (Ok(network.as_ref().map(PodAddresses::from)), others),
-                Err(malformed) => (Err(Box::new(malformed)), OtherNetworks::default()),
-            };
+        let (recorded, other_networks) = match metadata.annotations.networks() {
+            Ok((network, others)) => (Ok(network.as_ref().map(PodAddresses::from)), others),
+            Err(malformed) => (Err(Box::new(malformed)), OtherNetworks::default()),
+        };
         Self {
             key: metadata.key(),
             revision: metadata.revision(),

@@ -1,7 +1,7 @@
 //! What a Pod's status says of its addresses.
 //!
 //! Whoever creates or edits a pod can write its annotations, but not its status, which the API
-//! server also clears on creation. So only the status can vouch for the `pod-networks` annotation.
+//! server also clears on creation. So only the status can confirm the `pod-networks` annotation.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -16,7 +16,7 @@ use crate::net::Mac;
 
 /// The pod condition that the controller writes together with the annotation.
 const CONDITION: &str = "k8s.ovn.org/AddressesAssigned";
-/// Ends the condition's message, so that a status restored from a backup vouches for nothing.
+/// Ends the condition's message, so that a status restored from a backup confirms nothing.
 const FOR_UID: &str = "; pod UID ";
 
 pub(crate) type PodIps = SmallVec<[IpAddr; 2]>;

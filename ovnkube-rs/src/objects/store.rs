@@ -15,6 +15,17 @@ pub(crate) enum Change<K> {
     Deleted(ObjectKey),
 }
 
+impl<K: Kind> Change<K> {
+    /// `None` for a whole list.
+    pub fn key(&self) -> Option<&ObjectKey> {
+        match self {
+            Self::Listed(_) => None,
+            Self::Applied(object) => Some(object.key()),
+            Self::Deleted(key) => Some(key),
+        }
+    }
+}
+
 /// An object that appeared, went, or changed in something that we read. The store has its new state.
 #[derive(Debug)]
 pub(crate) struct Delta<K> {

@@ -7,6 +7,7 @@ mod takeover;
 #[cfg(target_os = "linux")]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -20,7 +21,7 @@ use tracing::{debug, info, warn};
 
 use crate::api_server::lease::Term;
 use crate::config::Database;
-use crate::ovn::reconcile::{Actual, OwnerKey, Ownership, Reconciler};
+use crate::ovn::reconcile::{Actual, OwnerKey, Ownership, Reconciler, Refusal as RefusedRows};
 use crate::ovn::rows::Table;
 use crate::report::Report;
 pub(crate) use cluster_record::{ClusterRecord, OtherCluster};
@@ -65,7 +66,7 @@ pub(crate) struct Unreadable {
 enum Purpose {
     Fence,
     Batch,
-    /// Operations that are no owner's, from [`Connection::commit_with`].
+    /// Operations from [`Connection::commit_with`], which belong to no owner's plan.
     Cleanup,
 }
 
@@ -173,7 +174,7 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
                 Event::Disconnected {
                     endpoint, reason, ..
                 } => causes.push(format!("{endpoint}: {}", Report(&reason))),
-                event => self.take(event),
+                event => self.handle_event(event),
             }
         }
         self.connected.then_some(()).ok_or(Unreadable {
@@ -216,7 +217,7 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
         self.takeover = Some(EpochTakeover::new(term));
     }
 
-    /// Waits for the next thing that the server sends, and takes it in. Cancel safe.
+    /// Waits for the server's next message, and applies it. Cancel safe.
     pub async fn follow(&mut self) {
         let needs_epoch = self.is_idle() && !self.is_fenced() && self.check_record().is_ok();
         if let Some(takeover) = self.takeover.as_mut().filter(|_| needs_epoch) {
@@ -233,7 +234,7 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
                     self.submit(Purpose::Fence, transaction);
                 }
             }
-            event = self.session.next() => self.take(event),
+            event = self.session.next() => self.handle_event(event),
             Some(()) = overdue => {
                 warn!("the {} database left a transaction unanswered for {:?} (--db-txn-timeout)", self.kind.label, self.timeout);
                 self.session.reconnect();
@@ -241,7 +242,7 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
         }
     }
 
-    fn take(&mut self, event: Event) {
+    fn handle_event(&mut self, event: Event) {
         match event {
             Event::Connected {
                 endpoint,
@@ -366,6 +367,31 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
     /// Whether the next batch may be planned.
     pub fn is_writable(&self) -> bool {
         self.is_idle() && self.is_fenced()
+    }
+
+    /// Plans and commits until a transaction is under way or nothing is stale. `want` gets the owners
+    /// whose rows have changed in the database, and passes their plans, and any other new ones, to
+    /// the reconciler. It returns whether it has more to plan. The result is the refused work.
+    pub fn reconcile(
+        &mut self,
+        mut want: impl FnMut(&mut Self, BTreeSet<O>) -> bool,
+    ) -> Vec<RefusedRows<O>> {
+        while self.is_writable() {
+            let stale = self.reconciler.take_stale();
+            let has_more = want(self, stale);
+            self.commit();
+            if !has_more && self.reconciler.stale_count() == 0 {
+                break;
+            }
+        }
+        let mut refusals = self.reconciler.take_refusals();
+        for RefusedRows { cause, .. } in &mut refusals {
+            *cause = format!(
+                "the {} database did not take its rows: {cause}",
+                self.kind.label
+            );
+        }
+        refusals
     }
 
     /// Sends the next batch, if there is any difference.

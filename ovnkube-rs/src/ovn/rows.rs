@@ -79,7 +79,7 @@ impl Table {
         self.value(record, column)?.get(key)?.as_str()
     }
 
-    /// The key of the row with these values, if it bears one.
+    /// The key of the row with these values; `None` if they lack the identifying column or id.
     pub fn identify<'a>(
         &'static self,
         value: impl Fn(usize) -> Option<&'a Datum>,
@@ -221,7 +221,7 @@ impl Map {
         self
     }
 
-    /// Keeps the texts as they are, so that a long one is stored once however many keys have it.
+    /// Shares the strings and does not copy them, so that a long value of many keys is stored once.
     pub fn sharing(pairs: impl IntoIterator<Item = (SmolStr, SmolStr)>) -> Self {
         Self(pairs.into_iter().collect())
     }
@@ -244,7 +244,7 @@ impl<K: ToSmolStr, V: ToSmolStr> FromIterator<(K, V)> for Map {
     }
 }
 
-/// A list within the text of one column.
+/// The values as text, with `separator` between them.
 pub(crate) fn joined(
     values: impl IntoIterator<Item = impl fmt::Display>,
     separator: &str,

@@ -104,7 +104,7 @@ tables! {
         external_ids: Map = [],
     }
 
-    // Strays go in this order, so that no ACL outlives an address set that it names.
+    // Stray rows are deleted in the order of these tables, so that no ACL outlives a set that it names.
     PortGroup = "Port_Group" by Columns("name") {
         name: SmolStr,
         external_ids: Map = [],

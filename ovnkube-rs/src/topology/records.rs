@@ -17,7 +17,7 @@ use crate::objects::annotations::{
 };
 use crate::objects::patch::Edits;
 use crate::objects::placement::Placement;
-use crate::objects::{AddressCondition, Node, Pod};
+use crate::objects::{AddressCondition, Node, ObjectId, Pod};
 use crate::topology::{Inputs, pod_network, pod_refusal};
 
 /// Set by a new leader on the nodes and hybrid pods that await their allocation, and removed with it.
@@ -39,19 +39,23 @@ pub(crate) fn lacks_allocation(node: &Node, config: &Config) -> bool {
     }
 }
 
-/// A quick test that spares most subjects the making of a patch.
-pub(crate) fn may_be_due(subject: &Subject, inputs: Inputs, rows_committed: bool) -> bool {
-    match subject {
+/// The Node or Pod behind `subject`, unless a cheap check shows that it needs no patch.
+pub(crate) fn object_to_write(
+    subject: &Subject,
+    inputs: Inputs,
+    rows_committed: bool,
+) -> Option<ObjectId> {
+    let is_due = match subject {
         Subject::Node(_) => true,
-        Subject::Pod(key) => {
-            let pod = inputs.cluster.pods.get(key);
-            rows_committed && pod.is_some_and(|pod| due_condition(pod, inputs).is_some())
+        Subject::Pod(key) if rows_committed => {
+            due_condition(inputs.cluster.pods.get(key)?, inputs).is_some()
         }
         _ => false,
-    }
+    };
+    subject.core_object().filter(|_| is_due)
 }
 
-/// What `pod` should be told, if its annotation or its status says otherwise.
+/// The address condition that `pod` should have, if its annotation or its status differs.
 fn due_condition(pod: &Pod, inputs: Inputs) -> Option<AddressCondition> {
     let node = inputs.cluster.node(&pod.node)?;
     if !Placement::of(node, inputs.config).addresses_pods(inputs.config) || pod.recorded.is_err() {
@@ -62,13 +66,13 @@ fn due_condition(pod: &Pod, inputs: Inputs) -> Option<AddressCondition> {
         return (pod.address_condition.as_ref() != Some(&refused)).then_some(refused);
     }
     let addresses = &inputs.pods.outcome_of(pod)?.as_ref().ok()?.addresses;
-    let is_vouched_for = match &pod.address_condition {
+    let status_matches = match &pod.address_condition {
         Some(condition) => condition.assigned() == Some(addresses),
         // A take-over or an upgrade need not write to every running pod.
         None => addresses.has_ips(&pod.running_ips),
     };
-    let is_told = is_vouched_for && pod.annotated_addresses() == Some(addresses);
-    (!is_told).then(|| AddressCondition::Assigned(addresses.clone()))
+    let is_recorded = status_matches && pod.annotated_addresses() == Some(addresses);
+    (!is_recorded).then(|| AddressCondition::Assigned(addresses.clone()))
 }
 
 /// A pod is annotated only with addresses that its committed port holds, so that the next leader

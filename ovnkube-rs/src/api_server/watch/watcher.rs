@@ -6,7 +6,7 @@
 //! etcd could have been restored.
 
 use std::mem::take;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use futures::{AsyncBufRead, AsyncBufReadExt};
@@ -26,13 +26,15 @@ use crate::report::Report;
 
 /// A healthy watch carries a bookmark every minute, so a longer silence is a dead link.
 const SILENCE_LIMIT: Duration = Duration::from_secs(90);
-const SECOND_ASKING: Duration = Duration::from_secs(1);
+/// How long the first request for the present version gets before a second is sent beside it.
+const HEDGE_DELAY: Duration = Duration::from_secs(1);
 /// A restore of etcd stops every API server for longer than this.
 const SHORTEST_RESTORE: Duration = Duration::from_secs(2);
-/// A server replays at once the events that it has.
+/// A server that still has an event replays it at once, so a longer wait means that it is gone.
 const REPLAY_TIMEOUT: Duration = Duration::from_secs(5);
-/// How often an optional kind that is missing or forbidden is asked for again.
+/// How often a missing CRD's kind is asked for again, in case the CRD itself cannot be watched.
 const OPTIONAL_RECHECK: Duration = Duration::from_secs(60);
+const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const WATCH_SECONDS: &str = "3600";
 /// The server sends a bookmark two seconds before a watch times out.
 const CATCH_UP_SECONDS: &str = "3";
@@ -93,7 +95,7 @@ impl WatchError {
     }
 }
 
-/// How far the changes have been passed on.
+/// The point up to which changes have been delivered, from which a watch resumes.
 struct Position {
     version: SmolStr,
     /// The object of the last event since the list.
@@ -108,7 +110,7 @@ impl Position {
         self.version.parse().ok()
     }
 
-    fn pass(&mut self, event: Revision) {
+    fn advance_to(&mut self, event: Revision) {
         self.version = event.resource_version.clone();
         self.last_event = Some(event);
     }
@@ -128,7 +130,6 @@ impl<K: Kind> Watcher<K> {
         let mut backoff = Backoff::default();
         let mut position = None;
         let mut catching_up = Vec::new();
-        let mut was_forbidden = false;
         loop {
             if restores.borrow_and_update().has_changed() {
                 position = None;
@@ -150,7 +151,7 @@ impl<K: Kind> Watcher<K> {
                         catching_up.push(request);
                         Ok(())
                     }
-                    ended = self.keep_up(position) => ended,
+                    ended = self.follow_from(position) => ended,
                 },
             };
             let failure = outcome.as_ref().err().filter(|error| {
@@ -158,15 +159,15 @@ impl<K: Kind> Watcher<K> {
             });
             self.report(failure);
             let Err(error) = outcome else { continue };
-            if K::IS_OPTIONAL && matches!(error.code(), Some(403 | 404)) {
-                // A forbidden kind may have objects, so it is never given as empty.
-                if error.code() == Some(404) {
-                    self.send(Change::Listed(Vec::new())).await;
-                } else if !std::mem::replace(&mut was_forbidden, true) {
-                    warn!("cannot follow {}: {}", K::PLURAL, Report(&error));
-                }
+            if K::IS_OPTIONAL && error.code() == Some(404) {
+                self.send(Change::Listed(Vec::new())).await;
                 position = None;
-                sleep(OPTIONAL_RECHECK).await;
+                // A new leader must not wait for a kind that does not exist.
+                catching_up.clear();
+                tokio::select! {
+                    () = self.until_crd_exists() => backoff.wait().await,
+                    Some(request) = catch_ups.recv() => catching_up.push(request),
+                }
                 continue;
             }
             match &error {
@@ -191,6 +192,19 @@ impl<K: Kind> Watcher<K> {
         }
     }
 
+    /// Completes when the kind's CRD exists, or after a minute if the CRD cannot be watched.
+    async fn until_crd_exists(&self) {
+        let group = K::API_VERSION.split('/').next().unwrap_or_default();
+        let selector = format!("metadata.name={}.{group}", K::PLURAL);
+        let query = [("watch", "true"), ("timeoutSeconds", WATCH_SECONDS)];
+        match self.api.stream(&url(CRDS, &selector, &query)).await {
+            // Such a watch starts with an event for the CRD if it exists already.
+            Ok(stream) => drop(pin!(stream).fill_buf().await),
+            Err(error) if error.is_transient() => {}
+            Err(_) => sleep(OPTIONAL_RECHECK).await,
+        }
+    }
+
     fn report(&self, list_failure: Option<&WatchError>) {
         let cause = list_failure.map(|error| Report(error).to_string());
         self.failures.send_if_modified(|failures| match &cause {
@@ -212,7 +226,7 @@ impl<K: Kind> Watcher<K> {
     }
 
     /// Passes on changes until the stream ends. Cancel safe.
-    async fn keep_up(&self, position: &mut Position) -> Result<(), WatchError> {
+    async fn follow_from(&self, position: &mut Position) -> Result<(), WatchError> {
         let stream = if take(&mut position.just_listed) {
             self.open(&position.version, WATCH_SECONDS).await?
         } else {
@@ -222,14 +236,14 @@ impl<K: Kind> Watcher<K> {
         self.follow(stream, position, None).await
     }
 
-    /// A fresh list is quickest in a small cluster. In a large one the watch gets there first,
-    /// with the next event or bookmark.
+    /// Delivers every change up to now, by racing a new list against the watch. The list wins in a
+    /// small cluster, and the watch's next event or bookmark in a large one.
     async fn catch_up(&self, position: &mut Position) -> Result<(), WatchError> {
         let present = tokio::select! {
             present = self.present_version(position) => present?,
             // The first may go out on a pooled connection that has died in silence.
             present = async {
-                sleep(SECOND_ASKING).await;
+                sleep(HEDGE_DELAY).await;
                 self.present_version(position).await
             } => present?,
         };
@@ -244,7 +258,7 @@ impl<K: Kind> Watcher<K> {
         Ok(())
     }
 
-    /// The server's version, unless it is behind ours.
+    /// The server's current resourceVersion. It is an error if that is lower than ours.
     async fn present_version(&self, position: &Position) -> Result<Option<u64>, WatchError> {
         // With a selector, the server might have to search every object for the first match.
         let url = url(&self.path, "", &[("limit", "1")]);
@@ -263,7 +277,7 @@ impl<K: Kind> Watcher<K> {
         if let Some(last) = position.last_event.clone() {
             match self.replay(&last, seconds).await {
                 Ok(stream) => {
-                    position.pass(last);
+                    position.advance_to(last);
                     return Ok(stream);
                 }
                 // Bookmarks may have brought us to a version that the server still has.
@@ -330,11 +344,11 @@ impl<K: Kind> Watcher<K> {
                 Event::Added(object) | Event::Modified(object) => {
                     let revision = object.revision().clone();
                     self.send(Change::Applied(object)).await;
-                    position.pass(revision);
+                    position.advance_to(revision);
                 }
                 Event::Deleted { metadata } => {
                     self.send(Change::Deleted(metadata.key())).await;
-                    position.pass(metadata.revision());
+                    position.advance_to(metadata.revision());
                 }
                 Event::Bookmark { metadata } => position.version = metadata.resource_version,
                 Event::Error { code, message } => return Err(WatchError::Ended { code, message }),

@@ -10,7 +10,8 @@ use crate::ovn::names::Link;
 use crate::ovn::reconcile::Actual;
 use crate::ovn::tables::{GatewayChassis, Router, RouterPort, SwitchPort};
 
-/// `None` if the database has no node to lose, or shares a node or a pod with `cluster`.
+/// A node that shows the database to be another cluster's. `None` if the database has no node, or
+/// shares a node or a pod with `cluster`.
 pub(super) fn node_of_another_cluster<'a>(
     actual: &'a Actual,
     cluster: &Cluster,

@@ -30,7 +30,7 @@ pub(super) fn is_ours(
     match table.name {
         "Logical_Switch" if name == names::TRANSIT_SWITCH => true,
         "Logical_Switch_Port" if text("type") == "remote" => name.starts_with("tstor-"),
-        "Logical_Router_Static_Route" => is_gos_route(actual, table, record),
+        "Logical_Router_Static_Route" => is_go_route(actual, table, record),
         // A gateway router's translation to its node's own address.
         "NAT" => {
             let mut own = networks(actual, &Link::external(holder).router_port);
@@ -53,7 +53,7 @@ pub(super) fn is_ours(
             linked || localnet || overlay || external_id("pod") == Some("true")
         }
         "Logical_Router" => name.starts_with("GR_") && external_id("physical_ip").is_some(),
-        // One that an operator pins has a real MAC, not a derived one.
+        // A binding that an operator has made has a real MAC, and ours have derived ones.
         "Static_MAC_Binding" => {
             ["rtoe-GR_", "rtoj-GR_", "rtos-"]
                 .iter()
@@ -77,7 +77,7 @@ pub(super) fn is_ours(
 /// A node's switch has a link to the cluster router or a management port, both named after it.
 /// Its external switch has a link to its gateway router.
 fn is_our_switch(actual: &Actual, name: &str, record: &Record) -> bool {
-    let telltales = match name.strip_prefix("ext_") {
+    let own_ports = match name.strip_prefix("ext_") {
         Some(node) => vec![Link::external(&names::gateway_router(node)).switch_port],
         None => vec![Link::node(name).switch_port, names::management_port(name)],
     };
@@ -88,11 +88,11 @@ fn is_our_switch(actual: &Actual, name: &str, record: &Record) -> bool {
     let mut keys = ports
         .filter_map(Atom::as_uuid)
         .filter_map(|port| actual.key(port));
-    keys.any(|key| key.table == SwitchPort::TABLE && telltales.contains(&key.id))
+    keys.any(|key| key.table == SwitchPort::TABLE && own_ports.contains(&key.id))
 }
 
 /// Go ovnkube's routes lead across the join switch, to a management port, or out of a gateway.
-fn is_gos_route(actual: &Actual, table: &Table, record: &Record) -> bool {
+fn is_go_route(actual: &Actual, table: &Table, record: &Record) -> bool {
     let text = |column| table.text(record, column).unwrap_or_default();
     let marks = ["ic-node", "k8s.ovn.org/node-masquerade-subnet"];
     if marks

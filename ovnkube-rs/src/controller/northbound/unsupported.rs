@@ -13,47 +13,47 @@ use crate::ovn::rows::ID_TAG;
 const OWNER_TYPE: &str = "k8s.ovn.org/owner-type";
 const COLUMNS: [&str; 5] = ["name", "priority", "output_port", "options", "external_ids"];
 
-/// How the rows of a feature are known.
-enum Sign {
+/// How the rows of a feature are recognised.
+enum RowTest {
     OwnerType(&'static str),
-    /// Has the server send the whole table, which must not grow with the pods.
-    Test(fn(Found) -> bool),
+    /// The server must send the whole table for this, so use it only for tables that stay small.
+    Predicate(fn(FoundRow) -> bool),
 }
 
 /// Each table with its features.
 #[rustfmt::skip]
-const SIGNS: &[(&str, &[(&str, Sign)])] = &[
+const FEATURE_ROWS: &[(&str, &[(&str, RowTest)])] = &[
     ("ACL", &[
-        ("AdminNetworkPolicy", Sign::OwnerType("AdminNetworkPolicy")),
-        ("BaselineAdminNetworkPolicy", Sign::OwnerType("BaselineAdminNetworkPolicy")),
-        ("EgressFirewall", Sign::OwnerType("EgressFirewall")),
-        ("multicast", Sign::OwnerType("MulticastNS")),
+        ("AdminNetworkPolicy", RowTest::OwnerType("AdminNetworkPolicy")),
+        ("BaselineAdminNetworkPolicy", RowTest::OwnerType("BaselineAdminNetworkPolicy")),
+        ("EgressFirewall", RowTest::OwnerType("EgressFirewall")),
+        ("multicast", RowTest::OwnerType("MulticastNS")),
     ]),
-    ("NAT", &[("EgressIP", Sign::OwnerType("EgressIP"))]),
+    ("NAT", &[("EgressIP", RowTest::OwnerType("EgressIP"))]),
     ("QoS", &[
-        ("EgressQoS", Sign::OwnerType("EgressQoS")),
-        ("NetworkQoS", Sign::OwnerType("NetworkQoS")),
+        ("EgressQoS", RowTest::OwnerType("EgressQoS")),
+        ("NetworkQoS", RowTest::OwnerType("NetworkQoS")),
     ]),
     ("Logical_Router_Policy", &[
-        ("EgressIP", Sign::Test(|row| row.id(OWNER_TYPE) == Some("EgressIP") && row.priority() == Some(100))),
-        ("EgressService", Sign::Test(|row| row.id("EgressSVC").is_some())),
-        ("KubeVirt live migration", Sign::OwnerType("VirtualMachine")),
+        ("EgressIP", RowTest::Predicate(|row| row.id(OWNER_TYPE) == Some("EgressIP") && row.priority() == Some(100))),
+        ("EgressService", RowTest::Predicate(|row| row.id("EgressSVC").is_some())),
+        ("KubeVirt live migration", RowTest::OwnerType("VirtualMachine")),
     ]),
     ("Logical_Router_Static_Route", &[
-        ("external gateways", Sign::Test(|row| {
+        ("external gateways", RowTest::Predicate(|row| {
             row.entry("options", "ecmp_symmetric_reply") == Some("true") && row.text("output_port").contains("rtoe-GR_")
         })),
     ]),
     ("Logical_Switch", &[
-        ("secondary or user-defined networks", Sign::Test(|row| row.id("k8s.ovn.org/network").is_some_and(|name| name != "default"))),
+        ("secondary or user-defined networks", RowTest::Predicate(|row| row.id("k8s.ovn.org/network").is_some_and(|name| name != "default"))),
     ]),
 ];
 
 /// A row with [`COLUMNS`], those that its table lacks being empty.
 #[derive(Clone, Copy)]
-struct Found<'a>(&'a Record);
+struct FoundRow<'a>(&'a Record);
 
-impl<'a> Found<'a> {
+impl<'a> FoundRow<'a> {
     fn value(self, column: &str) -> Option<&'a Datum> {
         let place = COLUMNS.iter().position(|name| *name == column)?;
         self.0.columns().get(place)
@@ -76,11 +76,11 @@ impl<'a> Found<'a> {
     }
 }
 
-impl Sign {
-    fn marks(&self, row: Found) -> bool {
+impl RowTest {
+    fn matches(&self, row: FoundRow) -> bool {
         match self {
             Self::OwnerType(owner) => row.id(OWNER_TYPE) == Some(owner),
-            Self::Test(test) => test(row),
+            Self::Predicate(test) => test(row),
         }
     }
 
@@ -108,26 +108,26 @@ impl fmt::Display for Unsupported {
 }
 
 pub(super) fn monitor(database: &str) -> Monitor {
-    let request = |(table, signs): &(&str, &[(&str, Sign)])| {
+    let request = |(table, tests): &(&str, &[(&str, RowTest)])| {
         let all = TableRequest::records(*table, COLUMNS).optional();
         let all = COLUMNS.into_iter().fold(all, TableRequest::optional_column);
-        let conditions: Option<Vec<_>> = signs.iter().map(|(_, sign)| sign.condition()).collect();
+        let conditions: Option<Vec<_>> = tests.iter().map(|(_, test)| test.condition()).collect();
         (conditions.into_iter().flatten()).fold(all, TableRequest::condition)
     };
-    (SIGNS.iter().map(request)).fold(Monitor::new(database), Monitor::table)
+    (FEATURE_ROWS.iter().map(request)).fold(Monitor::new(database), Monitor::table)
 }
 
 /// Examines the replica of [`monitor`].
 pub(super) fn check(replica: &Replica) -> Result<(), Unsupported> {
     let mut features = BTreeMap::new();
-    for (table, signs) in SIGNS.iter() {
+    for (table, tests) in FEATURE_ROWS.iter() {
         let Some(handle) = replica.handle(table) else {
             continue;
         };
-        for (feature, sign) in *signs {
+        for (feature, test) in *tests {
             let mut rows = replica.records(handle).iter();
-            if let Some((uuid, row)) = rows.find(|(_, row)| sign.marks(Found(row))) {
-                let row = Found(row);
+            if let Some((uuid, row)) = rows.find(|(_, row)| test.matches(FoundRow(row))) {
+                let row = FoundRow(row);
                 let example = match row.id(ID_TAG).unwrap_or(row.text("name")) {
                     "" => format!("{table} {uuid}"),
                     name => format!("{table} {name:?}"),

@@ -9,7 +9,7 @@ use crate::objects::Pod;
 fn unpublished() -> (Warnings, impl FnMut() -> Vec<String>) {
     let (outbox, mut inbox) = mpsc::channel(BACKLOG);
     let warnings = Warnings {
-        standing: HashMap::default(),
+        active: HashMap::default(),
         outbox,
         _publisher: AbortOnDropHandle::new(tokio::spawn(async {})),
     };
@@ -39,7 +39,7 @@ async fn a_problem_gives_one_event_while_it_lasts_and_another_if_it_returns() {
         warnings.replace(&owner, vec![full.clone()], true);
         assert_eq!(events(), ["full"]);
         warnings.replace(&owner, Vec::new(), true);
-        assert!(warnings.standing.is_empty());
+        assert!(warnings.active.is_empty());
     }
 }
 

@@ -7,6 +7,9 @@ use std::future::pending;
 use serde_json::Value;
 
 use super::*;
+use crate::objects::patch::PatchMethod;
+use crate::objects::store::Change;
+use crate::objects::{ObjectKey, Pod, Service};
 
 fn writer(concurrency: usize) -> Writer {
     type Answer = Result<http::Response<kube::client::Body>, Infallible>;
@@ -14,18 +17,19 @@ fn writer(concurrency: usize) -> Writer {
     Writer::new(Api::new(kube::Client::new(nowhere, "default")), concurrency)
 }
 
-fn pod(name: &str) -> Subject {
-    Subject::Pod(ObjectKey::new("a", name))
+fn pod(name: &str) -> ObjectId {
+    ObjectId::new::<Pod>(ObjectKey::new("a", name))
 }
 
-/// Dispatches with every object at `version`, and returns the owners that were looked at.
-fn dispatch(writer: &mut Writer, version: Option<&str>) -> Vec<Subject> {
+/// Dispatches with every object at `version`, and returns the objects that were looked at.
+fn dispatch(writer: &mut Writer, version: Option<&str>) -> Vec<ObjectId> {
     let asked = RefCell::new(Vec::new());
-    writer.dispatch(|owner| {
-        asked.borrow_mut().push(owner.clone());
+    writer.dispatch(|object| {
+        asked.borrow_mut().push(object.clone());
         Some(Patch {
             path: String::new(),
             resource_version: version?.into(),
+            method: PatchMethod::MergeStatus,
             body: Value::Null,
         })
     });
@@ -33,17 +37,17 @@ fn dispatch(writer: &mut Writer, version: Option<&str>) -> Vec<Subject> {
 }
 
 /// The one request under way succeeds.
-fn answer(writer: &mut Writer, owner: Subject) {
+fn answer(writer: &mut Writer, object: ObjectId) {
     assert_eq!(std::mem::take(&mut writer.requests).len(), 1);
-    writer.handle_reply(owner, Ok(()));
+    writer.handle_reply(object, Ok(()));
 }
 
 #[tokio::test]
 async fn nodes_go_first_and_only_so_many_requests_are_under_way() {
     let mut writer = writer(2);
-    let node = Subject::Node("node0".into());
-    for owner in [pod("1"), pod("2"), pod("1"), node.clone()] {
-        writer.consider(owner);
+    let node = ObjectId::new::<Node>(ObjectKey::cluster_scoped("node0"));
+    for object in [pod("1"), pod("2"), pod("1"), node.clone()] {
+        writer.consider(object);
     }
     assert_eq!(dispatch(&mut writer, Some("1")), [node, pod("1")]);
     assert_eq!(writer.backlog(), 3);
@@ -81,4 +85,16 @@ async fn a_version_that_a_new_list_brings_back_is_patched_again() {
     writer.observe(&ClusterChange::Pod(Change::Listed(Vec::new())));
     dispatch(&mut writer, Some("1"));
     assert_eq!(writer.requests.len(), 1);
+}
+
+#[tokio::test]
+async fn other_kinds_wait_for_pods_and_leave_them_half_of_the_slots() {
+    let mut writer = writer(4);
+    let other = |name: &str| ObjectId::new::<Service>(ObjectKey::new("a", name));
+    for object in [other("1"), other("2"), other("3"), pod("1")] {
+        writer.consider(object);
+    }
+    assert_eq!(dispatch(&mut writer, Some("1")), [pod("1"), other("1")]);
+    writer.consider(pod("2"));
+    assert_eq!(dispatch(&mut writer, Some("1")), [pod("2")]);
 }

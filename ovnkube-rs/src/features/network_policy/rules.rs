@@ -22,7 +22,7 @@ use crate::selections::{Cidrs, Role, Selection};
 use crate::topology::Inputs;
 
 /// A part of a rule that OVN can match as one conjunction. It is one ACL or, with a named port, one
-/// for each number, so that no pod's coming or going changes an ACL's text.
+/// for each number, so that adding or deleting a pod never changes an ACL's match.
 struct Clause {
     direction: Direction,
     rule: usize,

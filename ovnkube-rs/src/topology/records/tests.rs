@@ -31,8 +31,8 @@ fn a_pod_is_annotated_after_its_port_once_and_only_in_the_version_that_was_seen(
     let mut pod = pod("a/p", "node0");
     pod["metadata"]["resourceVersion"] = "7".into();
     assert_eq!(body(cluster.put(pod), &pod_owner()), None);
-    assert!(!may_be_due(&pod_owner(), cluster.inputs(), false));
-    assert!(may_be_due(&pod_owner(), cluster.inputs(), true));
+    assert_eq!(object_to_write(&pod_owner(), cluster.inputs(), false), None);
+    assert!(object_to_write(&pod_owner(), cluster.inputs(), true).is_some());
 
     cluster.commit(|_| true);
     let metadata = &body(&mut cluster, &pod_owner()).unwrap()["metadata"];
@@ -48,7 +48,7 @@ fn a_pod_is_annotated_after_its_port_once_and_only_in_the_version_that_was_seen(
 
     cluster.annotate(|_| true);
     assert_eq!(body(&mut cluster, &pod_owner()), None);
-    assert!(!may_be_due(&pod_owner(), cluster.inputs(), true));
+    assert_eq!(object_to_write(&pod_owner(), cluster.inputs(), true), None);
 }
 
 #[test]
