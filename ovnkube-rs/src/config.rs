@@ -92,10 +92,10 @@ pub(crate) struct Defaulted {
     pub service_cidrs: bool,
 }
 
-/// The name given with each role; `None` where this process does not have it.
+/// The name given with each role's flag; `None` if this process does not have that role.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Roles {
-    /// The controller, whichever its duties.
+    /// The controller's name, whether it is the cluster manager, a zone's controller or both.
     pub master: Option<SmolStr>,
     pub duties: Duties,
     pub node: Option<SmolStr>,
@@ -163,7 +163,8 @@ impl Network {
         Vec::from_iter(ranges.map(|range| range.to_string())).join(",")
     }
 
-    /// The ranges whose addresses never come from outside the cluster.
+    /// The pod, join and masquerade ranges, which no packet from outside the cluster may have as
+    /// its source.
     #[cfg(target_os = "linux")]
     pub fn inner_ranges(&self, family: Family) -> impl Iterator<Item = IpNetwork> {
         self.pod_ranges(family)
@@ -231,9 +232,9 @@ impl Hybrid {
 
 #[derive(Debug, Clone)]
 pub(crate) struct Policy {
-    /// The namespace that stands for the hosts in a policy's peers.
+    /// The namespace whose labels match the hosts in a policy's `namespaceSelector`.
     pub host_network_namespace: Option<SmolStr>,
-    /// Logged packets a second.
+    /// The most packets that ACLs log in a second.
     pub acl_logging_rate_limit: u32,
 }
 

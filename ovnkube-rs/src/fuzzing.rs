@@ -14,7 +14,7 @@ use crate::objects::store::Change;
 use crate::objects::{Node, Pod};
 use crate::topology::pod_network;
 
-/// Reads a configuration file. Settings that are accepted must be good enough to plan with.
+/// Reads a configuration file. If its settings are accepted, planning with them must not panic.
 pub fn config_file(path: &Path) {
     if let Ok(config) = Config::builder().set("config-file", path.display()).build() {
         plan(Arc::new(config), json!({"k8s.ovn.org/node-id": "2"}));
@@ -35,7 +35,8 @@ pub fn annotations(lines: &str) {
     plan(CONFIG.clone(), annotations.collect());
 }
 
-/// No annotation may make an object unreadable, since that would stall its whole list.
+/// Decodes and plans nodes and pods with these annotations. No annotation may make an object fail
+/// to decode.
 fn plan(config: Arc<Config>, annotations: Value) {
     let object = |namespace: &str, name: &str, annotations: &Value| {
         let metadata = json!({"namespace": namespace, "name": name, "annotations": annotations});

@@ -1,4 +1,4 @@
-//! Answers probes and scrapes, whose answer depends on the path alone.
+//! A small HTTP server for probes and metrics scrapes, whose response depends only on the path.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -18,11 +18,12 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::backoff::Backoff;
 use crate::config::BindAddress;
 
-/// A client needs one round trip. The limits keep idle connections from using up our files.
+/// These limits keep idle connections from using up file descriptors. A client needs only one
+/// request.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(10);
 const CONNECTION_LIMIT: usize = 64;
 
-/// Never ends.
+/// Serves connections for ever.
 pub(crate) async fn serve(
     listener: TcpListener,
     answer: impl Fn(&str) -> Response<String> + Clone + Send + 'static,
@@ -36,7 +37,7 @@ pub(crate) async fn serve(
         };
         backoff.reset();
         connections.retain(|connection| !connection.is_finished());
-        // The oldest gives way, so that idle clients cannot make a liveness probe fail.
+        // Close the oldest connection, so that idle clients cannot make a liveness probe fail.
         if connections.len() == CONNECTION_LIMIT {
             connections.pop_front();
         }

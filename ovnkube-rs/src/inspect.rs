@@ -1,4 +1,5 @@
-//! The subcommands, which look at a cluster, a host or manifests, and leave them as they were.
+//! The diagnostic subcommands. They examine a cluster, a host or manifests, and make no lasting
+//! change.
 
 mod check;
 mod databases;

@@ -1,7 +1,8 @@
-//! Hands out node subnets, node ids and pod addresses.
+//! Allocates node subnets, node ids and pod addresses.
 //!
-//! A Node's annotations and a Pod's status are the record. What one holds is *recorded*; what has
-//! been chosen but not yet seen in one is only *offered*, and gives way to any record.
+//! Allocations are stored only in Node annotations and Pod status. A value that an object already
+//! shows is *recorded*. A value that has been chosen but not yet seen in its object is *offered*,
+//! and is withdrawn if another object turns out to have recorded it.
 
 mod allocation;
 mod existing;

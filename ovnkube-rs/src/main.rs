@@ -36,7 +36,7 @@ fn run() -> Result<ExitCode> {
     Ok(findings.status)
 }
 
-/// A reader such as `head` may leave early, which is no failure.
+/// Ignores write errors, since a reader such as `head` may close the pipe early.
 fn print(text: &str) {
     let _ = io::stdout().write_all(text.as_bytes());
 }

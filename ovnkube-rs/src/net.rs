@@ -150,11 +150,12 @@ pub(crate) enum Masquerade {
     Host = 2,
     /// The virtual address of `externalTrafficPolicy: Local` in local gateway mode.
     LocalPolicy = 3,
-    /// A next hop that nobody holds, for routes into the gateway bridge.
+    /// A dummy next hop that no interface has, for routes into the gateway bridge.
     NextHop = 4,
     /// The source of a pod's connection to itself through a Service.
     Hairpin = 5,
-    /// Stands for a pod, when a shared gateway's host hands the router what it has forwarded.
+    /// The source address that replaces a pod's when, in shared gateway mode, the host forwards the
+    /// pod's traffic to the gateway router.
     #[cfg(target_os = "linux")]
     Relay = 6,
 }
@@ -200,7 +201,7 @@ impl Mac {
         Self(mac)
     }
 
-    /// The MAC of a port with these addresses: IPv4 decides where there is one.
+    /// The MAC of a port with these addresses. It is derived from the IPv4 address if there is one.
     pub fn of_port(addresses: impl IntoIterator<Item = IpAddr>) -> Option<Self> {
         let first = addresses.into_iter().min_by_key(IpAddr::is_ipv6);
         first.map(Self::derived_from)

@@ -63,7 +63,8 @@ fn on_a_runtime(config: Config, shutdown: CancellationToken) -> Result<()> {
 }
 
 async fn until_signalled(config: Config, shutdown: CancellationToken) -> Result<()> {
-    // Handlers come first: whoever reads the pid file may signal at once.
+    // Install the signal handlers first, since whoever reads the pid file may send a signal at
+    // once.
     let mut signals = Signals::install().context("cannot handle signals")?;
     let pid_file = config.process().pid_file.as_deref();
     let _pid_file = pid_file.map(PidFile::create).transpose()?;

@@ -148,7 +148,8 @@ impl Runner {
     }
 }
 
-/// Returns the first failure, but only after every task has had the time to stop in good order.
+/// Waits for all tasks, and stops the rest when one ends or `shutdown` completes. Returns the first
+/// failure, but only after every task has shut down cleanly.
 async fn supervise(
     mut tasks: JoinSet<Result<(), RunError>>,
     stop: &CancellationToken,

@@ -1,4 +1,4 @@
-//! The program as its user meets it: output, exit status, signals and files.
+//! End-to-end tests of the program: output, exit status, signals and files.
 #![cfg(test)]
 
 use std::fs;

@@ -1,4 +1,4 @@
-//! `explain` on manifests, as its user meets it.
+//! End-to-end tests of `explain` on manifests.
 #![cfg(test)]
 
 use std::fs;
@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 const SHOP: &str = include_str!("data/shop.yaml");
 
-/// The exit status and all output, in `folder` and with `input` on standard input.
+/// Runs `explain` in `folder` with `input` on standard input, and returns its exit status and
+/// output.
 fn run_in(folder: &Path, question: &str, input: &[u8]) -> (i32, String) {
     let mut stdin = tempfile::tempfile().unwrap();
     stdin.write_all(input).unwrap();

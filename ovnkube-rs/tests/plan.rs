@@ -1,4 +1,4 @@
-//! `plan` on manifests, as its user meets it.
+//! End-to-end tests of `plan` on manifests.
 #![cfg(test)]
 
 use std::process::Command;

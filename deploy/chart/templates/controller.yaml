@@ -10,7 +10,7 @@ spec:
   replicas: {{ .Values.controller.replicas }}
   selector:
     matchLabels: {{- include "labels" "controller" | nindent 6 }}
-  # Its port is the host's, so there may be no node free for one more pod.
+  # The pod uses a host port, so there may be no free node for a surge pod.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   template:
@@ -29,7 +29,8 @@ spec:
             - weight: 100
               preference:
                 matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
-      # Not every taint: it must leave a node that is drained or unreachable.
+      # It does not tolerate every taint, because it must leave a node that is drained or
+      # unreachable.
       tolerations:
         - {key: CriticalAddonsOnly, operator: Exists}
         - {key: node-role.kubernetes.io/control-plane, operator: Exists}

@@ -63,7 +63,8 @@ spec:
           {{- include "container.readyIf" (list "sh" "-c" "ovn-appctl --target=ovn-controller connection-status | grep -x connected") | nindent 10 }}
           securityContext:
             allowPrivilegeEscalation: false
-            # The first is for queues, and the second for sockets that a host's own OVS user owns.
+            # NET_ADMIN is for QoS queues. DAC_OVERRIDE is for sockets that the host's own OVS user
+            # owns.
             capabilities: {drop: [ALL], add: [NET_ADMIN, DAC_OVERRIDE]}
             readOnlyRootFilesystem: true
           resources: {{- toYaml .Values.ovnController.resources | nindent 12 }}

@@ -26,7 +26,7 @@ spec:
       {{- include "pod.onEveryNode" . | nindent 6 }}
       automountServiceAccountToken: false
       nodeSelector: {kubernetes.io/os: linux}
-      # Its tools find a daemon by its process id.
+      # ovs-appctl finds a daemon by its process id.
       hostPID: true
       terminationGracePeriodSeconds: 60
       containers:

@@ -22,7 +22,8 @@ use crate::config::Election;
 use crate::report::Report;
 use elector::Elector;
 
-/// A standby asks rather than watches, because Go ovnkube's role may not watch leases.
+/// How often a standby polls the Lease. It does not watch, because Go ovnkube's RBAC role may not
+/// watch leases.
 const STANDBY_PERIOD: Duration = Duration::from_millis(400);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The annotation with the holder's pod ranges, from which the next holder can tell whether its own
@@ -48,7 +49,8 @@ pub(crate) struct Candidate {
     pod_ranges: String,
     /// The last holder's pod ranges, as of the last read.
     recorded_pod_ranges: Option<String>,
-    /// The lease's version at [`Self::is_free`], if it was free then. A missing Lease has an empty one.
+    /// The Lease's resourceVersion when [`Self::is_free`] last found it free. It is empty for a
+    /// Lease that did not exist.
     free_at_version: Option<String>,
 }
 
@@ -59,7 +61,8 @@ pub(crate) struct Acquired {
     pub valid_until: Instant,
     /// Whether anyone has held it before.
     pub has_predecessor: bool,
-    /// Whether another may have led since our own last term, or since [`Candidate::is_free`].
+    /// Whether another controller may have led since our own last term, or since
+    /// [`Candidate::is_free`].
     pub follows_another: bool,
 }
 
@@ -80,7 +83,8 @@ impl Term {
     /// The term of a controller that can have no rival, and so needs no lease.
     pub const UNCONTESTED: Self = Self(None);
 
-    /// A term, the means to extend it, and its requests for [`Self::confirm`].
+    /// Returns a term that ends at `deadline`, the sender that extends it, and the receiver of its
+    /// [`Self::confirm`] requests.
     pub fn until(deadline: Instant) -> (Self, watch::Sender<Instant>, Confirmations) {
         let (extend, valid_until) = watch::channel(deadline);
         let (confirmations, requests) = mpsc::unbounded_channel();
@@ -98,7 +102,8 @@ impl Term {
             .is_none_or(|lease| Instant::now() < *lease.valid_until.borrow())
     }
 
-    /// Completes once the lease has been renewed anew; never, if it has been lost.
+    /// Completes after the next renewal of the lease. It never completes if the lease has been
+    /// lost.
     pub fn confirm(&self) -> impl Future<Output = ()> + use<> {
         let (confirm, confirmed) = oneshot::channel();
         match &self.0 {
@@ -142,7 +147,7 @@ impl Candidate {
         format!("{}/{}", collection(&self.namespace), self.name)
     }
 
-    /// Takes the lease if it is free. Errors only delay the answer.
+    /// Takes the lease if it is free. Errors are retried for ever.
     pub async fn try_acquire(&mut self) -> Option<Acquired> {
         let (mut backoff, mut time_limit) = (Backoff::default(), self.attempt_timeout());
         loop {
@@ -154,7 +159,7 @@ impl Candidate {
         }
     }
 
-    /// Whether the lease could be taken. Errors only delay the answer.
+    /// Whether the lease could be taken. Errors are retried for ever.
     pub async fn is_free(&mut self) -> bool {
         let (mut backoff, mut time_limit) = (Backoff::default(), self.attempt_timeout());
         loop {
@@ -177,7 +182,8 @@ impl Candidate {
         self.free_at_version = None;
     }
 
-    /// A timeout doubles `time_limit`, so that a slow server still gets to answer.
+    /// Returns the value of a successful attempt, or logs the failure. A timeout doubles
+    /// `time_limit`, so that a slow server still gets to answer.
     fn unless_failed<T>(
         &self,
         outcome: Result<Result<T, ApiError>, Elapsed>,
@@ -201,7 +207,8 @@ impl Candidate {
         None
     }
 
-    /// Short enough that a stalled request leaves time for others before the deadline.
+    /// The time limit of one attempt. It is short enough that a stalled request leaves time to
+    /// retry before the renew deadline.
     fn attempt_timeout(&self) -> Duration {
         self.timing
             .renew_deadline
@@ -243,7 +250,7 @@ impl Candidate {
         (term, renewing)
     }
 
-    /// Lets a standby take over at once.
+    /// Releases the lease, so that a standby can take over at once.
     pub async fn release(&mut self) {
         if !self.elector.has_claimed() {
             return;

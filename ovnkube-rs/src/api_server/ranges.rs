@@ -18,9 +18,10 @@ use crate::report::Report;
 
 const KUBEADM_CONFIG: &str = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config";
 const KUBEADM: &str = "ConfigMap kube-system/kubeadm-config";
-/// The one that the API server makes from its own flag.
+/// The ServiceCIDR that the API server creates from its `--service-cluster-ip-range`.
 const DEFAULT_SERVICE_CIDR: &str = "kubernetes";
-/// Runtimes read only files that end in `.conf`, `.conflist` or `.json`.
+/// The cache's file name in the CNI configuration folder. Runtimes ignore it, since they read only
+/// files that end in `.conf`, `.conflist` or `.json`.
 const REMEMBERED: &str = "ovnkube-rs.ranges";
 
 #[derive(Debug, thiserror::Error)]
@@ -36,7 +37,7 @@ pub(crate) enum RangesError {
     Remembered(PathBuf, #[source] io::Error),
 }
 
-/// One attempt. It asks for nothing that the settings give.
+/// Makes one attempt to read the ranges. It does not ask for a range that a setting gives.
 pub(crate) async fn read(config: &Config, api: &Api) -> Result<FoundRanges, RangesError> {
     let mut found = FoundRanges::default();
     if config.defaulted.service_cidrs {
@@ -54,7 +55,8 @@ pub(crate) async fn read(config: &Config, api: &Api) -> Result<FoundRanges, Rang
     Ok(found)
 }
 
-/// Waits for the API server: a guess could hand out addresses from the wrong range.
+/// Reads the ranges, and retries until the API server answers. Falling back on a default could
+/// allocate addresses from the wrong range.
 pub(crate) async fn await_them(config: &Config, api: &Api) -> Result<FoundRanges, RangesError> {
     let mut backoff = Backoff::default();
     loop {
@@ -69,7 +71,8 @@ pub(crate) async fn await_them(config: &Config, api: &Api) -> Result<FoundRanges
 async fn if_readable<T: DeserializeOwned>(api: &Api, path: &str) -> Result<Option<T>, ApiError> {
     match api.get(path).await {
         Err(error) if error.is_not_found() => Ok(None),
-        // Go ovnkube's roles do not allow it, and under them the defaults must still apply.
+        // Go ovnkube's RBAC roles forbid this read, and the default ranges must still apply under
+        // them.
         Err(error) if error.code() == Some(403) => {
             warn!("not reading address ranges: {}", Report(&error));
             Ok(None)
@@ -153,8 +156,8 @@ fn from_kubeadm(text: &str) -> Result<FoundRanges, RangesError> {
     })
 }
 
-/// The agent's copy of the ranges. After a reboot the way to the API server may lead over the
-/// gateway bridge, which the agent cannot bring up without them.
+/// The agent's copy of the ranges on disk. After a reboot the API server may be reachable only
+/// through the gateway bridge, which the agent cannot set up without the ranges.
 pub(crate) struct Memory(PathBuf);
 
 impl Memory {

@@ -48,7 +48,8 @@ impl Credential {
         setting
     }
 
-    /// Its present text, without the line break that an editor adds.
+    /// Returns the credential, reading the file again if it is one. Surrounding white space is
+    /// trimmed.
     pub fn read(&self) -> Result<String, ConfigError> {
         match self {
             Self::Inline { text, .. } => Ok(text.clone()),

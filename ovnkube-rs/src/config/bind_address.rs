@@ -1,4 +1,4 @@
-//! Where a server of ours listens.
+//! The address on which one of our HTTP servers listens.
 
 use std::fmt;
 use std::net::SocketAddr;

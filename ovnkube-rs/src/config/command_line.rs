@@ -1,4 +1,4 @@
-//! The command line and `--help`, made from the table.
+//! The command line and `--help`, generated from the table of settings.
 
 use std::ffi::OsString;
 
@@ -152,7 +152,7 @@ fn command() -> Command {
     command
 }
 
-/// Global, so that a subcommand takes the same settings.
+/// The argument for one flag. It is global, so that subcommands accept the same settings.
 fn argument(setting: &Setting, flag: &'static str) -> Arg {
     let argument = Arg::new(flag)
         .long(flag)
@@ -192,11 +192,11 @@ fn setting_of(argument: &str) -> Option<&'static Setting> {
     table::all().find(|setting| setting.flags().any(|flag| flag == name))
 }
 
-/// Which words that start with one dash get a second.
+/// Which single-dash arguments are rewritten with two dashes.
 #[derive(PartialEq)]
 enum Dashes {
     Always,
-    /// A subcommand has short flags, as in `-ojson`.
+    /// Only the flags of settings, because a subcommand also has short flags, as in `-ojson`.
     OnSettings,
 }
 

@@ -77,7 +77,7 @@ fn addresses(text: &str) -> Parsed<Vec<String>> {
     }
 }
 
-/// Old guides write an endpoint as a URL.
+/// Also accepts the URL form, such as `tcp://HOST:PORT`, which old installation guides use.
 fn endpoint(text: &str) -> Parsed<Endpoint> {
     let text = text.trim_end_matches('/').replacen("://", ":", 1);
     text.parse::<Endpoint>().map_err(|error| error.to_string())
@@ -91,7 +91,7 @@ impl Database {
         endpoints.flatten().collect()
     }
 
-    /// What a client or a session needs to reach them.
+    /// The client options for these servers, with the TLS files if there are any.
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         options.tls = self.tls.as_ref().map(|files| {

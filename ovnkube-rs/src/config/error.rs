@@ -1,4 +1,4 @@
-//! Why the settings gave no `Config`.
+//! The error for settings that cannot be used.
 
 use std::fmt::Display;
 

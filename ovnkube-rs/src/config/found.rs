@@ -29,7 +29,7 @@ impl Origin {
     }
 }
 
-/// The settings as they were given. They may hold a token, so they are never shown.
+/// The settings as they were given. `Debug` hides them, since they may hold a token.
 #[derive(Clone)]
 pub(super) struct Given(pub Arc<Sources>);
 

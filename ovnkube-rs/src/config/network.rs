@@ -24,7 +24,8 @@ const TRANSIT: PerFamily<&Setting> = PerFamily {
     v6: table::V6_TRANSIT,
 };
 const FROM_CLUSTER: [&Setting; 2] = [table::CLUSTER_SUBNETS, table::SERVICE_CIDRS];
-/// Eight addresses: the least that holds the masquerade addresses, or a node's own and a pod's.
+/// The smallest subnet has eight addresses. Fewer cannot hold the masquerade addresses, or a node's
+/// own addresses and one pod's.
 const LEAST_HOST_BITS: u8 = 3;
 
 pub(super) fn read(sources: &Sources) -> Result<Network, ConfigError> {

@@ -1,4 +1,5 @@
-//! Text to values. An error says what was expected; the caller adds the setting's name.
+//! Parses the text of settings. An error says what was expected; the caller adds the setting's
+//! name.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -31,7 +32,7 @@ where
     }
 }
 
-/// A number where 0 stands for none.
+/// Parses a limit, where 0 means no limit.
 pub(super) fn limit(text: &str) -> Parsed<Option<u32>> {
     number(0..=u32::MAX)(text).map(|number| (number > 0).then_some(number))
 }
@@ -123,8 +124,8 @@ fn seconds_with_units(mut text: &str) -> Option<f64> {
     Some(seconds)
 }
 
-/// The name of a host, a Node, an interface or a program: nothing that a path or a rule would
-/// take for syntax.
+/// Parses the name of a host, a Node, an interface or a program. It allows no character that is
+/// special in a path or a firewall rule.
 pub(super) fn name(text: &str) -> Parsed<&str> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
     let starts_well = text.starts_with(|c: char| c.is_ascii_alphanumeric());

@@ -40,7 +40,7 @@ pub enum LogFormat {
 
 pub(super) fn read(sources: &Sources) -> Result<ProcessSettings, ConfigError> {
     const DAY: Duration = Duration::from_secs(24 * 60 * 60);
-    /// What Go ovnkube takes a size of 0 for.
+    /// Go ovnkube uses this size when the setting is 0.
     const USUAL_MIB: u32 = 100;
     let formats = [("text", LogFormat::Text), ("json", LogFormat::Json)];
     let max_mib = sources.get(table::LOG_MAX_SIZE, parse::limit)?;

@@ -45,7 +45,8 @@ pub(super) fn config(sources: Sources, host: &Host) -> Result<Config, ConfigErro
     })
 }
 
-/// By default, wherever node ports are served.
+/// The address of the kube-proxy health check. Unless it is given, it is served only with
+/// `--nodeport`.
 fn proxy_health_address(sources: &Sources) -> Result<Option<BindAddress>, ConfigError> {
     let address = sources.get(table::HEALTHZ_ADDRESS, |text| match text {
         "off" => Ok(None),
@@ -93,7 +94,7 @@ fn roles(sources: &Sources) -> Result<Roles, ConfigError> {
         name(table::INIT_ZONE_CONTROLLER)?,
     );
     let (master, node) = (name(table::INIT_MASTER)?, name(table::INIT_NODE)?);
-    // A command that only looks, with no role, looks as `--init-master` would.
+    // With no controller flag, as in a subcommand, both duties apply, as with `--init-master`.
     let whole = master.is_some() || manager.is_none() && zone_controller.is_none();
     let duties = Duties {
         manages_cluster: whole || manager.is_some(),
@@ -185,7 +186,8 @@ fn overrides(sources: &Sources) -> Result<Overrides, ConfigError> {
     })
 }
 
-/// With a VXLAN chassis OVN has 12 bits for a datapath's key, and the transit switch's needs 24.
+/// Refuses VXLAN with interconnect. With a VXLAN chassis OVN has only 12 bits for a datapath's
+/// tunnel key, and the transit switch's key needs 24.
 #[cfg(target_os = "linux")]
 fn encap_type(sources: &Sources) -> Result<&'static str, ConfigError> {
     let choices = parse::one_of(&[("geneve", "geneve"), ("vxlan", "vxlan")]);

@@ -3,9 +3,9 @@
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Support {
     Used,
-    /// Tunes something that we do not have or do differently: a warning.
+    /// The setting tunes something that we lack or do differently. Giving it logs a warning.
     Unneeded,
-    /// Turns on a feature that we lack: an error.
+    /// The setting turns on a feature that we lack. Giving it is an error.
     Missing,
 }
 
@@ -16,7 +16,7 @@ pub(super) struct Setting {
     pub older_flags: &'static [&'static str],
     /// What `--help` calls the value; `None` for a switch.
     pub placeholder: Option<&'static str>,
-    /// The file's section, where the key is named like the flag.
+    /// The config file's section in which a key with the flag's own name sets this.
     section: Option<&'static str>,
     /// Other sections and keys, highest precedence first.
     keys: &'static [(&'static str, &'static str)],

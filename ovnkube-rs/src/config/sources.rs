@@ -24,7 +24,8 @@ pub(super) struct Host {
 
 impl Host {
     pub fn current() -> Self {
-        // A Windows HostProcess container sees the host's files, and its own beneath this.
+        // A Windows HostProcess container sees the host's file system, and has its own files under
+        // this mount point.
         let mut service_account =
             std::env::var_os("CONTAINER_SANDBOX_MOUNT_POINT").unwrap_or_default();
         service_account.push("/var/run/secrets/kubernetes.io/serviceaccount");
@@ -76,7 +77,8 @@ impl Sources {
             let mut found = Vec::new();
             let mut offer = |text: &str, name, layer| {
                 let text = text.trim().to_owned();
-                // Scripts pass unset variables on as empty values.
+                // An empty value counts as not given, because scripts pass unset variables as empty
+                // values.
                 found.extend((!text.is_empty()).then_some(Given { text, name, layer }));
             };
             for flag in setting.flags() {
@@ -146,7 +148,7 @@ impl Sources {
         Ok(())
     }
 
-    /// Gives `setting` a text that was found in the object `name`, unless it has one.
+    /// Sets `setting` to a value discovered in the Kubernetes object `name`, unless it was given.
     pub fn supply(&mut self, setting: &Setting, text: &str, name: &str) {
         self.given.entry(setting.flag).or_insert(Given {
             text: text.to_owned(),

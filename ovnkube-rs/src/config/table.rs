@@ -1,6 +1,7 @@
-//! Every setting, once. The flags, `--help`, the file's keys and the environment come from here.
+//! The table of settings. The flags, `--help`, the file's keys and the variables all come from
+//! here.
 //!
-//! A new setting is one entry, and one line where its field of `Config` is read.
+//! A new setting needs one entry here, and one line where its field of `Config` is read.
 
 use super::setting::{Setting, switch, value};
 use super::unsupported::UNSUPPORTED;

@@ -1,6 +1,6 @@
-//! The rest of the table: settings of Go ovnkube that are refused, or only warned of.
+//! The settings of Go ovnkube that we do not support, which cause an error or a warning.
 //!
-//! The default here is the value that leaves a feature off, which is always accepted.
+//! Each default here is the value that leaves the feature off, and is always accepted.
 
 use super::setting::{Setting, switch, value};
 

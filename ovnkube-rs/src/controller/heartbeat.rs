@@ -1,6 +1,8 @@
-//! Tells a leader that it has lost the northbound database, whether the link was reset or is silent.
+//! Detects that the leader has lost the northbound database, whether the connection was reset or
+//! has gone silent.
 //!
-//! The session itself waits a minute for a silent server, which a large snapshot can need.
+//! The OVSDB session's own timeout is too slow for this: it waits a minute, which a large snapshot
+//! can need.
 
 use std::time::Duration;
 
@@ -9,8 +11,9 @@ use ovnkube_ovsdb::Client;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 
 const PERIOD: Duration = Duration::from_secs(2);
-/// Enough for a RAFT election. Periods are counted rather than time, so that a long plan or a pause
-/// of this process is not blamed on the database.
+/// How many periods may pass without an echo reply; enough for a RAFT election. Counting periods
+/// rather than time means that a long plan, or a pause of this process, is not blamed on the
+/// database.
 const MOST_MISSES: u32 = 10;
 
 #[derive(Debug, thiserror::Error)]
@@ -19,7 +22,7 @@ pub(crate) struct DatabaseLost;
 
 pub(super) struct Heartbeat {
     ticks: Interval,
-    /// Gives whether the server has answered.
+    /// The echo in flight, which resolves to whether the server answered.
     echo: Option<BoxFuture<'static, bool>>,
     misses: u32,
 }

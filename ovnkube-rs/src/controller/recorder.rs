@@ -18,8 +18,8 @@ use crate::objects::{ObjectKey, Pod};
 use crate::telemetry::{ControllerMetrics, set};
 use crate::topology::Inputs;
 
-/// Updating the gauges visits every node and pod. It is delayed by a second for each so many of
-/// them, which keeps its share of the CPU the same at any size.
+/// Updating the gauges visits every node and pod. Updates are spaced by one second for each this
+/// many objects, so that they take the same share of the CPU in a cluster of any size.
 const OBJECTS_A_SECOND: usize = 10_000;
 
 /// A scheduled pod that has no annotation yet.
@@ -53,7 +53,7 @@ impl MetricsRecorder {
         }
     }
 
-    /// Call it before `change` is applied to `cluster`.
+    /// Counts a watch event, and times new pods. Call it before `change` is applied to `cluster`.
     pub fn observe(&mut self, change: &ClusterChange, cluster: &Cluster) {
         if let Some(labels) = cluster.event_of(change) {
             self.metrics.events.with_label_values(&labels).inc();
@@ -80,7 +80,8 @@ impl MetricsRecorder {
         }
     }
 
-    /// `in_sync` says that the database holds all that `subject` wants.
+    /// Records that `subject` has been planned. `in_sync` says that the database holds all of its
+    /// plan.
     pub fn planned(&mut self, subject: &Subject, inputs: Inputs, in_sync: bool) {
         self.schedule_gauges();
         if let (Subject::Pod(key), true) = (subject, in_sync)
@@ -93,7 +94,7 @@ impl MetricsRecorder {
         }
     }
 
-    /// The leader has made one more round, which leaves `annotations` to be written.
+    /// Reports how many annotation patches are waiting to be written.
     pub fn acted(&mut self, annotations: usize) {
         set(&self.metrics.queue_depth, "annotations", annotations);
     }
@@ -102,7 +103,7 @@ impl MetricsRecorder {
         (self.gauges_due).get_or_insert_with(|| Instant::now() + self.gauge_delay);
     }
 
-    /// Cancel safe.
+    /// Completes when [`Self::update_gauges`] should run. Cancel safe.
     pub async fn gauges_due(&self) {
         match self.gauges_due {
             Some(due) => sleep_until(due).await,
@@ -110,7 +111,7 @@ impl MetricsRecorder {
         }
     }
 
-    /// `stuck` has a reason for each object that suffers from it.
+    /// `stuck` yields the Event reason of each object that has a problem.
     pub fn update_gauges(&mut self, inputs: Inputs, stuck: impl Iterator<Item = &'static str>) {
         self.gauges_due = None;
         let metrics = &self.metrics;

@@ -1,4 +1,4 @@
-//! A controller that keeps its view of the cluster and the database warm, and writes nothing.
+//! A standby controller: it keeps its watches and its database replica current, and writes nothing.
 
 #[cfg(test)]
 mod tests;
@@ -95,7 +95,7 @@ pub(super) struct Standby {
     /// Whether it has passed its checks and waited for the lease, which makes it ready.
     has_waited: bool,
     is_taking_over: bool,
-    /// Present from the take-over on, where another controller could lead instead.
+    /// Set at take-over, and only if there is a lease that another controller could take instead.
     heartbeat: Option<Heartbeat>,
     metrics: ControllerMetrics,
 }
@@ -139,7 +139,8 @@ impl Standby {
         )?)
     }
 
-    /// Takes the lease once it is free and we have the database, unless we must refuse to lead.
+    /// Takes the lease once it is free and the database is connected. Fails if [`Self::check`]
+    /// does.
     pub async fn await_lease(
         &mut self,
         candidate: &mut Candidate,
@@ -169,7 +170,7 @@ impl Standby {
         self.metrics.assess(self.is_connected(), self.has_waited);
     }
 
-    /// Takes in one change. Cancel safe.
+    /// Waits for one change from the API server or the database, and applies it. Cancel safe.
     async fn follow(&mut self) -> Result<(), ControllerError> {
         let (view, northbound) = (&mut self.view, &mut self.databases.northbound);
         let is_loading = !view.cluster.is_listed();
@@ -192,7 +193,8 @@ impl Standby {
         }
         match northbound {
             Some(northbound) if self.is_taking_over => northbound.check_cluster(&view.cluster)?,
-            // Comparing a database that has no record takes too long to do after every change.
+            // Check only the recorded cluster id. Comparing nodes and pods is too slow to do after
+            // every change.
             Some(northbound) => _ = northbound.check_record()?,
             None => {}
         }
@@ -290,7 +292,7 @@ fn contested_nodes(cluster: &Cluster, config: &Arc<Config>) -> Vec<String> {
             allocation.subnets_to_record(node).is_some() || allocation.id_to_record(node).is_some()
         })
     };
-    // Nodes that nobody can serve are not written to at every restart.
+    // If no waiting node can get an allocation, patch none, or every restart would write to them.
     if !unserved.iter().any(gets_something) {
         return Vec::new();
     }
@@ -300,8 +302,8 @@ fn contested_nodes(cluster: &Cluster, config: &Arc<Config>) -> Vec<String> {
         .collect()
 }
 
-/// The paths of the hybrid nodes' pods that still lack an address. Other pods need no such care,
-/// because their address is in their port before it is in a patch.
+/// The paths of the hybrid nodes' pods that still lack an address. A late patch for any other pod
+/// is harmless, because its address is committed in its logical port before the patch is sent.
 fn contested_pods(cluster: &Cluster, config: &Config) -> impl Iterator<Item = String> {
     let is_hybrid = |node: &Node| Placement::of(node, config) == Placement::Hybrid;
     (cluster.pods.iter())

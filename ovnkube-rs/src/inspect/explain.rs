@@ -80,7 +80,8 @@ struct Path<'a> {
     source: Party<'a>,
     destination: Party<'a>,
     port: DestinationPort,
-    /// What a pod's egress policies see instead, where another node translates the destination.
+    /// The path that the source's egress policies see, if that differs because another node does
+    /// the DNAT.
     first_hop: Option<Box<Path<'a>>>,
 }
 

@@ -140,8 +140,8 @@ impl Manifests {
         self.0.values()
     }
 
-    /// The objects of the kinds that the controller watches. A faulty policy is an error, since
-    /// a slip in one can mean "everybody".
+    /// The objects of the kinds that the controller watches. An invalid policy is an error, since a
+    /// typing mistake in one can allow all traffic.
     pub fn cluster(&self) -> Result<Cluster> {
         let mut cluster = Cluster::default();
         for manifest in self
@@ -211,7 +211,7 @@ fn documents(input: impl Read) -> Result<Vec<Value>> {
         "it is larger than the limit of {MAX_MIB} MiB"
     );
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    // JSON objects one after another are not YAML.
+    // Try JSON first, because a stream of concatenated JSON objects is not valid YAML.
     if let Ok(objects) = serde_json::Deserializer::from_str(&text)
         .into_iter()
         .collect()
@@ -233,7 +233,7 @@ fn documents(input: impl Read) -> Result<Vec<Value>> {
     Ok(serde_saphyr::from_multiple_with_options(&text, options)?)
 }
 
-/// To the API server, `ingress:` with nothing after it is the same as no `ingress`.
+/// Removes null fields, because the API server treats an empty `ingress:` as absent.
 fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {

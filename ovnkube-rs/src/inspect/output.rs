@@ -57,7 +57,7 @@ pub(super) fn json(answer: &impl Serialize) -> Result<String> {
     Ok(serde_json::to_string_pretty(answer)? + "\n")
 }
 
-/// Aligned columns and a blank line; nothing if there is no row.
+/// Writes aligned columns and a blank line, or nothing if there is no row.
 pub(super) fn table<const N: usize>(
     f: &mut fmt::Formatter<'_>,
     heading: [&str; N],

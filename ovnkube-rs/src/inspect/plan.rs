@@ -67,7 +67,8 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     Ok(Findings::new(text, u8::from(!answer.problems.is_empty())))
 }
 
-/// What only a cluster would decide, and so has no rows.
+/// Notes on the pods and Services that get no rows, because only a live cluster would schedule them
+/// or give them a cluster IP.
 fn undecided(cluster: &Cluster) -> Vec<String> {
     let pods = (cluster.pods.iter())
         .filter(|pod| !pod.host_network && !pod.finished && cluster.node(&pod.node).is_none())
@@ -92,7 +93,7 @@ impl fmt::Display for Answer {
     }
 }
 
-/// Routers, switches, the links between them, and every other port.
+/// A Graphviz graph of the routers, the switches, the links between them, and every other port.
 fn drawing(rows: &[PlannedRow]) -> Result<String, fmt::Error> {
     let of = |table| rows.iter().filter(move |row| row.table == table);
     let by_name = |table| BTreeMap::from_iter(of(table).map(|row| (row.name.as_str(), row)));
@@ -100,7 +101,7 @@ fn drawing(rows: &[PlannedRow]) -> Result<String, fmt::Error> {
         by_name(SwitchPort::TABLE.name),
         by_name(RouterPort::TABLE.name),
     );
-    // JSON's quoting is Graphviz's too.
+    // Graphviz accepts JSON's string quoting.
     let id = |row: &PlannedRow| json!(format!("{} {}", row.table, row.name));
     let mut dot = String::from("graph network {\n    rankdir=LR\n");
     let mut routers = BTreeMap::new();

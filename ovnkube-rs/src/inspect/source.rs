@@ -25,7 +25,7 @@ pub(super) struct Source {
 }
 
 impl Source {
-    /// `None` where the live cluster is meant.
+    /// The manifests, or `None` if no file is given and the live cluster should be read.
     pub fn manifests(&self) -> Result<Option<Manifests>> {
         let read = || Manifests::read(&self.filename, self.recursive, &self.namespace);
         (!self.filename.is_empty()).then(read).transpose()

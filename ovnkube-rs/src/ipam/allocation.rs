@@ -35,8 +35,8 @@ impl NodeAllocation {
         self.placement == Placement::Hybrid
     }
 
-    /// What `node`'s annotation holds; `None` if that is malformed. A node that is left alone keeps
-    /// whatever it had, since its pods may still use it.
+    /// The subnets in `node`'s annotation, or `None` if that is malformed. An unmanaged node keeps
+    /// whichever annotation it had, since its pods may still use those subnets.
     pub(super) fn annotated<'a>(&self, node: &'a Node) -> Option<&'a [IpNetwork]> {
         let hybrid = node.hybrid_subnet.as_ref().ok().map(Option::as_slice);
         match (self.placement, node.subnets.as_deref().ok()) {
@@ -54,8 +54,8 @@ impl NodeAllocation {
         }
     }
 
-    /// Only a subnet that the Node's annotation records. One that is merely offered gets no rows,
-    /// since a restart could choose another.
+    /// The node's subnet, once its annotation records it. An offered subnet is not returned, so it
+    /// gets no rows: a restart could choose another.
     pub fn subnet(&self, family: Family) -> Option<IpNetwork> {
         self.subnets[family]?.if_recorded()
     }

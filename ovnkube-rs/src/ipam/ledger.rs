@@ -1,4 +1,4 @@
-//! Who holds which numbers, and the search for free ones.
+//! Tracks which ranges of addresses or ids are allocated and to whom, and finds free ones.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -61,7 +61,7 @@ impl<H> Default for Ledger<H> {
 }
 
 impl<H: Clone + PartialEq> Ledger<H> {
-    /// Highest first.
+    /// The entries that overlap `span`, highest first.
     fn overlapping(&self, span: Span) -> impl Iterator<Item = (&u128, &Entry<H>)> {
         let below = self.entries.range(..=span.last).rev();
         below.take_while(move |(_, entry)| entry.last >= span.first)
@@ -73,14 +73,15 @@ impl<H: Clone + PartialEq> Ledger<H> {
             .map(|(_, entry)| &entry.holder)
     }
 
-    /// The other holder whose record stands in the way of `holder`'s.
+    /// Another holder that has recorded part of `span`, which prevents `holder` from recording it.
     pub fn rival(&self, span: Span, holder: &H) -> Option<&H> {
         let mut entries = self.overlapping(span).map(|(_, entry)| entry);
         let rival = entries.find(|entry| entry.recorded && entry.holder != *holder);
         rival.map(|entry| &entry.holder)
     }
 
-    /// Enters a record that has no rival, and returns the others whose offers it displaced.
+    /// Records `span` for `holder`, and returns the other holders whose offers this withdraws. The
+    /// caller must have checked [`Self::conflicting_holder`].
     pub fn record(&mut self, span: Span, holder: &H) -> Vec<H> {
         let displaced: Vec<u128> = self.overlapping(span).map(|(first, _)| *first).collect();
         let displaced = displaced
@@ -94,7 +95,7 @@ impl<H: Clone + PartialEq> Ledger<H> {
         others
     }
 
-    /// Enters an offer of a free span.
+    /// Offers `span`, which must be free, to `holder`.
     pub fn offer(&mut self, span: Span, holder: &H) {
         self.enter(span, holder, false);
     }
@@ -108,7 +109,8 @@ impl<H: Clone + PartialEq> Ledger<H> {
         self.entries.insert(span.first, entry);
     }
 
-    /// Only its holder can release a span, so a late release never hurts the next one.
+    /// Does nothing unless `holder` holds `span`, so a late release cannot free another's
+    /// allocation.
     pub fn release(&mut self, span: Span, holder: &H) {
         if self
             .entries
@@ -119,8 +121,8 @@ impl<H: Clone + PartialEq> Ledger<H> {
         }
     }
 
-    /// The next free block of `pool` that `usable` accepts. The search goes round, so that what was
-    /// freed last is reused last.
+    /// The next free block of `pool` that `usable` accepts. The search is round robin: it starts
+    /// after the previous result, so that a freed block is not reused at once.
     pub fn next_free(&self, pool: &mut Pool, usable: impl Fn(u128) -> bool) -> Option<Span> {
         let Span { first, last } = pool.range;
         let highest_held = || {

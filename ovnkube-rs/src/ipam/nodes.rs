@@ -19,9 +19,9 @@ use crate::objects::cluster::Cluster;
 use crate::objects::placement::Placement;
 use crate::ovn::names;
 
-/// Id 1 would be the cluster router's join address.
+/// Ids start at 2, because id 1 would give the cluster router's address in the join subnet.
 const FIRST_ID: u32 = 2;
-/// The highest tunnel key of a port, which the id also serves as.
+/// A node's id is also its transit port's tunnel key, and OVN allows no higher key.
 const LAST_ID: u32 = 32_767;
 
 #[derive(Debug)]
@@ -48,7 +48,8 @@ impl NodeAllocator {
                 subnet.range.last_offset() >> (subnet.host_prefix - subnet.range.prefix());
             (*subnet, Pool::new(subnet.range.into(), block_mask))
         };
-        // An id is the node's offset in these ranges.
+        // A node's join and transit addresses are at the offset of its id, so those ranges limit
+        // the ids.
         let transit = config.network.interconnect.then_some(topology.transit);
         let ranges = transit.into_iter().chain([topology.join]);
         let ranges = ranges.flat_map(|ranges| network.families().map(move |family| ranges[family]));
@@ -112,7 +113,7 @@ impl NodeAllocator {
     }
 
     /// Brings the allocations of the `changed` nodes up to date, and returns the nodes whose
-    /// allocation is now different. `pod_addresses` gives those that a node's pods have recorded.
+    /// allocation is now different. `pod_addresses` gives the recorded addresses of a node's pods.
     pub fn update(
         &mut self,
         mut changed: BTreeSet<SmolStr>,
@@ -149,7 +150,7 @@ impl NodeAllocator {
             self.recover_subnets(node, &pod_addresses);
         }
         for node in nodes {
-            // A zone's controller only tracks_pods_of what the cluster manager records.
+            // Only the cluster manager allocates. A zone's controller just reads the annotations.
             if self.config.roles.duties.manages_cluster {
                 self.complete(node);
             }
@@ -169,7 +170,9 @@ impl NodeAllocator {
             .collect()
     }
 
-    /// A node that goes, or becomes another kind of node, starts again from its annotations.
+    /// Stores a node's placement. If the node is deleted, or changes between having a switch, being
+    /// hybrid and being unmanaged, its allocation is released and then read again from its
+    /// annotations.
     fn place(&mut self, name: &SmolStr, placement: Option<Placement>) {
         let kind = |placement: Placement| (!placement.has_switch()).then_some(placement);
         if self.get(name).map(|it| kind(it.placement)) != placement.map(kind) {
@@ -208,7 +211,8 @@ impl NodeAllocator {
         }
     }
 
-    /// Enters what `node`'s annotations hold, and returns the nodes whose offers gave way.
+    /// Records the subnets and the id in `node`'s annotations, and returns the other nodes that had
+    /// been offered one of them and have lost it.
     fn read_records(&mut self, node: &Node) -> Vec<SmolStr> {
         let name = node.name();
         let mut allocation = self.allocations.remove(name).unwrap_or_default();
@@ -318,7 +322,7 @@ impl NodeAllocator {
             .collect()
     }
 
-    /// Offers what `node` still lacks.
+    /// Offers `node` the subnets and the id that it still lacks.
     fn complete(&mut self, node: &Node) {
         let name = node.name();
         let mut allocation = self.allocations.remove(name).unwrap_or_default();
@@ -348,7 +352,8 @@ impl NodeAllocator {
             match self.ids.next_free(&mut self.id_pool, |_| true) {
                 Some(id) => {
                     self.ids.offer(id, name);
-                    // Beside a malformed annotation the offer will never be recorded.
+                    // A malformed annotation is never overwritten, so the offer could never be
+                    // recorded. It counts as recorded at once, so that the node can work.
                     allocation.id = Some(Held {
                         value: id.first as u32,
                         recorded: node.id.is_err(),

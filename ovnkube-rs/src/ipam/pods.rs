@@ -25,8 +25,8 @@ use crate::objects::{Node, ObjectKey, Pod, PodAddresses};
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Assignment {
     pub addresses: PodAddresses,
-    /// False for a port from before ports bore their pod's UID. Its OVS interface has none either,
-    /// so adding one would unbind it.
+    /// False for a port made by a Go ovnkube that did not yet set `iface-id-ver` to the pod's UID.
+    /// The OVS interface lacks the UID too, so adding it to the port would unbind the pod.
     pub port_bears_uid: bool,
 }
 
@@ -100,7 +100,8 @@ impl<P: ExistingPorts> Context<'_, P> {
     }
 }
 
-/// All of a subnet but its first three addresses and, in IPv4, its last.
+/// The addresses of `subnet` that pods may have: all but the network, router and management
+/// addresses and, in IPv4, the broadcast address.
 fn pod_addresses(subnet: IpNetwork) -> Span {
     let whole = Span::from(subnet);
     Span {
@@ -125,18 +126,20 @@ impl PodAllocator {
         node.is_some_and(|node| Placement::of(node, &self.config).addresses_pods(&self.config))
     }
 
-    /// Whether it keeps account of `node`'s pods. A zone's controller spares itself those of other zones.
+    /// Whether this allocator tracks `node`'s pods. A zone's controller skips those of other zones.
     pub fn tracks_pods_of(&self, node: Option<&Node>) -> bool {
         let Config { roles, network, .. } = &*self.config;
         roles.duties.manages_cluster || !network.interconnect || self.addresses_pods_of(node)
     }
 
-    /// `None` for a pod that is not on the pod network, or not followed.
+    /// The pod's addresses, or why it has none. `None` if it is not tracked or not on the pod
+    /// network.
     pub fn outcome(&self, pod: &ObjectKey) -> Option<&Result<Assignment, PodProblem>> {
         self.pods.get(pod).map(|entry| &entry.outcome)
     }
 
-    /// `None` also where `pod` has replaced another of its name since the last update.
+    /// Like [`Self::outcome`], but also `None` if `pod` has replaced another of its name since the
+    /// last update.
     pub fn outcome_of(&self, pod: &Pod) -> Option<&Result<Assignment, PodProblem>> {
         let entry = self.pods.get(&pod.key)?;
         (entry.uid == pod.revision.uid && entry.node == pod.node).then_some(&entry.outcome)
@@ -150,7 +153,8 @@ impl PodAllocator {
         self.nodes.get(node).into_iter().flat_map(|pods| &pods.all)
     }
 
-    /// Counts pods. `None` for a node that has no subnet, or whose pods are not followed.
+    /// How many pods `node` has and has room for. `None` if it has no subnet, or its pods are not
+    /// tracked.
     pub fn usage(&self, node: &Node, nodes: &NodeAllocator) -> Option<Usage> {
         let spans = nodes.get(node.name())?.subnets().map(pod_addresses);
         let room = spans.map(|span| (span.last + 1).saturating_sub(span.first));
@@ -169,8 +173,8 @@ impl PodAllocator {
             .flat_map(|pods| &pods.waiting)
     }
 
-    /// Starts and stops tracking the `changed` pods that came and went. Adds to `changed` the
-    /// waiting pods that may get an address which that has freed.
+    /// Starts tracking the `changed` pods that are new, and stops tracking those that are gone.
+    /// Adds to `changed` the waiting pods that may get one of the freed addresses.
     pub fn sync_tracked_pods(&mut self, changed: &mut BTreeSet<ObjectKey>, cluster: &Cluster) {
         let mut nodes_with_released_addresses = BTreeSet::new();
         for key in changed.iter() {
@@ -218,7 +222,8 @@ impl PodAllocator {
         if let Some(node) = self.nodes.get_mut(&entry.node) {
             node.all.remove(key);
             node.waiting.remove(key);
-            // The pools outlive the pods, or a lone pod would get the same address every time.
+            // A node's round-robin position must outlive its pods, or a lone pod would get the same
+            // address every time.
             if node.all.is_empty() && node.pools.v4.is_none() && node.pools.v6.is_none() {
                 self.nodes.remove(&entry.node);
             }
@@ -240,8 +245,8 @@ impl PodAllocator {
         self.nodes.len()
     }
 
-    /// Gives each of the `changed` pods, which are tracked, its addresses or its problem.
-    /// Pods that lose an offer to a record are served anew, and added to `changed`.
+    /// Gives each tracked pod in `changed` its addresses or its problem. A pod whose offered
+    /// address turns out to be recorded by another gets a new one, and is added to `changed`.
     pub fn update(
         &mut self,
         changed: &mut BTreeSet<ObjectKey>,
@@ -266,7 +271,8 @@ impl PodAllocator {
             }
         }
 
-        // The overlay takes no address from a pod with a port, and a new pod none from the overlay.
+        // Where records conflict, a pod that has a port wins over a reservation, and a reservation
+        // wins over any other pod.
         recorded.sort_by_key(|(precedence, ..)| *precedence);
         let (in_use, new) = (recorded.into_iter())
             .partition::<Vec<_>, _>(|(precedence, ..)| *precedence == Precedence::HasPort);
@@ -330,7 +336,8 @@ impl PodAllocator {
         Some(assignment)
     }
 
-    /// A running pod keeps an address of a family that the cluster has dropped, outside any pool.
+    /// The addresses of `outcome` that belong in the ledger. A running pod keeps an address of a
+    /// family that the cluster has dropped, but that address is in no pool.
     fn allocated_part(&self, outcome: &Result<Assignment, PodProblem>) -> Vec<(Family, IpAddr)> {
         let ips = outcome
             .iter()
@@ -362,7 +369,8 @@ impl PodAllocator {
         Ok(())
     }
 
-    /// Gives `pod` the addresses that it runs with or had, or that the port with its UID has, if they are free.
+    /// Offers `pod` addresses that it already uses, if they are free: those that kubelet reports,
+    /// its previous ones, or its logical port's. Returns whether it did.
     fn reuse_existing_address<P>(
         &mut self,
         pod: &Pod,
@@ -378,7 +386,7 @@ impl PodAllocator {
             .is_some()
     }
 
-    /// An address in every family, or none.
+    /// Chooses a free address in each of the node's families, or fails if any family is exhausted.
     fn choose(
         &mut self,
         pod: &Pod,

@@ -45,7 +45,7 @@ enum Step {
 }
 
 fn steps() -> impl Strategy<Value = Step> {
-    // They sort before and after the running pods.
+    // These names sort before and after the running pods', so both orders of allocation are tried.
     let new = prop::sample::select(&["a", "z"][..]);
     let any_pod = prop::sample::select(&["a", "z", "by-go", "by-us"][..]);
     prop_oneof![

@@ -56,7 +56,7 @@ impl FromIterator<Requirement> for Selector {
     }
 }
 
-/// As `kubectl --selector` reads it. Different selectors never read alike.
+/// Writes the syntax of `kubectl --selector`. Different selectors always give different text.
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let list = |values: &[SmolStr]| Vec::from_iter(values.iter().map(word)).join(",");
@@ -75,7 +75,8 @@ impl fmt::Display for Selector {
     }
 }
 
-/// API servers before 1.27 took any text as an expression's value.
+/// Quotes text with unusual characters, because API servers before 1.27 accepted any text as an
+/// expression's value.
 fn word(text: &SmolStr) -> String {
     if (text.chars()).all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c)) {
         text.to_string()

@@ -35,18 +35,20 @@ use queue::{Job, Queue, Source};
 use strays::Recheck;
 use wanted::WantedRows;
 
-/// Keeps a transaction to tens of milliseconds at the server, so that a new pod never waits long.
+/// The most rows in a batch. It keeps a transaction to tens of milliseconds at the server, so that
+/// a new pod never waits long.
 const MOST_ROWS: usize = 1000;
 const MOST_JOBS: usize = 16_384;
 
-/// Says whose plan a plan is. Where two owners want one row, the first in order has it.
+/// Identifies the owner of a plan. If two owners want the same row, the one that sorts first gets
+/// it.
 pub(crate) trait OwnerKey: Clone + Ord + Hash + Display {}
 
 impl<T: Clone + Ord + Hash + Display> OwnerKey for T {}
 
-/// Whether a row that no plan wants was made by an ovnkube. If not, it is never touched.
-/// A row of a non-root table is asked about only while one of our rows refers to it, and the last
-/// argument is that row.
+/// Tells whether a row that no plan wants was made by an ovnkube, and so may be deleted. For a row
+/// of a non-root table it is called only while one of our rows refers to that row, and the last
+/// argument is the referring row.
 pub(crate) type Ownership = fn(&Actual, &'static Table, &Record, Option<&RowKey>) -> bool;
 
 /// Work that the database refused, and that is set aside for a later try.
@@ -65,7 +67,7 @@ pub(crate) struct Reconciler<O> {
     rechecks: Vec<Recheck>,
     queue: Queue<O>,
     in_flight: Vec<(Source<O>, Job)>,
-    /// Halved by each refusal, until the job at fault stands alone.
+    /// The most jobs in the next batch. Each refusal halves it, until the faulty job is sent alone.
     job_limit: usize,
     refusals: Vec<Refusal<O>>,
     /// Owners whose plan has a row that belongs to another owner, until that is reported.
@@ -74,7 +76,7 @@ pub(crate) struct Reconciler<O> {
 }
 
 impl<O: OwnerKey> Reconciler<O> {
-    /// `monitor` starts with [`Actual::monitor`] of the same `tables`.
+    /// `monitor` must begin with the tables of [`Actual::monitor`] for the same `tables`.
     pub fn new(tables: &'static [&'static Table], monitor: &Monitor, is_ours: Ownership) -> Self {
         Self {
             actual: Actual::new(tables, monitor),
@@ -113,7 +115,7 @@ impl<O: OwnerKey> Reconciler<O> {
                 .extend(self.wanted.owners().cloned());
             self.rechecks = vec![Recheck::Everything];
         }
-        // A standby keeps no list of what changed: it will look at everything when it leads.
+        // A standby does not track changes, because it checks every row when it becomes the leader.
         let is_standby = self.wanted.is_empty() && self.awaits_full_check();
         let follow = !replaces && !is_standby;
         let Self {
@@ -251,7 +253,7 @@ impl<O: OwnerKey> Reconciler<O> {
         self.queue_strays();
         self.queue.release_due(now);
         let mut batch = Batch::new(&self.actual, &self.wanted, transaction);
-        // Each job waits here until the jobs that it builds on are in.
+        // A depth-first stack: a job stays here until the jobs that it depends on are in the batch.
         let mut chain: Vec<(Source<O>, Job, Vec<Source<O>>)> = Vec::new();
         while batch.rows() < MOST_ROWS && self.in_flight.len() < self.job_limit {
             let next = match chain.last_mut() {
@@ -271,7 +273,8 @@ impl<O: OwnerKey> Reconciler<O> {
             match batch.add(&job) {
                 Ok(true) => self.in_flight.push((source, job)),
                 Ok(false) => {
-                    // An earlier job of this batch, or someone else, has done its work.
+                    // Nothing is left to do: an earlier job of this batch, or another client, has
+                    // done it.
                     self.stale.extend(source.owner().cloned());
                     self.queue.forget(&source);
                 }
@@ -325,8 +328,9 @@ impl<O: OwnerKey> Reconciler<O> {
         (self.recorder).finished(sources.filter_map(Source::owner), failed);
     }
 
-    /// The updates that our own commit caused are rechecked now, before the plans change again.
-    /// Otherwise a pod that is deleted right after its port was made would count as a repair.
+    /// Drops the rechecks that our own commit caused and that find nothing, before the plans change
+    /// again. Otherwise a pod that is deleted right after its port was made would count as a
+    /// repair.
     fn drop_rechecks_of_own_commit(&mut self) {
         if self.awaits_full_check() {
             return;
@@ -349,7 +353,7 @@ impl<O: OwnerKey> Reconciler<O> {
         self.job_limit = (self.job_limit * 2).min(MOST_JOBS);
         for (source, _) in take(&mut self.in_flight) {
             match source {
-                // Planning it again is the proof that the transaction did what it should.
+                // The owner is planned again, to verify that the database now matches its plan.
                 Source::Owner(owner) => drop(self.stale.insert(owner)),
                 stray => self.queue.forget(&stray),
             }
@@ -370,7 +374,8 @@ impl<O: OwnerKey> Reconciler<O> {
         }
     }
 
-    /// The batch may or may not have been committed, through no fault of its own.
+    /// Queues the batch's jobs again with no backoff. For a batch whose outcome is unknown, or that
+    /// failed for a reason other than its contents.
     pub fn abandoned(&mut self) {
         self.record_batch(true);
         for (source, job) in take(&mut self.in_flight).into_iter().rev() {

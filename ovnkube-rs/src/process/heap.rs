@@ -1,7 +1,8 @@
-//! Has glibc's allocator favour a small heap, which takes an eighth off the peak at 10,000 pods.
+//! Tunes glibc's allocator for a small heap, which lowers peak memory by an eighth at 10,000 pods.
 #![expect(unsafe_code, reason = "the boundary to the C library")]
 
-/// glibc's own starting value, which it would otherwise raise with every large block that is freed.
+/// Larger blocks are allocated with `mmap`. This is glibc's initial threshold; setting it stops
+/// glibc from raising it whenever a large block is freed.
 const LARGEST_IN_HEAP: i32 = 128 * 1024;
 
 pub fn keep_small() {

@@ -11,7 +11,8 @@ use tokio::time::timeout;
 
 use crate::config::Config;
 
-/// After a reboot, names may not resolve until the agent has made the bridge.
+/// The look-up is given up quickly, because after a reboot DNS may not work until the agent has
+/// made the gateway bridge.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The addresses of the API server at `url`, and of OVN's databases.

@@ -23,7 +23,7 @@ impl MetricsServer {
         (listeners.map(Self)).map_err(|cause| BindError(address.clone(), cause))
     }
 
-    /// Never ends.
+    /// Serves requests for ever.
     pub async fn serve(self, registry: Registry, readiness: Readiness) {
         let answer = move |path: &str| answer(path, &registry, &readiness);
         let listeners = self.0.into_iter();

@@ -1,4 +1,4 @@
-//! The dashboard, the alerts and the manual against the metrics that exist.
+//! Checks that the dashboard, the alerts and docs/metrics.md name the metrics that exist.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -24,11 +24,13 @@ const CLOCK_SKEW: Duration = Duration::from_secs(30);
 pub(super) struct Elector {
     timing: Election,
     identity: SmolStr,
-    /// The last record seen, and since when. Its own times are from another machine's clock.
+    /// The last `LeaseSpec` seen, and when we first saw it. Expiry counts from then, because the
+    /// spec's own times come from another machine's clock.
     observed: Option<(Option<LeaseSpec>, Instant)>,
-    /// When we acquired the lease, which tells us from another process of the same name.
+    /// The `acquireTime` that we wrote, which distinguishes us from another process with our
+    /// identity.
     acquired: Option<MicroTime>,
-    /// A record that had run out long before it was read.
+    /// The last `LeaseSpec` read, if it had expired long before.
     long_expired: Option<LeaseSpec>,
 }
 
@@ -43,8 +45,9 @@ impl Elector {
         }
     }
 
-    /// Spares the wait for a lease that ran out long ago. Two pairs of clocks must agree on that:
-    /// the holder's with ours, and the API server's at the last write with its present one.
+    /// Notes whether `lease` expired long ago, in which case it can be taken without waiting. Two
+    /// comparisons must both say so: its `renewTime` with our clock, and the time of its last write
+    /// with the API server's clock.
     pub fn note_age(&mut self, lease: &Lease, wall: Timestamp, server_time: Option<Timestamp>) {
         let writes = lease.metadata.managed_fields.iter().flatten();
         let written = writes
@@ -81,7 +84,7 @@ impl Elector {
             MicroTime(Timestamp::from_microsecond(wall.as_microsecond()).unwrap_or_default());
         let annotations = lease.metadata.annotations.get_or_insert_default();
         annotations.insert(STAMP.to_owned(), wall.0.to_string());
-        // Rounded down, it could end before our own deadline does.
+        // Round up, or a standby could consider the lease expired before our own deadline.
         let seconds = self.timing.lease_duration.as_millis().div_ceil(1000);
         let mut spec = LeaseSpec {
             holder_identity: Some(self.identity.to_string()),
@@ -90,7 +93,8 @@ impl Elector {
             ..held.clone()
         };
         if !renews {
-            // Noted first: a write whose answer is lost may still have made us the holder.
+            // Remember this before writing, since a write whose response is lost may still have
+            // made us the holder.
             self.acquired = Some(wall);
             spec.acquire_time = self.acquired.clone();
             spec.lease_transitions = Some(
@@ -106,7 +110,8 @@ impl Elector {
     /// must stop leading, unless the lease is renewed first.
     pub fn claimed(&mut self, asked: Instant, now: Instant) -> Instant {
         self.observed = Some((None, now));
-        // A standby may have seen the write, and begun to count, long before the answer reached us.
+        // Count from the request, since a standby may have seen the write, and started its timer,
+        // long before the response reached us.
         asked + self.timing.renew_deadline
     }
 
@@ -124,7 +129,8 @@ impl Elector {
         Some(lease)
     }
 
-    /// Go ovnkube's writes do not count, even under our name.
+    /// Whether an ovnkube-rs with our identity wrote `lease` last. Go ovnkube's writes do not
+    /// count, even under the same identity.
     fn last_written_under_our_identity(&self, lease: &Lease) -> bool {
         let stamp = lease
             .metadata

@@ -1,7 +1,7 @@
-//! Refuses pod ranges that leave running pods out, as a typing error would.
+//! Refuses pod ranges that exclude running pods, as mistyped ranges would.
 //!
-//! It goes by the Nodes' subnets and by the addresses that kubelet reports. A pod's author can write
-//! neither.
+//! The check uses the Nodes' subnets and the addresses that kubelet reports, because a pod's author
+//! can write neither.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -31,8 +31,9 @@ pub(crate) struct StrandedPods {
     to_drop: String,
 }
 
-/// `records` are the pod ranges that the last leader wrote down. An address that was outside them
-/// too is not stranded by this start, or a pod on a node with a stray subnet could stop every start.
+/// Fails if a running pod's address is outside the configured ranges. `records` are the pod ranges
+/// that the last leader recorded. An address that was outside those too is ignored, or one pod on a
+/// node with an out-of-range subnet could block every start.
 pub(crate) fn check<'a>(
     cluster: &Cluster,
     config: &Config,
@@ -74,7 +75,8 @@ pub(crate) fn check<'a>(
     })
 }
 
-/// What an agent gives to [`check`]: its Node, and its pods if they could be left out.
+/// Lists the objects that an agent passes to [`check`]: its Node, and its pods if one of the Node's
+/// subnets is outside the ranges.
 pub(crate) async fn own_node(
     api: &Api,
     name: &SmolStr,
@@ -111,7 +113,7 @@ fn subnets_of<'a>(node: &'a Node, config: &Config) -> &'a [IpNetwork] {
     }
 }
 
-/// A few ranges that hold all of `subnets`, and reach into none that stays in use.
+/// Merges `subnets` into a few wider ranges, none of which overlaps a configured pod range.
 fn summarize(subnets: BTreeSet<IpNetwork>, config: &Config) -> Vec<IpNetwork> {
     let mut ranges: Vec<IpNetwork> = Vec::new();
     for subnet in subnets {
@@ -148,7 +150,8 @@ mod tests {
         pod
     }
 
-    /// The override that the refusal offers. Node 2 has a subnet from a range of long ago.
+    /// The `--drop-cluster-subnets` value that the refusal suggests. Node 2's subnet is from a
+    /// range that was dropped earlier.
     fn offer(flags: &str, record: Option<&str>, pods: &[Value]) -> Option<String> {
         let subnets = [
             json!(["10.128.0.0/24", "fd01::/64"]),

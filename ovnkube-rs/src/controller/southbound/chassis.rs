@@ -1,7 +1,8 @@
-//! Removes the chassis of Nodes that are gone, which OVN leaves to whoever manages it.
+//! Removes the chassis of deleted Nodes, which OVN leaves to the system that manages it.
 //!
-//! Every node keeps a tunnel to such a chassis, and no other machine can register its address.
-//! A chassis is marked once a Node names it, so it is known as ours after that Node has gone.
+//! Every node keeps a tunnel to such a chassis, and no other machine can register its address. Once
+//! a Node's annotation names a chassis, the Node's name is written to the chassis's `external_ids`.
+//! That mark shows that the chassis is ours even after the Node has gone.
 
 #[cfg(test)]
 mod tests;
@@ -22,7 +23,8 @@ use crate::topology::NodeChassis;
 
 /// The external id that holds the name of a chassis's Node.
 const MARK: &str = "k8s.ovn.org/node";
-/// An ovn-controller that outlives its Node registers again at once, so the next try waits this long.
+/// How long to wait before removing the same chassis again. An ovn-controller that outlives its
+/// Node registers it again at once.
 const RETRY_AFTER: Duration = Duration::from_secs(300);
 /// How long a chassis at a Node's tunnel address may wait for an annotation to name it.
 const ANNOTATION_GRACE: Duration = Duration::from_secs(10);
@@ -40,7 +42,8 @@ struct Registered<'a> {
     name: &'a str,
     mark: Option<&'a str>,
     addresses: Vec<IpAddr>,
-    /// It has the bridge mapping that an agent sets, so it may be from before there were marks.
+    /// Whether it has the bridge mapping that an agent sets, which shows that it is ours even if it
+    /// was never marked.
     has_our_mapping: bool,
 }
 
@@ -73,14 +76,14 @@ pub(super) fn has_only_unknown_chassis(southbound: &Actual, nodes: &Nodes) -> bo
 
 #[derive(Debug, PartialEq)]
 enum Action {
-    /// With this Node's name.
+    /// Mark the chassis with this Node's name.
     Mark(SmolStr),
-    /// For this reason.
+    /// Remove the chassis, and log this reason.
     Remove(String),
 }
 
 struct Removal {
-    /// A row with another UUID has been registered since.
+    /// The removed row's UUID. A row with another UUID means that the chassis has registered again.
     uuid: Uuid,
     node: SmolStr,
     expires: Instant,
@@ -90,7 +93,8 @@ struct Removal {
 pub(super) struct ChassisCleanup {
     /// The marked chassis that were removed lately, by name.
     removals: HashMap<SmolStr, Removal>,
-    /// The chassis that no Node names and that hold a Node's address, with the end of their grace.
+    /// The chassis that hold a Node's tunnel address although no Node names them, each with the end
+    /// of its grace period.
     blocking: HashMap<Uuid, Instant>,
 }
 
@@ -119,7 +123,8 @@ impl ChassisCleanup {
                 }
                 Action::Remove(reason) => {
                     info!("removing chassis {}: {reason}", chassis.name);
-                    // Two groups that lost their chassis would break that table's unique index.
+                    // Delete its IGMP groups too: two groups without a chassis could violate that
+                    // table's unique index.
                     transaction.delete("IGMP_Group", &[Condition::equal("chassis", chassis.uuid)]);
                     transaction.delete(Chassis::TABLE.name, &this_row);
                     let by_name = [Condition::equal("name", chassis.name)];
@@ -127,7 +132,8 @@ impl ChassisCleanup {
                 }
             }
         }
-        // ovn-controller writes both rows at once. One that is left alone holds `hv_cfg` back.
+        // Delete each `Chassis_Private` that has no `Chassis`, since it would keep `hv_cfg` from
+        // advancing. ovn-controller writes both rows together, so this cannot hit a new chassis.
         for (uuid, private) in southbound.records(ChassisPrivate::TABLE) {
             let name = ChassisPrivate::TABLE.text(private, "name");
             if name.is_some_and(|name| southbound.find(&Chassis::TABLE.key(name)).is_none()) {
@@ -182,7 +188,7 @@ impl ChassisCleanup {
                 (.., Some(node)) if grace_ends <= now => Some(Action::Remove(format!(
                     "no Node names it, and it holds the tunnel address of Node {node}"
                 ))),
-                // The mark lets a later leader finish the job.
+                // Mark the re-registered chassis again, so that a later leader can still remove it.
                 (None, Some(removal), _) => Some(Action::Mark(removal.node.clone())),
                 _ => None,
             };

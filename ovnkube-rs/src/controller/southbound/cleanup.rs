@@ -16,14 +16,14 @@ use crate::ovn::reconcile::Actual;
 use crate::ovn::tables::{Chassis, ChassisPrivate, DatapathBinding, Encap, SouthboundMacBinding};
 use crate::topology::NodeChassis;
 
-/// Between two transactions, when each leaves more to do.
+/// The longest pause between two clean-up transactions, while there is still more to remove.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Cleanup {
     nodes: HashMap<SmolStr, NodeChassis>,
     routers: Option<Routers>,
-    /// Counts the changes to the two fields above.
+    /// Counts the changes to `nodes` and `routers`.
     input_version: u64,
     /// The last answer of [`Self::is_our_database`], with the version that it is for.
     verdict: Option<(u64, bool)>,
@@ -52,7 +52,7 @@ impl Cleanup {
         }
     }
 
-    /// Grows with every change to what a run reads.
+    /// A number that grows with every change to the inputs of [`Self::run`].
     fn version(&self, actual: &Actual) -> u64 {
         let tables = [
             Chassis::TABLE,
@@ -65,8 +65,9 @@ impl Cleanup {
         self.input_version + versions.sum::<u64>()
     }
 
-    /// False where `--sb-address` leads to another cluster: the database has routers and chassis,
-    /// and none of either is ours. A wiped northbound database or a new set of Nodes changes only one.
+    /// False if `--sb-address` seems to point to another cluster: the database has routers and
+    /// chassis, and none of either is ours. Both are checked, because a wiped northbound database
+    /// changes all the routers, and a new set of Nodes all the chassis.
     pub fn is_our_database(&mut self, connection: &Connection<Owner>) -> bool {
         let actual = connection.reconciler.actual();
         let version = self.version(actual);
@@ -98,7 +99,8 @@ impl Cleanup {
             return;
         }
         let wrote = connection.commit_with(|actual, transaction| {
-            // These can stop ovn-northd, so they do not share the fate of any other change.
+            // Stale MAC bindings can block ovn-northd, so they get a transaction of their own,
+            // which no other change can cause to fail.
             let removed = (self.routers.as_ref()).is_some_and(|routers| {
                 mac_bindings::remove_stale(actual, routers, &self.nodes, transaction)
             });

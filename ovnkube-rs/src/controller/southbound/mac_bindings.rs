@@ -35,7 +35,7 @@ impl Routers {
     }
 }
 
-/// `None` for a switch's datapath.
+/// The UUID of the datapath's northbound router, or `None` for a switch's datapath.
 fn router_of(datapath: &Record) -> Option<Uuid> {
     let text = DatapathBinding::TABLE.entry(datapath, "external_ids", "logical-router")?;
     text.parse().ok()
@@ -54,7 +54,8 @@ pub(super) fn remove_stale(
     nodes: &HashMap<SmolStr, NodeChassis>,
     transaction: &mut Transaction,
 ) -> bool {
-    // ovn-northd may hear of a router that we are making before we do.
+    // Skip the routers that we are about to create, since ovn-northd may see one before our replica
+    // does.
     let gateways = nodes.values().filter_map(|it| it.gateway_router.as_deref());
     let being_made: HashSet<&str> = (gateways.chain([CLUSTER_ROUTER]))
         .filter(|name| !routers.names.contains(*name))

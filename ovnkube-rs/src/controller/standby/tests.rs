@@ -27,7 +27,7 @@ fn a_new_leader_marks_every_waiting_node_unless_none_can_be_served() {
     let config = Arc::new(Config::for_test("--cluster-subnets=10.0.0.0/23/24"));
     let contested = |nodes: &[Value]| contested_nodes(&cluster_of(nodes.to_vec()), &config);
     assert_eq!(contested(&[allocated(0), allocated(1)]), [""; 0]);
-    // The previous leader may have chosen either for the one subnet that is left.
+    // The previous leader may have given the one remaining subnet to either waiting node.
     assert_eq!(
         contested(&[allocated(0), with_id(1), with_id(2)]),
         ["/api/v1/nodes/node1", "/api/v1/nodes/node2"]

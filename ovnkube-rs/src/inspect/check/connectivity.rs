@@ -19,7 +19,8 @@ const OPEN_PORT: u16 = 8080;
 const CLOSED_PORT: u16 = 8081;
 const POLL: Duration = Duration::from_millis(250);
 const SERVE: &str = r#"httpd -p "$1" -h /etc && exec httpd -f -p "$2" -h /etc"#;
-/// Takes `TRIES URL` pairs, and reports the numbers of those that answered.
+/// The client's script. It takes `TRIES URL` pairs, and reports the indexes of the URLs that
+/// answered.
 const ASK: &str = r#"ask() {
     for _ in $(seq "$2"); do
         timeout 2 wget -q -O /dev/null "$3" && echo "$1" >>/dev/termination-log && return

@@ -76,7 +76,8 @@ pub(super) enum PartyKind<'a> {
     Pod(&'a Pod),
     /// A node, or a pod in its network namespace. `None` where it is not known which.
     Host(Option<&'a Node>),
-    /// A node as the pod network sees it. Only this is in `--host-network-namespace`.
+    /// A node with its address inside the pod network. Only this kind matches
+    /// `--host-network-namespace`.
     HostInside(Option<&'a Node>, EntryPoint),
     Outside,
 }
@@ -141,7 +142,7 @@ impl<'a> Party<'a> {
         (self.address.map(Family::of).zip(family)).is_none_or(|(own, other)| own == other)
     }
 
-    /// This source, as a destination that it calls directly sees it.
+    /// This source as `destination` sees it on a direct connection, with no Service between.
     pub fn arriving_at(&self, destination: &Party, world: &ClusterView) -> Self {
         match (self.what, destination.what) {
             (PartyKind::Host(node), PartyKind::Pod(_)) => {
@@ -168,8 +169,8 @@ impl<'a> Party<'a> {
     }
 }
 
-/// The address from which `from` calls `address` of `to`. Its routes are not known, so on a second
-/// network this takes the one with the longest common prefix.
+/// The source address that node `from` uses to reach `address` of node `to`. Its routes are
+/// unknown, so for a secondary network this picks the address with the longest common prefix.
 fn source_address(from: &Node, to: &Node, address: IpAddr) -> Option<IpAddr> {
     let mut own = (from.all_addresses()).filter(|ip| Family::of(*ip) == Family::of(address));
     match to.internal_ips.contains(&address) {

@@ -110,7 +110,7 @@ impl ClusterView {
         self.cluster.pods.get(self.pods_by_address.get(&address)?)
     }
 
-    /// For messages about what is missing.
+    /// Says where the objects come from, for messages about one that is missing.
     pub fn place(&self) -> &'static str {
         if self.is_offline {
             "the manifests"

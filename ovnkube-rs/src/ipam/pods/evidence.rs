@@ -1,5 +1,5 @@
-//! Which addresses a pod can show to be its own. Its annotation alone shows nothing, since the pod's
-//! author can write that, and a pod that is restored from a backup brings an old one.
+//! Decides which addresses a pod verifiably owns. Its annotation alone is not trusted, since the
+//! pod's author can write it, and a pod that is restored from a backup brings an outdated one.
 
 use std::net::IpAddr;
 
@@ -64,7 +64,7 @@ impl<'a> Evidence<'a> {
         Some((precedence, self.assignment(addresses)))
     }
 
-    /// What a pod with no record should get if it is free, best first.
+    /// The addresses to try for a pod that has none recorded, in order of preference.
     pub fn candidates(&self) -> impl Iterator<Item = Assignment> {
         let earlier = self.earlier().map(|it| &it.addresses.ips);
         let lists = [&self.pod.running_ips].into_iter().chain(earlier);
@@ -86,8 +86,9 @@ impl<'a> Evidence<'a> {
         }
     }
 
-    /// Kubelet reports no MAC, and old releases of Go ovnkube did not derive it from the address.
-    /// `None` unless there is one address in each of the pod's families.
+    /// Pairs `ips` with the MAC that the pod is known to use, or else a derived one. Kubelet
+    /// reports no MAC, and old releases of Go ovnkube did not derive it from the address. Returns
+    /// `None` unless `ips` is one address, or one of each family.
     fn with_mac(&self, ips: &[IpAddr]) -> Option<PodAddresses> {
         match ips {
             [_] => {}
@@ -100,7 +101,8 @@ impl<'a> Evidence<'a> {
         found.cloned().or_else(|| PodAddresses::derived(ips))
     }
 
-    /// Whether the MAC cannot be that of the router, the host or a neighbour with a derived one.
+    /// Whether the MAC is unicast and cannot collide with the router's, the management port's or
+    /// another pod's derived MAC.
     fn is_harmless(&self, PodAddresses { ips, mac }: &PodAddresses) -> bool {
         match mac.0 {
             [0x0a, 0x58, ..] => ips.iter().any(|&ip| Mac::derived_from(ip) == *mac),

@@ -1,5 +1,5 @@
-//! Which cluster a database is for. A leader writes that beside its epoch, and writes nothing to the
-//! database of another.
+//! Records which cluster owns a database. A leader writes its cluster's id beside its epoch, and
+//! refuses to write to a database with another id.
 
 use smol_str::SmolStr;
 
@@ -9,7 +9,7 @@ use crate::config::Config;
 
 pub(super) const ID_KEY: &str = "k8s.ovn.org/cluster-id";
 pub(super) const POD_RANGES_KEY: &str = "k8s.ovn.org/cluster-subnets";
-/// Stands in `--reassign-database` for the cluster of a database that has no record.
+/// The FROM value of `--reassign-database` for a database that records no cluster id.
 const UNKNOWN: &str = "unknown";
 
 #[derive(Debug, Clone)]
@@ -46,7 +46,8 @@ impl ClusterRecord {
         }
     }
 
-    /// Judges a database whose record says `found`.
+    /// Fails if the database's recorded cluster id, `found`, is another cluster's and has not been
+    /// reassigned to ours.
     pub(super) fn admit(&self, kind: &'static Kind, found: &str) -> Result<(), OtherCluster> {
         if found == self.id {
             return Ok(());
@@ -54,7 +55,8 @@ impl ClusterRecord {
         self.refuse(kind, found, format!("belongs to cluster {found}"))
     }
 
-    /// Judges a database that has no record, and holds nodes that the cluster lacks, such as `node`.
+    /// Fails, unless it has been reassigned, for a database that records no cluster id and holds
+    /// only nodes that this cluster lacks, such as `node`.
     pub fn admit_unknown(&self, kind: &'static Kind, node: &str) -> Result<(), OtherCluster> {
         let problem = format!("holds only other nodes and pods, such as node {node}");
         self.refuse(kind, UNKNOWN, problem)

@@ -1,8 +1,9 @@
-//! The leader's epoch in `NB_Global` or `SB_Global`, on which every transaction waits.
+//! Write fencing: every transaction starts with a `wait` on the leader's epoch in `NB_Global` or
+//! `SB_Global`, and fails if the epoch has changed.
 //!
-//! OVSDB locks do not reach across RAFT members, so a deposed leader is shut out by data instead.
-//! Each connection gets an epoch of its own. That also voids any transaction of ours that is still
-//! on its way over a lost one, so none is ever applied twice.
+//! OVSDB locks are not shared between RAFT members, so they cannot keep out a deposed leader. Each
+//! connection gets a new epoch. A transaction that is still in flight on a lost connection then
+//! fails too, so none is applied twice.
 
 use std::time::Duration;
 
@@ -22,9 +23,10 @@ pub(super) const OPERATION: usize = 0;
 pub(super) struct ObservedEpoch {
     /// `None` where the row does not exist yet.
     external_ids: Option<Datum>,
-    /// Whether we wrote its epoch in this term, which shows that no other leader came between.
+    /// Whether we wrote this epoch during the current term, which shows that nobody else has led
+    /// since.
     pub is_own: bool,
-    /// How long to wait first, after a failed attempt.
+    /// How long to back off before replacing the epoch, if the last attempt failed.
     pub delay: Duration,
 }
 
@@ -35,7 +37,7 @@ pub(super) struct Fence {
     epoch: String,
     written: bool,
     backoff: Option<Backoff>,
-    /// Written with each epoch.
+    /// The cluster id and pod ranges, which are written with each epoch.
     pub cluster: Option<ClusterRecord>,
 }
 
@@ -96,7 +98,8 @@ impl Fence {
         }
         let all = Datum::map(entries.iter().copied());
         let Some(external_ids) = &seen.external_ids else {
-            // The table holds one row at most, so this fails if someone else was first.
+            // The table allows only one row, so this insert fails if another client has made it
+            // meanwhile.
             transaction.insert(self.table.name, [("external_ids", all)]);
             return;
         };
@@ -125,7 +128,8 @@ impl Fence {
         self.written = false;
     }
 
-    /// Makes a new `transaction` fail unless our epoch still stands.
+    /// Adds the check that fails `transaction` unless the database still has our epoch. It must be
+    /// the first operation.
     pub fn guard(&self, transaction: &mut Transaction) {
         transaction.require_present(
             self.table.name,

@@ -39,7 +39,7 @@ impl EpochTakeover {
         });
     }
 
-    /// The epoch that may now be replaced. Cancel safe.
+    /// Waits until the requested epoch may be replaced, and returns it. Cancel safe.
     pub async fn allowed(&mut self) -> ObservedEpoch {
         let Some(request) = &mut self.request else {
             return pending().await;

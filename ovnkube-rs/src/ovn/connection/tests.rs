@@ -104,7 +104,7 @@ async fn a_server_that_restarts_with_no_row_at_all_gets_an_epoch() {
     .await;
 }
 
-/// A number picks a leader, counting back from the newest.
+/// A step of the property test. Its first number picks a leader, counting back from the newest.
 #[derive(Debug, Clone)]
 enum Step {
     /// The lease passes to a new process.
@@ -112,11 +112,11 @@ enum Step {
     Follow(usize),
     /// The holder renews its lease.
     Renew,
-    /// It sends a batch, on what it last saw.
+    /// The leader sends a batch, based on the state that it last saw.
     Write(usize),
-    /// One of its held transactions reaches the server.
+    /// One of the leader's transactions that the relay holds reaches the server.
     Deliver(usize, usize),
-    /// It runs undisturbed until it has sent its next transaction.
+    /// The leader runs undisturbed until it has sent its next transaction.
     Run(usize),
     Reconnect(usize),
     Wipe,
@@ -200,7 +200,8 @@ impl History<'_> {
         self.last_commit = None;
     }
 
-    /// The holder of the lease gets its row written, and nothing that arrives later disturbs it.
+    /// Checks that the lease's holder gets its row written, and that no late transaction changes
+    /// it.
     async fn finish(mut self) {
         let newest = self.leaders.len() - 1;
         let name = newest.to_string();

@@ -1,4 +1,4 @@
-//! The replica, with its rows found by key.
+//! The replica of the database, with an index of its rows by key.
 
 use std::sync::Arc;
 
@@ -14,15 +14,15 @@ use crate::ovn::rows::{Element, Member, RowKey, SetKey, Table};
 pub(crate) struct Actual {
     tables: &'static [&'static Table],
     replica: Replica,
-    /// One for each table.
+    /// The replica's handle for each of `tables`.
     handles: Vec<Option<TableHandle>>,
     schema: Option<Arc<Schema>>,
     keys: HashMap<Uuid, RowKey>,
-    /// The row that counts comes first; the others are duplicates.
+    /// The rows with each key. The first is the one to keep, and any others are duplicates.
     rows: HashMap<RowKey, SmallVec<[Uuid; 1]>>,
     /// Deleted rows. Their keys are kept until the sets that lost them have been checked.
     deleted: Vec<Uuid>,
-    /// One for each table.
+    /// A change counter for each of `tables`.
     versions: Vec<u64>,
 }
 
@@ -61,8 +61,9 @@ impl Actual {
         self.schema.as_ref().map_or("", |schema| &schema.version)
     }
 
-    /// Applies `update`, and reports each change with its table, if that is one of ours, and its key.
-    /// A wanted row keeps its key when its name is damaged, so that it is mended in place.
+    /// Applies `update`, and reports each change with its table, if that is one of ours, and its
+    /// key. A wanted row keeps its key if someone changes its name, so that it is repaired in
+    /// place.
     pub(super) fn apply(
         &mut self,
         update: Update,
@@ -125,7 +126,8 @@ impl Actual {
         applied
     }
 
-    /// Of two switches with one name, the one with the ports must stay.
+    /// Sorts duplicate rows so that the one with the most members is kept. Of two switches with one
+    /// name, that is the one with the ports.
     fn prefer_fullest(&mut self, key: &RowKey) {
         let Some(mut uuids) = self.rows.remove(key) else {
             return;
@@ -211,7 +213,7 @@ impl Actual {
         }
     }
 
-    /// What an atom of a set stands for; `None` for a row that bears no key.
+    /// The element that a set's atom stands for; `None` for a reference to a row that has no key.
     pub(super) fn element(&self, atom: &Atom) -> Option<Element> {
         match atom {
             Atom::Uuid(uuid) => self.key(*uuid).cloned().map(Element::Row),
@@ -233,7 +235,7 @@ impl Actual {
             .column(table.columns[column].name)
     }
 
-    /// Rows of any other table live only as long as something refers to them.
+    /// Whether `table` is a root table. OVSDB garbage-collects the unreferenced rows of any other.
     pub(super) fn is_root(&self, table: &Table) -> bool {
         let schema = self
             .schema

@@ -21,7 +21,8 @@ pub(super) struct Batch<'a, O> {
     actual: &'a Actual,
     wanted: &'a WantedRows<O>,
     transaction: &'a mut Transaction,
-    /// Written last, when it is known which of their members the batch brings.
+    /// New rows. They are written last, once it is known which of their members the batch inserts
+    /// too.
     inserts: Vec<Row>,
     insert_names: HashMap<RowKey, SmolStr>,
     /// One mutation for each set, however many jobs touch it.
@@ -53,8 +54,8 @@ impl<'a, O: OwnerKey> Batch<'a, O> {
         self.rows + self.set_edits.len()
     }
 
-    /// Adds all of `job`, and says whether the batch does anything for it; or adds none of it, and
-    /// names the row that it cannot do without.
+    /// Adds all of `job`, and returns whether that changes anything. If the job needs a row that
+    /// neither exists nor is in the batch, it adds nothing and returns that row's key.
     pub fn add(&mut self, job: &Job) -> Result<bool, RowKey> {
         // Leave out a member whose row does not exist yet: the job that creates the row adds the
         // member too, and may itself be waiting for this job.
@@ -169,7 +170,8 @@ impl<'a, O: OwnerKey> Batch<'a, O> {
                 if self.deleted.insert(*uuid) {
                     self.transaction
                         .delete(table.name, &[Condition::uuid(*uuid)]);
-                    // Its members may go with it, as a port group's ACLs do.
+                    // Its members count too, since they may be garbage-collected with it, as a port
+                    // group's ACLs are.
                     self.rows += 1 + self.actual.member_count(table, *uuid);
                 }
             }
@@ -201,13 +203,14 @@ impl<'a, O: OwnerKey> Batch<'a, O> {
             ) else {
                 continue;
             };
-            // Mutating a row that has just been deleted succeeds, and would leave a new port
-            // outside the group that isolates it.
+            // Require that the row still exists. Mutating a deleted row succeeds, and would leave a
+            // new port outside the port group that isolates it.
             if !added.is_empty() {
                 self.transaction
                     .require_present(table.name, &[Condition::uuid(uuid)]);
             }
-            // The server checks the set's size after each step.
+            // The server checks a set's size limits after each mutation, so delete first unless the
+            // set may not be empty.
             let mut steps = [
                 (Mutation::delete as fn(_, _) -> _, removed),
                 (Mutation::insert, added),
@@ -224,8 +227,8 @@ impl<'a, O: OwnerKey> Batch<'a, O> {
         }
     }
 
-    /// A new row's sets start with all their members that exist, so that no ACL sees them half
-    /// filled.
+    /// Inserts a row with its sets already holding every wanted member that exists, so that no ACL
+    /// sees a partly filled set.
     fn insert(&mut self, Row { key, mut values }: Row) {
         let table = key.table;
         for column in values.len()..table.columns.len() {

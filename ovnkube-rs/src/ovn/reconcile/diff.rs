@@ -7,7 +7,8 @@ use crate::ovn::rows::{Column, Row, Share};
 
 pub(super) enum Edit<'a> {
     Replace(&'static str, &'a Datum),
-    /// A map is changed key by key, so that other people's keys survive even a race with them.
+    /// A map is changed key by key, so that keys which another client writes meanwhile are not
+    /// lost.
     Mutate {
         column: &'static str,
         wrong: Datum,

@@ -11,7 +11,7 @@ use crate::ovn::rows::{Member, Row, RowKey, SetKey, Table};
 
 pub(crate) enum Step {
     Insert(Row),
-    /// Each column with what it loses and what it gains.
+    /// A row, and for each changed column the values that are removed and those that are added.
     Update(RowKey, Vec<(&'static str, Datum, Datum)>),
     Delete(RowKey),
     Add(SetKey, SmolStr),
@@ -50,12 +50,12 @@ impl<O: OwnerKey> Reconciler<O> {
         if self.actual.is_root(table) || self.wanted.owner(&row).is_some() {
             Step::Remove(set.clone(), row.id)
         } else {
-            // It goes with its last reference.
+            // A non-root row is garbage-collected when its last reference is removed.
             Step::Delete(row)
         }
     }
 
-    /// Go ovnkube's routes and NAT rules bear no name at all.
+    /// The row's key, or else its UUID, since Go ovnkube's routes and NAT rules have no name.
     fn label(&self, table: &'static Table, uuid: Uuid) -> RowKey {
         let key = self.actual.key(uuid).cloned();
         key.unwrap_or_else(|| table.key(uuid.to_smolstr()))

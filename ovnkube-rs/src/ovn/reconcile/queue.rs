@@ -28,17 +28,17 @@ impl<O: OwnerKey> Source<O> {
     }
 }
 
-/// Changes that go in one transaction, or not at all.
+/// Changes that must be committed in the same transaction.
 #[derive(Debug, Default)]
 pub(super) struct Job {
     pub stage: Stage,
     pub rows: Vec<Row>,
     pub members: Vec<Member>,
     pub needs: Vec<RowKey>,
-    /// Members of any owner that were taken out of this owner's sets.
+    /// Members that any owner wants, and that another client has removed from this owner's sets.
     pub restorations: Vec<Member>,
     pub removals: Vec<Removal>,
-    /// Its place within its stage, which it keeps when its owner is planned again.
+    /// The job's position within its stage. It is kept when the owner is planned again.
     position: Option<i64>,
 }
 
@@ -51,7 +51,8 @@ impl Job {
         self.members.iter().chain(&self.restorations)
     }
 
-    /// The owners of the sets that it joins, and of the rows that it puts in them or names.
+    /// The owners whose jobs must be committed no later than this one: those of the sets that it
+    /// adds to, and of the rows that it refers to.
     pub fn owners_built_on<O: OwnerKey>(&self, wanted: &WantedRows<O>) -> Vec<Source<O>> {
         let rows = self.additions().flat_map(Member::rows).chain(&self.needs);
         let mut owners: Vec<&O> = rows.filter_map(|row| wanted.owner(row)).collect();
@@ -115,7 +116,7 @@ impl<O: OwnerKey> Queue<O> {
         self.push(source, job);
     }
 
-    /// Lets `amend` add to the job of `owner`, or to a new one, which is at `stage`.
+    /// Applies `amend` to the queued job of `owner`, or to a new job at `stage` if there is none.
     pub fn amend(&mut self, owner: Option<&O>, stage: Stage, amend: impl FnOnce(&mut Job)) {
         let source = owner
             .cloned()
@@ -147,7 +148,7 @@ impl<O: OwnerKey> Queue<O> {
 
     pub fn pop(&mut self) -> Option<(Source<O>, Job)> {
         let Some(first) = self.order.values().next().cloned() else {
-            // A resync leaves a table as large as the cluster behind.
+            // Free the memory of a full resync, which queues a job for every object in the cluster.
             self.jobs.shrink_to_fit();
             return None;
         };
@@ -165,7 +166,7 @@ impl<O: OwnerKey> Queue<O> {
         self.put(place, source, job);
     }
 
-    /// Drops the memory of `source`'s failures.
+    /// Resets the retry backoff of `source`.
     pub fn forget(&mut self, source: &Source<O>) {
         self.backoffs.remove(source);
     }

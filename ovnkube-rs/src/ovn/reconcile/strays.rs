@@ -1,4 +1,4 @@
-//! Finds what the database holds and no plan wants, and members that it has lost.
+//! Finds rows and set members that no plan wants, and wanted members that are missing.
 
 use ovnkube_ovsdb::{Atom, Change, ChangeKind, Record, Uuid};
 
@@ -48,7 +48,7 @@ pub(super) enum Removal {
 }
 
 impl Removal {
-    /// Whether the thing is still there and still unwanted.
+    /// Whether the row or member still exists and is still unwanted.
     pub fn is_due<O: OwnerKey>(&self, actual: &Actual, wanted: &WantedRows<O>) -> bool {
         match self {
             Self::Row(table, uuid) => {
@@ -201,7 +201,8 @@ impl<O: OwnerKey> StrayFinder<'_, O> {
         }
     }
 
-    /// Puts back the existing rows and the texts that a wanted row's sets lack.
+    /// Queues the restoration of each member that a wanted row's sets lack, if that member is a
+    /// string or a row that exists.
     fn restore_members(&self, uuid: Uuid, queue: &mut Queue<O>) {
         for set in self.sets(uuid) {
             let existing = self
@@ -254,7 +255,8 @@ impl<O: OwnerKey> StrayFinder<'_, O> {
         if is_wanted_member(set, &atom, self.actual, self.wanted) {
             return;
         }
-        // A removal goes with the job that may be adding its replacement.
+        // Put the removal in the owner's job, so that it is committed together with any
+        // replacement.
         let owner = match atom.as_uuid().and_then(|uuid| self.owner_of(uuid)) {
             Some(owner) => Some(owner),
             None if set.row.table.columns[set.column].share == Share::OnlyMembers => {

@@ -18,12 +18,13 @@ pub(super) struct PlanKeys {
 #[derive(Debug)]
 pub(super) struct WantedRows<O> {
     plans: HashMap<O, PlanKeys>,
-    /// Each row's owner. Where several want one row, the least in order has it, so that the result
-    /// does not depend on the order of events.
+    /// Each row's owner. If several want one row, the one that sorts first gets it, so that the
+    /// result does not depend on the order of events.
     rows: HashMap<RowKey, O>,
-    /// The other owners that want a row. The least of them gets it when its owner drops it.
+    /// The other owners that want a row. The first of them gets it when its owner drops it.
     conflicts: HashMap<RowKey, BTreeSet<O>>,
-    /// The owners that have gained or lost a row through another's plan, since their own last one.
+    /// The owners that have gained or lost a row because of another owner's plan, and have not been
+    /// planned again since.
     reassigned: BTreeSet<O>,
     /// Each member with the number of owners that want it.
     sets: HashMap<SetKey, HashMap<Element, u32>>,
@@ -68,7 +69,8 @@ impl<O: OwnerKey> WantedRows<O> {
             .is_some_and(|elements| elements.contains_key(element))
     }
 
-    /// Whether the owner of the member's own row is one of those that want it.
+    /// Whether the member is a row whose own owner wants this membership, so that the job which
+    /// creates the row adds the member too.
     pub fn comes_with_its_row(&self, member: &Member) -> bool {
         let Element::Row(row) = &member.element else {
             return false;
@@ -153,7 +155,7 @@ impl<O: OwnerKey> WantedRows<O> {
         }
     }
 
-    /// Returns whether that was the member's last owner.
+    /// Drops one owner's claim on a member, and returns whether no owner wants it any more.
     fn release(&mut self, Member { set, element }: &Member) -> bool {
         let Some(elements) = self.sets.get_mut(set) else {
             return true;

@@ -112,7 +112,7 @@ fn a_long_stale_lease_is_free_at_once_unless_one_of_the_clocks_disagrees() {
     assert!(!is_free(&lease, 692_000, None));
 }
 
-/// How far a candidate's attempt has come. Any time can pass between two of these.
+/// The stage that a candidate's attempt has reached. Any amount of time can pass between stages.
 enum Attempt {
     Idle,
     Read { asked: Instant, lease: Lease },
@@ -122,7 +122,7 @@ enum Attempt {
 
 #[derive(Debug, Clone, Copy)]
 struct Clock {
-    /// Hosts disagree about the time of day.
+    /// The offset of its wall clock, since hosts disagree about the time of day.
     offset: u64,
     /// The speed of its monotonic clock, in percent.
     rate: u64,
@@ -138,12 +138,12 @@ struct Process {
 #[derive(Debug, Clone)]
 enum Step {
     Wait(u64),
-    /// A candidate's attempt moves on by so many stages.
+    /// A candidate's attempt advances by this many stages.
     Advance(usize, usize),
-    /// It gives up on its request, whose write may have been made, or may yet be.
+    /// A candidate gives up on its request. The write may have been applied, or may still arrive.
     TimeOut(usize),
     Crash(usize),
-    /// It stops in good order, and starts again.
+    /// A candidate shuts down cleanly, and starts again.
     Stop(usize),
     /// One of the writes that nobody waits for reaches the server.
     DeliverLate(usize),
@@ -173,7 +173,7 @@ impl Process {
 }
 
 impl Candidates {
-    /// A write takes effect only on the version that it was made from.
+    /// Applies a write only if its resourceVersion is current, as the API server does.
     fn write(&mut self, mut lease: Lease) -> bool {
         let is_current = lease.metadata.resource_version == self.stored.metadata.resource_version;
         if is_current {
@@ -291,7 +291,7 @@ proptest! {
             all.apply(step);
             prop_assert!(all.leaders().len() <= 1, "{:?} lead after {step:?}", all.leaders());
         }
-        // Longer than the longest lease, on the slowest clock.
+        // These rounds last longer than the longest lease, even on the slowest clock.
         for _ in 0..36 {
             all.calm_round(dead);
             prop_assert!(all.leaders().len() <= 1, "{:?} lead", all.leaders());

@@ -1,6 +1,6 @@
 use super::*;
 
-/// Its tunnels end at 192.0.2.`host`. `serial` tells its registrations apart.
+/// A chassis with the tunnel address 192.0.2.`host`. Each `serial` gives it another UUID.
 fn chassis(name: &'static str, host: u8, serial: u8) -> Registered<'static> {
     let uuid = format!("00000000-0000-0000-0000-00000000{host:02x}{serial:02x}");
     Registered {
@@ -64,7 +64,7 @@ fn only_a_marked_chassis_that_its_node_has_left_is_removed() {
         ("h", Some("absent"), 8),
     ]);
     let (mut cleanup, start) = (ChassisCleanup::default(), Instant::now());
-    // The later rounds are what follows a transaction that was lost.
+    // The rows stay the same in later rounds, as they would if the transaction were lost.
     for now in [start, start + ANNOTATION_GRACE, start + RETRY_AFTER * 2] {
         assert_eq!(
             actions(&mut cleanup, &registered, &nodes, now),

@@ -67,7 +67,8 @@ pub struct Leader {
     /// `None` on a standby, and once the lease is lost.
     pub confirmations: Option<Confirmations>,
     name: String,
-    /// It is in the row, so that every batch changes the database.
+    /// The number of batches sent. It is written to the row, so that every batch changes the
+    /// database.
     batches: usize,
 }
 
@@ -75,7 +76,7 @@ impl Leader {
     pub fn standby(database: &TestDatabase, name: &str) -> Self {
         let relay = Relay::before(&database.servers.ovn().nb);
         let config = Config::for_test(&format!("--nb-address={}", relay.address()));
-        // All have one identity, as the processes of one host do.
+        // Every leader has the same identity, as successive processes on one host do.
         let mut connection = Connection::new(&KIND, &config.northbound, "host").unwrap();
         let mut options = config.northbound.options();
         options.min_backoff = Duration::from_millis(1);
@@ -90,7 +91,7 @@ impl Leader {
         }
     }
 
-    /// It believes in its term for good, as one that is paused just after checking it does.
+    /// A leader whose term never expires, like one that was paused just after it checked its lease.
     pub fn elected(database: &TestDatabase, name: &str) -> Self {
         let mut leader = Self::standby(database, name);
         let (term, _, confirmations) = Term::until(Instant::now() + Duration::from_secs(3600));
@@ -99,14 +100,15 @@ impl Leader {
         leader
     }
 
-    /// The relay and the server have then seen what was sent, and we what the server had to say.
+    /// Exchanges an echo, after which the relay and the server have read all our earlier messages,
+    /// and we have received all theirs.
     async fn round_trip(&self) {
         if let Some(client) = self.connection.session.client() {
             let _ = client.echo().await;
         }
     }
 
-    /// Takes in all that has happened, and does what the fence calls for.
+    /// Processes all pending updates, and lets the connection write its epoch if that is due.
     pub async fn follow(&mut self) {
         patiently(async {
             loop {
@@ -151,14 +153,15 @@ impl Leader {
     pub async fn deliver(&self, place: usize, database: &TestDatabase) -> Option<usize> {
         let before = Contents::of(database).await;
         let connection = self.relay.deliver(place);
-        // The server serves every waiting client once before it serves any again.
+        // ovsdb-server polls its clients in turn, so after two echoes it has read the delivered
+        // request.
         for _ in 0..2 {
             database.client.echo().await.unwrap();
         }
         (Contents::of(database).await != before).then_some(connection)
     }
 
-    /// Goes on until it has sent a transaction, which the relay holds.
+    /// Runs the leader until it has sent a transaction, which the relay holds.
     pub async fn until_it_sends(&mut self) {
         let held = self.relay.held();
         patiently(async {
@@ -170,7 +173,7 @@ impl Leader {
         .await;
     }
 
-    /// Writes its epoch, with nothing in the way.
+    /// Runs the leader until its epoch is committed, with no interference.
     pub async fn take_over(&mut self, database: &TestDatabase) {
         self.until_it_sends().await;
         assert!(

@@ -1,5 +1,5 @@
-//! Stands before a real ovsdb-server, and holds each transaction until the test delivers it, even
-//! if its sender has hung up by then.
+//! A proxy in front of a real ovsdb-server. It holds each transaction until the test delivers it,
+//! even if the sender has disconnected by then.
 
 use std::io::{self, BufReader, Write};
 use std::net::Shutdown;
@@ -58,7 +58,7 @@ impl Relay {
         self.shared.lock().unwrap().held.len()
     }
 
-    /// Sends on the held transaction at `place`, and returns the number of its connection.
+    /// Forwards the held transaction at index `place`, and returns the number of its connection.
     pub fn deliver(&self, place: usize) -> usize {
         let mut shared = self.shared.lock().unwrap();
         let (connection, request) = shared.held.remove(place);
@@ -75,7 +75,7 @@ fn join(client: UnixStream, mut server: UnixStream, shared: Arc<Mutex<Shared>>) 
     thread::spawn(move || {
         let _ = io::copy(&mut server, &mut to_client);
         let _ = to_client.shutdown(Shutdown::Both);
-        // The server reads no request while its own messages are backed up.
+        // Keep reading, because the server takes no request while its output is blocked.
         let _ = io::copy(&mut server, &mut io::sink());
     });
     thread::spawn(move || {

@@ -10,7 +10,7 @@ use crate::ovn::plan::Plan;
 use crate::ovn::rows::{ID_TAG, Share, Table};
 use crate::ovn::tables::{Acl, AddressSet, PortGroup, Switch, SwitchPort};
 
-/// The tables with the columns that the tests write. The first holds the row's name.
+/// The tables, with the columns that the tests write. The first column holds the row's name.
 pub const COLUMNS: [(&Table, &[&str]); 5] = [
     (Switch::TABLE, &["name", "other_config", "ports"]),
     (SwitchPort::TABLE, &["name", "addresses", "options"]),
@@ -18,7 +18,7 @@ pub const COLUMNS: [(&Table, &[&str]); 5] = [
     (PortGroup::TABLE, &["name", "ports", "acls"]),
     (AddressSet::TABLE, &["name", "addresses"]),
 ];
-/// The name of somebody else's map key, and how the names of their rows start.
+/// Marks what belongs to another client: it is their map key, and the prefix of their rows' names.
 pub const THEIRS: &str = "their";
 
 #[derive(Debug)]
@@ -155,8 +155,8 @@ impl Contents {
         ours
     }
 
-    /// Fails if anything of somebody else's is missing from `after`. What they put in a row of ours
-    /// can only last as long as that row.
+    /// Fails if anything of another client's is missing from `after`. What they put in one of our
+    /// rows may go when that row is deleted.
     pub fn assert_theirs_survives_in(&self, after: &Self) {
         for row in &self.0 {
             let Some(now) = after.get(row.uuid) else {

@@ -9,12 +9,13 @@ use crate::fixtures::TestDatabase;
 use crate::ovn::rows::{ID_TAG, Table};
 use crate::ovn::tables::{Acl, AddressSet, PortGroup, Switch, SwitchPort};
 
-/// Each number picks among the rows or names that fit.
+/// A change by another client. Each number picks one of the rows or names that the change can apply
+/// to.
 #[derive(Debug, Clone, Copy)]
 pub enum Damage {
     /// A switch, port group or address set: one that a plan may want, a stray, or a foreign one.
     Insert(usize),
-    /// The same for a port or an ACL, with the row that holds it.
+    /// Inserts a port or an ACL, again wanted, stray or foreign, into an existing row.
     InsertInto(usize, usize),
     Delete(usize),
     ChangeValue(usize),
@@ -49,7 +50,8 @@ const ROOTS: [(&Table, &str); 12] = [
     (AddressSet::TABLE, "our-stray-set"),
     (AddressSet::TABLE, "their-set"),
 ];
-/// Only the first of each goes into a foreign row, where the reconciler does not look.
+/// Only the first name of `PORTS` and of `RULES` is put in foreign rows, since the reconciler does
+/// not look into those.
 const PORTS: [&str; 5] = [
     "their-port",
     "their-port2",
@@ -148,7 +150,7 @@ impl Damage {
                 let members =
                     sets.flat_map(|(column, set)| set.atoms().iter().map(move |it| (column, it)));
                 let mut members = Vec::from_iter(members);
-                // UUIDs differ from run to run, and names do not.
+                // Sort by name to be reproducible, since UUIDs differ from run to run.
                 members.sort_by_key(|(_, it)| Some(&contents.get(it.as_uuid()?)?.name));
                 let (column, member) = pick(members, number)?;
                 let mutation = Mutation::delete(column.clone(), member.clone());

@@ -87,9 +87,9 @@ impl Server {
 #[derive(Debug, Clone, Copy)]
 pub enum Fate {
     Answered,
-    /// Somebody else commits first.
+    /// Another client commits this change just before the batch.
     Overtaken(Damage),
-    /// The server refuses it for a passing reason of its own.
+    /// The server refuses it with a transient error.
     Refused,
     RequestLost,
     ReplyLost,
@@ -204,7 +204,7 @@ impl<'a> Driver<'a> {
         }
     }
 
-    /// No row may come before those that it needs.
+    /// Asserts that no row was committed before the rows that it depends on.
     fn assert_in_order(&self, before: &Contents, after: &Contents, was_overtaken: bool) {
         let is_new =
             |name: &str| (after.named(name)).is_some_and(|it| before.get(it.uuid).is_none());
@@ -242,7 +242,7 @@ impl<'a> Driver<'a> {
         panic!("the reconciler never stops writing");
     }
 
-    /// Lets all that was set aside come due, and commits it.
+    /// Advances the clock past every retry backoff, and commits.
     pub async fn retry(&mut self) {
         self.now += Duration::from_secs(60);
         self.run().await;

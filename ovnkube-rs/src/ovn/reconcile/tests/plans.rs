@@ -111,7 +111,7 @@ impl Cluster {
                 plans.insert(pod_owner(index), self.pod_plan(index, pod));
             }
         }
-        // Stages that come after the pods', so that only their dependencies can put these first.
+        // These use stages after the pods', so that only dependency ordering can commit them first.
         if let Some(priority) = self.isolation {
             let plan = group_with_rule(Stage::Policy, DENY_GROUP, DROP_RULE, priority);
             plans.insert(isolation_owner(), plan);

@@ -1,4 +1,5 @@
-//! Any contents, and then any sequence of plans, failures and outside changes.
+//! A property test: from any contents, any sequence of plans, failures and outside changes
+//! converges.
 
 use std::time::Duration;
 
