@@ -70,7 +70,7 @@ pub struct Config {
     /// Logged when the roles start, since no logger exists while the settings are read.
     pub(crate) warnings: Vec<String>,
     process: ProcessSettings,
-    given: found::Given,
+    given: found::GivenSources,
 }
 
 impl Config {

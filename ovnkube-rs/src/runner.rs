@@ -16,7 +16,7 @@ use tracing::{error, info, warn};
 
 use crate::api_server::api::Api;
 use crate::api_server::client;
-use crate::api_server::ranges::Memory;
+use crate::api_server::ranges::RangesCache;
 use crate::config::{Config, ConfigError};
 use crate::node;
 use crate::telemetry::{
@@ -94,8 +94,8 @@ impl Runner {
             node::clean_up(&config)
                 .await
                 .map_err(RunError::of(RunErrorKind::Agent))?;
-            return Memory::of(&config)
-                .forget()
+            return RangesCache::of(&config)
+                .remove()
                 .map_err(RunError::of(RunErrorKind::Agent));
         } else if roles.master.is_none() && roles.node.is_none() {
             let advice = "give --init-master, --init-node or --cleanup-node; see --help";
@@ -181,7 +181,7 @@ mod tests {
     use super::*;
 
     /// Supervises `first` beside a role that runs until it is stopped, and must get to finish.
-    async fn beside_a_steady_role(
+    async fn supervise_with_long_running_role(
         first: impl Future<Output = Result<(), RunError>> + Send + 'static,
         stop: CancellationToken,
         shutdown: impl Future<Output = ()>,
@@ -206,14 +206,16 @@ mod tests {
         let failing = ready(Err(RunError::of(RunErrorKind::Controller)(
             io::Error::other("no database"),
         )));
-        let outcome = beside_a_steady_role(failing, CancellationToken::new(), pending()).await;
+        let outcome =
+            supervise_with_long_running_role(failing, CancellationToken::new(), pending()).await;
         assert_eq!(outcome.unwrap_err().to_string(), "no database");
     }
 
     #[tokio::test]
     async fn a_panic_is_a_failure_like_any_other() {
         let panicking = async { panic!("a bug") };
-        let outcome = beside_a_steady_role(panicking, CancellationToken::new(), pending()).await;
+        let outcome =
+            supervise_with_long_running_role(panicking, CancellationToken::new(), pending()).await;
         let error = outcome.unwrap_err();
         assert!(error.to_string().contains("a bug"));
         assert_eq!(error.kind(), RunErrorKind::Panic);
@@ -227,6 +229,8 @@ mod tests {
             stopped.await;
             Ok(())
         };
-        beside_a_steady_role(steady, stop, ready(())).await.unwrap();
+        supervise_with_long_running_role(steady, stop, ready(()))
+            .await
+            .unwrap();
     }
 }

@@ -112,7 +112,7 @@ fn manifests_read_alike_however_they_are_saved() {
 }
 
 #[test]
-fn a_slip_in_a_manifest_is_an_error_and_never_a_verdict() {
+fn a_mistake_in_a_manifest_is_an_error_and_never_a_verdict() {
     let bomb = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1));
     let bomb = "a0: &a0 x\n".to_owned() + &String::from_iter(bomb);
     for (manifests, message) in [

@@ -24,7 +24,7 @@ use elector::Elector;
 
 /// How often a standby polls the Lease. It does not watch, because Go ovnkube's RBAC role may not
 /// watch leases.
-const STANDBY_PERIOD: Duration = Duration::from_millis(400);
+const STANDBY_POLL_PERIOD: Duration = Duration::from_millis(400);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The annotation with the holder's pod ranges, from which the next holder can tell whether its own
 /// settings drop a range that is in use.
@@ -68,10 +68,10 @@ pub(crate) struct Acquired {
 
 /// The leader's view of its term.
 #[derive(Clone)]
-pub(crate) struct Term(Option<Renewed>);
+pub(crate) struct Term(Option<LeasedTerm>);
 
 #[derive(Clone)]
-struct Renewed {
+struct LeasedTerm {
     valid_until: watch::Receiver<Instant>,
     confirmations: mpsc::UnboundedSender<oneshot::Sender<()>>,
 }
@@ -88,7 +88,7 @@ impl Term {
     pub fn until(deadline: Instant) -> (Self, watch::Sender<Instant>, Confirmations) {
         let (extend, valid_until) = watch::channel(deadline);
         let (confirmations, requests) = mpsc::unbounded_channel();
-        let renewed = Renewed {
+        let renewed = LeasedTerm {
             valid_until,
             confirmations,
         };
@@ -152,7 +152,7 @@ impl Candidate {
         let (mut backoff, mut time_limit) = (Backoff::default(), self.attempt_timeout());
         loop {
             let outcome = timeout(time_limit, self.attempt()).await;
-            match self.unless_failed(outcome, &mut time_limit) {
+            match self.value_or_log_failure(outcome, &mut time_limit) {
                 Some(acquired) => return acquired,
                 None => backoff.wait().await,
             }
@@ -164,7 +164,7 @@ impl Candidate {
         let (mut backoff, mut time_limit) = (Backoff::default(), self.attempt_timeout());
         loop {
             let outcome = timeout(time_limit, self.read()).await;
-            if let Some(lease) = self.unless_failed(outcome, &mut time_limit) {
+            if let Some(lease) = self.value_or_log_failure(outcome, &mut time_limit) {
                 let is_free = self.elector.may_take(&lease, Instant::now());
                 self.free_at_version = is_free.then(|| version_of(&lease));
                 return is_free;
@@ -176,7 +176,7 @@ impl Candidate {
     /// Waits until the lease could be taken.
     pub async fn until_free(&mut self) {
         while !self.is_free().await {
-            sleep(STANDBY_PERIOD).await;
+            sleep(STANDBY_POLL_PERIOD).await;
         }
         // Others may have led during the wait.
         self.free_at_version = None;
@@ -184,7 +184,7 @@ impl Candidate {
 
     /// Returns the value of a successful attempt, or logs the failure. A timeout doubles
     /// `time_limit`, so that a slow server still gets to answer.
-    fn unless_failed<T>(
+    fn value_or_log_failure<T>(
         &self,
         outcome: Result<Result<T, ApiError>, Elapsed>,
         time_limit: &mut Duration,
@@ -216,12 +216,12 @@ impl Candidate {
             / 3
     }
 
-    /// Starts the term that was `won`. The future renews the lease, and ends when it is lost.
+    /// Starts the term that was `acquired`. The future renews the lease, and ends when it is lost.
     pub fn hold(
         mut this: OwnedMutexGuard<Self>,
-        won: Acquired,
+        acquired: Acquired,
     ) -> (Term, impl Future<Output = ()>) {
-        let (term, extend, mut requests) = Term::until(won.valid_until);
+        let (term, extend, mut requests) = Term::until(acquired.valid_until);
         let renewing = async move {
             loop {
                 let request: Option<oneshot::Sender<()>> =
@@ -277,14 +277,15 @@ impl Candidate {
             Err(error) if error.is_not_found() => (Lease::default(), None),
             answer => answer?,
         };
-        self.elector.note_age(&lease, Timestamp::now(), server_time);
+        self.elector
+            .note_if_long_expired(&lease, Timestamp::now(), server_time);
         let annotations = lease.metadata.annotations.as_ref();
         self.recorded_pod_ranges = annotations.and_then(|all| all.get(POD_RANGES).cloned());
         Ok(lease)
     }
 
     async fn attempt(&mut self) -> Result<Option<Acquired>, ApiError> {
-        let asked = Instant::now();
+        let requested_at = Instant::now();
         let lease = self.read().await?;
         let has_predecessor = lease.spec.is_some();
         let is_own = self.elector.is_own(&lease);
@@ -306,7 +307,7 @@ impl Candidate {
             None => self.create(lease).await?,
         }
         Ok(Some(Acquired {
-            valid_until: self.elector.claimed(asked, Instant::now()),
+            valid_until: self.elector.claimed(requested_at, Instant::now()),
             has_predecessor,
             follows_another,
         }))

@@ -22,7 +22,7 @@ const KUBEADM: &str = "ConfigMap kube-system/kubeadm-config";
 const DEFAULT_SERVICE_CIDR: &str = "kubernetes";
 /// The cache's file name in the CNI configuration folder. Runtimes ignore it, since they read only
 /// files that end in `.conf`, `.conflist` or `.json`.
-const REMEMBERED: &str = "ovnkube-rs.ranges";
+const CACHE_FILE: &str = "ovnkube-rs.ranges";
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RangesError {
@@ -34,7 +34,7 @@ pub(crate) enum RangesError {
     )]
     Kubeadm(String),
     #[error("cannot remove {}", .0.display())]
-    Remembered(PathBuf, #[source] io::Error),
+    RemoveCache(PathBuf, #[source] io::Error),
 }
 
 /// Makes one attempt to read the ranges. It does not ask for a range that a setting gives.
@@ -45,7 +45,7 @@ pub(crate) async fn read(config: &Config, api: &Api) -> Result<FoundRanges, Rang
     }
     let lacks_services = config.defaulted.service_cidrs && found.services.is_none();
     if (config.defaulted.cluster_subnets || lacks_services)
-        && let Some(map) = if_readable::<Value>(api, KUBEADM_CONFIG).await?
+        && let Some(map) = get_if_readable::<Value>(api, KUBEADM_CONFIG).await?
     {
         let text = map["data"]["ClusterConfiguration"].as_str();
         let kubeadm = from_kubeadm(text.unwrap_or("{}"))?;
@@ -57,7 +57,10 @@ pub(crate) async fn read(config: &Config, api: &Api) -> Result<FoundRanges, Rang
 
 /// Reads the ranges, and retries until the API server answers. Falling back on a default could
 /// allocate addresses from the wrong range.
-pub(crate) async fn await_them(config: &Config, api: &Api) -> Result<FoundRanges, RangesError> {
+pub(crate) async fn read_with_retries(
+    config: &Config,
+    api: &Api,
+) -> Result<FoundRanges, RangesError> {
     let mut backoff = Backoff::default();
     loop {
         match read(config, api).await {
@@ -68,7 +71,10 @@ pub(crate) async fn await_them(config: &Config, api: &Api) -> Result<FoundRanges
     }
 }
 
-async fn if_readable<T: DeserializeOwned>(api: &Api, path: &str) -> Result<Option<T>, ApiError> {
+async fn get_if_readable<T: DeserializeOwned>(
+    api: &Api,
+    path: &str,
+) -> Result<Option<T>, ApiError> {
     match api.get(path).await {
         Err(error) if error.is_not_found() => Ok(None),
         // Go ovnkube's RBAC roles forbid this read, and the default ranges must still apply under
@@ -84,7 +90,7 @@ async fn if_readable<T: DeserializeOwned>(api: &Api, path: &str) -> Result<Optio
 async fn service_cidrs(api: &Api) -> Result<Option<Origin>, ApiError> {
     for version in ["v1", "v1beta1"] {
         let path = format!("/apis/networking.k8s.io/{version}/servicecidrs");
-        let Some(list) = if_readable::<Value>(api, &path).await? else {
+        let Some(list) = get_if_readable::<Value>(api, &path).await? else {
             continue;
         };
         let mut found = None;
@@ -158,19 +164,19 @@ fn from_kubeadm(text: &str) -> Result<FoundRanges, RangesError> {
 
 /// The agent's copy of the ranges on disk. After a reboot the API server may be reachable only
 /// through the gateway bridge, which the agent cannot set up without the ranges.
-pub(crate) struct Memory(PathBuf);
+pub(crate) struct RangesCache(PathBuf);
 
-impl Memory {
+impl RangesCache {
     pub fn of(config: &Config) -> Self {
-        Self(config.node.cni_conf_dir.join(REMEMBERED))
+        Self(config.node.cni_conf_dir.join(CACHE_FILE))
     }
 
-    pub fn recall(&self) -> Option<FoundRanges> {
+    pub fn load(&self) -> Option<FoundRanges> {
         serde_json::from_slice(&fs::read(&self.0).ok()?).ok()
     }
 
-    pub fn keep(&self, ranges: &FoundRanges) {
-        if self.recall().as_ref() != Some(ranges)
+    pub fn store(&self, ranges: &FoundRanges) {
+        if self.load().as_ref() != Some(ranges)
             && let Err(error) = replace(&self.0, ranges)
         {
             warn!(
@@ -180,10 +186,10 @@ impl Memory {
         }
     }
 
-    pub fn forget(self) -> Result<(), RangesError> {
+    pub fn remove(self) -> Result<(), RangesError> {
         match fs::remove_file(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            removed => removed.map_err(|cause| RangesError::Remembered(self.0, cause)),
+            removed => removed.map_err(|cause| RangesError::RemoveCache(self.0, cause)),
         }
     }
 }
@@ -242,7 +248,7 @@ mod tests {
     }
 
     #[test]
-    fn the_checks_judge_the_final_ranges_and_name_their_origin() {
+    fn the_final_ranges_are_validated_and_errors_name_their_origin() {
         let overlap = outcome("", "networking: {podSubnet: 100.64.0.0/14}");
         assert!(overlap.contains("overlaps 100.64.0.0/14 of podSubnet in ConfigMap"));
         let family = outcome("", "networking: {serviceSubnet: 'fd02::/112'}");

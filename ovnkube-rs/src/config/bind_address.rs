@@ -40,7 +40,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_reads_what_go_listens_on() {
+    fn it_parses_the_listen_addresses_of_go() {
         for text in [":9409", "0.0.0.0:9409", "[::1]:9409", "localhost:9409"] {
             assert_eq!(BindAddress::parse(text).unwrap().to_string(), text);
         }

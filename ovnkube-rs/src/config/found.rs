@@ -31,9 +31,9 @@ impl Origin {
 
 /// The settings as they were given. `Debug` hides them, since they may hold a token.
 #[derive(Clone)]
-pub(super) struct Given(pub Arc<Sources>);
+pub(super) struct GivenSources(pub Arc<Sources>);
 
-impl fmt::Debug for Given {
+impl fmt::Debug for GivenSources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("..")
     }

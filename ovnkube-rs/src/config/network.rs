@@ -26,7 +26,7 @@ const TRANSIT: PerFamily<&Setting> = PerFamily {
 const FROM_CLUSTER: [&Setting; 2] = [table::CLUSTER_SUBNETS, table::SERVICE_CIDRS];
 /// The smallest subnet has eight addresses. Fewer cannot hold the masquerade addresses, or a node's
 /// own addresses and one pod's.
-const LEAST_HOST_BITS: u8 = 3;
+const MIN_HOST_BITS: u8 = 3;
 
 pub(super) fn read(sources: &Sources) -> Result<Network, ConfigError> {
     let internal = |settings: PerFamily<&Setting>| {
@@ -96,7 +96,7 @@ fn cluster_subnet(text: &str) -> Parsed<ClusterSubnet> {
     let host_prefix = host_prefix.map_or(Ok(family.pick(24, 64)), parse::number(1..=128))?;
     let problem = if family == Family::V6 && host_prefix != 64 {
         "but with IPv6 it must be a /64"
-    } else if host_prefix > family.bits() - LEAST_HOST_BITS {
+    } else if host_prefix > family.bits() - MIN_HOST_BITS {
         "which has no room for pods"
     } else if host_prefix <= range.prefix() {
         "which must be smaller than the range; write RANGE/PREFIX/NODE-PREFIX"
@@ -116,7 +116,7 @@ fn service_cidrs(text: &str) -> Parsed<Vec<IpNetwork>> {
 
 fn internal_range(text: &str, family: Family) -> Parsed<IpNetwork> {
     let range = parse::cidr(text)?;
-    let longest = family.bits() - LEAST_HOST_BITS;
+    let longest = family.bits() - MIN_HOST_BITS;
     if range.family() != family || range.prefix() > longest {
         return Err(format!("{text} is not an {family} /{longest} or larger"));
     }

@@ -41,7 +41,7 @@ pub enum LogFormat {
 pub(super) fn read(sources: &Sources) -> Result<ProcessSettings, ConfigError> {
     const DAY: Duration = Duration::from_secs(24 * 60 * 60);
     /// Go ovnkube uses this size when the setting is 0.
-    const USUAL_MIB: u32 = 100;
+    const DEFAULT_MIB: u32 = 100;
     let formats = [("text", LogFormat::Text), ("json", LogFormat::Json)];
     let max_mib = sources.get(table::LOG_MAX_SIZE, parse::limit)?;
     let max_days = sources.get(table::LOG_MAX_AGE, parse::limit)?;
@@ -55,7 +55,7 @@ pub(super) fn read(sources: &Sources) -> Result<ProcessSettings, ConfigError> {
         log_level: sources.get(table::LOG_LEVEL, parse::number(0..=u8::MAX))?,
         log_format: sources.get(table::LOG_FORMAT, parse::one_of(&formats))?,
         log_file: sources.given_text(table::LOG_FILE).map(Into::into),
-        log_max_size: u64::from(max_mib.unwrap_or(USUAL_MIB)) << 20,
+        log_max_size: u64::from(max_mib.unwrap_or(DEFAULT_MIB)) << 20,
         log_max_backups: sources.get(table::LOG_MAX_BACKUPS, parse::limit)?,
         log_max_age: max_days.map(|days| DAY * days),
     })

@@ -41,7 +41,7 @@ pub(super) fn config(sources: Sources, host: &Host) -> Result<Config, ConfigErro
         defaulted: Defaulted::of(&sources),
         process: process::read(&sources)?,
         warnings: sources.warnings.clone(),
-        given: super::found::Given(sources.into()),
+        given: super::found::GivenSources(sources.into()),
     })
 }
 

@@ -47,7 +47,7 @@ pub(super) enum Layer {
 }
 
 #[derive(Clone)]
-struct Given {
+struct GivenValue {
     text: String,
     /// The setting as its user spelled it.
     name: String,
@@ -56,7 +56,7 @@ struct Given {
 
 #[derive(Clone, Default)]
 pub(super) struct Sources {
-    given: HashMap<&'static str, Given>,
+    given: HashMap<&'static str, GivenValue>,
     pub warnings: Vec<String>,
     /// False while the cluster may yet supply the ranges that were not given.
     pub ranges_are_final: bool,
@@ -79,7 +79,7 @@ impl Sources {
                 let text = text.trim().to_owned();
                 // An empty value counts as not given, because scripts pass unset variables as empty
                 // values.
-                found.extend((!text.is_empty()).then_some(Given { text, name, layer }));
+                found.extend((!text.is_empty()).then_some(GivenValue { text, name, layer }));
             };
             for flag in setting.flags() {
                 if let Some(text) = flags.get(flag) {
@@ -118,7 +118,7 @@ impl Sources {
     }
 
     /// Uses the first of `found`, which is sorted by falling precedence.
-    fn choose(&mut self, setting: &Setting, found: Vec<Given>) -> Result<(), ConfigError> {
+    fn choose(&mut self, setting: &Setting, found: Vec<GivenValue>) -> Result<(), ConfigError> {
         let mut found = found.into_iter();
         let Some(given) = found.next() else {
             return Ok(());
@@ -135,8 +135,9 @@ impl Sources {
                 self.warnings.push(warning);
             }
             Support::Used if is_default => {
-                let differs = |other: &Given| other.is_default(setting).is_ok_and(|same| !same);
-                if let Some(Given { name: weaker, .. }) = found.find(differs) {
+                let differs =
+                    |other: &GivenValue| other.is_default(setting).is_ok_and(|same| !same);
+                if let Some(GivenValue { name: weaker, .. }) = found.find(differs) {
                     self.warnings.push(format!(
                         "{name} restores the default over {weaker}, which Go ovnkube would keep"
                     ));
@@ -150,7 +151,7 @@ impl Sources {
 
     /// Sets `setting` to a value discovered in the Kubernetes object `name`, unless it was given.
     pub fn supply(&mut self, setting: &Setting, text: &str, name: &str) {
-        self.given.entry(setting.flag).or_insert(Given {
+        self.given.entry(setting.flag).or_insert(GivenValue {
             text: text.to_owned(),
             name: name.to_owned(),
             layer: Layer::Cluster,
@@ -206,7 +207,7 @@ impl Sources {
     }
 }
 
-impl Given {
+impl GivenValue {
     fn is_default(&self, setting: &Setting) -> Result<bool, ConfigError> {
         if !setting.is_switch() {
             return Ok(self.text.eq_ignore_ascii_case(setting.default));

@@ -30,9 +30,9 @@ fn read(flags: &str, file: &[u8], variables: &[(&str, &str)]) -> Result<Config, 
 
 fn refusal(flags: &str) -> String {
     let config = read(flags, b"", &[]);
-    let settle = |config: Config| config.with_ranges(&FoundRanges::default());
-    let settled = config.and_then(|config| settle(config).map_err(|error| error.to_string()));
-    settled.expect_err(flags)
+    let finalize = |config: Config| config.with_ranges(&FoundRanges::default());
+    let finalized = config.and_then(|config| finalize(config).map_err(|error| error.to_string()));
+    finalized.expect_err(flags)
 }
 
 fn token(config: &Config) -> Option<&Credential> {
@@ -191,7 +191,7 @@ fn refusals_name_the_setting() {
 }
 
 #[test]
-fn missing_features_are_refused_and_needless_knobs_warned_of() {
+fn missing_features_are_refused_and_unneeded_settings_log_a_warning() {
     for setting in unsupported::UNSUPPORTED {
         let (name, flag) = (format!("--{}: ", setting.flag), setting.flag);
         let message = match (setting.support, read(&format!("--{flag}=1"), b"", &[])) {
@@ -238,7 +238,7 @@ fn a_flag_beats_the_file_which_beats_the_environment() {
 }
 
 #[test]
-fn the_strongest_token_is_used() {
+fn the_token_with_the_highest_precedence_is_used() {
     let scratch = tempfile::tempdir().unwrap();
     fs::write(scratch.path().join("token"), "mounted").unwrap();
     let file = scratch.path().join("file");
@@ -287,11 +287,11 @@ fn the_file_reads_as_its_flags_do_however_it_was_saved() {
     );
     let crlf = FILE.replace('\n', "\r\n");
     let marked = format!("\u{feff}{crlf}");
-    let shouting = FILE.replace("[gateway]\nmode", "[ Gateway ]\n\tMODE");
+    let uppercased = FILE.replace("[gateway]\nmode", "[ Gateway ]\n\tMODE");
     let variants: [Vec<u8>; 8] = [
         FILE.into(),
         FILE.replace('\n', "\r").into(),
-        shouting.into(),
+        uppercased.into(),
         [b"# caf\xe9\n", FILE.as_bytes()].concat(),
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),

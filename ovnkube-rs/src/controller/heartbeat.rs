@@ -14,10 +14,10 @@ const PERIOD: Duration = Duration::from_secs(2);
 /// How many periods may pass without an echo reply; enough for a RAFT election. Counting periods
 /// rather than time means that a long plan, or a pause of this process, is not blamed on the
 /// database.
-const MOST_MISSES: u32 = 10;
+const MAX_MISSES: u32 = 10;
 
 #[derive(Debug, thiserror::Error)]
-#[error("the northbound database has been out of use for {:?}", PERIOD * MOST_MISSES)]
+#[error("the northbound database has been out of use for {:?}", PERIOD * MAX_MISSES)]
 pub(crate) struct DatabaseLost;
 
 pub(super) struct Heartbeat {
@@ -51,7 +51,7 @@ impl Heartbeat {
             self.poll_echo();
         }
         self.misses += 1;
-        if self.misses > MOST_MISSES {
+        if self.misses > MAX_MISSES {
             return Err(DatabaseLost);
         }
         Ok(())

@@ -20,17 +20,17 @@ use crate::topology::Inputs;
 
 /// Updating the gauges visits every node and pod. Updates are spaced by one second for each this
 /// many objects, so that they take the same share of the CPU in a cluster of any size.
-const OBJECTS_A_SECOND: usize = 10_000;
+const OBJECTS_PER_SECOND_OF_DELAY: usize = 10_000;
 
 /// A scheduled pod that has no annotation yet.
-struct Arrival {
+struct PendingPod {
     seen: Instant,
     has_port: bool,
 }
 
 pub(super) struct MetricsRecorder {
     pub metrics: ControllerMetrics,
-    arrivals: HashMap<ObjectKey, Arrival>,
+    pending_pods: HashMap<ObjectKey, PendingPod>,
     gauges_due: Option<Instant>,
     gauge_delay: Duration,
     nodes: HashSet<SmolStr>,
@@ -45,7 +45,7 @@ impl MetricsRecorder {
     pub fn new(metrics: ControllerMetrics) -> Self {
         Self {
             metrics,
-            arrivals: HashMap::default(),
+            pending_pods: HashMap::default(),
             gauges_due: None,
             gauge_delay: Duration::from_secs(1),
             nodes: HashSet::default(),
@@ -60,22 +60,24 @@ impl MetricsRecorder {
         }
         match change {
             ClusterChange::Pod(Change::Applied(pod)) if awaits_address(pod) => {
-                self.arrivals.entry(pod.key.clone()).or_insert(Arrival {
-                    seen: Instant::now(),
-                    has_port: false,
-                });
+                self.pending_pods
+                    .entry(pod.key.clone())
+                    .or_insert(PendingPod {
+                        seen: Instant::now(),
+                        has_port: false,
+                    });
             }
             ClusterChange::Pod(Change::Applied(pod)) => {
-                if let Some(arrival) = self.arrivals.remove(&pod.key)
-                    && arrival.has_port
+                if let Some(pending_pod) = self.pending_pods.remove(&pod.key)
+                    && pending_pod.has_port
                     && matches!(pod.recorded, Ok(Some(_)))
                 {
-                    let waited = arrival.seen.elapsed().as_secs_f64();
+                    let waited = pending_pod.seen.elapsed().as_secs_f64();
                     self.metrics.pod_annotated.observe(waited);
                 }
             }
-            ClusterChange::Pod(Change::Deleted(key)) => drop(self.arrivals.remove(key)),
-            ClusterChange::Pod(Change::Listed(_)) => self.arrivals.clear(),
+            ClusterChange::Pod(Change::Deleted(key)) => drop(self.pending_pods.remove(key)),
+            ClusterChange::Pod(Change::Listed(_)) => self.pending_pods.clear(),
             _ => {}
         }
     }
@@ -85,11 +87,11 @@ impl MetricsRecorder {
     pub fn planned(&mut self, subject: &Subject, inputs: Inputs, in_sync: bool) {
         self.schedule_gauges();
         if let (Subject::Pod(key), true) = (subject, in_sync)
-            && let Some(arrival) = self.arrivals.get_mut(key)
+            && let Some(pending_pod) = self.pending_pods.get_mut(key)
             && inputs.pods.get(key).is_some()
-            && !std::mem::replace(&mut arrival.has_port, true)
+            && !std::mem::replace(&mut pending_pod.has_port, true)
         {
-            let waited = arrival.seen.elapsed().as_secs_f64();
+            let waited = pending_pod.seen.elapsed().as_secs_f64();
             self.metrics.port_created.observe(waited);
         }
     }
@@ -134,7 +136,8 @@ impl MetricsRecorder {
                 self.nodes.insert(node.name().clone());
             }
         }
-        self.gauge_delay = Duration::from_secs((objects / OBJECTS_A_SECOND).max(1) as u64);
+        self.gauge_delay =
+            Duration::from_secs((objects / OBJECTS_PER_SECOND_OF_DELAY).max(1) as u64);
         for node in gone {
             for gauges in [&metrics.addresses, &metrics.addresses_allocated] {
                 let _ = gauges.remove_label_values(&[node.as_str()]);

@@ -156,8 +156,8 @@ impl Standby {
                     .await??;
                 self.check(candidate.recorded_pod_ranges()).await?;
             }
-            if let Some(won) = self.follow_until(candidate.try_acquire()).await? {
-                return Ok(won);
+            if let Some(acquired) = self.follow_until(candidate.try_acquire()).await? {
+                return Ok(acquired);
             }
         }
     }
@@ -215,33 +215,35 @@ impl Standby {
         }
     }
 
-    /// Fences off the previous leader, and then catches up with all that it wrote. `won` is `None`
+    /// Fences off the previous leader, and then catches up with all that it wrote. `acquired` is `None`
     /// where there is no lease.
     pub async fn take_over(
         &mut self,
         term: &Term,
-        won: Option<Acquired>,
+        acquired: Option<Acquired>,
     ) -> Result<(), ControllerError> {
         self.metrics.set_leading(true);
         self.is_taking_over = true;
         if let Some(northbound) = &mut self.databases.northbound {
             northbound.check_cluster(&self.view.cluster)?;
             northbound.lead(term.clone());
-            self.heartbeat = won.map(|_| Heartbeat::start());
+            self.heartbeat = acquired.map(|_| Heartbeat::start());
         }
         while !(self.databases.northbound.as_ref()).is_none_or(Connection::is_fenced) {
             self.follow().await?;
         }
-        let Some(won) = won else { return Ok(()) };
-        if won.follows_another {
+        let Some(acquired) = acquired else {
+            return Ok(());
+        };
+        if acquired.follows_another {
             self.catch_up().await?;
         }
-        if won.has_predecessor && self.config.roles.duties.manages_cluster {
-            let mut contested = contested_nodes(&self.view.cluster, &self.config);
-            contested.extend(contested_pods(&self.view.cluster, &self.config));
-            if !contested.is_empty() {
+        if acquired.has_predecessor && self.config.roles.duties.manages_cluster {
+            let mut paths = nodes_with_possible_patches(&self.view.cluster, &self.config);
+            paths.extend(pods_with_possible_patches(&self.view.cluster, &self.config));
+            if !paths.is_empty() {
                 let (api, at_once) = (self.api.clone(), self.config.kubernetes.write_concurrency);
-                let invalidating = stream::iter(contested)
+                let invalidating = stream::iter(paths)
                     .for_each_concurrent(at_once, |path| invalidate_pending_patch(&api, path));
                 self.follow_until(invalidating).await?;
                 self.catch_up().await?;
@@ -279,9 +281,9 @@ impl Standby {
 
 /// The paths of the Nodes that still lack their allocation. An earlier leader may have a patch
 /// under way for one of them, with a subnet or id that we are about to give to another.
-fn contested_nodes(cluster: &Cluster, config: &Arc<Config>) -> Vec<String> {
+fn nodes_with_possible_patches(cluster: &Cluster, config: &Arc<Config>) -> Vec<String> {
     let nodes = cluster.nodes.iter();
-    let unserved: Vec<&Node> = nodes
+    let unallocated: Vec<&Node> = nodes
         .filter(|node| lacks_allocation(node, config))
         .collect();
     let mut trial = NodeAllocator::new(config.clone(), &Network::default_of(config));
@@ -293,10 +295,10 @@ fn contested_nodes(cluster: &Cluster, config: &Arc<Config>) -> Vec<String> {
         })
     };
     // If no waiting node can get an allocation, patch none, or every restart would write to them.
-    if !unserved.iter().any(gets_something) {
+    if !unallocated.iter().any(gets_something) {
         return Vec::new();
     }
-    unserved
+    unallocated
         .into_iter()
         .map(|node| Node::path(&node.key))
         .collect()
@@ -304,7 +306,7 @@ fn contested_nodes(cluster: &Cluster, config: &Arc<Config>) -> Vec<String> {
 
 /// The paths of the hybrid nodes' pods that still lack an address. A late patch for any other pod
 /// is harmless, because its address is committed in its logical port before the patch is sent.
-fn contested_pods(cluster: &Cluster, config: &Config) -> impl Iterator<Item = String> {
+fn pods_with_possible_patches(cluster: &Cluster, config: &Config) -> impl Iterator<Item = String> {
     let is_hybrid = |node: &Node| Placement::of(node, config) == Placement::Hybrid;
     (cluster.pods.iter())
         .filter(|pod| pod.is_on_pod_network() && pod.proven_ips().is_empty())

@@ -31,7 +31,7 @@ pub(super) struct ServerStatus {
     pub problem: Option<String>,
 }
 
-pub(super) async fn within_time<T>(work: impl Future<Output = T>) -> Result<T> {
+pub(super) async fn with_timeout<T>(work: impl Future<Output = T>) -> Result<T> {
     let outcome = timeout(DOWNLOAD_TIMEOUT, work).await;
     outcome.with_context(|| format!("the database did not answer in {DOWNLOAD_TIMEOUT:?}"))
 }
@@ -39,7 +39,7 @@ pub(super) async fn within_time<T>(work: impl Future<Output = T>) -> Result<T> {
 /// A read-only replica of the northbound database.
 pub(super) async fn northbound(config: &Config) -> Result<Northbound> {
     let mut connection = Connection::new(&northbound::KIND, &config.northbound, "")?;
-    within_time(connection.load()).await??;
+    with_timeout(connection.load()).await??;
     Ok(connection)
 }
 
@@ -80,7 +80,7 @@ pub(super) async fn select(
     query: Transaction,
 ) -> Result<Vec<Rows>> {
     let (client, _notifications) = Client::connect(endpoint, &database.options()).await?;
-    let outcomes = within_time(client.transact(query)).await??.into_iter();
+    let outcomes = with_timeout(client.transact(query)).await??.into_iter();
     let found = outcomes.filter_map(|outcome| match outcome {
         Outcome::Rows(rows) => Some(rows),
         _ => None,

@@ -73,7 +73,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
         .map(|it| it.revision.uid.clone());
     let id = id.with_context(|| format!("the cluster has no namespace {ID_NAMESPACE}"))?;
     northbound.serve(ClusterRecord::new(id, &config));
-    let vetted = databases::within_time(northbound.vet(&config.network)).await?;
+    let vetted = databases::with_timeout(northbound.vet(&config.network)).await?;
     let checked = || -> Result<()> {
         vetted?;
         northbound.check_cluster(&cluster)?;
@@ -99,8 +99,10 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
             answer.changes = steps
                 .map(|(owner, step)| Change::new(owner, step))
                 .collect();
-            answer.changes.sort_by(|a, b| a.place().cmp(&b.place()));
-            answer.changes.dedup_by(|a, b| a.place() == b.place());
+            answer
+                .changes
+                .sort_by(|a, b| a.sort_key().cmp(&b.sort_key()));
+            answer.changes.dedup_by(|a, b| a.sort_key() == b.sort_key());
         }
     }
     let differs = answer.refusal.is_some() || !answer.changes.is_empty();
@@ -137,7 +139,7 @@ impl Change {
         }
     }
 
-    fn place(&self) -> impl Ord {
+    fn sort_key(&self) -> impl Ord {
         (self.table, &self.row, self.action, self.set, &self.member)
     }
 }

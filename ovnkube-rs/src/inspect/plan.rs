@@ -52,7 +52,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
             .await
             .map(|it| (it.config, it.cluster))?,
     };
-    let notes = undecided(&cluster);
+    let notes = notes_on_skipped_objects(&cluster);
     let planner = Planner::of(&config, cluster)?;
     let answer = Answer {
         rows: planner.rows(),
@@ -62,14 +62,14 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     let text = match arguments.output {
         Format::Text => answer.to_string(),
         Format::Json => output::json(&answer)?,
-        Format::Dot => drawing(&answer.rows)?,
+        Format::Dot => graphviz(&answer.rows)?,
     };
     Ok(Findings::new(text, u8::from(!answer.problems.is_empty())))
 }
 
 /// Notes on the pods and Services that get no rows, because only a live cluster would schedule them
 /// or give them a cluster IP.
-fn undecided(cluster: &Cluster) -> Vec<String> {
+fn notes_on_skipped_objects(cluster: &Cluster) -> Vec<String> {
     let pods = (cluster.pods.iter())
         .filter(|pod| !pod.host_network && !pod.finished && cluster.node(&pod.node).is_none())
         .map(|pod| format!("Pod {} has no port: it is on no known Node.", pod.key));
@@ -94,7 +94,7 @@ impl fmt::Display for Answer {
 }
 
 /// A Graphviz graph of the routers, the switches, the links between them, and every other port.
-fn drawing(rows: &[PlannedRow]) -> Result<String, fmt::Error> {
+fn graphviz(rows: &[PlannedRow]) -> Result<String, fmt::Error> {
     let of = |table| rows.iter().filter(move |row| row.table == table);
     let by_name = |table| BTreeMap::from_iter(of(table).map(|row| (row.name.as_str(), row)));
     let (switch_ports, router_ports) = (

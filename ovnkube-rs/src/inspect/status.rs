@@ -30,7 +30,7 @@ const NOTES: &str = "Give it the controller's flags. In a cluster of zones it li
     The exit status is 0 if all is well, 1 if something is stuck or does not answer, and 2 if \
     the API server cannot be read.";
 /// The most stuck objects that the text output lists.
-const MOST_SHOWN: usize = 50;
+const MAX_SHOWN: usize = 50;
 
 #[derive(Debug, Args)]
 #[command(after_help = NOTES)]
@@ -171,11 +171,11 @@ impl fmt::Display for Status {
             ]
         });
         table(f, ["NODE", "ZONE", "SUBNETS", "PODS", "CHASSIS"], nodes)?;
-        (self.stuck.iter().take(MOST_SHOWN)).try_for_each(|stuck| stuck.fmt(f))?;
+        (self.stuck.iter().take(MAX_SHOWN)).try_for_each(|stuck| stuck.fmt(f))?;
         match self.stuck.len() {
             0 => writeln!(f, "Nothing is stuck."),
-            1..=MOST_SHOWN => Ok(()),
-            all => writeln!(f, "... and {} more; -o json has all.", all - MOST_SHOWN),
+            1..=MAX_SHOWN => Ok(()),
+            all => writeln!(f, "... and {} more; -o json has all.", all - MAX_SHOWN),
         }
     }
 }

@@ -13,18 +13,18 @@ use crate::objects::placement::Placement;
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct NodeAllocation {
     pub(super) placement: Placement,
-    pub(super) subnets: PerFamily<Option<Held<IpNetwork>>>,
-    pub(super) id: Option<Held<u32>>,
+    pub(super) subnets: PerFamily<Option<Allocated<IpNetwork>>>,
+    pub(super) id: Option<Allocated<u32>>,
     pub problems: Vec<NodeProblem>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct Held<T> {
+pub(super) struct Allocated<T> {
     pub value: T,
     pub recorded: bool,
 }
 
-impl<T> Held<T> {
+impl<T> Allocated<T> {
     pub fn if_recorded(self) -> Option<T> {
         self.recorded.then_some(self.value)
     }

@@ -74,10 +74,10 @@ impl<H: Clone + PartialEq> Ledger<H> {
     }
 
     /// Another holder that has recorded part of `span`, which prevents `holder` from recording it.
-    pub fn rival(&self, span: Span, holder: &H) -> Option<&H> {
+    pub fn conflicting_holder(&self, span: Span, holder: &H) -> Option<&H> {
         let mut entries = self.overlapping(span).map(|(_, entry)| entry);
-        let rival = entries.find(|entry| entry.recorded && entry.holder != *holder);
-        rival.map(|entry| &entry.holder)
+        let conflicting_holder = entries.find(|entry| entry.recorded && entry.holder != *holder);
+        conflicting_holder.map(|entry| &entry.holder)
     }
 
     /// Records `span` for `holder`, and returns the other holders whose offers this withdraws. The
@@ -91,16 +91,16 @@ impl<H: Clone + PartialEq> Ledger<H> {
             .map(|entry| entry.holder)
             .filter(|other| other != holder)
             .collect();
-        self.enter(span, holder, true);
+        self.insert(span, holder, true);
         others
     }
 
     /// Offers `span`, which must be free, to `holder`.
     pub fn offer(&mut self, span: Span, holder: &H) {
-        self.enter(span, holder, false);
+        self.insert(span, holder, false);
     }
 
-    fn enter(&mut self, span: Span, holder: &H, recorded: bool) {
+    fn insert(&mut self, span: Span, holder: &H, recorded: bool) {
         let entry = Entry {
             last: span.last,
             holder: holder.clone(),

@@ -9,7 +9,7 @@ use ipnetwork::IpNetwork;
 use smol_str::SmolStr;
 
 use super::Usage;
-use super::allocation::{Held, NodeAllocation, NodeProblem};
+use super::allocation::{Allocated, NodeAllocation, NodeProblem};
 use super::ledger::{Ledger, Pool, Span};
 use crate::config::{ClusterSubnet, Config};
 use crate::net::{Family, PerFamily, Subnet};
@@ -53,8 +53,8 @@ impl NodeAllocator {
         let transit = config.network.interconnect.then_some(topology.transit);
         let ranges = transit.into_iter().chain([topology.join]);
         let ranges = ranges.flat_map(|ranges| network.families().map(move |family| ranges[family]));
-        let rooms = ranges.map(|range| range.last_offset().saturating_sub(1));
-        let last_id = rooms.fold(LAST_ID, |last, room| {
+        let highest_offsets = ranges.map(|range| range.last_offset().saturating_sub(1));
+        let last_id = highest_offsets.fold(LAST_ID, |last, room| {
             last.min(room.try_into().unwrap_or(last))
         });
         Self {
@@ -128,7 +128,7 @@ impl NodeAllocator {
         for name in changed {
             before.insert(name.clone(), self.allocations.get(&name).cloned());
             let node = cluster.node(&name);
-            self.place(&name, node.map(|node| Placement::of(node, &self.config)));
+            self.set_placement(&name, node.map(|node| Placement::of(node, &self.config)));
             nodes.extend(node);
         }
         // Where two records conflict, the older node must win on every start.
@@ -152,7 +152,7 @@ impl NodeAllocator {
         for node in nodes {
             // Only the cluster manager allocates. A zone's controller just reads the annotations.
             if self.config.roles.duties.manages_cluster {
-                self.complete(node);
+                self.offer_missing(node);
             }
             if self
                 .get(node.name())
@@ -173,7 +173,7 @@ impl NodeAllocator {
     /// Stores a node's placement. If the node is deleted, or changes between having a switch, being
     /// hybrid and being unmanaged, its allocation is released and then read again from its
     /// annotations.
-    fn place(&mut self, name: &SmolStr, placement: Option<Placement>) {
+    fn set_placement(&mut self, name: &SmolStr, placement: Option<Placement>) {
         let kind = |placement: Placement| (!placement.has_switch()).then_some(placement);
         if self.get(name).map(|it| kind(it.placement)) != placement.map(kind) {
             self.release(name);
@@ -231,7 +231,7 @@ impl NodeAllocator {
                 continue;
             };
             let ledger = &mut self.subnets[family];
-            if let Some(holder) = ledger.rival(subnet.into(), name).cloned() {
+            if let Some(holder) = ledger.conflicting_holder(subnet.into(), name).cloned() {
                 let annotation = allocation.annotation();
                 allocation.problems.push(NodeProblem::SubnetTaken {
                     subnet,
@@ -240,7 +240,7 @@ impl NodeAllocator {
                 });
                 continue;
             }
-            if let Some(old) = allocation.subnets[family].replace(Held {
+            if let Some(old) = allocation.subnets[family].replace(Allocated {
                 value: subnet,
                 recorded: true,
             }) {
@@ -266,9 +266,12 @@ impl NodeAllocator {
         if let Ok(Some(id)) = node.id
             && has_switch
             && (FIRST_ID..=self.last_id).contains(&id)
-            && self.ids.rival(u128::from(id).into(), name).is_none()
+            && self
+                .ids
+                .conflicting_holder(u128::from(id).into(), name)
+                .is_none()
         {
-            if let Some(old) = allocation.id.replace(Held {
+            if let Some(old) = allocation.id.replace(Allocated {
                 value: id,
                 recorded: true,
             }) {
@@ -287,9 +290,9 @@ impl NodeAllocator {
 
     /// A node that lost its annotation gets back the subnets that its pods still use.
     fn recover_subnets(&mut self, node: &Node, pod_addresses: impl Fn(&str) -> Vec<IpAddr>) {
-        let lacking = self.get(node.name()).map(|it| self.lacking(it));
-        let (Some(lacking), Some(allocation)) = (
-            lacking.filter(|lacking| !lacking.is_empty()),
+        let missing_families = self.get(node.name()).map(|it| self.missing_families(it));
+        let (Some(missing_families), Some(allocation)) = (
+            missing_families.filter(|missing_families| !missing_families.is_empty()),
             self.allocations.get_mut(node.name()),
         ) else {
             return;
@@ -302,12 +305,12 @@ impl NodeAllocator {
                 .find(|(pool, _)| pool.range.contains(address));
             if let Some(Ok(subnet)) =
                 pool.map(|(pool, _)| IpNetwork::new(address, pool.host_prefix))
-                && lacking.contains(&family)
+                && missing_families.contains(&family)
                 && allocation.subnets[family].is_none()
                 && self.subnets[family].holder(subnet.into()).is_none()
             {
                 self.subnets[family].record(subnet.into(), node.name());
-                allocation.subnets[family] = Some(Held {
+                allocation.subnets[family] = Some(Allocated {
                     value: subnet.truncated(),
                     recorded: true,
                 });
@@ -315,7 +318,7 @@ impl NodeAllocator {
         }
     }
 
-    fn lacking(&self, allocation: &NodeAllocation) -> Vec<Family> {
+    fn missing_families(&self, allocation: &NodeAllocation) -> Vec<Family> {
         let families = self.families_of(allocation).iter().copied();
         families
             .filter(|&family| allocation.subnets[family].is_none())
@@ -323,23 +326,23 @@ impl NodeAllocator {
     }
 
     /// Offers `node` the subnets and the id that it still lacks.
-    fn complete(&mut self, node: &Node) {
+    fn offer_missing(&mut self, node: &Node) {
         let name = node.name();
         let mut allocation = self.allocations.remove(name).unwrap_or_default();
-        let mut lacking = self.lacking(&allocation);
-        lacking.retain(|&family| {
+        let mut missing_families = self.missing_families(&allocation);
+        missing_families.retain(|&family| {
             let annotated = allocation.annotated(node);
             annotated.is_some_and(|subnets| subnets.iter().all(|it| it.family() != family))
         });
-        match lacking
+        match missing_families
             .into_iter()
-            .map(|family| self.free_subnet(family, allocation.is_hybrid()))
+            .map(|family| self.free_subnet(family, allocation.placement))
             .collect::<Result<Vec<_>, _>>()
         {
             Ok(subnets) => {
                 for subnet in subnets {
                     self.subnets[subnet.family()].offer(subnet.into(), name);
-                    allocation.subnets[subnet.family()] = Some(Held {
+                    allocation.subnets[subnet.family()] = Some(Allocated {
                         value: subnet,
                         recorded: false,
                     });
@@ -354,7 +357,7 @@ impl NodeAllocator {
                     self.ids.offer(id, name);
                     // A malformed annotation is never overwritten, so the offer could never be
                     // recorded. It counts as recorded at once, so that the node can work.
-                    allocation.id = Some(Held {
+                    allocation.id = Some(Allocated {
                         value: id.first as u32,
                         recorded: node.id.is_err(),
                     });
@@ -365,10 +368,16 @@ impl NodeAllocator {
         self.allocations.insert(name.clone(), allocation);
     }
 
-    fn free_subnet(&mut self, family: Family, hybrid: bool) -> Result<IpNetwork, NodeProblem> {
+    fn free_subnet(
+        &mut self,
+        family: Family,
+        placement: Placement,
+    ) -> Result<IpNetwork, NodeProblem> {
         let topology = &self.topology;
         let (ranges, flag) = match &topology.hybrid_subnets {
-            own if hybrid && !own.is_empty() => (own, "--hybrid-overlay-cluster-subnets"),
+            own if placement == Placement::Hybrid && !own.is_empty() => {
+                (own, "--hybrid-overlay-cluster-subnets")
+            }
             _ => (&topology.subnets, "--cluster-subnets"),
         };
         if !self.families.contains(&family) {

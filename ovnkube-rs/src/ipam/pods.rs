@@ -2,6 +2,7 @@
 
 mod evidence;
 mod overlay;
+pub(super) mod reservations;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -11,8 +12,8 @@ use foldhash::HashMap;
 use ipnetwork::IpNetwork;
 use smol_str::SmolStr;
 
-use self::evidence::{Evidence, Precedence};
-use self::overlay::Overlay;
+use self::evidence::{AddressEvidence, Precedence};
+use self::reservations::Reservations;
 use super::ledger::{Ledger, Pool, Span};
 use super::{ExistingPorts, NodeAllocator, Usage};
 use crate::config::Config;
@@ -47,7 +48,7 @@ pub(crate) enum PodProblem {
 }
 
 #[derive(Debug)]
-struct Entry {
+struct TrackedPod {
     uid: SmolStr,
     node: SmolStr,
     outcome: Result<Assignment, PodProblem>,
@@ -60,14 +61,36 @@ struct NodePods {
     pools: PerFamily<Option<(IpNetwork, Pool)>>,
 }
 
+/// Who has an address in the ledger.
+#[derive(Debug, Clone, PartialEq)]
+enum Holder {
+    Pod(ObjectKey),
+    /// The index of a reservation, and the name of the node.
+    Reservation(usize, SmolStr),
+}
+
+impl Holder {
+    fn pod(key: &ObjectKey) -> Self {
+        Self::Pod(key.clone())
+    }
+
+    /// The key of the Pod or the Node.
+    fn object(&self) -> ObjectKey {
+        match self {
+            Self::Pod(key) => key.clone(),
+            Self::Reservation(_, node) => ObjectKey::cluster_scoped(node.clone()),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct PodAllocator {
     config: Arc<Config>,
     families: Vec<Family>,
-    addresses: PerFamily<Ledger<ObjectKey>>,
-    pods: HashMap<ObjectKey, Entry>,
+    addresses: PerFamily<Ledger<Holder>>,
+    pods: HashMap<ObjectKey, TrackedPod>,
     nodes: HashMap<SmolStr, NodePods>,
-    overlay: Overlay,
+    reservations: Reservations,
 }
 
 /// The inputs of one update.
@@ -92,11 +115,11 @@ impl<P: ExistingPorts> Context<'_, P> {
         pod: &'a Pod,
         previous: Option<Assignment>,
         cluster: &Cluster,
-    ) -> Evidence<'a> {
+    ) -> AddressEvidence<'a> {
         let management_mac = cluster
             .node(&pod.node)
             .and_then(|node| *node.management_mac.as_ref().ok()?);
-        Evidence::new(pod, previous, self.ports.port(&pod.key), management_mac)
+        AddressEvidence::new(pod, previous, self.ports.port(&pod.key), management_mac)
     }
 }
 
@@ -118,18 +141,19 @@ impl PodAllocator {
             addresses: PerFamily::default(),
             pods: HashMap::default(),
             nodes: HashMap::default(),
-            overlay: Overlay::default(),
+            reservations: Reservations::default(),
         }
+        .with_reservations([&overlay::OVERLAY_ADDRESS])
     }
 
-    fn addresses_pods_of(&self, node: Option<&Node>) -> bool {
+    fn allocates_for_pods_of(&self, node: Option<&Node>) -> bool {
         node.is_some_and(|node| Placement::of(node, &self.config).addresses_pods(&self.config))
     }
 
     /// Whether this allocator tracks `node`'s pods. A zone's controller skips those of other zones.
     pub fn tracks_pods_of(&self, node: Option<&Node>) -> bool {
         let Config { roles, network, .. } = &*self.config;
-        roles.duties.manages_cluster || !network.interconnect || self.addresses_pods_of(node)
+        roles.duties.manages_cluster || !network.interconnect || self.allocates_for_pods_of(node)
     }
 
     /// The pod's addresses, or why it has none. `None` if it is not tracked or not on the pod
@@ -190,7 +214,7 @@ impl PodAllocator {
             }
             if let Some(pod) = pod {
                 let outcome = Err(PodProblem::NodeNotReady);
-                let entry = Entry {
+                let entry = TrackedPod {
                     uid: pod.revision.uid.clone(),
                     node: pod.node.clone(),
                     outcome,
@@ -204,7 +228,7 @@ impl PodAllocator {
             }
         }
         for node in &nodes_with_released_addresses {
-            self.retry_overlay_if_waiting(node);
+            self.retry_waiting_reservations(node);
         }
         changed.extend(
             nodes_with_released_addresses
@@ -255,7 +279,7 @@ impl PodAllocator {
         ports: &impl ExistingPorts,
     ) {
         let context = Context { nodes, ports };
-        let mut claims = self.overlay_claims(changed, cluster, nodes);
+        let mut claims = self.release_and_claim(changed, cluster, nodes);
         let mut recorded = Vec::new();
         let mut unrecorded = Vec::new();
         for pod in changed.iter().filter_map(|key| cluster.pods.get(key)) {
@@ -266,7 +290,7 @@ impl PodAllocator {
             let evidence = context.evidence(pod, previous, cluster);
             if let Some((precedence, assignment)) = evidence.record() {
                 recorded.push((precedence, pod, assignment));
-            } else if self.addresses_pods_of(cluster.node(&pod.node)) {
+            } else if self.allocates_for_pods_of(cluster.node(&pod.node)) {
                 unrecorded.push((pod, evidence));
             }
         }
@@ -280,20 +304,24 @@ impl PodAllocator {
         for (_, pod, assignment) in in_use {
             displaced.extend(self.record(pod, assignment, &context));
         }
-        displaced.extend(self.record_overlay(&mut claims));
+        displaced.extend(self.record_claims(&mut claims));
         for (_, pod, assignment) in new {
             displaced.extend(self.record(pod, assignment, &context));
         }
-        for key in displaced {
-            match cluster.pods.get(&key) {
-                Some(pod) => {
-                    // A pod may have lost an address in each family.
-                    if self.take_assignment(&key).is_some() {
+        for holder in displaced {
+            match holder {
+                Holder::Pod(key) => {
+                    // A pod that lost an address in each family is listed twice, but queued once.
+                    if let Some(pod) = cluster.pods.get(&key)
+                        && self.take_assignment(&key).is_some()
+                    {
                         unrecorded.push((pod, context.evidence(pod, None, cluster)));
                         changed.insert(key);
                     }
                 }
-                None => claims.extend(self.renew_claim(key.name, cluster, nodes)),
+                Holder::Reservation(index, node) => {
+                    claims.extend(self.renew_claim(index, node, cluster, nodes));
+                }
             }
         }
 
@@ -301,10 +329,10 @@ impl PodAllocator {
         unrecorded.sort_by_key(|(pod, _)| pod.running_ips.is_empty());
         unrecorded.retain(|(pod, evidence)| !self.reuse_existing_address(pod, evidence, &context));
         for claim in &claims {
-            self.offer_overlay(claim, &context);
+            self.offer_to_claim(claim, &context);
         }
         for (pod, _) in unrecorded {
-            let outcome = self.choose(pod, &context);
+            let outcome = self.choose_free_addresses(pod, &context);
             self.offer(pod, outcome);
         }
     }
@@ -316,12 +344,14 @@ impl PodAllocator {
         pod: &Pod,
         assignment: Assignment,
         context: &Context<P>,
-    ) -> Vec<ObjectKey> {
+    ) -> Vec<Holder> {
         let outcome = self
-            .check(pod, &assignment.addresses, context)
+            .check_addresses(pod, &assignment.addresses, context)
             .map(|()| assignment);
-        let displaced = (self.allocated_part(&outcome).into_iter())
-            .flat_map(|(family, ip)| self.addresses[family].record(ip.into(), &pod.key))
+        let displaced = (self.ledger_addresses(&outcome).into_iter())
+            .flat_map(|(family, ip)| {
+                self.addresses[family].record(ip.into(), &Holder::pod(&pod.key))
+            })
             .collect();
         self.set_outcome(pod, outcome);
         displaced
@@ -331,14 +361,14 @@ impl PodAllocator {
         let outcome = &mut self.pods.get_mut(key)?.outcome;
         let assignment = std::mem::replace(outcome, Err(PodProblem::NodeNotReady)).ok()?;
         for &ip in &assignment.addresses.ips {
-            self.addresses[Family::of(ip)].release(ip.into(), key);
+            self.addresses[Family::of(ip)].release(ip.into(), &Holder::pod(key));
         }
         Some(assignment)
     }
 
     /// The addresses of `outcome` that belong in the ledger. A running pod keeps an address of a
     /// family that the cluster has dropped, but that address is in no pool.
-    fn allocated_part(&self, outcome: &Result<Assignment, PodProblem>) -> Vec<(Family, IpAddr)> {
+    fn ledger_addresses(&self, outcome: &Result<Assignment, PodProblem>) -> Vec<(Family, IpAddr)> {
         let ips = outcome
             .iter()
             .flat_map(|assignment| &assignment.addresses.ips);
@@ -347,7 +377,7 @@ impl PodAllocator {
             .collect()
     }
 
-    fn check<P>(
+    fn check_addresses<P>(
         &self,
         pod: &Pod,
         addresses: &PodAddresses,
@@ -362,8 +392,9 @@ impl PodAllocator {
             if !(first..=last).contains(&numeric(ip)) {
                 return Err(PodProblem::OutsideSubnet(ip));
             }
-            if let Some(rival) = self.addresses[Family::of(ip)].rival(ip.into(), &pod.key) {
-                return Err(PodProblem::Taken(ip, Box::new(rival.clone())));
+            let ledger = &self.addresses[Family::of(ip)];
+            if let Some(other) = ledger.conflicting_holder(ip.into(), &Holder::pod(&pod.key)) {
+                return Err(PodProblem::Taken(ip, Box::new(other.object())));
             }
         }
         Ok(())
@@ -374,12 +405,13 @@ impl PodAllocator {
     fn reuse_existing_address<P>(
         &mut self,
         pod: &Pod,
-        evidence: &Evidence,
+        evidence: &AddressEvidence,
         context: &Context<P>,
     ) -> bool {
         let is_free = |&ip: &IpAddr| self.addresses[Family::of(ip)].holder(ip.into()).is_none();
         let usable = evidence.candidates().find(|Assignment { addresses, .. }| {
-            addresses.ips.iter().all(is_free) && self.check(pod, addresses, context).is_ok()
+            addresses.ips.iter().all(is_free)
+                && self.check_addresses(pod, addresses, context).is_ok()
         });
         usable
             .map(|assignment| self.offer(pod, Ok(assignment)))
@@ -387,7 +419,7 @@ impl PodAllocator {
     }
 
     /// Chooses a free address in each of the node's families, or fails if any family is exhausted.
-    fn choose(
+    fn choose_free_addresses(
         &mut self,
         pod: &Pod,
         context: &Context<impl ExistingPorts>,
@@ -428,8 +460,8 @@ impl PodAllocator {
     }
 
     fn offer(&mut self, pod: &Pod, outcome: Result<Assignment, PodProblem>) {
-        for (family, ip) in self.allocated_part(&outcome) {
-            self.addresses[family].offer(ip.into(), &pod.key);
+        for (family, ip) in self.ledger_addresses(&outcome) {
+            self.addresses[family].offer(ip.into(), &Holder::pod(&pod.key));
         }
         self.set_outcome(pod, outcome);
     }

@@ -130,7 +130,7 @@ fn an_annotation_chooses_no_nodes_subnet() {
 }
 
 #[test]
-fn another_zones_pod_is_a_peer_only_at_addresses_that_its_status_vouches_for() {
+fn another_zones_pod_is_a_peer_only_at_addresses_that_its_status_confirms() {
     let flags = format!("{V4} --init-ovnkube-controller=c --enable-interconnect --zone=here");
     let pods = [
         pod_claiming("a/forged", "far", "10.128.1.3/24"),
@@ -189,7 +189,7 @@ fn a_new_mirror_gets_the_address_that_its_static_pod_runs_with() {
 }
 
 #[test]
-fn a_pod_that_gets_no_address_is_told_why_until_it_gets_one() {
+fn a_pod_without_an_address_has_the_cause_in_its_condition_until_it_gets_one() {
     let tiny = annotated(node(0), NODE_SUBNETS, json!({"default": ["10.128.0.0/29"]}));
     let pods = (1..=5).map(|index| pod(&format!("a/{index}"), "node0"));
     let mut cluster = Simulation::new(V4, pods.chain([tiny]));
@@ -209,7 +209,7 @@ fn a_pod_that_gets_no_address_is_told_why_until_it_gets_one() {
 }
 
 #[test]
-fn a_windows_pod_is_not_told_its_predecessors_address_before_it_has_been_planned() {
+fn a_recreated_windows_pod_is_not_annotated_with_the_old_pods_address() {
     let mut cluster = Simulation::new(V4, [windows_node(0), pod("a/p", "win0")]);
     let mut successor = pod("a/p", "win0");
     successor["metadata"]["uid"] = "another".into();

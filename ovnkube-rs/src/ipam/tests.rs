@@ -104,7 +104,7 @@ fn a_pod_gets_an_address_in_both_families_or_in_neither() {
 }
 
 #[test]
-fn a_change_to_a_node_keeps_its_reservations() {
+fn a_change_to_a_node_keeps_its_pods_addresses() {
     let mut cluster = Simulation::new(V4, [node(0), pod("a/old", "node0")]);
     let renumbered = annotated(cluster.object("Node", "node0").unwrap(), NODE_ID, 77);
     cluster.put(renumbered).put(pod("a/new", "node0")).settle();

@@ -37,8 +37,8 @@ use wanted::WantedRows;
 
 /// The most rows in a batch. It keeps a transaction to tens of milliseconds at the server, so that
 /// a new pod never waits long.
-const MOST_ROWS: usize = 1000;
-const MOST_JOBS: usize = 16_384;
+const MAX_BATCH_ROWS: usize = 1000;
+const MAX_BATCH_JOBS: usize = 16_384;
 
 /// Identifies the owner of a plan. If two owners want the same row, the one that sorts first gets
 /// it.
@@ -86,7 +86,7 @@ impl<O: OwnerKey> Reconciler<O> {
             rechecks: Vec::new(),
             queue: Queue::default(),
             in_flight: Vec::new(),
-            job_limit: MOST_JOBS,
+            job_limit: MAX_BATCH_JOBS,
             refusals: Vec::new(),
             conflicts: BTreeMap::new(),
             recorder: ActivityRecorder::default(),
@@ -143,7 +143,7 @@ impl<O: OwnerKey> Reconciler<O> {
                     recorder.changed_by_others.insert(owner.clone());
                 }
                 if follow {
-                    rechecks.extend(Recheck::raised_by(change, table, values_changed));
+                    rechecks.extend(Recheck::for_change(change, table, values_changed));
                 }
             },
         )?;
@@ -194,7 +194,7 @@ impl<O: OwnerKey> Reconciler<O> {
         job.removals
             .extend(strays::removals_of(dropped, &self.actual));
         job.removals
-            .retain(|removal| removal.is_due(&self.actual, &self.wanted));
+            .retain(|removal| removal.is_still_needed(&self.actual, &self.wanted));
         job.rows = plan.rows;
         job.rows.retain(|row| {
             !diff::is_present(row, &self.actual) && !self.actual.is_borrowed_and_missing(&row.key)
@@ -207,14 +207,14 @@ impl<O: OwnerKey> Reconciler<O> {
         job.restorations.retain(|member| {
             self.wanted.has_member(&member.set, &member.element) && !self.actual.has_member(member)
         });
-        let settled = job.is_empty();
-        if settled {
-            self.queue.forget(&source);
+        let in_sync = job.is_empty();
+        if in_sync {
+            self.queue.reset_backoff(&source);
         } else {
             self.recorder.activity.repairs += usize::from(is_repair);
             self.queue.push(source, job);
         }
-        settled && has_all_rows
+        in_sync && has_all_rows
     }
 
     /// Removes from `plan` the rows that belong to another owner, since the two would overwrite
@@ -255,7 +255,7 @@ impl<O: OwnerKey> Reconciler<O> {
         let mut batch = Batch::new(&self.actual, &self.wanted, transaction);
         // A depth-first stack: a job stays here until the jobs that it depends on are in the batch.
         let mut chain: Vec<(Source<O>, Job, Vec<Source<O>>)> = Vec::new();
-        while batch.rows() < MOST_ROWS && self.in_flight.len() < self.job_limit {
+        while batch.rows() < MAX_BATCH_ROWS && self.in_flight.len() < self.job_limit {
             let next = match chain.last_mut() {
                 None => self.queue.pop(),
                 Some((.., needs)) => {
@@ -263,7 +263,7 @@ impl<O: OwnerKey> Reconciler<O> {
                 }
             };
             if let Some((source, job)) = next {
-                let needs = job.owners_built_on(&self.wanted);
+                let needs = job.prerequisite_owners(&self.wanted);
                 chain.push((source, job, needs));
                 continue;
             }
@@ -276,7 +276,7 @@ impl<O: OwnerKey> Reconciler<O> {
                     // Nothing is left to do: an earlier job of this batch, or another client, has
                     // done it.
                     self.stale.extend(source.owner().cloned());
-                    self.queue.forget(&source);
+                    self.queue.reset_backoff(&source);
                 }
                 Err(missing) => {
                     let cause = format!("it needs {missing:?}, which could not be written");
@@ -284,7 +284,7 @@ impl<O: OwnerKey> Reconciler<O> {
                         owner: source.owner().cloned(),
                         cause,
                     });
-                    self.queue.set_aside(source, job, now);
+                    self.queue.retry_later(source, job, now);
                 }
             }
         }
@@ -350,12 +350,12 @@ impl<O: OwnerKey> Reconciler<O> {
     pub fn committed(&mut self) {
         self.record_batch(false);
         self.drop_rechecks_of_own_commit();
-        self.job_limit = (self.job_limit * 2).min(MOST_JOBS);
+        self.job_limit = (self.job_limit * 2).min(MAX_BATCH_JOBS);
         for (source, _) in take(&mut self.in_flight) {
             match source {
                 // The owner is planned again, to verify that the database now matches its plan.
                 Source::Owner(owner) => drop(self.stale.insert(owner)),
-                stray => self.queue.forget(&stray),
+                stray => self.queue.reset_backoff(&stray),
             }
         }
     }
@@ -370,7 +370,7 @@ impl<O: OwnerKey> Reconciler<O> {
                 owner: source.owner().cloned(),
                 cause,
             });
-            self.queue.set_aside(source, job, now);
+            self.queue.retry_later(source, job, now);
         }
     }
 

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use super::{RunError, RunErrorKind};
 use crate::api_server::api::Api;
-use crate::api_server::ranges::{self, Memory, stranded};
+use crate::api_server::ranges::{self, RangesCache, stranded};
 use crate::config::{Config, FoundRanges};
 use crate::ovn::database_ports;
 use crate::telemetry::{ControllerMetrics, NodeMetrics};
@@ -65,23 +65,20 @@ impl Roles {
             return run(config).await;
         }
         metrics.health.not_ready(AWAITING_RANGES);
-        let memory = Memory::of(&self.config);
+        let cache = RangesCache::of(&self.config);
         let mut finding = pin!(self.find_ranges());
-        let found = match (
-            timeout(API_SERVER_WAIT, &mut finding).await,
-            memory.recall(),
-        ) {
+        let found = match (timeout(API_SERVER_WAIT, &mut finding).await, cache.load()) {
             (Ok(found), _) => found,
             (Err(_), None) => finding.await,
-            (Err(_), Some(remembered)) => {
+            (Err(_), Some(cached)) => {
                 warn!("the API server does not answer; starting on the ranges that it last gave");
                 let changed_ranges = async {
                     match finding.await {
-                        Ok(Some(found)) if found == remembered => pending().await,
+                        Ok(Some(found)) if found == cached => pending().await,
                         other => other,
                     }
                 };
-                let config = self.apply_found_ranges(&remembered)?;
+                let config = self.apply_found_ranges(&cached)?;
                 tokio::select! {
                     outcome = run(config) => return outcome,
                     found = changed_ranges => found,
@@ -93,7 +90,7 @@ impl Roles {
         };
         let config = self.apply_found_ranges(&found)?;
         self.check_running_pods(&name, &config).await?;
-        memory.keep(&found);
+        cache.store(&found);
         run(config).await
     }
 
@@ -101,7 +98,12 @@ impl Roles {
     /// routes and masquerading. If the API server does not answer the check is skipped: reaching it
     /// may need the bridge that the agent sets up.
     async fn check_running_pods(&self, node: &SmolStr, config: &Config) -> Result<(), RunError> {
-        match timeout(API_SERVER_WAIT, stranded::own_node(&self.api, node, config)).await {
+        match timeout(
+            API_SERVER_WAIT,
+            stranded::list_own_node(&self.api, node, config),
+        )
+        .await
+        {
             Ok(Ok(cluster)) => {
                 stranded::check(&cluster, config, None).map_err(RunError::of(RunErrorKind::Ranges))
             }
@@ -114,7 +116,7 @@ impl Roles {
 
     /// `None` if the roles were stopped first.
     async fn find_ranges(&self) -> Result<Option<FoundRanges>, RunError> {
-        let finding = ranges::await_them(&self.config, &self.api);
+        let finding = ranges::read_with_retries(&self.config, &self.api);
         let found = self.stop.run_until_cancelled(finding).await;
         found
             .transpose()

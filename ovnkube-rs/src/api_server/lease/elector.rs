@@ -17,7 +17,7 @@ use crate::config::Election;
 
 /// An annotation that repeats the renewal time. Go ovnkube updates the time but not the annotation,
 /// so the two differ whenever it wrote last, even under our name.
-const STAMP: &str = "k8s.ovn.org/renewed-by-ovnkube-rs";
+const RENEWAL_STAMP: &str = "k8s.ovn.org/renewed-by-ovnkube-rs";
 /// How far two API servers' clocks may differ.
 const CLOCK_SKEW: Duration = Duration::from_secs(30);
 
@@ -48,7 +48,12 @@ impl Elector {
     /// Notes whether `lease` expired long ago, in which case it can be taken without waiting. Two
     /// comparisons must both say so: its `renewTime` with our clock, and the time of its last write
     /// with the API server's clock.
-    pub fn note_age(&mut self, lease: &Lease, wall: Timestamp, server_time: Option<Timestamp>) {
+    pub fn note_if_long_expired(
+        &mut self,
+        lease: &Lease,
+        wall: Timestamp,
+        server_time: Option<Timestamp>,
+    ) {
         let writes = lease.metadata.managed_fields.iter().flatten();
         let written = writes
             .filter_map(|write| Some(write.time.as_ref()?.0))
@@ -83,7 +88,7 @@ impl Elector {
         let wall =
             MicroTime(Timestamp::from_microsecond(wall.as_microsecond()).unwrap_or_default());
         let annotations = lease.metadata.annotations.get_or_insert_default();
-        annotations.insert(STAMP.to_owned(), wall.0.to_string());
+        annotations.insert(RENEWAL_STAMP.to_owned(), wall.0.to_string());
         // Round up, or a standby could consider the lease expired before our own deadline.
         let seconds = self.timing.lease_duration.as_millis().div_ceil(1000);
         let mut spec = LeaseSpec {
@@ -106,13 +111,13 @@ impl Elector {
         Some(lease)
     }
 
-    /// The API server has accepted the claim of the attempt that began at `asked`. Returns when we
+    /// The API server has accepted the claim of the attempt that began at `requested_at`. Returns when we
     /// must stop leading, unless the lease is renewed first.
-    pub fn claimed(&mut self, asked: Instant, now: Instant) -> Instant {
+    pub fn claimed(&mut self, requested_at: Instant, now: Instant) -> Instant {
         self.observed = Some((None, now));
         // Count from the request, since a standby may have seen the write, and started its timer,
         // long before the response reached us.
-        asked + self.timing.renew_deadline
+        requested_at + self.timing.renew_deadline
     }
 
     /// Whether any write of ours may have made us the holder.
@@ -136,7 +141,7 @@ impl Elector {
             .metadata
             .annotations
             .as_ref()
-            .and_then(|all| all.get(STAMP));
+            .and_then(|all| all.get(RENEWAL_STAMP));
         lease.spec.as_ref().is_some_and(|spec| {
             let renewed = spec.renew_time.as_ref().map(|time| time.0.to_string());
             spec.holder_identity.as_deref() == Some(&self.identity)

@@ -77,7 +77,7 @@ pub(crate) fn check<'a>(
 
 /// Lists the objects that an agent passes to [`check`]: its Node, and its pods if one of the Node's
 /// subnets is outside the ranges.
-pub(crate) async fn own_node(
+pub(crate) async fn list_own_node(
     api: &Api,
     name: &SmolStr,
     config: &Config,
@@ -204,7 +204,7 @@ mod tests {
     }
 
     #[test]
-    fn nothing_that_a_tenant_can_do_brings_a_refusal_about() {
+    fn a_tenant_cannot_cause_a_refusal() {
         let forged = pod_claiming("a/forged", "node2", "10.9.0.3/24");
         assert_eq!(
             offer(DUAL, None, &[forged, running(0, &["192.0.2.1"])]),

@@ -17,13 +17,13 @@ fn recorder(cluster: &Simulation) -> MetricsRecorder {
 fn a_new_pods_port_and_annotation_are_each_timed_once() {
     let mut cluster = Simulation::new("", [node(0)]);
     let mut recorder = recorder(&cluster);
-    let mut see = |pod: Value, cluster: &Simulation, settled| {
+    let mut see = |pod: Value, cluster: &Simulation, in_sync| {
         let change = ClusterChange::applied(&pod).unwrap().unwrap();
         recorder.observe(&change, cluster.inputs().cluster);
         recorder.planned(
             &Subject::Pod(ObjectKey::new("a", "p")),
             cluster.inputs(),
-            settled,
+            in_sync,
         );
         let metrics = &recorder.metrics;
         [&metrics.port_created, &metrics.pod_annotated].map(|times| times.get_sample_count())
@@ -40,7 +40,7 @@ fn a_new_pods_port_and_annotation_are_each_timed_once() {
 }
 
 #[test]
-fn a_cured_reason_reads_zero_and_a_deleted_node_has_no_gauge() {
+fn a_resolved_reason_reads_zero_and_a_deleted_node_has_no_gauge() {
     let mut cluster = Simulation::new("", [node(0), pod("a/p", "node0")]);
     let mut recorder = recorder(&cluster);
     let metrics = recorder.metrics.clone();

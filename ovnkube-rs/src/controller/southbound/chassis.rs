@@ -22,7 +22,7 @@ use crate::ovn::tables::{Chassis, ChassisPrivate, Encap};
 use crate::topology::NodeChassis;
 
 /// The external id that holds the name of a chassis's Node.
-const MARK: &str = "k8s.ovn.org/node";
+const NODE_NAME_KEY: &str = "k8s.ovn.org/node";
 /// How long to wait before removing the same chassis again. An ovn-controller that outlives its
 /// Node registers it again at once.
 const RETRY_AFTER: Duration = Duration::from_secs(300);
@@ -37,7 +37,7 @@ pub(super) fn is_remote(chassis: &Record) -> bool {
 
 /// A chassis that an ovn-controller has written.
 #[derive(Debug, Clone, Default)]
-struct Registered<'a> {
+struct RegisteredChassis<'a> {
     uuid: Uuid,
     name: &'a str,
     mark: Option<&'a str>,
@@ -47,7 +47,7 @@ struct Registered<'a> {
     has_our_mapping: bool,
 }
 
-fn registered(southbound: &Actual) -> impl Iterator<Item = Registered<'_>> {
+fn registered(southbound: &Actual) -> impl Iterator<Item = RegisteredChassis<'_>> {
     let table = Chassis::TABLE;
     let address = move |encap: &Atom| {
         let encap = southbound.record(Encap::TABLE, encap.as_uuid()?)?;
@@ -57,10 +57,10 @@ fn registered(southbound: &Actual) -> impl Iterator<Item = Registered<'_>> {
     local.map(move |(uuid, row)| {
         let encaps = table.value(row, "encaps").map_or(&[][..], Datum::atoms);
         let mappings = table.entry(row, "other_config", "ovn-bridge-mappings");
-        Registered {
+        RegisteredChassis {
             uuid,
             name: table.text(row, "name").unwrap_or_default(),
-            mark: table.entry(row, "external_ids", MARK),
+            mark: table.entry(row, "external_ids", NODE_NAME_KEY),
             addresses: encaps.iter().filter_map(address).collect(),
             has_our_mapping: (mappings.unwrap_or_default().split(','))
                 .any(|mapping| mapping.split(':').next() == Some(PHYSICAL_NETWORK)),
@@ -116,8 +116,11 @@ impl ChassisCleanup {
             match action {
                 Action::Mark(node) => {
                     let replace = [
-                        Mutation::delete("external_ids", MARK),
-                        Mutation::insert("external_ids", Datum::map([(MARK, node.as_str())])),
+                        Mutation::delete("external_ids", NODE_NAME_KEY),
+                        Mutation::insert(
+                            "external_ids",
+                            Datum::map([(NODE_NAME_KEY, node.as_str())]),
+                        ),
                     ];
                     transaction.mutate(Chassis::TABLE.name, &this_row, &replace);
                 }
@@ -148,10 +151,10 @@ impl ChassisCleanup {
 
     fn decide<'a>(
         &mut self,
-        registered: impl Iterator<Item = Registered<'a>>,
+        registered: impl Iterator<Item = RegisteredChassis<'a>>,
         nodes: &Nodes,
         now: Instant,
-    ) -> Vec<(Registered<'a>, Action)> {
+    ) -> Vec<(RegisteredChassis<'a>, Action)> {
         let mut by_id: HashMap<&str, &SmolStr> = HashMap::default();
         let mut by_address: HashMap<IpAddr, &SmolStr> = HashMap::default();
         for (name, node) in nodes {
@@ -173,7 +176,8 @@ impl ChassisCleanup {
                 }
                 continue;
             }
-            let returned = (self.removals.get(chassis.name)).filter(|it| it.uuid != chassis.uuid);
+            let reregistered =
+                (self.removals.get(chassis.name)).filter(|it| it.uuid != chassis.uuid);
             let blocked = (chassis.addresses.iter())
                 .find_map(|address| by_address.get(address))
                 .filter(|_| chassis.mark.is_some() || chassis.has_our_mapping);
@@ -181,7 +185,7 @@ impl ChassisCleanup {
             let grace_ends = grace_ends.unwrap_or(now + ANNOTATION_GRACE);
             // A Node that has no id yet may be about to name the same chassis again.
             let is_abandoned = marked_node.is_none_or(|it| it.id.is_some());
-            let action = match (chassis.mark, returned, blocked) {
+            let action = match (chassis.mark, reregistered, blocked) {
                 (Some(node), None, _) if is_abandoned => Some(Action::Remove(format!(
                     "Node {node} is gone, or has another chassis"
                 ))),

@@ -17,7 +17,7 @@ use crate::ovn::tables::{Chassis, ChassisPrivate, DatapathBinding, Encap, Southb
 use crate::topology::NodeChassis;
 
 /// The longest pause between two clean-up transactions, while there is still more to remove.
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const MAX_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Cleanup {
@@ -109,7 +109,7 @@ impl Cleanup {
             }
         });
         self.clean_version = (!wrote).then_some(version);
-        self.paused_until = wrote.then(|| now + self.backoff.next_delay().min(LONGEST_PAUSE));
+        self.paused_until = wrote.then(|| now + self.backoff.next_delay().min(MAX_PAUSE));
         if !wrote {
             self.backoff.reset();
         }

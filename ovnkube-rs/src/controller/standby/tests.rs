@@ -25,17 +25,14 @@ fn allocated(index: u16) -> Value {
 #[test]
 fn a_new_leader_marks_every_waiting_node_unless_none_can_be_served() {
     let config = Arc::new(Config::for_test("--cluster-subnets=10.0.0.0/23/24"));
-    let contested = |nodes: &[Value]| contested_nodes(&cluster_of(nodes.to_vec()), &config);
-    assert_eq!(contested(&[allocated(0), allocated(1)]), [""; 0]);
+    let paths = |nodes: &[Value]| nodes_with_possible_patches(&cluster_of(nodes.to_vec()), &config);
+    assert_eq!(paths(&[allocated(0), allocated(1)]), [""; 0]);
     // The previous leader may have given the one remaining subnet to either waiting node.
     assert_eq!(
-        contested(&[allocated(0), with_id(1), with_id(2)]),
+        paths(&[allocated(0), with_id(1), with_id(2)]),
         ["/api/v1/nodes/node1", "/api/v1/nodes/node2"]
     );
-    assert_eq!(
-        contested(&[allocated(0), allocated(1), with_id(2)]),
-        [""; 0]
-    );
+    assert_eq!(paths(&[allocated(0), allocated(1), with_id(2)]), [""; 0]);
 }
 
 #[test]
@@ -51,6 +48,6 @@ fn of_the_pods_it_marks_only_those_that_wait_on_windows_nodes() {
         on_host,
     ]);
     let config = Config::for_test("--enable-hybrid-overlay");
-    let contested = Vec::from_iter(contested_pods(&cluster, &config));
-    assert_eq!(contested, ["/api/v1/namespaces/a/pods/waiting"]);
+    let paths = Vec::from_iter(pods_with_possible_patches(&cluster, &config));
+    assert_eq!(paths, ["/api/v1/namespaces/a/pods/waiting"]);
 }

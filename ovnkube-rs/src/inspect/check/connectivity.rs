@@ -18,10 +18,10 @@ const OPEN_PORT: u16 = 8080;
 /// The servers listen here too, and the policy does not allow it.
 const CLOSED_PORT: u16 = 8081;
 const POLL: Duration = Duration::from_millis(250);
-const SERVE: &str = r#"httpd -p "$1" -h /etc && exec httpd -f -p "$2" -h /etc"#;
+const SERVER_SCRIPT: &str = r#"httpd -p "$1" -h /etc && exec httpd -f -p "$2" -h /etc"#;
 /// The client's script. It takes `TRIES URL` pairs, and reports the indexes of the URLs that
 /// answered.
-const ASK: &str = r#"ask() {
+const CLIENT_SCRIPT: &str = r#"ask() {
     for _ in $(seq "$2"); do
         timeout 2 wget -q -O /dev/null "$3" && echo "$1" >>/dev/termination-log && return
         sleep 1
@@ -157,7 +157,7 @@ impl TestNamespace<'_> {
     /// The server's addresses, or why it does not run.
     async fn start_server(&self, (index, node): (usize, &String)) -> Result<Outcome<Vec<IpAddr>>> {
         let ports = [CLOSED_PORT, OPEN_PORT].map(|port| port.to_string());
-        let mut pod = self.pod("server", index, node, SERVE, ports);
+        let mut pod = self.pod("server", index, node, SERVER_SCRIPT, ports);
         // The probe proves that the server listens on the closed port, so only the policy can be
         // what blocks it.
         pod["spec"]["containers"][0]["readinessProbe"] =
@@ -174,7 +174,7 @@ impl TestNamespace<'_> {
             let tries = if probe.is_allowed { "4" } else { "1" };
             [tries.to_owned(), format!("http://{}/hosts", probe.target)]
         });
-        let pod = self.pod("client", index, node, ASK, arguments);
+        let pod = self.pod("client", index, node, CLIENT_SCRIPT, arguments);
         let report = self.run_until(pod, |status| {
             let ended = status["containerStatuses"][0]["state"].get("terminated")?;
             Some(text(&ended["message"]).to_owned())

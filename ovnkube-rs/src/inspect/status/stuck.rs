@@ -124,12 +124,12 @@ impl Stuck {
             programmed,
             bindings,
         };
-        let lack = match owner {
+        let missing = match owner {
             Subject::Node(name) => inputs.cluster.node(name).and_then(|it| progress.node(it)),
             Subject::Pod(key) => inputs.cluster.pods.get(key).and_then(|it| progress.pod(it)),
             _ => (!programmed).then_some(NOT_PROGRAMMED),
         };
-        Vec::from_iter(lack.map(|(reason, cause)| Self::new(owner, reason, cause)))
+        Vec::from_iter(missing.map(|(reason, cause)| Self::new(owner, reason, cause)))
     }
 }
 
@@ -141,7 +141,7 @@ struct Progress<'a> {
 
 fn first_missing_step(steps: impl IntoIterator<Item = (bool, MissingStep)>) -> Option<MissingStep> {
     let mut steps = steps.into_iter();
-    steps.find_map(|(is_done, lack)| (!is_done).then_some(lack))
+    steps.find_map(|(is_done, missing)| (!is_done).then_some(missing))
 }
 
 impl Progress<'_> {

@@ -16,7 +16,7 @@ pub(super) enum Precedence {
     New,
 }
 
-pub(super) struct Evidence<'a> {
+pub(super) struct AddressEvidence<'a> {
     pod: &'a Pod,
     /// What this controller has given the pod so far.
     previous: Option<Assignment>,
@@ -25,7 +25,7 @@ pub(super) struct Evidence<'a> {
     management_mac: Option<Mac>,
 }
 
-impl<'a> Evidence<'a> {
+impl<'a> AddressEvidence<'a> {
     pub fn new(
         pod: &'a Pod,
         previous: Option<Assignment>,
@@ -56,7 +56,7 @@ impl<'a> Evidence<'a> {
             None if self.pod.annotated_addresses()?.has_ips(running) => self.with_mac(running)?,
             None => return None,
         };
-        let precedence = match self.known(&addresses) {
+        let precedence = match self.find_earlier(&addresses) {
             Some(_) => Precedence::HasPort,
             None if running.is_empty() => Precedence::New,
             None => Precedence::Running,
@@ -75,13 +75,15 @@ impl<'a> Evidence<'a> {
         self.previous.iter().chain(&self.port)
     }
 
-    fn known(&self, addresses: &PodAddresses) -> Option<&Assignment> {
+    fn find_earlier(&self, addresses: &PodAddresses) -> Option<&Assignment> {
         self.earlier().find(|it| it.addresses == *addresses)
     }
 
     fn assignment(&self, addresses: PodAddresses) -> Assignment {
         Assignment {
-            port_bears_uid: self.known(&addresses).is_none_or(|it| it.port_bears_uid),
+            port_bears_uid: self
+                .find_earlier(&addresses)
+                .is_none_or(|it| it.port_bears_uid),
             addresses,
         }
     }
@@ -97,13 +99,13 @@ impl<'a> Evidence<'a> {
         }
         let earlier = self.earlier().map(|it| &it.addresses);
         let mut seen = earlier.chain(self.pod.annotated_addresses());
-        let found = seen.find(|it| it.has_ips(ips) && self.is_harmless(it));
+        let found = seen.find(|it| it.has_ips(ips) && self.has_safe_mac(it));
         found.cloned().or_else(|| PodAddresses::derived(ips))
     }
 
     /// Whether the MAC is unicast and cannot collide with the router's, the management port's or
     /// another pod's derived MAC.
-    fn is_harmless(&self, PodAddresses { ips, mac }: &PodAddresses) -> bool {
+    fn has_safe_mac(&self, PodAddresses { ips, mac }: &PodAddresses) -> bool {
         match mac.0 {
             [0x0a, 0x58, ..] => ips.iter().any(|&ip| Mac::derived_from(ip) == *mac),
             [first, ..] => first & 1 == 0 && Some(*mac) != self.management_mac,

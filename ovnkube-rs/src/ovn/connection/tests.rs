@@ -40,7 +40,7 @@ async fn the_epoch_leaves_other_keys_of_the_global_row_alone() {
 }
 
 #[tokio::test]
-async fn a_deposed_leaders_late_batch_fails_and_is_blamed_on_no_owner() {
+async fn a_deposed_leaders_late_batch_fails_and_is_not_reported_as_a_refusal() {
     let database = TestDatabase::start().await;
     let mut old = leading(&database, "old").await;
     assert!(old.write().await);
@@ -67,7 +67,7 @@ async fn a_deposed_leaders_late_epoch_fails() {
 }
 
 #[tokio::test]
-async fn a_new_connection_voids_the_batch_of_a_lost_one_without_the_api_server() {
+async fn a_new_connection_fences_out_the_batch_of_a_lost_one_without_the_api_server() {
     let database = TestDatabase::start().await;
     let mut leader = leading(&database, "a").await;
     assert!(leader.write().await);
@@ -78,7 +78,7 @@ async fn a_new_connection_voids_the_batch_of_a_lost_one_without_the_api_server()
 }
 
 #[tokio::test]
-async fn an_unanswered_transaction_costs_its_connection() {
+async fn an_unanswered_transaction_causes_a_reconnection() {
     let database = TestDatabase::start().await;
     let mut leader = leading(&database, "a").await;
     let usual = std::mem::take(&mut leader.connection.timeout);

@@ -26,7 +26,7 @@ pub(super) struct ActivityRecorder<O> {
     pub activity: Activity,
     /// Owners whose rows have changed since they were planned, other than by our own batch.
     pub changed_by_others: HashSet<O>,
-    under_way: Option<(usize, Instant)>,
+    in_flight: Option<(usize, Instant)>,
 }
 
 impl<O> Default for ActivityRecorder<O> {
@@ -34,14 +34,14 @@ impl<O> Default for ActivityRecorder<O> {
         Self {
             activity: Activity::default(),
             changed_by_others: HashSet::default(),
-            under_way: None,
+            in_flight: None,
         }
     }
 }
 
 impl<O: OwnerKey> ActivityRecorder<O> {
     pub fn sent(&mut self, operations: usize, now: Instant) {
-        self.under_way = Some((operations, now));
+        self.in_flight = Some((operations, now));
     }
 
     pub fn finished<'a>(&mut self, owners: impl Iterator<Item = &'a O>, failed: bool)
@@ -51,7 +51,7 @@ impl<O: OwnerKey> ActivityRecorder<O> {
         for owner in owners {
             self.changed_by_others.remove(owner);
         }
-        if let Some((operations, sent)) = self.under_way.take() {
+        if let Some((operations, sent)) = self.in_flight.take() {
             self.activity.batches.push(FinishedBatch {
                 operations,
                 took: sent.elapsed(),

@@ -121,14 +121,14 @@ impl Actual {
             report(&change, Some(table), keys.get(&uuid));
         });
         for key in duplicated {
-            self.prefer_fullest(&key);
+            self.sort_duplicates(&key);
         }
         applied
     }
 
     /// Sorts duplicate rows so that the one with the most members is kept. Of two switches with one
     /// name, that is the one with the ports.
-    fn prefer_fullest(&mut self, key: &RowKey) {
+    fn sort_duplicates(&mut self, key: &RowKey) {
         let Some(mut uuids) = self.rows.remove(key) else {
             return;
         };

@@ -60,7 +60,8 @@ impl<'a, O: OwnerKey> Batch<'a, O> {
         // Leave out a member whose row does not exist yet: the job that creates the row adds the
         // member too, and may itself be waiting for this job.
         let restorations = job.restorations.iter().filter(|member| {
-            self.actual.atom(&member.element).is_some() || !self.wanted.comes_with_its_row(member)
+            self.actual.atom(&member.element).is_some()
+                || !self.wanted.is_added_by_its_rows_owner(member)
         });
         let members = (job.members.iter().chain(restorations))
             .filter(|member| self.wanted.has_member(&member.set, &member.element));
@@ -85,7 +86,7 @@ impl<'a, O: OwnerKey> Batch<'a, O> {
         for removal in job
             .removals
             .iter()
-            .filter(|removal| removal.is_due(self.actual, self.wanted))
+            .filter(|removal| removal.is_still_needed(self.actual, self.wanted))
         {
             self.remove(removal);
             changes = true;

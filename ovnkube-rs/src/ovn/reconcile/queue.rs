@@ -53,7 +53,7 @@ impl Job {
 
     /// The owners whose jobs must be committed no later than this one: those of the sets that it
     /// adds to, and of the rows that it refers to.
-    pub fn owners_built_on<O: OwnerKey>(&self, wanted: &WantedRows<O>) -> Vec<Source<O>> {
+    pub fn prerequisite_owners<O: OwnerKey>(&self, wanted: &WantedRows<O>) -> Vec<Source<O>> {
         let rows = self.additions().flat_map(Member::rows).chain(&self.needs);
         let mut owners: Vec<&O> = rows.filter_map(|row| wanted.owner(row)).collect();
         owners.dedup();
@@ -64,7 +64,7 @@ impl Job {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Place {
     Ready(Stage, i64),
-    SetAside(Instant, i64),
+    Retrying(Instant, i64),
 }
 
 #[derive(Debug)]
@@ -155,38 +155,38 @@ impl<O: OwnerKey> Queue<O> {
         self.take_ready(first)
     }
 
-    pub fn set_aside(&mut self, source: Source<O>, job: Job, now: Instant) {
+    pub fn retry_later(&mut self, source: Source<O>, job: Job, now: Instant) {
         let due = now
             + self
                 .backoffs
                 .entry(source.clone())
                 .or_default()
                 .next_delay();
-        let place = Place::SetAside(due, self.next_serial());
+        let place = Place::Retrying(due, self.next_serial());
         self.put(place, source, job);
     }
 
     /// Resets the retry backoff of `source`.
-    pub fn forget(&mut self, source: &Source<O>) {
+    pub fn reset_backoff(&mut self, source: &Source<O>) {
         self.backoffs.remove(source);
     }
 
-    fn first_set_aside(&self) -> Option<(Instant, &Source<O>)> {
+    fn first_retrying(&self) -> Option<(Instant, &Source<O>)> {
         let after_ready = Place::Ready(Stage::Removal, i64::MAX)..;
         self.order
             .range(after_ready)
             .find_map(|(place, source)| match place {
-                Place::SetAside(due, _) => Some((*due, source)),
+                Place::Retrying(due, _) => Some((*due, source)),
                 Place::Ready(..) => None,
             })
     }
 
     pub fn next_retry(&self) -> Option<Instant> {
-        self.first_set_aside().map(|(due, _)| due)
+        self.first_retrying().map(|(due, _)| due)
     }
 
     pub fn release_due(&mut self, now: Instant) {
-        while let Some((_, source)) = self.first_set_aside().filter(|(due, _)| *due <= now) {
+        while let Some((_, source)) = self.first_retrying().filter(|(due, _)| *due <= now) {
             let source = source.clone();
             if let Some(job) = self.remove(&source) {
                 self.push(source, job);

@@ -21,7 +21,7 @@ pub(super) enum Recheck {
 }
 
 impl Recheck {
-    pub fn raised_by(change: &Change, table: &'static Table, values_changed: bool) -> Vec<Self> {
+    pub fn for_change(change: &Change, table: &'static Table, values_changed: bool) -> Vec<Self> {
         match change.kind {
             ChangeKind::Inserted => vec![Self::NewRow(table, change.uuid)],
             ChangeKind::Modified(columns) => {
@@ -49,7 +49,7 @@ pub(super) enum Removal {
 
 impl Removal {
     /// Whether the row or member still exists and is still unwanted.
-    pub fn is_due<O: OwnerKey>(&self, actual: &Actual, wanted: &WantedRows<O>) -> bool {
+    pub fn is_still_needed<O: OwnerKey>(&self, actual: &Actual, wanted: &WantedRows<O>) -> bool {
         match self {
             Self::Row(table, uuid) => {
                 actual.record(table, *uuid).is_some() && !is_wanted_row(*uuid, actual, wanted)

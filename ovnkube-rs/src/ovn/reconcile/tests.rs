@@ -9,23 +9,23 @@ mod property;
 
 use ovnkube_ovsdb::Uuid;
 
-use super::MOST_ROWS;
+use super::MAX_BATCH_ROWS;
 use crate::fixtures::TestDatabase;
 use crate::networks::Subject;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::{Map, Row};
 use crate::ovn::tables::AddressSet;
-use driver::{Driver, Fate, Server};
+use driver::{BatchOutcome, Driver, NorthboundServer};
 use plans::{Cluster, DENY_GROUP, Pod, isolation_owner, pod_owner};
 
-async fn in_sync<'a>(server: &'a Server, cluster: &Cluster) -> Driver<'a> {
+async fn in_sync<'a>(server: &'a NorthboundServer, cluster: &Cluster) -> Driver<'a> {
     let mut driver = Driver::start(server, cluster).await;
     driver.run().await;
     driver.assert_in_sync().await;
     driver
 }
 
-async fn uuids(server: &Server) -> Vec<Uuid> {
+async fn uuids(server: &NorthboundServer) -> Vec<Uuid> {
     Vec::from_iter(server.contents().await.0.iter().map(|row| row.uuid))
 }
 
@@ -39,7 +39,7 @@ fn refused(driver: &mut Driver) -> Vec<Subject> {
 
 #[tokio::test]
 async fn a_small_cluster_takes_one_transaction_and_a_restart_none() {
-    let server = Server::start().await;
+    let server = NorthboundServer::start().await;
     for batches in [1, 0] {
         let mut driver = Driver::start(&server, &Cluster::small()).await;
         assert_eq!(driver.run().await, batches);
@@ -50,7 +50,7 @@ async fn a_small_cluster_takes_one_transaction_and_a_restart_none() {
 
 #[tokio::test]
 async fn rows_are_changed_moved_and_repaired_in_place() {
-    let (server, mut cluster) = (Server::start().await, Cluster::small());
+    let (server, mut cluster) = (NorthboundServer::start().await, Cluster::small());
     cluster.nodes[1] = Some(1);
     let mut driver = in_sync(&server, &cluster).await;
     let before = uuids(&server).await;
@@ -68,12 +68,12 @@ async fn rows_are_changed_moved_and_repaired_in_place() {
 }
 
 #[tokio::test]
-async fn a_pod_that_goes_right_after_its_commit_is_no_repair() {
-    let (server, mut cluster) = (Server::start().await, Cluster::small());
+async fn a_pod_deleted_right_after_its_commit_does_not_count_as_a_repair() {
+    let (server, mut cluster) = (NorthboundServer::start().await, Cluster::small());
     let mut driver = in_sync(&server, &cluster).await;
     cluster.pods[2] = Some(Pod::default());
     driver.change_to(&cluster);
-    assert!(driver.step(Fate::Answered).await);
+    assert!(driver.step(BatchOutcome::Answered).await);
     driver.change_to(&Cluster::small());
     driver.run().await;
     driver.assert_in_sync().await;
@@ -81,8 +81,8 @@ async fn a_pod_that_goes_right_after_its_commit_is_no_repair() {
 }
 
 #[tokio::test]
-async fn of_two_owners_of_a_row_the_first_has_it_whoever_came_first_and_the_row_outlasts_either() {
-    let server = Server::start().await;
+async fn a_row_with_two_owners_goes_to_the_first_in_sort_order_and_survives_eithers_removal() {
+    let server = NorthboundServer::start().await;
     let owner = |name: &str| Subject::Node(name.into());
     let plan = |name: &str| Plan {
         rows: vec![Row::from(AddressSet {
@@ -118,7 +118,7 @@ async fn of_two_owners_of_a_row_the_first_has_it_whoever_came_first_and_the_row_
 
 #[tokio::test]
 async fn of_two_switches_with_one_name_the_one_with_the_ports_stays() {
-    let server = Server::start().await;
+    let server = NorthboundServer::start().await;
     in_sync(&server, &Cluster::small()).await;
     let before = uuids(&server).await;
     (server.database).nbctl(&"create Logical_Switch name=our-node0\n".repeat(8));
@@ -127,8 +127,8 @@ async fn of_two_switches_with_one_name_the_one_with_the_ports_stays() {
 }
 
 #[tokio::test]
-async fn a_member_stays_until_its_last_owner_lets_go() {
-    let (server, mut cluster) = (Server::start().await, Cluster::small());
+async fn a_member_stays_until_its_last_owner_drops_it() {
+    let (server, mut cluster) = (NorthboundServer::start().await, Cluster::small());
     cluster.pods[1] = cluster.pods[0];
     let mut driver = in_sync(&server, &cluster).await;
     for (index, left) in [(0, 1), (1, 0)] {
@@ -145,7 +145,7 @@ async fn a_member_stays_until_its_last_owner_lets_go() {
 
 #[tokio::test]
 async fn a_stray_that_is_wanted_again_before_its_deletion_loses_its_old_members() {
-    let (server, mut cluster) = (Server::start().await, Cluster::small());
+    let (server, mut cluster) = (NorthboundServer::start().await, Cluster::small());
     server.database.nbctl(
         r#"create Address_Set name=our-peers addresses=192.0.2.1
            --id=@a create ACL direction=to-lport action=allow external_ids:"k8s.ovn.org/id"=our-old
@@ -153,7 +153,7 @@ async fn a_stray_that_is_wanted_again_before_its_deletion_loses_its_old_members(
     );
     cluster.policy = None;
     let mut driver = Driver::start(&server, &cluster).await;
-    assert!(driver.step(Fate::RequestLost).await);
+    assert!(driver.step(BatchOutcome::RequestLost).await);
     driver.change_to(&Cluster::small());
     assert_eq!(driver.run().await, 1);
     driver.assert_in_sync().await;
@@ -161,7 +161,7 @@ async fn a_stray_that_is_wanted_again_before_its_deletion_loses_its_old_members(
 
 #[tokio::test]
 async fn a_stray_is_removed_even_while_nothing_is_wanted() {
-    let server = Server::start().await;
+    let server = NorthboundServer::start().await;
     let mut driver = in_sync(&server, &Cluster::default()).await;
     server.database.nbctl("ls-add our-stray");
     driver.run().await;
@@ -170,11 +170,11 @@ async fn a_stray_is_removed_even_while_nothing_is_wanted() {
 
 #[tokio::test]
 async fn a_refused_owner_is_named_and_waits_alone_for_its_retry() {
-    let (server, mut cluster) = (Server::start().await, Cluster::small());
+    let (server, mut cluster) = (NorthboundServer::start().await, Cluster::small());
     cluster.pods[0].as_mut().unwrap().invalid = true;
     let mut driver = Driver::start(&server, &cluster).await;
     driver.run().await;
-    driver.assert_committed_but_for(&[pod_owner(0)]).await;
+    driver.assert_committed_except(&[pod_owner(0)]).await;
     assert_eq!(refused(&mut driver), [pod_owner(0)]);
 
     driver.now = driver.reconciler.next_retry().unwrap();
@@ -192,7 +192,7 @@ async fn a_refused_owner_is_named_and_waits_alone_for_its_retry() {
 
 #[tokio::test]
 async fn no_port_is_made_while_its_isolation_is_refused() {
-    let (server, mut cluster) = (Server::start().await, Cluster::small());
+    let (server, mut cluster) = (NorthboundServer::start().await, Cluster::small());
     cluster.isolation = Some(40_000);
     let mut driver = Driver::start(&server, &cluster).await;
     driver.run().await;
@@ -208,14 +208,14 @@ async fn no_port_is_made_while_its_isolation_is_refused() {
 }
 
 #[tokio::test]
-async fn a_port_on_its_way_fails_if_its_deny_group_is_deleted_first() {
-    let (server, mut cluster) = (Server::start().await, Cluster::small());
+async fn a_port_in_flight_fails_if_its_deny_group_is_deleted_first() {
+    let (server, mut cluster) = (NorthboundServer::start().await, Cluster::small());
     let mut driver = in_sync(&server, &cluster).await;
     cluster.pods[2] = Some(Pod::default());
     driver.change_to(&cluster);
     let batch = driver.next_batch().await.unwrap();
     server.database.nbctl(&format!("pg-del {DENY_GROUP}"));
-    driver.send(batch, Fate::Answered).await;
+    driver.send(batch, BatchOutcome::Answered).await;
     assert!(server.contents().await.named("our-pod2").is_none());
     driver.run().await;
     driver.assert_in_sync().await;
@@ -223,9 +223,9 @@ async fn a_port_on_its_way_fails_if_its_deny_group_is_deleted_first() {
 
 #[tokio::test]
 async fn a_new_pod_overtakes_a_backlog_that_is_cut_into_bounded_batches() {
-    let (server, mut cluster) = (Server::start().await, Cluster::small());
+    let (server, mut cluster) = (NorthboundServer::start().await, Cluster::small());
     let mut driver = in_sync(&server, &cluster).await;
-    for index in 0..MOST_ROWS + 100 {
+    for index in 0..MAX_BATCH_ROWS + 100 {
         let set = Row::from(AddressSet {
             name: format!("our-set{index}").into(),
             ..AddressSet::default()
@@ -242,5 +242,5 @@ async fn a_new_pod_overtakes_a_backlog_that_is_cut_into_bounded_batches() {
     driver.change_to(&cluster);
     let batch = driver.next_batch().await.unwrap().to_string();
     assert!(batch.contains("our-pod2") && batch.contains("our-set0"));
-    assert!(batch.matches("our-set").count() < MOST_ROWS);
+    assert!(batch.matches("our-set").count() < MAX_BATCH_ROWS);
 }

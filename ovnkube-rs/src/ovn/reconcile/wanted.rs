@@ -71,7 +71,7 @@ impl<O: OwnerKey> WantedRows<O> {
 
     /// Whether the member is a row whose own owner wants this membership, so that the job which
     /// creates the row adds the member too.
-    pub fn comes_with_its_row(&self, member: &Member) -> bool {
+    pub fn is_added_by_its_rows_owner(&self, member: &Member) -> bool {
         let Element::Row(row) = &member.element else {
             return false;
         };

@@ -96,7 +96,7 @@ fn a_long_stale_lease_is_free_at_once_unless_one_of_the_clocks_disagrees() {
     let (_, mut lease) = held_by_a();
     let is_free = |lease: &Lease, ours: u64, servers: Option<u64>| {
         let mut b = elector("b", TIMINGS[0]);
-        b.note_age(lease, wall(ours), servers.map(wall));
+        b.note_if_long_expired(lease, wall(ours), servers.map(wall));
         b.may_take(lease, at(0))
     };
     assert!(
@@ -115,9 +115,9 @@ fn a_long_stale_lease_is_free_at_once_unless_one_of_the_clocks_disagrees() {
 /// The stage that a candidate's attempt has reached. Any amount of time can pass between stages.
 enum Attempt {
     Idle,
-    Read { asked: Instant, lease: Lease },
-    Sent { asked: Instant, lease: Lease },
-    Accepted { asked: Instant },
+    Read { requested_at: Instant, lease: Lease },
+    Sent { requested_at: Instant, lease: Lease },
+    Accepted { requested_at: Instant },
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -189,17 +189,26 @@ impl Candidates {
         let now = process.now(self.millis);
         let next = match std::mem::replace(&mut process.attempt, Attempt::Idle) {
             Attempt::Idle => Some(Attempt::Read {
-                asked: now,
+                requested_at: now,
                 lease: self.stored.clone(),
             }),
-            Attempt::Read { asked, lease } => (process.elector)
+            Attempt::Read {
+                requested_at,
+                lease,
+            } => (process.elector)
                 .claim(lease, now, wall(self.millis + process.clock.offset))
-                .map(|lease| Attempt::Sent { asked, lease }),
-            Attempt::Sent { asked, lease } => {
-                self.write(lease).then_some(Attempt::Accepted { asked })
-            }
-            Attempt::Accepted { asked } => {
-                process.valid_until = Some(process.elector.claimed(asked, now));
+                .map(|lease| Attempt::Sent {
+                    requested_at,
+                    lease,
+                }),
+            Attempt::Sent {
+                requested_at,
+                lease,
+            } => self
+                .write(lease)
+                .then_some(Attempt::Accepted { requested_at }),
+            Attempt::Accepted { requested_at } => {
+                process.valid_until = Some(process.elector.claimed(requested_at, now));
                 None
             }
         };
@@ -242,7 +251,7 @@ impl Candidates {
     }
 
     /// Every candidate but `dead` makes one attempt that nothing disturbs.
-    fn calm_round(&mut self, dead: usize) {
+    fn undisturbed_round(&mut self, dead: usize) {
         self.millis += 500;
         for index in (0..self.processes.len()).filter(|&index| index != dead) {
             self.advance(index);
@@ -293,13 +302,13 @@ proptest! {
         }
         // These rounds last longer than the longest lease, even on the slowest clock.
         for _ in 0..36 {
-            all.calm_round(dead);
+            all.undisturbed_round(dead);
             prop_assert!(all.leaders().len() <= 1, "{:?} lead", all.leaders());
         }
         let leaders = all.leaders();
         prop_assert!(leaders.len() == 1 && leaders != [dead], "{leaders:?} lead in the end");
         for _ in 0..10 {
-            all.calm_round(dead);
+            all.undisturbed_round(dead);
             prop_assert_eq!(&all.leaders(), &leaders, "a healthy leader was deposed");
         }
     }

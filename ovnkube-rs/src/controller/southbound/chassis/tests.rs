@@ -1,17 +1,20 @@
 use super::*;
 
 /// A chassis with the tunnel address 192.0.2.`host`. Each `serial` gives it another UUID.
-fn chassis(name: &'static str, host: u8, serial: u8) -> Registered<'static> {
+fn chassis(name: &'static str, host: u8, serial: u8) -> RegisteredChassis<'static> {
     let uuid = format!("00000000-0000-0000-0000-00000000{host:02x}{serial:02x}");
-    Registered {
+    RegisteredChassis {
         uuid: uuid.parse().unwrap(),
         name,
         addresses: vec![IpAddr::from([192, 0, 2, host])],
-        ..Registered::default()
+        ..RegisteredChassis::default()
     }
 }
 
-fn marked(mut chassis: Registered<'static>, node: &'static str) -> Registered<'static> {
+fn marked(
+    mut chassis: RegisteredChassis<'static>,
+    node: &'static str,
+) -> RegisteredChassis<'static> {
     chassis.mark = Some(node);
     chassis
 }
@@ -30,11 +33,11 @@ fn nodes(nodes: &[(&str, Option<&str>, u8)]) -> Nodes {
 
 fn actions(
     cleanup: &mut ChassisCleanup,
-    registered: &[Registered<'static>],
+    registered: &[RegisteredChassis<'static>],
     nodes: &Nodes,
     now: Instant,
 ) -> Vec<String> {
-    let describe = |(chassis, action): (Registered, Action)| match action {
+    let describe = |(chassis, action): (RegisteredChassis, Action)| match action {
         Action::Mark(node) => format!("mark {} {node}", chassis.name),
         Action::Remove(_) => format!("remove {}", chassis.name),
     };

@@ -22,7 +22,7 @@ pub const COLUMNS: [(&Table, &[&str]); 5] = [
 pub const THEIRS: &str = "their";
 
 #[derive(Debug)]
-pub struct Stored {
+pub struct StoredRow {
     pub table: &'static Table,
     pub name: String,
     pub uuid: Uuid,
@@ -31,7 +31,7 @@ pub struct Stored {
 
 /// In order of table and name.
 #[derive(Debug)]
-pub struct Contents(pub Vec<Stored>);
+pub struct Contents(pub Vec<StoredRow>);
 
 fn share(table: &'static Table, column: &str) -> &'static Share {
     &table.columns[table.column_index(column).unwrap()].share
@@ -80,7 +80,7 @@ impl Contents {
                 let uuid = columns.remove("_uuid").unwrap().atoms()[0].as_uuid();
                 let name = &columns[names[0]];
                 let name = name.get(ID_TAG).or(name.as_atom()).and_then(Atom::as_str);
-                all.push(Stored {
+                all.push(StoredRow {
                     table,
                     name: name.unwrap().to_owned(),
                     uuid: uuid.unwrap(),
@@ -92,11 +92,11 @@ impl Contents {
         Self(all)
     }
 
-    pub fn get(&self, uuid: Uuid) -> Option<&Stored> {
+    pub fn get(&self, uuid: Uuid) -> Option<&StoredRow> {
         self.0.iter().find(|row| row.uuid == uuid)
     }
 
-    pub fn named(&self, name: &str) -> Option<&Stored> {
+    pub fn named(&self, name: &str) -> Option<&StoredRow> {
         self.0.iter().find(|row| row.name == name)
     }
 
@@ -122,7 +122,7 @@ impl Contents {
 
     /// Every line about a row, each with whether it is ours to keep right. A port group's references
     /// are weak, so only those count whose ports are in `latest`.
-    fn facts(&self, row: &Stored, latest: &Self) -> Vec<(bool, String)> {
+    fn facts(&self, row: &StoredRow, latest: &Self) -> Vec<(bool, String)> {
         let mut facts = Vec::new();
         for (column, value) in &row.columns {
             let name_of = |atom: &Atom| match atom.as_uuid() {

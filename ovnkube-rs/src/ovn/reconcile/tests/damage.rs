@@ -3,7 +3,7 @@
 use ovnkube_ovsdb::{Atom, Condition, Datum, Mutation, Transaction};
 use proptest::prelude::*;
 
-use super::contents::{Contents, Stored, THEIRS};
+use super::contents::{Contents, StoredRow, THEIRS};
 use super::plans::{ALLOW_GROUP, ALLOW_RULE, DENY_GROUP, DROP_RULE, PEERS};
 use crate::fixtures::TestDatabase;
 use crate::ovn::rows::{ID_TAG, Table};
@@ -66,7 +66,7 @@ fn pick<T>(all: impl IntoIterator<Item = T>, number: usize) -> Option<T> {
     Some(all.swap_remove(number.checked_rem(all.len())?))
 }
 
-fn mutate(transaction: &mut Transaction, row: &Stored, mutation: Mutation) {
+fn mutate(transaction: &mut Transaction, row: &StoredRow, mutation: Mutation) {
     transaction.mutate(row.table.name, &[Condition::uuid(row.uuid)], &[mutation]);
 }
 

@@ -40,12 +40,12 @@ fn monitor() -> Monitor {
     Actual::monitor(KIND.name, TABLES)
 }
 
-pub struct Server {
+pub struct NorthboundServer {
     pub database: TestDatabase,
     schema: Arc<Schema>,
 }
 
-impl Server {
+impl NorthboundServer {
     pub async fn start() -> Self {
         let database = TestDatabase::start().await;
         let schema = Arc::new(database.client.get_schema(KIND.name).await.unwrap());
@@ -85,7 +85,7 @@ impl Server {
 
 /// What becomes of a batch.
 #[derive(Debug, Clone, Copy)]
-pub enum Fate {
+pub enum BatchOutcome {
     Answered,
     /// Another client commits this change just before the batch.
     Overtaken(Damage),
@@ -96,7 +96,7 @@ pub enum Fate {
 }
 
 pub struct Driver<'a> {
-    server: &'a Server,
+    server: &'a NorthboundServer,
     pub reconciler: Reconciler<Subject>,
     link: (Client, Notifications),
     plans: BTreeMap<Subject, Plan>,
@@ -104,7 +104,7 @@ pub struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub async fn start(server: &'a Server, cluster: &Cluster) -> Self {
+    pub async fn start(server: &'a NorthboundServer, cluster: &Cluster) -> Self {
         let mut reconciler = Reconciler::new(TABLES, &monitor(), is_ours);
         let mut driver = Self {
             link: server.connect(&mut reconciler).await,
@@ -167,20 +167,20 @@ impl<'a> Driver<'a> {
     }
 
     /// Sends the next batch, and says whether there was one.
-    pub async fn step(&mut self, fate: Fate) -> bool {
+    pub async fn step(&mut self, outcome: BatchOutcome) -> bool {
         let Some(transaction) = self.next_batch().await else {
             return false;
         };
-        match fate {
-            Fate::Refused => self.reconciler.refused("I/O error".into(), self.now),
-            Fate::RequestLost => self.reconciler.abandoned(),
-            _ => self.send(transaction, fate).await,
+        match outcome {
+            BatchOutcome::Refused => self.reconciler.refused("I/O error".into(), self.now),
+            BatchOutcome::RequestLost => self.reconciler.abandoned(),
+            _ => self.send(transaction, outcome).await,
         }
         true
     }
 
-    pub async fn send(&mut self, transaction: Transaction, fate: Fate) {
-        if let Fate::Overtaken(damage) = fate {
+    pub async fn send(&mut self, transaction: Transaction, outcome: BatchOutcome) {
+        if let BatchOutcome::Overtaken(damage) = outcome {
             self.server.damage(damage).await;
         }
         let before = self.server.contents().await;
@@ -188,9 +188,13 @@ impl<'a> Driver<'a> {
         if result.is_ok() {
             let after = self.server.contents().await;
             before.assert_theirs_survives_in(&after);
-            self.assert_in_order(&before, &after, matches!(fate, Fate::Overtaken(_)));
+            self.assert_in_order(
+                &before,
+                &after,
+                matches!(outcome, BatchOutcome::Overtaken(_)),
+            );
         }
-        if let Fate::ReplyLost = fate {
+        if let BatchOutcome::ReplyLost = outcome {
             self.reconciler.abandoned();
             return self.reconnect().await;
         }
@@ -235,7 +239,7 @@ impl<'a> Driver<'a> {
     /// Commits until nothing is due, and returns the number of batches.
     pub async fn run(&mut self) -> usize {
         for batches in 0..100 {
-            if !self.step(Fate::Answered).await {
+            if !self.step(BatchOutcome::Answered).await {
                 return batches;
             }
         }
@@ -261,7 +265,7 @@ impl<'a> Driver<'a> {
         );
     }
 
-    pub async fn assert_committed_but_for(&self, blocked: &[Subject]) {
+    pub async fn assert_committed_except(&self, blocked: &[Subject]) {
         let others = self
             .plans
             .iter()

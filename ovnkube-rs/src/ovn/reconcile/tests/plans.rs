@@ -153,10 +153,11 @@ impl Cluster {
 
     /// The owners whose rows the database refuses, and those that build on them.
     pub fn blocked(&self) -> Vec<Subject> {
-        let no_guard = self.isolation.is_some_and(|priority| priority > 32_767);
-        let pods = (0..self.pods.len())
-            .filter(|&index| self.pods[index].is_some_and(|pod| pod.invalid || no_guard));
-        let guard = no_guard.then(isolation_owner);
+        let isolation_is_refused = self.isolation.is_some_and(|priority| priority > 32_767);
+        let pods = (0..self.pods.len()).filter(|&index| {
+            self.pods[index].is_some_and(|pod| pod.invalid || isolation_is_refused)
+        });
+        let guard = isolation_is_refused.then(isolation_owner);
         pods.map(pod_owner).chain(guard).collect()
     }
 

@@ -7,7 +7,7 @@ use proptest::option;
 use proptest::prelude::*;
 
 use super::damage::{Damage, damage};
-use super::driver::{Driver, Fate, Server};
+use super::driver::{BatchOutcome, Driver, NorthboundServer};
 use super::plans::{Cluster, Pod};
 use crate::fixtures::{runtime, seeded};
 
@@ -19,7 +19,7 @@ enum Step {
     Policy(Option<i64>),
     Outside(Damage),
     Wipe,
-    Batch(Fate),
+    Batch(BatchOutcome),
     Wait(u64),
     Reconnect,
     Restart,
@@ -59,22 +59,31 @@ fn clusters() -> impl Strategy<Value = Cluster> {
 }
 
 fn steps() -> impl Strategy<Value = Step> {
-    let failures = vec![Fate::Refused, Fate::RequestLost, Fate::ReplyLost];
+    let failures = vec![
+        BatchOutcome::Refused,
+        BatchOutcome::RequestLost,
+        BatchOutcome::ReplyLost,
+    ];
     prop_oneof![
         2 => (0..2usize, subnet()).prop_map(|(index, subnet)| Step::Node(index, subnet)),
         4 => (0..4usize, pod()).prop_map(|(index, pod)| Step::Pod(index, pod)),
         2 => isolation().prop_map(Step::Isolation),
         1 => policy().prop_map(Step::Policy),
         8 => damage().prop_map(Step::Outside),
-        8 => Just(Step::Batch(Fate::Answered)),
-        4 => damage().prop_map(|damage| Step::Batch(Fate::Overtaken(damage))),
+        8 => Just(Step::Batch(BatchOutcome::Answered)),
+        4 => damage().prop_map(|damage| Step::Batch(BatchOutcome::Overtaken(damage))),
         3 => prop::sample::select(failures).prop_map(Step::Batch),
         1 => (0..200u64).prop_map(Step::Wait),
         1 => prop::sample::select(vec![Step::Wipe, Step::Reconnect, Step::Restart]),
     ]
 }
 
-async fn check(server: &Server, initial: Vec<Damage>, mut cluster: Cluster, steps: Vec<Step>) {
+async fn check(
+    server: &NorthboundServer,
+    initial: Vec<Damage>,
+    mut cluster: Cluster,
+    steps: Vec<Step>,
+) {
     server.wipe().await;
     for damage in initial {
         server.damage(damage).await;
@@ -88,7 +97,7 @@ async fn check(server: &Server, initial: Vec<Damage>, mut cluster: Cluster, step
             Step::Policy(priority) => cluster.policy = priority,
             Step::Outside(damage) => server.damage(damage).await,
             Step::Wipe => server.wipe().await,
-            Step::Batch(fate) => drop(driver.step(fate).await),
+            Step::Batch(outcome) => drop(driver.step(outcome).await),
             Step::Wait(millis) => driver.now += Duration::from_millis(millis),
             Step::Reconnect => driver.reconnect().await,
             Step::Restart => driver = Driver::start(server, &cluster).await,
@@ -97,7 +106,7 @@ async fn check(server: &Server, initial: Vec<Damage>, mut cluster: Cluster, step
     }
     driver.retry().await;
     driver.retry().await;
-    driver.assert_committed_but_for(&cluster.blocked()).await;
+    driver.assert_committed_except(&cluster.blocked()).await;
 
     cluster.make_valid();
     driver.change_to(&cluster);
@@ -111,7 +120,7 @@ async fn check(server: &Server, initial: Vec<Damage>, mut cluster: Cluster, step
 #[test]
 fn the_database_ends_with_exactly_the_wanted_rows() {
     let runtime = runtime();
-    let server = runtime.block_on(Server::start());
+    let server = runtime.block_on(NorthboundServer::start());
     proptest!(seeded(60), |(
         initial in prop::collection::vec(damage(), 0..10),
         cluster in clusters(),
