@@ -1,4 +1,4 @@
-//! The threads that outlive every test, for sockets and for being the parent of shared servers.
+//! A tokio runtime whose threads outlive every test. It serves sockets, and spawns shared servers.
 
 use std::sync::{LazyLock, mpsc};
 

@@ -19,7 +19,7 @@ impl Chart {
     /// This checkout's chart.
     pub const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
 
-    /// Installs nothing yet.
+    /// A handle on the chart's release in the cluster of `api`. It installs nothing.
     pub fn on(api: &Api) -> Self {
         let kubeconfig = api.kubeconfig().to_owned();
         Self { kubeconfig }
@@ -68,7 +68,7 @@ impl Chart {
 
     fn command(&self, name: &str) -> Result<Command> {
         let mut command = Command::new(program(name)?);
-        // No proxy, plugin or cache of the user's.
+        // The environment is cleared, so that the user's proxy, plugins and cache are not used.
         command
             .env_clear()
             .envs(self.kubeconfig.parent().map(|folder| ("HOME", folder)))

@@ -30,14 +30,14 @@ pub struct ControlPlane {
     pub families: Families,
     dir: TempDir,
     controllers: AtomicUsize,
-    _turn: Option<pool::Turn>,
+    _borrowed: Option<pool::BorrowedServer>,
 }
 
 impl ControlPlane {
     /// Starts fresh databases, and borrows an API server that earlier tests may have used.
     pub fn start() -> Result<Self> {
-        let (turn, api) = pool::borrow()?;
-        Self::new(api, Some(turn))
+        let (borrowed, api) = pool::borrow()?;
+        Self::new(api, Some(borrowed))
     }
 
     /// Like [`ControlPlane::start`], with ovn-northd running.
@@ -52,7 +52,7 @@ impl ControlPlane {
         Self::new(server.api.clone(), None)
     }
 
-    fn new(api: Api, turn: Option<pool::Turn>) -> Result<Self> {
+    fn new(api: Api, borrowed: Option<pool::BorrowedServer>) -> Result<Self> {
         let databases = Databases::start()?;
         Ok(Self {
             api,
@@ -61,7 +61,7 @@ impl ControlPlane {
             families: Families::default(),
             dir: scratch_dir()?,
             controllers: AtomicUsize::new(0),
-            _turn: turn,
+            _borrowed: borrowed,
         })
     }
 
@@ -107,7 +107,7 @@ impl ControlPlane {
         ))
     }
 
-    /// A relay before the API server, and a kubeconfig that leads through it.
+    /// A relay in front of the API server, and a kubeconfig that connects through it.
     pub fn api_relay(&self) -> Result<(Relay, PathBuf)> {
         let mut config: Value = serde_json::from_slice(&std::fs::read(self.api.kubeconfig())?)?;
         let server = &mut config["clusters"][0]["cluster"]["server"];

@@ -175,7 +175,8 @@ pub(crate) fn fail_test(error: &anyhow::Error) {
 static QUIET: AtomicBool = AtomicBool::new(false);
 
 impl Daemon {
-    /// From now on no daemon prints its log as it goes, for a program that is not a test.
+    /// Stops daemons from printing their logs when they are dropped. For programs that are not
+    /// tests.
     pub fn keep_quiet() {
         QUIET.store(true, Ordering::Relaxed);
     }
@@ -194,7 +195,8 @@ fn launch(argv: &[OsString], log: &Path) -> Result<Child> {
         .stdin(Stdio::null())
         .stdout(output.try_clone()?)
         .stderr(output);
-    // The death signal comes when the parent *thread* ends, which a test's thread soon does.
+    // Spawn from a background thread, because the parent-death signal is sent when the parent
+    // *thread* ends, and a test's thread soon does.
     background::run(async move {
         command
             .spawn()

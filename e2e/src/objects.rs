@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{Families, Kind};
 
-/// Changes a JSON value in passing.
+/// Merges more fields into a JSON value.
 pub trait With {
     /// Applies a JSON merge patch: objects merge, `null` removes, and anything else replaces.
     #[must_use]

@@ -1,4 +1,4 @@
-//! Looking into OVN with its own tools, which share no code with the product.
+//! Inspects OVN with its own command-line tools, which share no code with the product.
 
 mod dump;
 mod trace;

@@ -1,5 +1,5 @@
-//! What the NetworkPolicy API says of a connection, worked out from the objects' JSON alone.
-//! It shares no code with the product.
+//! A reference evaluator of NetworkPolicy, which works from the objects' JSON alone and shares no
+//! code with the product.
 
 pub mod random;
 
@@ -16,7 +16,7 @@ use crate::{Api, Kind, members};
 pub struct Probe {
     /// A pod's address, or one outside the cluster.
     pub source: IpAddr,
-    /// Likewise, with the port.
+    /// A pod's address or one outside the cluster, with the port.
     pub destination: SocketAddr,
     /// `tcp`, `udp` or `sctp`.
     pub protocol: &'static str,

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-/// Where set-up puts what it does not install.
+/// The folder in which `make setup` unpacks the programs that it does not install system-wide.
 fn cache() -> PathBuf {
     let home = || env::home_dir().unwrap_or_default().join(".cache");
     let cache = env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from);
@@ -24,7 +24,8 @@ fn ovn_prefix() -> PathBuf {
     }
 }
 
-/// The chosen OVN, `PATH`, the folders that an ordinary user's `PATH` lacks, and then Kubernetes.
+/// The folders to search for programs, in order: the chosen OVN's, `PATH`, the `sbin` folders that
+/// an ordinary user's `PATH` lacks, and the cached Kubernetes.
 pub(crate) fn search_path() -> Vec<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     (["bin", "sbin"].map(|folder| ovn_prefix().join(folder)))

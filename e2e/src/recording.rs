@@ -22,7 +22,7 @@ use crate::{Api, ControlPlane, Daemon, Kind, Ovn};
 /// The first line of `about.txt`. It changes when the files can no longer be read in this way.
 const FORMAT: &str = "format 1";
 
-/// In an order in which they can be created.
+/// The recorded kinds, in an order in which they can be created.
 const KINDS: [Kind; 7] = [
     Kind::NAMESPACE,
     Kind::NODE,
@@ -68,7 +68,8 @@ impl Recording {
             objects.extend(kept.map(|object| object.with(typed.clone()).with(noise.clone())));
         }
         let mut sb = Database::southbound(&plane.ovn).rows()?;
-        // They are most of the database, and ovn-northd makes them anew.
+        // Logical flows are left out: they are most of the database, and ovn-northd regenerates
+        // them.
         sb.retain(|row| row.table != "Logical_Flow");
         Ok(Self {
             controllers,
@@ -107,7 +108,8 @@ impl Recording {
         })
     }
 
-    /// Creates the objects. An API server picks its own UIDs, so the recording is given those.
+    /// Creates the objects. The API server picks new UIDs, which replace the recorded ones in the
+    /// objects and rows.
     pub fn create_objects(&mut self, api: &Api) -> Result<()> {
         let text = |value: &Value| value.as_str().map(String::from).context("it is no text");
         let mut uids = Vec::new();
@@ -116,7 +118,8 @@ impl Recording {
             let (version, name) = (text(&object["apiVersion"])?, text(&object["kind"])?);
             let (kind, key) = (Kind(&version, &name), key_of(object));
             let new = object.clone().with(json!({"metadata": {"uid": null}}));
-            // The API server has made some by itself.
+            // Objects that the API server creates by itself, such as the namespace `default`, are
+            // patched instead.
             let created = match api.find(kind, &key)? {
                 Some(_) => api.patch(
                     kind,

@@ -1,4 +1,4 @@
-//! A relay that stands before a real server and misbehaves on request.
+//! A TCP proxy in front of a real server, which injects faults on request.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -25,9 +25,11 @@ enum Fault {
 #[derive(Clone, Copy, Default)]
 struct State {
     fault: Fault,
-    /// Connections opened under a lower count end, however briefly the fault lasted.
+    /// Counts resets. A connection ends once this differs from its value when it opened, however
+    /// brief the fault was.
     resets: u64,
-    /// Connections opened under a lower count are silent for good.
+    /// Counts freezes. A connection is silent for good once this differs from its value when it
+    /// opened.
     freezes: u64,
 }
 
@@ -48,7 +50,7 @@ struct Counts {
 }
 
 impl Relay {
-    /// Stands before `server`, which is `unix:PATH` or `tcp:IP:PORT`.
+    /// Starts a relay in front of `server`, which is `unix:PATH` or `tcp:IP:PORT`.
     pub fn before(server: &str) -> Result<Self> {
         let server = server.to_owned();
         background::run(async move {
@@ -86,7 +88,7 @@ impl Relay {
         self.set(Fault::Stall);
     }
 
-    /// Silences the connections that are open, for good, as a firewall that forgot them would.
+    /// Silences the open connections for good, as a firewall that has lost their state would.
     pub fn freeze_open(&self) {
         self.state.send_modify(|state| state.freezes += 1);
     }
@@ -163,6 +165,12 @@ async fn accept(
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    ToServer,
+    ToClient,
+}
+
 /// One client's connection.
 struct Link {
     state: watch::Receiver<State>,
@@ -206,8 +214,8 @@ impl Link {
         };
         tokio::select! {
             result = reset => Ok(result?),
-            result = self.copy(from_client, to_server, false) => result,
-            result = self.copy(from_server, to_client, true) => result,
+            result = self.copy(from_client, to_server, Direction::ToServer) => result,
+            result = self.copy(from_server, to_client, Direction::ToClient) => result,
         }
     }
 
@@ -215,7 +223,7 @@ impl Link {
         &self,
         mut from: impl AsyncRead + Unpin,
         mut to: impl AsyncWrite + Unpin,
-        replies: bool,
+        direction: Direction,
     ) -> Result<()> {
         let mut state = self.state.clone();
         let mut buffer = vec![0; 64 * 1024];
@@ -226,12 +234,12 @@ impl Link {
             let now = *state.wait_for(flows).await?;
             if length == 0 || now.resets != self.resets {
                 return Ok(());
-            } else if replies && now.fault == Fault::DropReplies {
+            } else if direction == Direction::ToClient && now.fault == Fault::DropReplies {
                 self.counts
                     .dropped_bytes
                     .fetch_add(length, Ordering::Relaxed);
             } else {
-                if !replies {
+                if direction == Direction::ToServer {
                     let found = transactions.count(&buffer[..length]);
                     self.counts.transactions.fetch_add(found, Ordering::Relaxed);
                 }
@@ -241,7 +249,7 @@ impl Link {
     }
 }
 
-/// Finds the name of the method in a stream, however that is cut.
+/// Counts the occurrences of `"transact"` in a stream, even where one is split between reads.
 #[derive(Default)]
 struct TransactionCounter {
     matched: usize,

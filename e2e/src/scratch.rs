@@ -15,7 +15,7 @@ use tempfile::TempDir;
 /// Destructors cannot do that: shared servers are never dropped, and a test may be killed.
 static ROOT: LazyLock<std::io::Result<(PathBuf, Child)>> = LazyLock::new(|| {
     let root = TempDir::with_prefix("ovnkube-e2e-")?.keep();
-    let janitor = Command::new("sh")
+    let cleaner = Command::new("sh")
         .args([
             "-c",
             r#"read -r _; rm -rf "$0" || { sleep 1; rm -rf "$0"; }"#,
@@ -26,7 +26,7 @@ static ROOT: LazyLock<std::io::Result<(PathBuf, Child)>> = LazyLock::new(|| {
         .stderr(Stdio::null())
         .process_group(0)
         .spawn()?;
-    Ok((root, janitor))
+    Ok((root, cleaner))
 });
 
 /// An empty folder, removed when it is dropped or when the process ends.

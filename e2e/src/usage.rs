@@ -1,4 +1,4 @@
-//! What a process has cost, by the kernel's account.
+//! The CPU time and memory that a process has used, read from `/proc`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ const TICK: Duration = Duration::from_millis(10);
 pub struct Usage(pub PathBuf);
 
 impl Usage {
-    /// That of a daemon's present run.
+    /// The usage of a daemon's current process.
     pub fn of(daemon: &Daemon) -> Self {
         Self(format!("/proc/{}", daemon.pid()).into())
     }

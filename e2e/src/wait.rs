@@ -31,8 +31,8 @@ where
     eventually(what, || ensure_eq(read()?, &wanted))
 }
 
-/// Repeats `read` until it gives `wanted` again, for less than half of the 120 s between the agent's
-/// periodic checks. Of two repairs in a row, one must then have been set off by a notification.
+/// Repeats `read` until it gives `wanted` again. It waits less than half of the 120 s between the
+/// agent's periodic checks, so if two repairs in a row pass, one was triggered by a notification.
 pub fn repaired<T, W>(damage: &str, wanted: W, mut read: impl FnMut() -> Result<T>) -> Result<()>
 where
     T: PartialEq<W> + Debug,

@@ -9,7 +9,7 @@ use crate::{Families, Kind};
 
 /// The annotation that records a pod's addresses.
 pub const POD_NETWORKS: &str = "k8s.ovn.org/pod-networks";
-/// Policy `n` opens this port plus `n`, by which its ACL is known whoever wrote it.
+/// Policy `n` opens this port plus `n`, which identifies its ACL whichever controller wrote it.
 pub const FIRST_POLICY_PORT: usize = 10_000;
 
 const PODS_PER_APP: usize = 10;
@@ -110,11 +110,12 @@ impl Workload {
     /// The `namespace/name` of a pod.
     pub fn pod_key(self, index: usize) -> String {
         let app = Self::app_of(index);
-        // As long as the name of a Deployment's pod, since short strings are cheaper.
+        // The name is as long as that of a Deployment's pod, since a shorter string would be
+        // cheaper to store than a real one.
         format!("{}/app{app}-7c9d5b8f64-{index:06}", self.namespace_of(app))
     }
 
-    /// A Pod. They are dealt out to the nodes in turn.
+    /// A Pod. Pods are assigned to the nodes round robin.
     pub fn pod(self, index: usize) -> Value {
         let node = Self::node_name(index % self.nodes);
         let mut metadata = json!({"labels": labels(Self::app_of(index))});

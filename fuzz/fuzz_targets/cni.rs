@@ -2,7 +2,8 @@
 
 use ovnkube_cni::Request;
 
-// As the agent reads a request, and as the plugin does: `NAME=VALUE` lines, a gap, and the config.
+// Parses the input as the agent parses a request, and as the plugin parses its call: `NAME=VALUE`
+// lines, a blank line, and the network configuration.
 libfuzzer_sys::fuzz_target!(|input: &str| {
     if let Ok(request) = serde_json::from_str::<Request>(input) {
         let _ = request.call();

@@ -34,7 +34,7 @@ struct Shared {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MonitorId(pub(crate) u64);
 
-/// What a server sends unasked.
+/// What a server sends without a request.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Notification {

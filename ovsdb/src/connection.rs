@@ -35,7 +35,7 @@ pub(crate) struct Request {
 
 pub(crate) enum ReplyTo {
     Caller(oneshot::Sender<Result<Bytes, Error>>),
-    /// In order with the notifications.
+    /// The reply goes to the session's stream, in order with the notifications.
     Stream(TransactionId),
 }
 
@@ -44,7 +44,7 @@ pub(crate) enum Incoming {
     Reply(TransactionId, Result<Bytes, Error>),
 }
 
-/// Something for the connection's owner, with its share of the allowed backlog.
+/// A message for the connection's owner, with the permit that counts it against the backlog limit.
 pub(crate) type Queued = (Incoming, OwnedSemaphorePermit);
 
 pub(crate) struct Channels {
@@ -124,7 +124,8 @@ async fn serve(
     loop {
         unflushed |= !router.outgoing.is_empty();
         let read = async { reader.read_buf(&mut framer.space()).await };
-        // The timer comes last, so that bytes that arrived during a pause still count as life.
+        // The timer is polled last, so that bytes that arrived while this process was paused count
+        // as activity.
         tokio::select! {
             biased;
             command = commands.recv() => match command {

@@ -10,7 +10,7 @@ use crate::{Error, Options};
 
 const MIN_READ: usize = 16 * 1024;
 const MAX_READ: usize = 256 * 1024;
-/// JSON-RPC 1.0 has three; the rest is room for extensions.
+/// The most members in a message. JSON-RPC 1.0 has three; the rest is room for extensions.
 const MAX_MEMBERS: usize = 16;
 
 /// The members of one message, as JSON that has not been parsed. A `null` counts as absent.
@@ -24,7 +24,7 @@ pub(crate) struct Message {
 }
 
 pub(crate) struct Framer {
-    /// Starts with the message being scanned.
+    /// The unread bytes, starting with the message that is being scanned.
     buffer: BytesMut,
     scanned: usize,
     depth: usize,

@@ -33,7 +33,7 @@ pub struct TableRequest {
     columns: Vec<SmolStr>,
     optional_columns: Vec<SmolStr>,
     conditions: Vec<Condition>,
-    /// Each with the place of its column.
+    /// Each index, with the position of its column.
     pub(crate) indexes: Vec<(Index, usize)>,
     pub(crate) new_store: NewStore,
     fits: fn(&[Datum], usize, &ColumnType) -> bool,

@@ -1,4 +1,4 @@
-//! A connection that comes back, and picks up where it left off.
+//! A connection that reconnects by itself, and resumes its monitor.
 
 mod cluster;
 mod link;
@@ -17,7 +17,7 @@ use crate::{
     TransactionError, Update,
 };
 use cluster::History;
-use link::{Attempt, Attempted, Link, Position};
+use link::{Attempt, AttemptOutcome, Link, Position};
 use rotation::Rotation;
 
 /// Identifies a transaction given to [`Session::submit`]. Later ones compare greater.
@@ -75,12 +75,13 @@ pub struct Session {
     options: Options,
     rotation: Rotation,
     history: History,
-    /// At most one, and none while there is a link.
-    attempt: JoinSet<Attempted>,
+    /// The connection attempt in progress. There is at most one, and none while `link` is set.
+    attempt: JoinSet<AttemptOutcome>,
     link: Option<Link>,
-    /// What the updates handed out so far add up to.
+    /// The state of the database after the updates returned so far, from which the next connection
+    /// resumes.
     position: Option<Position>,
-    /// Set by a replica that could not apply one of them.
+    /// Set by a replica that could not apply one of those updates.
     replica_failure: Arc<OnceLock<Error>>,
     /// The number of operations of each transaction that awaits its reply, if it was sent.
     in_flight: BTreeMap<TransactionId, Option<usize>>,
@@ -157,8 +158,8 @@ impl Session {
             .and_then(|link| (link.client).send_transaction(transaction, ReplyTo::Stream(id)));
         match sent {
             Ok(()) => drop(self.in_flight.insert(id, Some(operations))),
-            // The end of the connection is on its way. The reply waits for it, or an owner that
-            // keeps trying again would never get to see it.
+            // The connection has ended, but the owner has not seen that yet. The reply is held back
+            // until then, or an owner that retries at once would never reach the disconnection.
             Err(TransactionError::NotSent) if self.link.is_some() => {
                 self.in_flight.insert(id, None);
             }
@@ -182,20 +183,20 @@ impl Session {
     }
 
     async fn connect(&mut self) -> Event {
-        let attempted = loop {
+        let outcome = loop {
             match self.attempt.join_next().await {
-                Some(Ok(attempted)) => break attempted,
+                Some(Ok(outcome)) => break outcome,
                 Some(Err(failure)) => match failure.try_into_panic() {
                     Ok(panic) => std::panic::resume_unwind(panic),
-                    Err(_cancelled) => break Attempted::failed(Error::Abandoned),
+                    Err(_cancelled) => break AttemptOutcome::failed(Error::Abandoned),
                 },
                 None => drop(self.attempt.spawn(self.next_attempt().run())),
             }
         };
         let endpoint = self.rotation.endpoint().clone();
-        let status = attempted.status.as_ref();
+        let status = outcome.status.as_ref();
         (self.history).observe(self.rotation.place(), status, Instant::now());
-        match attempted.result {
+        match outcome.result {
             Ok((link, schema, update)) => {
                 self.history.follow(status);
                 self.rotation.connected();
@@ -208,7 +209,7 @@ impl Session {
                     endpoint,
                     schema,
                     resumed: !update.is_replacement(),
-                    update: self.hand_out(update),
+                    update: self.attach_failure_slot(update),
                 }
             }
             Err(reason) => {
@@ -224,7 +225,7 @@ impl Session {
             endpoint: self.rotation.endpoint().clone(),
             options: self.options.clone(),
             monitor: Arc::clone(&self.monitor),
-            standard: self.history.standard(),
+            requirements: self.history.requirements(),
             position: self.position.clone(),
         }
     }
@@ -250,11 +251,11 @@ impl Session {
                 if let Some(position) = &mut self.position {
                     position.transaction = update.last_transaction();
                 }
-                Ok(Some(Event::Update(self.hand_out(update))))
+                Ok(Some(Event::Update(self.attach_failure_slot(update))))
             }
             Some(link) if monitor == link.status.monitor => {
                 let status = link.status.apply(update)?;
-                let verdict = self.history.standard().admit(&status);
+                let verdict = self.history.requirements().admit(&status);
                 self.history.follow(Some(&status));
                 verdict?;
                 // A conversion just before the monitor began would not have canceled it.
@@ -267,7 +268,7 @@ impl Session {
         }
     }
 
-    fn hand_out(&self, mut update: Update) -> Update {
+    fn attach_failure_slot(&self, mut update: Update) -> Update {
         update.failure = Some(Arc::clone(&self.replica_failure));
         update
     }

@@ -57,7 +57,7 @@ impl Tls {
                 Error::io(format!("complete a TLS handshake with {host}"), source)
             })
         };
-        // This name is only announced to the server, and an address announces none.
+        // This name is used only for SNI, not for verification. For an IP address no SNI is sent.
         let announced = match ServerName::try_from(host) {
             Ok(name) => name.to_owned(),
             Err(_) => socket.peer_addr().map_err(failed)?.ip().into(),

@@ -183,7 +183,8 @@ impl Transaction {
 
     /// The request's `params`.
     pub(crate) fn into_params(mut self) -> Result<Vec<u8>, TransactionError> {
-        // A server answers NUL by hanging up, which would hide the culprit and hurt every caller.
+        // A server closes the connection on a NUL, which would hide the faulty operation and fail
+        // every other caller's requests.
         if let Some(operation) = self.first_with_nul {
             return Err(TransactionError::Failed {
                 operation: Some(operation),

@@ -47,7 +47,7 @@ impl Update {
         skip_past(&mut json, b'[')?;
         let (layout, replaces) = interpret(take_element(&mut json)?)?;
         let last_transaction = take_element(&mut json)?;
-        let tables = (json.trim_ascii_end().strip_suffix(b"]")).ok_or_else(misshapen)?;
+        let tables = (json.trim_ascii_end().strip_suffix(b"]")).ok_or_else(malformed_update)?;
         Ok(Self {
             layout,
             tables: json.slice_ref(tables),
@@ -58,19 +58,20 @@ impl Update {
     }
 }
 
-fn misshapen() -> Error {
+fn malformed_update() -> Error {
     Error::Protocol("a monitor's update is not an array of three elements".into())
 }
 
 fn skip_past(json: &mut Bytes, punctuation: u8) -> Result<(), Error> {
-    let rest = (json.trim_ascii_start().strip_prefix(&[punctuation])).ok_or_else(misshapen)?;
+    let rest =
+        (json.trim_ascii_start().strip_prefix(&[punctuation])).ok_or_else(malformed_update)?;
     json.advance(json.len() - rest.len());
     Ok(())
 }
 
 fn take_element<T: DeserializeOwned>(json: &mut Bytes) -> Result<T, Error> {
     let mut values = serde_json::Deserializer::from_slice(json).into_iter();
-    let value = values.next().ok_or_else(misshapen)?;
+    let value = values.next().ok_or_else(malformed_update)?;
     let length = values.byte_offset();
     let value = value.map_err(Error::decoding("a monitor's update"))?;
     json.advance(length);

@@ -7,7 +7,8 @@ use std::{env, thread};
 
 use socket2::SockRef;
 
-/// A late retransmission can meet an expired connection, on which Open vSwitch 3.1.0 aborts.
+/// The TCP user timeout. Without it a late retransmission could hit an expired conntrack entry,
+/// which crashes Open vSwitch 3.1.0.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(15);
 
 fn main() -> io::Result<()> {
@@ -34,12 +35,12 @@ fn greeting(name: &str, client: SocketAddr) -> String {
     format!("{name} saw {}\n", client.ip().to_canonical())
 }
 
-/// Pads each answer to the size of its question, so that a large probe is large both ways.
+/// Pads each reply to the size of its request, so that a large probe is large in both directions.
 fn serve_udp(name: &str, socket: &UdpSocket) {
     let mut question = vec![0; usize::from(u16::MAX)];
     while let Ok((size, client)) = socket.recv_from(&mut question) {
         let answer = format!("{:>size$}", greeting(name, client));
-        // A client that cannot be answered finds that out by itself.
+        // A failed send is ignored, since the client notices the missing reply.
         socket.send_to(answer.as_bytes(), client).ok();
     }
 }

@@ -49,15 +49,15 @@ impl ApiServer {
         self.etcd.resume().and(copied)
     }
 
-    /// Goes back to what [`ApiServer::snapshot_etcd`] wrote, resource versions included, and waits
-    /// until it takes requests again. Its address and keys stay.
+    /// Restores the snapshot that [`ApiServer::snapshot_etcd`] wrote, resource versions included,
+    /// and waits until the server takes requests again. Its address and keys stay the same.
     pub fn restore_etcd(&mut self, folder: &Path) -> Result<()> {
         self.process.kill()?;
         self.etcd.kill()?;
         let data = self.dir.path().join("etcd");
         std::fs::remove_dir_all(&data)?;
         copy_folder(folder, &data)?;
-        // A killed etcd leaves these, and the next cannot listen.
+        // A killed etcd leaves its sockets behind, which would keep the next one from listening.
         for socket in ["etcd.sock:0", "peer.sock:0"] {
             std::fs::remove_file(self.dir.path().join(socket))?;
         }
@@ -86,7 +86,8 @@ impl ApiServer {
             ("etcd-servers", "unix://etcd.sock:0".to_owned()),
             ("bind-address", address.ip().to_string()),
             ("secure-port", address.port().to_string()),
-            // A loopback address may be advertised only if no endpoint is made of it.
+            // The API server accepts a loopback address to advertise only with the endpoint
+            // reconciler off.
             ("advertise-address", address.ip().to_string()),
             ("endpoint-reconciler-type", "none".into()),
             ("service-cluster-ip-range", Families::Dual.service_cidrs()),

@@ -1,4 +1,4 @@
-//! API servers that tests take turns on, since emptying one is far cheaper than starting one.
+//! A pool of API servers that tests borrow, since emptying one is far cheaper than starting one.
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
@@ -10,8 +10,8 @@ use crate::api::unless_missing;
 use crate::objects::{With, key_of, named};
 use crate::{Api, ApiServer, Kind, eventually};
 
-/// More would cost more to start than they save.
-const MOST_SERVERS: usize = 4;
+/// The size of the pool. More servers would cost more time to start than they save.
+const MAX_SERVERS: usize = 4;
 
 struct Pool {
     idle: Vec<ApiServer>,
@@ -24,10 +24,10 @@ static POOL: Mutex<Pool> = Mutex::new(Pool {
 });
 static RETURNED: Condvar = Condvar::new();
 
-/// The sole use of a server, until it is dropped.
-pub(super) struct Turn(Option<ApiServer>);
+/// Exclusive use of a server. Dropping it returns the server to the pool.
+pub(super) struct BorrowedServer(Option<ApiServer>);
 
-impl Drop for Turn {
+impl Drop for BorrowedServer {
     fn drop(&mut self) {
         let mut pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
         pool.idle.extend(self.0.take());
@@ -36,14 +36,14 @@ impl Drop for Turn {
     }
 }
 
-/// A server that holds only what it made itself.
-pub(super) fn borrow() -> Result<(Turn, Api)> {
-    let (mut turn, used) = {
+/// Borrows a server that holds only its built-in objects. It blocks while all are in use.
+pub(super) fn borrow() -> Result<(BorrowedServer, Api)> {
+    let (mut borrowed, used) = {
         let pool = POOL.lock().unwrap_or_else(PoisonError::into_inner);
-        let pool = RETURNED.wait_while(pool, |pool| pool.lent == MOST_SERVERS);
+        let pool = RETURNED.wait_while(pool, |pool| pool.lent == MAX_SERVERS);
         let mut pool = pool.unwrap_or_else(PoisonError::into_inner);
         pool.lent += 1;
-        (Turn(None), pool.idle.pop())
+        (BorrowedServer(None), pool.idle.pop())
     };
     let server = match used {
         Some(server) => {
@@ -53,8 +53,8 @@ pub(super) fn borrow() -> Result<(Turn, Api)> {
         None => ApiServer::start(&[])?,
     };
     let api = server.api.clone();
-    turn.0 = Some(server);
-    Ok((turn, api))
+    borrowed.0 = Some(server);
+    Ok((borrowed, api))
 }
 
 /// The kinds that are wiped. Namespaces come last, since no controller would empty them.

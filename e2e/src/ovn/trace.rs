@@ -1,4 +1,4 @@
-//! Asking `ovn-trace` what becomes of a packet.
+//! Runs `ovn-trace` to find out what happens to a packet.
 
 use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::{Dump, Ovn, members};
 use crate::{Run, program};
 
-/// No packet passes conntrack more often. Each pass uses up one `--ct` option.
+/// The most times that a packet passes through conntrack. Each pass uses up one `--ct` option.
 pub(super) const CONNTRACK_PASSES: usize = 8;
 
 /// The fate of a packet.
@@ -149,7 +149,7 @@ fn switch_ports(dump: &Dump) -> Vec<SwitchPort<'_>> {
 
 fn verdict(text: &str) -> Verdict {
     let lines = text.lines().map(str::trim);
-    // Each of these headings opens the trace of a packet that OVN makes in answer.
+    // Each of these headings starts the trace of a reply that OVN generates to reject the packet.
     if lines
         .clone()
         .any(|line| ["tcp_reset", "sctp_abort", "icmp4", "icmp6", "reject"].contains(&line))

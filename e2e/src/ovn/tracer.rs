@@ -15,7 +15,8 @@ use crate::policy::Probe;
 use crate::wait::patience;
 use crate::{Run, program, scratch_dir};
 
-/// It knows the databases as they were when it started, and ends when it is dropped.
+/// A running `ovn-trace` daemon. It sees the databases as they were when it started, and exits when
+/// this is dropped.
 pub struct Tracer {
     control: BufReader<UnixStream>,
     dump: Dump,
@@ -33,7 +34,8 @@ impl Ovn {
             .arg(format!("--db={}", self.sb))
             .arg(format!("--unixctl={}", socket.display()))
             .args(["--detach", "--no-friendly-names"])
-            // The daemon takes these only at its start, and each pass uses one up.
+            // The daemon takes `--ct` options only at its start, and each conntrack pass uses one
+            // up.
             .args(std::iter::repeat_n("--ct=new", traces * CONNTRACK_PASSES))
             .run()?;
         let control = UnixStream::connect(socket)?;
@@ -76,7 +78,7 @@ impl Tracer {
 
 impl Drop for Tracer {
     fn drop(&mut self) {
-        // It may go before it has answered.
+        // The daemon may exit before it replies.
         self.call("exit", json!([])).ok();
     }
 }

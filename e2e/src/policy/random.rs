@@ -1,4 +1,5 @@
-//! Seeded policies, labels and probes, from so few words that they often meet.
+//! Generates seeded random policies, labels and probes. The vocabulary is small, so that selectors
+//! and ports often match.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -20,10 +21,10 @@ const OUTSIDE: [IpAddr; 4] = [
     IpAddr::V6(std::net::Ipv6Addr::new(0x2001, 0xdb8, 0, 1, 0, 0, 0, 7)),
 ];
 
-/// The source of all choices.
-pub struct Dice(pub Rng);
+/// A seeded random generator.
+pub struct Generator(pub Rng);
 
-impl Dice {
+impl Generator {
     /// One of `choices`, which must not be empty.
     pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
         choices[self.0.usize(..choices.len())].clone()
@@ -63,7 +64,8 @@ impl Dice {
         json!({"key": self.pick(&KEYS), "operator": operator, "values": values})
     }
 
-    /// A block around one of `addresses`, with holes around some that it holds.
+    /// An `ipBlock` that contains one of `addresses`, with `except` entries that cover some of
+    /// them.
     fn block(&mut self, addresses: &[IpAddr]) -> Value {
         let around = |address: IpAddr, prefix| {
             let wide = IpNetwork::new(address, prefix).unwrap_or(address.into());
@@ -74,9 +76,9 @@ impl Dice {
         let cidr = around(centre, self.pick(&[0, 8, bits - 8, bits - 2, bits]));
         let inside = Vec::from_iter(addresses.iter().copied().filter(|&ip| cidr.contains(ip)));
         let holes = if cidr.prefix() < bits { 2 } else { 0 };
-        let except = self.up_to(holes, |dice| {
-            let prefix = dice.0.u8((cidr.prefix() + 1).max(bits - 7)..=bits);
-            json!(around(dice.pick(&inside), prefix))
+        let except = self.up_to(holes, |generator| {
+            let prefix = generator.0.u8((cidr.prefix() + 1).max(bits - 7)..=bits);
+            json!(around(generator.pick(&inside), prefix))
         });
         json!({"cidr": cidr, "except": except})
     }
@@ -104,20 +106,20 @@ impl Dice {
         }
     }
 
-    /// A policy's `spec`, whose blocks fall on the pods of `cluster` and on the outside.
+    /// A policy's `spec`, whose `ipBlock`s cover pods of `cluster` and outside addresses.
     pub fn policy(&mut self, cluster: &Evaluator, namespaces: &[&str]) -> Value {
         let addresses = addresses(cluster);
         let [ingress, egress] = ["from", "to"].map(|end| {
-            self.up_to(3, |dice| {
-                let peers = dice.up_to(3, |dice| dice.peer(&addresses, namespaces));
-                json!({end: peers, "ports": dice.up_to(3, Self::port)})
+            self.up_to(3, |generator| {
+                let peers = generator.up_to(3, |generator| generator.peer(&addresses, namespaces));
+                json!({end: peers, "ports": generator.up_to(3, Self::port)})
             })
         });
         let types = self.pick(&[&[][..], &["Ingress"], &["Egress"], &["Ingress", "Egress"]]);
         json!({"podSelector": self.selector(), "policyTypes": types, "ingress": ingress, "egress": egress})
     }
 
-    /// Between two addresses of which at least one is a pod's. `cluster` must have a pod.
+    /// A probe between two addresses, of which at least one is a pod's. `cluster` must have a pod.
     pub fn probe(&mut self, cluster: &Evaluator) -> Probe {
         let addresses = addresses(cluster);
         loop {

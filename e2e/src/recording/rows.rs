@@ -74,7 +74,7 @@ impl<'a> Database<'a> {
     pub fn rows(&self) -> Result<Vec<Row>> {
         let tables = self.columns()?.into_keys();
         let everything: Value = tables.map(|table| (table, json!({}))).collect();
-        // This kind of monitor leaves default values out.
+        // `monitor_cond` is used because it leaves out default values.
         let reply = self.call("monitor_cond", json!([self.name, null, everything]))?;
         let tables: BTreeMap<String, BTreeMap<String, Value>> = serde_json::from_value(reply)?;
         let mut rows = Vec::new();

@@ -1,4 +1,4 @@
-//! A packet and its fate, as a line of text.
+//! A traced packet and its verdict, as a line of text.
 
 use std::fmt;
 use std::str::FromStr;
@@ -24,7 +24,8 @@ impl Traced {
     pub fn by(tracer: &mut Tracer, port: &str, probe: Probe) -> Result<Self> {
         let trace = tracer.send(port, probe)?;
         let fate = match trace.verdict {
-            // Beyond this point it depends on which neighbours the router knows.
+            // The trace is cut off at the gateway router, because the rest depends on its neighbour
+            // table.
             _ if trace.text.contains(r#"inport="rtoj-GR_"#) => "gateway".to_owned(),
             Verdict::Delivered(port) => port,
             Verdict::Flooded(ports) => ports.join(","),

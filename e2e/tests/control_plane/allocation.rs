@@ -4,34 +4,28 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use ovnkube_e2e::objects::{self, With};
-use ovnkube_e2e::{ControlPlane, Families, Kind, Relay, eventually, eventually_eq};
+use ovnkube_e2e::{Families, Kind, Relay, eventually, eventually_eq};
 use serde_json::{Value, json};
 
 use crate::expect::{
     NODE_SUBNETS, POD_NETWORKS, add_pod, addresses_of, pod_ports, subnets_of, wait_for_event,
     wait_for_port,
 };
+use crate::sample_cluster::one_ipv4_node;
 
 /// Two node subnets, each with four pod addresses.
 const TINY: &str = "--cluster-subnets=10.128.0.0/28/29";
 
-fn ipv4_plane() -> Result<ControlPlane> {
-    let mut plane = ControlPlane::start()?;
-    plane.families = Families::V4;
-    plane.add_node(0)?;
-    Ok(plane)
-}
-
 #[test]
 fn a_restart_reserves_running_pods_before_it_serves_a_pending_one() -> Result<()> {
-    let mut plane = ipv4_plane()?;
+    let mut plane = one_ipv4_node()?;
     let mut controller = plane.start_controller(&[TINY])?;
     let mut held = BTreeSet::new();
     for name in ["default/b", "default/c", "default/d"] {
         held.extend(add_pod(&plane, name, "node0")?);
     }
     controller.kill()?;
-    // With no ports to go by, only the annotations can protect the addresses.
+    // With the database wiped, only what the Pods record can protect their addresses.
     plane.databases.replace_nb(None)?;
     plane.api.create(&objects::pod("default/a", "node0"))?;
     controller.restart()?;
@@ -45,7 +39,7 @@ fn a_restart_reserves_running_pods_before_it_serves_a_pending_one() -> Result<()
 
 #[test]
 fn deleting_a_completed_pod_leaves_its_old_address_with_the_new_holder() -> Result<()> {
-    let plane = ipv4_plane()?;
+    let plane = one_ipv4_node()?;
     let mut controller = plane.start_controller(&[TINY])?;
     let reused = add_pod(&plane, "default/done", "node0")?;
     for name in ["default/b", "default/c", "default/d"] {
@@ -70,23 +64,23 @@ fn deleting_a_completed_pod_leaves_its_old_address_with_the_new_holder() -> Resu
 
 #[test]
 fn a_pod_whose_annotation_was_never_written_gets_the_address_of_its_port() -> Result<()> {
-    let plane = ipv4_plane()?;
+    let plane = one_ipv4_node()?;
     let mut controller = plane.start_controller(&[])?;
     add_pod(&plane, "default/first", "node0")?;
-    let told = add_pod(&plane, "default/second", "node0")?;
+    let first_annotations = add_pod(&plane, "default/second", "node0")?;
     controller.kill()?;
     plane.api.delete(Kind::POD, "default/first")?;
     plane
         .api
         .annotate(Kind::POD, "default/second", POD_NETWORKS, None)?;
     controller.restart()?;
-    assert_eq!(addresses_of(&plane, "default/second")?, told);
+    assert_eq!(addresses_of(&plane, "default/second")?, first_annotations);
     Ok(())
 }
 
 #[test]
 fn a_lost_reply_leaks_no_address() -> Result<()> {
-    let plane = ipv4_plane()?;
+    let plane = one_ipv4_node()?;
     let relay = Relay::before(&plane.ovn.nb)?;
     let _controller =
         plane.start_controller(&[TINY, &format!("--nb-address={}", relay.ovsdb_address())])?;
@@ -107,8 +101,9 @@ fn a_lost_reply_leaks_no_address() -> Result<()> {
 }
 
 #[test]
-fn a_full_pool_is_reported_and_its_waiter_is_served_when_something_is_freed() -> Result<()> {
-    let plane = ipv4_plane()?;
+fn a_full_pool_is_reported_and_a_freed_address_or_subnet_goes_to_the_waiting_object() -> Result<()>
+{
+    let plane = one_ipv4_node()?;
     let _controller = plane.start_controller(&[TINY])?;
     let freed = add_pod(&plane, "default/a", "node0")?;
     for name in ["default/b", "default/c", "default/d"] {
@@ -134,7 +129,7 @@ fn a_full_pool_is_reported_and_its_waiter_is_served_when_something_is_freed() ->
 
 #[test]
 fn a_cluster_gains_ipv6_and_loses_it_again_around_its_running_pods() -> Result<()> {
-    let mut plane = ipv4_plane()?;
+    let mut plane = one_ipv4_node()?;
     let mut controller = plane.start_controller(&[])?;
     let old = add_pod(&plane, "default/old", "node0")?;
     controller.stop()?;
@@ -168,8 +163,8 @@ fn a_cluster_gains_ipv6_and_loses_it_again_around_its_running_pods() -> Result<(
 }
 
 #[test]
-fn a_malformed_annotation_gives_an_event_and_costs_nobody_a_port() -> Result<()> {
-    let plane = ipv4_plane()?;
+fn a_malformed_annotation_gives_an_event_and_removes_no_port() -> Result<()> {
+    let plane = one_ipv4_node()?;
     let mut controller = plane.start_controller(&[])?;
     add_pod(&plane, "default/running", "node0")?;
     let broken = json!({"metadata": {"annotations": {POD_NETWORKS: "{\"default\":"}}});
@@ -205,7 +200,7 @@ fn a_malformed_annotation_gives_an_event_and_costs_nobody_a_port() -> Result<()>
 
 #[test]
 fn entries_of_other_networks_survive() -> Result<()> {
-    let plane = ipv4_plane()?;
+    let plane = one_ipv4_node()?;
     let other = json!({"blue/net": ["192.0.2.0/24"]}).to_string();
     plane
         .api
@@ -230,8 +225,8 @@ fn entries_of_other_networks_survive() -> Result<()> {
 }
 
 #[test]
-fn a_node_that_waits_for_cloud_routes_is_told_that_it_needs_none() -> Result<()> {
-    let plane = ipv4_plane()?;
+fn the_no_route_created_condition_is_cleared() -> Result<()> {
+    let plane = one_ipv4_node()?;
     let waiting =
         json!({"type": "NetworkUnavailable", "status": "True", "reason": "NoRouteCreated"});
     let ready = json!({"type": "Ready", "status": "True"});

@@ -1,4 +1,5 @@
-//! What the controller may cost the servers, in counts. The benchmarks measure the times.
+//! Upper bounds on the controller's rows, transactions and API writes. The benchmarks measure
+//! times.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -28,7 +29,8 @@ fn start(plane: &ControlPlane, workload: Workload, flag: &str) -> Result<Daemon>
     Ok(controller)
 }
 
-/// Once a pod is served, so is every earlier change to pods.
+/// Creates a pod and waits for its addresses. The controller has then handled every earlier pod
+/// event too.
 fn serve_one_more(plane: &ControlPlane, workload: Workload, pod: usize) -> Result<()> {
     plane.api.create(&workload.pod(pod))?;
     wait_for_port(plane, &workload.pod_key(pod).replace('/', "_"))?;
@@ -47,7 +49,7 @@ fn rows_and_transactions_stay_within_their_budgets() -> Result<()> {
         &format!("--nb-address={}", relay.ovsdb_address()),
     )?;
 
-    // 250 nodes are allowed 21,000 rows and 1,800 transactions. A cluster's own rows come on top.
+    // The budget for 250 nodes is 21,000 rows and 1,800 transactions, plus the cluster-wide rows.
     let rows: usize = plane.ovn.dump()?.0.values().map(Vec::len).sum();
     assert!(rows <= 21_000 * NODES / 250 + 40, "{rows} rows");
     let cold = relay.transactions();
@@ -115,7 +117,7 @@ fn each_pod_is_written_once_and_no_more_at_a_time_than_the_flag_allows() -> Resu
         Ok(writes)
     })?;
     assert_eq!(writes.len(), workload.pods + 1);
-    // The times are of one width, so they sort as text.
+    // The timestamps have a fixed width, so they sort as text.
     let mut steps = BTreeMap::new();
     for write in &writes {
         for (field, step) in [("requestReceivedTimestamp", 1), ("stageTimestamp", -1)] {

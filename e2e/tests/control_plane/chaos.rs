@@ -1,4 +1,4 @@
-//! A seeded mix of churn and faults. `CHAOS_FAULTS` and `CHAOS_SEED` make another run of it.
+//! A seeded mix of churn and faults. `CHAOS_FAULTS` and `CHAOS_SEED` set its length and its seed.
 
 mod churn;
 mod invariants;
@@ -19,16 +19,17 @@ use crate::damage;
 use crate::election::{LEASE, LONG_LEASE, shorten_lease};
 use crate::observer::Observer;
 use crate::raft::Raft;
-use crate::scenery::{self, fresh_plan_in, wait_for_rows};
+use crate::sample_cluster::{self, fresh_plan_in, number_from_env, wait_for_rows};
 use crate::southbound::{ensure_northd_commits, machine, northd, register, wait_for_mark};
-use churn::PASSING_NODES;
+use churn::TRANSIENT_NODES;
 use invariants::Invariants;
 
 /// Four subnets of twelve addresses, so that both are reused all the time.
 const SUBNETS: &str = "--cluster-subnets=10.128.0.0/26/28,fd00:10:128::/62/64";
 const NAMES: [&str; 2] = ["one", "two"];
-/// What tells whose a row is. While no controller runs, a row that loses this is somebody else's.
-const MARKS: [&str; 4] = ["name", "external_ids", "options", "logical_port"];
+/// The columns that show who owns a row. They are not damaged, because a row that loses them while
+/// no controller runs counts as another program's.
+const OWNERSHIP_COLUMNS: [&str; 4] = ["name", "external_ids", "options", "logical_port"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
@@ -65,14 +66,14 @@ const ROUNDS_PER_RESTORE: usize = 5;
 struct Chaos {
     rng: Rng,
     controllers: Vec<Daemon>,
-    /// Before each RAFT member.
+    /// A relay in front of each RAFT member.
     links: Vec<Relay>,
     api_link: Relay,
-    /// On the first member, which is never killed, so that it misses no commit.
+    /// Connected to the first member, which is never killed, so that it misses no commit.
     nb: Observer,
     invariants: Invariants,
     raft: Raft,
-    /// How many machines have stood behind the last of the [`PASSING_NODES`].
+    /// How many times the machine behind the last of the [`TRANSIENT_NODES`] has been replaced.
     machines: usize,
     plane: ControlPlane,
     server: ApiServer,
@@ -96,10 +97,10 @@ impl Chaos {
                 &format!("--k8s-kubeconfig={}", kubeconfig.display()),
                 SUBNETS,
             ];
-            scenery::start(&plane, &[&own[..], &LONG_LEASE].concat())
+            sample_cluster::start(&plane, &[&own[..], &LONG_LEASE].concat())
         };
         let controllers = NAMES.into_iter().map(start).collect::<Result<_>>()?;
-        scenery::populate(&plane)?;
+        sample_cluster::populate(&plane)?;
         wait_for_rows(
             &plane.ovn,
             &fresh_plan_in(&plane, &Databases::start()?.ovn(), &[SUBNETS])?,
@@ -137,7 +138,7 @@ impl Chaos {
         Ok(())
     }
 
-    fn strike(&mut self, fault: Fault) -> Result<()> {
+    fn inject(&mut self, fault: Fault) -> Result<()> {
         let leader = self.leader()?;
         self.churn()?;
         match fault {
@@ -163,7 +164,7 @@ impl Chaos {
                     ensure!(self.leader()? != leader);
                     Ok(())
                 })?;
-                self.until_served()?;
+                self.wait_until_all_have_addresses()?;
                 self.controllers[leader].resume()?;
             }
             Fault::MoveRaftLeader => self.raft.move_leadership()?,
@@ -186,7 +187,7 @@ impl Chaos {
                 let folder = scratch_dir()?;
                 self.server.snapshot_etcd(&folder.path().join("etcd"))?;
                 self.churn()?;
-                self.until_served()?;
+                self.wait_until_all_have_addresses()?;
                 self.server.restore_etcd(&folder.path().join("etcd"))?;
                 self.invariants.forget_annotations();
                 self.let_the_lease_run_out()?;
@@ -199,12 +200,13 @@ impl Chaos {
             .for_each(Relay::heal);
         // Half the faults hit a system that is still recovering from the one before.
         if self.rng.bool() {
-            self.until_served()?;
+            self.wait_until_all_have_addresses()?;
         }
         self.check().map(drop)
     }
 
-    /// A restored Lease may be that of a process that has since been killed, and this one lasts hours.
+    /// Expires the Lease. After a restore it may name a process that has since been killed, and its
+    /// duration is hours.
     fn let_the_lease_run_out(&self) -> Result<()> {
         let duration = || {
             let mut lease = self.plane.api.get(Kind::LEASE, LEASE)?;
@@ -215,7 +217,8 @@ impl Chaos {
         eventually_eq("a controller to take the lease", long, duration)
     }
 
-    /// ovn-northd sees a router that was deleted and made again as one change, among others.
+    /// Has a router deleted and recreated while ovn-northd is paused, so that it sees both changes
+    /// at once, mixed with others.
     fn repair_while_northd_is_paused(&mut self) -> Result<()> {
         northd(&mut self.plane)?.pause()?;
         let router = ["GR_node0", "GR_node1", "ovn_cluster_router"][self.rng.usize(..3)];
@@ -233,7 +236,7 @@ impl Chaos {
 
     /// A machine with a new system-id joins at the address of the one before.
     fn replace_machine(&mut self) -> Result<()> {
-        let (api, ovn, name) = (&self.plane.api, &self.plane.ovn, PASSING_NODES[1]);
+        let (api, ovn, name) = (&self.plane.api, &self.plane.ovn, TRANSIENT_NODES[1]);
         churn::delete_pods_on(&self.plane, name)?;
         if api.find(Kind::NODE, name)?.is_some() {
             api.delete(Kind::NODE, name)?;
@@ -254,14 +257,14 @@ impl Chaos {
         let (table, rows) = self.rng.choice(Vec::from_iter(rows)).context("no table")?;
         let (uuid, row) = self.rng.choice(rows).context("no row")?;
         ensure!(
-            !PASSING_NODES
+            !TRANSIENT_NODES
                 .iter()
                 .any(|node| row.to_string().contains(node)),
             "its links are its marks"
         );
         let mut choices = damage::of_row(&self.nb, table, uuid);
         choices.retain(|operations| {
-            MARKS
+            OWNERSHIP_COLUMNS
                 .iter()
                 .all(|mark| operations[0]["row"][mark].is_null())
         });
@@ -285,7 +288,7 @@ impl Chaos {
         self.invariants.check_annotations(&self.plane)
     }
 
-    fn until_served(&mut self) -> Result<()> {
+    fn wait_until_all_have_addresses(&mut self) -> Result<()> {
         eventually("every node and pod to be served", || match self.check() {
             Ok(waiting @ 1..) => anyhow::bail!("{waiting} wait"),
             served_or_violated => Ok(served_or_violated.map(drop)),
@@ -293,33 +296,30 @@ impl Chaos {
     }
 }
 
-fn setting(variable: &str, default: u64) -> Result<u64> {
-    std::env::var(variable).map_or(Ok(default), |text| {
-        text.parse().context(variable.to_owned())
-    })
-}
-
 #[test]
 fn churn_and_faults_break_no_invariant_and_end_in_the_fresh_plan() -> Result<()> {
-    let (faults, seed) = (setting("CHAOS_FAULTS", 30)?, setting("CHAOS_SEED", 1)?);
+    let (faults, seed) = (
+        number_from_env("CHAOS_FAULTS", 30)?,
+        number_from_env("CHAOS_SEED", 1)?,
+    );
     let mut chaos = Chaos::start(seed)?;
-    let (mut order, mut deck, mut rounds) = (Rng::with_seed(seed), Vec::new(), 0);
+    let (mut order, mut remaining, mut rounds) = (Rng::with_seed(seed), Vec::new(), 0);
     let mut tally = BTreeMap::<Fault, u64>::new();
     for number in 0..faults {
-        if deck.is_empty() {
-            deck = FAULTS.to_vec();
-            deck.extend((rounds % ROUNDS_PER_RESTORE == 0).then_some(Fault::RestoreEtcd));
+        if remaining.is_empty() {
+            remaining = FAULTS.to_vec();
+            remaining.extend((rounds % ROUNDS_PER_RESTORE == 0).then_some(Fault::RestoreEtcd));
             rounds += 1;
-            order.shuffle(&mut deck);
+            order.shuffle(&mut remaining);
         }
-        let fault = deck.pop().context("an empty deck")?;
+        let fault = remaining.pop().context("an empty deck")?;
         eprintln!("fault {number}: {fault:?}");
         chaos
-            .strike(fault)
+            .inject(fault)
             .with_context(|| format!("fault {number} of seed {seed}, {fault:?}"))?;
         *tally.entry(fault).or_default() += 1;
     }
-    chaos.until_served()?;
+    chaos.wait_until_all_have_addresses()?;
     let mut fresh = Databases::start()?;
     let rows = fresh_plan_in(&chaos.plane, &fresh.ovn(), &[SUBNETS])?;
     wait_for_rows(&chaos.plane.ovn, &rows)?;

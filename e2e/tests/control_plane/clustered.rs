@@ -11,7 +11,7 @@ use ovnkube_e2e::{
 use crate::expect::{add_pod, addresses_of};
 use crate::observer::Observer;
 use crate::raft::Raft;
-use crate::scenery::{self, converge};
+use crate::sample_cluster::{self, converge};
 
 /// One test, because the keys and the seven servers take most of the time.
 #[test]
@@ -64,7 +64,7 @@ fn work_completes_over_tls_through_renewals_and_changes_of_leader() -> Result<()
     plane.add_node(0)?;
     let install = |from: &str, to: &str| fs::copy(file(from), file(to));
     let start = |ports: &[Port], name: &str| {
-        scenery::start(
+        sample_cluster::start(
             &plane,
             &[
                 &format!("--nb-address={}", addresses(ports)),
@@ -91,7 +91,8 @@ fn work_completes_over_tls_through_renewals_and_changes_of_leader() -> Result<()
     add_pod(&plane, "default/first", "node0")?;
     controller.stop()?;
 
-    // The list now ends in another cluster's server, which always leads.
+    // The list of servers now ends with one of another RAFT cluster, which is always its own
+    // leader.
     nb.leader()?;
     let mut untouched = Observer::connect(&foreign.address(0))?;
     let controller = start(&ports[..4], "db")?;

@@ -1,4 +1,4 @@
-//! `status`, `diff` and `plan`, held against what a real controller does.
+//! Compares the output of `status`, `diff` and `plan` with what a real controller does.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -9,7 +9,7 @@ use ovnkube_e2e::{ControlPlane, Kind, eventually, members, product, scratch_dir}
 use serde_json::{Value, json};
 
 use crate::expect::{POD_NETWORKS, add_pod};
-use crate::scenery::{self, GATEWAY};
+use crate::sample_cluster::{self, GATEWAY};
 
 /// The exit status, and all that was printed.
 fn run(plane: &ControlPlane, words: &str) -> Result<(i32, String)> {
@@ -47,20 +47,20 @@ fn lines(list: &Value, fields: &[&str]) -> BTreeSet<String> {
 }
 
 #[test]
-fn diff_foretells_what_a_start_changes_and_writes_nothing() -> Result<()> {
+fn diff_predicts_what_a_start_changes_and_writes_nothing() -> Result<()> {
     let mut plane = ControlPlane::start()?;
     plane.add_node(7)?;
-    let (empty, versions) = (plane.ovn.dump()?, scenery::versions(&plane)?);
+    let (empty, versions) = (plane.ovn.dump()?, sample_cluster::versions(&plane)?);
     let first = lines(
         &json(&plane, "diff", 1)?["changes"],
         &["action", "table", "row"],
     );
     assert!(first.contains("insert Logical_Switch node7"), "{first:#?}");
-    assert!(plane.ovn.dump()? == empty && scenery::versions(&plane)? == versions);
+    assert!(plane.ovn.dump()? == empty && sample_cluster::versions(&plane)? == versions);
 
-    let mut controller = scenery::start(&plane, &[])?;
-    scenery::populate(&plane)?;
-    scenery::converge(&plane)?;
+    let mut controller = sample_cluster::start(&plane, &[])?;
+    sample_cluster::populate(&plane)?;
+    sample_cluster::converge(&plane)?;
     controller.stop()?;
     assert_eq!(
         run(&plane, "diff")?,
@@ -103,9 +103,9 @@ fn diff_foretells_what_a_start_changes_and_writes_nothing() -> Result<()> {
 #[test]
 fn plan_gives_the_rows_that_a_controller_writes() -> Result<()> {
     let plane = ControlPlane::start()?;
-    let _controller = scenery::start(&plane, &[])?;
-    scenery::populate(&plane)?;
-    let written = scenery::converge(&plane)?;
+    let _controller = sample_cluster::start(&plane, &[])?;
+    sample_cluster::populate(&plane)?;
+    let written = sample_cluster::converge(&plane)?;
     let dir = scratch_dir()?;
     for kind in [
         Kind::NODE,
@@ -137,12 +137,12 @@ fn plan_gives_the_rows_that_a_controller_writes() -> Result<()> {
 fn status_names_the_first_step_that_each_object_lacks() -> Result<()> {
     let mut plane = ControlPlane::start()?;
     let stuck = |report: &Value| Vec::from_iter(lines(&report["stuck"], &["object", "reason"]));
-    let mut controller = scenery::start(&plane, &[])?;
+    let mut controller = sample_cluster::start(&plane, &[])?;
     plane.add_node(0)?;
     add_pod(&plane, "default/a", "node0")?;
     let unreadable = json!({"metadata": {"annotations": {POD_NETWORKS: "{"}}});
     (plane.api).create(&objects::pod("default/bad", "node0").with(unreadable))?;
-    scenery::converge(&plane)?;
+    sample_cluster::converge(&plane)?;
     let report = json(&plane, "status", 1)?;
     let wanted = [
         "Node node0 NoChassis",

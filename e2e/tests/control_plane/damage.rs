@@ -1,4 +1,4 @@
-//! Every way to spoil a row, worked out from the schema, so that it covers any table.
+//! Generates every way to corrupt a row. It works from the schema, so that it covers any table.
 
 use serde_json::{Value, json};
 
@@ -38,8 +38,8 @@ fn only(uuid: &str) -> Value {
     json!([["_uuid", "==", ["uuid", uuid]]])
 }
 
-/// A row can go only once nothing refers to it. One that its parent cannot do without takes the
-/// parent along.
+/// The operations that delete a row and every reference to it. A parent whose reference is required
+/// is deleted too.
 fn deletion(nb: &Observer, table: &str, uuid: &str) -> Vec<Value> {
     let reference = json!(["uuid", uuid]);
     let mut operations = vec![json!({"op": "delete", "table": table, "where": only(uuid)})];
@@ -79,7 +79,7 @@ fn changed(datum: &Value, kind: &Value) -> Option<Value> {
         (Value::Number(number), _) => number
             .as_i64()
             .map(|n| if n > 1 { n - 1 } else { 2 }.into()),
-        // References: all but one go.
+        // For a set of references, remove all but the first.
         _ => (elements(datum).len() > 1).then(|| first.clone()),
     }
 }

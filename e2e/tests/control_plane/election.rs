@@ -1,21 +1,24 @@
-//! Who leads, and what one that no longer does can still do.
+//! Leader election, and that a deposed leader can no longer write.
 
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use ovnkube_e2e::objects::{self, With};
-use ovnkube_e2e::{ControlPlane, Daemon, Families, Kind, Relay, eventually};
+use ovnkube_e2e::{ControlPlane, Daemon, Kind, Relay, eventually};
 use serde_json::{Value, json};
 
 use crate::expect::{NODE_SUBNETS, add_pod, pod_ports, subnets_of, wait_for_event};
 use crate::observer::{Observer, table};
-use crate::scenery::{IN_SYNC, count_in_log, versions, wait_for_more};
+use crate::sample_cluster::{
+    IN_SYNC, api_relay_and_flag, count_in_log, one_ipv4_node, versions, wait_for_more,
+};
 
 pub const LEASE: &str = "ovn-kubernetes/ovn-kubernetes-master";
 const STANDING_BY: &str = "is the leader; standing by";
 const LOST: &str = "lost the lease";
 
-/// Far longer than a test waits, so whatever happens cannot have waited for it.
+/// A lease far longer than any test's timeout, so a test that passes cannot have waited for it to
+/// expire.
 pub const LONG_LEASE: [&str; 3] = [
     "--ha-election-lease-duration=3h",
     "--ha-election-renew-deadline=2h",
@@ -52,16 +55,9 @@ pub fn shorten_lease(plane: &ControlPlane) -> Result<()> {
     plane.api.patch(Kind::LEASE, LEASE, &patch).map(drop)
 }
 
-fn one_node() -> Result<ControlPlane> {
-    let mut plane = ControlPlane::start()?;
-    plane.families = Families::V4;
-    plane.add_node(0)?;
-    Ok(plane)
-}
-
 #[test]
 fn a_hand_over_and_a_restart_wait_for_no_lease() -> Result<()> {
-    let plane = one_node()?;
+    let plane = one_ipv4_node()?;
     let mut one = candidate(&plane, "one", LONG_LEASE, &[])?;
     assert_eq!(add_pod(&plane, "default/a", "node0")?, ["10.128.0.3"]);
     plane.api.get(Kind::NAMESPACE, "ovn-kubernetes")?;
@@ -87,9 +83,9 @@ fn a_hand_over_and_a_restart_wait_for_no_lease() -> Result<()> {
 
 #[test]
 fn a_lease_that_go_ovnkube_holds_is_respected_even_under_our_name() -> Result<()> {
-    let plane = one_node()?;
+    let plane = one_ipv4_node()?;
     plane.api.create(&objects::namespace("ovn-kubernetes"))?;
-    // Its clock is far behind ours, which must not make the lease look old.
+    // The holder's clock is far behind ours, which must not make the lease look expired.
     let renewed =
         |second: u8| json!({"spec": {"renewTime": format!("2001-01-01T00:00:0{second}.000000Z")}});
     let held = json!({"spec": {"holderIdentity": "one", "leaseDurationSeconds": 10_000}});
@@ -113,7 +109,7 @@ fn a_lease_that_go_ovnkube_holds_is_respected_even_under_our_name() -> Result<()
     assert_eq!(ours["holderIdentity"], "one");
     assert_eq!(ours["leaseDurationSeconds"], 3 * 3600);
 
-    // Started under our name, it takes the lease for its own and renews it.
+    // A Go ovnkube that is started under our name treats the lease as its own, and renews it.
     plane.api.patch(Kind::LEASE, LEASE, &renewed(1))?;
     one.wait_for_log(LOST)?;
     wait_for_more(&one, STANDING_BY, 1)
@@ -121,9 +117,8 @@ fn a_lease_that_go_ovnkube_holds_is_respected_even_under_our_name() -> Result<()
 
 #[test]
 fn a_leader_cut_off_from_the_api_server_gives_way_and_can_lead_again() -> Result<()> {
-    let plane = one_node()?;
-    let (relay, kubeconfig) = plane.api_relay()?;
-    let through_relay = format!("--k8s-kubeconfig={}", kubeconfig.display());
+    let plane = one_ipv4_node()?;
+    let (relay, through_relay) = api_relay_and_flag(&plane)?;
     let one = candidate(&plane, "one", SHORT_LEASE, &[&through_relay])?;
     add_pod(&plane, "default/a", "node0")?;
     let mut two = candidate(&plane, "two", LONG_LEASE, &[])?;
@@ -140,7 +135,7 @@ fn a_leader_cut_off_from_the_api_server_gives_way_and_can_lead_again() -> Result
 
 #[test]
 fn by_default_a_standby_waits_15_seconds_for_a_dead_leader() -> Result<()> {
-    let plane = one_node()?;
+    let plane = one_ipv4_node()?;
     let mut one = plane.start_controller(&["--init-master=one"])?;
     add_pod(&plane, "default/a", "node0")?;
     let two = plane.start_controller(&["--init-master=two"])?;
@@ -155,7 +150,7 @@ fn by_default_a_standby_waits_15_seconds_for_a_dead_leader() -> Result<()> {
 
 #[test]
 fn nobody_waits_for_a_lease_that_ran_out_long_ago() -> Result<()> {
-    let plane = one_node()?;
+    let plane = one_ipv4_node()?;
     plane.api.create(&objects::namespace("ovn-kubernetes"))?;
     let held = json!({"spec": {
         "holderIdentity": "gone",
@@ -164,7 +159,7 @@ fn nobody_waits_for_a_lease_that_ran_out_long_ago() -> Result<()> {
     }});
     let mut stored = (plane.api).create(&objects::named(Kind::LEASE, LEASE).with(held))?;
     let mut writes = stored["metadata"]["managedFields"].take();
-    // The API server ignores a change of the time alone.
+    // The manager is changed too, because the API server ignores a change of the time alone.
     writes[0]["manager"] = "gone".into();
     writes[0]["time"] = "2001-01-01T00:00:00Z".into();
     let backdated = json!({"metadata": {"managedFields": writes}});
@@ -175,7 +170,7 @@ fn nobody_waits_for_a_lease_that_ran_out_long_ago() -> Result<()> {
 
 #[test]
 fn a_leader_whose_database_falls_silent_steps_down_and_waits_for_it() -> Result<()> {
-    let plane = one_node()?;
+    let plane = one_ipv4_node()?;
     let relay = Relay::before(&plane.ovn.nb)?;
     let through_relay = format!("--nb-address={}", relay.ovsdb_address());
     let one = candidate(&plane, "one", LONG_LEASE, &[&through_relay])?;
@@ -199,10 +194,9 @@ fn a_leader_whose_database_falls_silent_steps_down_and_waits_for_it() -> Result<
 }
 
 #[test]
-fn a_lease_that_is_lost_through_an_outage_costs_no_port_and_no_list_of_pods() -> Result<()> {
-    let plane = one_node()?;
-    let (relay, kubeconfig) = plane.api_relay()?;
-    let through_relay = format!("--k8s-kubeconfig={}", kubeconfig.display());
+fn losing_the_lease_in_an_outage_removes_no_port_and_relists_no_pods() -> Result<()> {
+    let plane = one_ipv4_node()?;
+    let (relay, through_relay) = api_relay_and_flag(&plane)?;
     let one = candidate(&plane, "one", SHORT_LEASE, &[&through_relay])?;
     one.wait_for_log(IN_SYNC)?;
     add_pod(&plane, "default/a", "node0")?;
@@ -223,9 +217,8 @@ fn a_lease_that_is_lost_through_an_outage_costs_no_port_and_no_list_of_pods() ->
 
 #[test]
 fn one_stalled_renewal_does_not_cost_the_lease() -> Result<()> {
-    let plane = one_node()?;
-    let (relay, kubeconfig) = plane.api_relay()?;
-    let through_relay = format!("--k8s-kubeconfig={}", kubeconfig.display());
+    let plane = one_ipv4_node()?;
+    let (relay, through_relay) = api_relay_and_flag(&plane)?;
     let one = candidate(&plane, "one", OFTEN_RENEWED, &[&through_relay])?;
     one.wait_for_log(IN_SYNC)?;
     relay.stall();
@@ -243,7 +236,7 @@ fn one_stalled_renewal_does_not_cost_the_lease() -> Result<()> {
 
 #[test]
 fn the_late_transaction_of_a_paused_leader_fails() -> Result<()> {
-    let plane = one_node()?;
+    let plane = one_ipv4_node()?;
     let relay = Relay::before(&plane.ovn.nb)?;
     let through_relay = format!("--nb-address={}", relay.ovsdb_address());
     let mut one = candidate(&plane, "one", LONG_LEASE, &[&through_relay])?;
@@ -259,7 +252,7 @@ fn the_late_transaction_of_a_paused_leader_fails() -> Result<()> {
     plane.api.delete(Kind::POD, "default/ghost")?;
     shorten_lease(&plane)?;
     let start = Instant::now();
-    // The address that the stalled transaction gives to the ghost.
+    // The new leader hands out the address that the stalled transaction gives to the deleted pod.
     assert_eq!(add_pod(&plane, "default/b", "node0")?, ["10.128.0.4"]);
     println!(
         "from a lease with 1 s left to a new pod's address: {:?}",
@@ -277,16 +270,15 @@ fn the_late_transaction_of_a_paused_leader_fails() -> Result<()> {
 
 #[test]
 fn a_new_leader_catches_up_before_it_allocates_or_prunes() -> Result<()> {
-    let plane = one_node()?;
+    let plane = one_ipv4_node()?;
     let mut one = candidate(&plane, "one", LONG_LEASE, &[])?;
     add_pod(&plane, "default/a", "node0")?;
-    let (relay, kubeconfig) = plane.api_relay()?;
-    let through_relay = format!("--k8s-kubeconfig={}", kubeconfig.display());
+    let (relay, through_relay) = api_relay_and_flag(&plane)?;
     let two = candidate(&plane, "two", OFTEN_RENEWED, &[&through_relay])?;
     two.wait_for_log("watching pods")?;
     two.wait_for_log("watching nodes")?;
 
-    // Its watches hear nothing more, and it cannot tell.
+    // The standby's watches now receive nothing, and it cannot tell.
     relay.freeze_open();
     plane.add_node(1)?;
     add_pod(&plane, "default/unseen", "node1")?;
@@ -305,9 +297,9 @@ fn a_new_leader_catches_up_before_it_allocates_or_prunes() -> Result<()> {
 }
 
 #[test]
-fn a_subnet_that_an_earlier_leader_chose_cannot_arrive_late() -> Result<()> {
+fn a_late_subnet_patch_from_an_earlier_leader_is_refused() -> Result<()> {
     const TWO_SUBNETS: &str = "--cluster-subnets=10.128.0.0/23/24";
-    let plane = one_node()?;
+    let plane = one_ipv4_node()?;
     let mut one = candidate(&plane, "one", LONG_LEASE, &[TWO_SUBNETS])?;
     subnets_of(&plane, "node0")?;
     one.kill()?;
@@ -327,7 +319,7 @@ fn a_subnet_that_an_earlier_leader_chose_cannot_arrive_late() -> Result<()> {
         "{refusal:#}"
     );
 
-    // With nothing left to hand out, the next leader leaves the waiting node alone.
+    // With no subnet left to allocate, the next leader does not patch the waiting node.
     plane
         .api
         .wait_for_annotation(Kind::NODE, "node2", "k8s.ovn.org/node-id")?;

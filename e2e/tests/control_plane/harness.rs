@@ -10,7 +10,7 @@ use ovnkube_e2e::{Api, ControlPlane, Databases, Kind, Relay, Verdict, eventually
 use serde_json::json;
 
 #[test]
-fn a_test_finds_nothing_of_the_one_before() -> Result<()> {
+fn a_reused_api_server_is_empty() -> Result<()> {
     for _ in 0..2 {
         let plane = ControlPlane::start()?;
         let api = &plane.api;

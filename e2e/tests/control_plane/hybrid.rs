@@ -6,7 +6,7 @@ use ovnkube_e2e::{ControlPlane, Kind, Verdict, eventually_eq};
 use serde_json::{Value, json};
 
 use crate::expect::{POD_NETWORKS, add_pod, addresses_of, wait_for_event};
-use crate::scenery::{IN_SYNC, converge, start, wait_for_rows};
+use crate::sample_cluster::{IN_SYNC, converge, start, wait_for_rows};
 
 const ROUTER_IP: &str = "k8s.ovn.org/hybrid-overlay-distributed-router-gateway-ip";
 const ROUTER_MAC: &str = "k8s.ovn.org/hybrid-overlay-distributed-router-gateway-mac";
@@ -24,7 +24,7 @@ fn wait_for_overlay_address(plane: &ControlPlane, node: &str, wanted: Value) -> 
 }
 
 #[test]
-fn each_node_sends_to_its_own_exit_and_the_last_windows_node_leaves_no_row() -> Result<()> {
+fn each_node_uses_its_own_overlay_port_and_the_rows_go_with_the_last_windows_node() -> Result<()> {
     let plane = ControlPlane::with_northd()?;
     let _controller = start(&plane, &[])?;
     for index in [0, 1] {
@@ -56,7 +56,7 @@ fn each_node_sends_to_its_own_exit_and_the_last_windows_node_leaves_no_row() -> 
 }
 
 #[test]
-fn a_new_leader_neither_moves_an_overlay_address_nor_lets_a_pods_arrive_late() -> Result<()> {
+fn a_new_leader_keeps_overlay_addresses_and_a_late_pod_patch_is_refused() -> Result<()> {
     let plane = ControlPlane::start()?;
     let mut controller = start(&plane, &["--cluster-subnets=10.128.0.0/24/29,fd01::/48"])?;
     plane.add_node(0)?;
@@ -91,7 +91,7 @@ fn a_new_leader_neither_moves_an_overlay_address_nor_lets_a_pods_arrive_late() -
     Ok(())
 }
 
-/// The rows are made after Go ovnkube v1.3.0's source, not recorded from a run of it.
+/// The rows are modelled on Go ovnkube v1.3.0's source, not recorded from a run of it.
 #[test]
 fn go_ovnkubes_overlay_rows_are_replaced_and_its_address_and_port_kept() -> Result<()> {
     const MAC: &str = "0a:58:0a:80:00:09";

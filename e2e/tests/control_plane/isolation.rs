@@ -1,4 +1,4 @@
-//! Which pods' ports a state of the database leaves open.
+//! Finds the pods' ports that a state of the database does not isolate.
 
 use std::collections::BTreeSet;
 

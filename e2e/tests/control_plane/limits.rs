@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::expect::{addresses_of, wait_for_event};
 use crate::policy::explain::explain;
-use crate::scenery::{GATEWAY, allow, labelled_pod};
+use crate::sample_cluster::{GATEWAY, allow, labelled_pod};
 
 /// 512 MiB of address space, much of which is the program's code and its threads' stacks.
 const CAP: [&str; 2] = ["prlimit", "--as=536870912"];
@@ -80,7 +80,7 @@ fn oversized_objects_are_refused_alone_under_a_memory_cap() -> Result<()> {
     let peak_before = Usage::of(&controller).peak_mebibytes()?;
     let cpu_before = Usage::of(&controller).cpu()?;
 
-    // Its first rule alone would allow everything.
+    // The policy's first rule would allow everything, if the policy were not refused.
     let peers = many(1500, |n| json!({"podSelector": app(&format!("a{n}"))}));
     let named = many(1500, |n| json!({"port": format!("p{n}")}));
     let spec = json!({"podSelector": app("shut"), "egress": [{}, {"to": peers, "ports": named}]});
@@ -109,7 +109,8 @@ fn oversized_objects_are_refused_alone_under_a_memory_cap() -> Result<()> {
         usage.peak_mebibytes()?
     );
 
-    // The API server checks no node port of this type, and the watch must get past it.
+    // The API server does not validate the node port of an ExternalName Service, and an invalid one
+    // must not stall the watch.
     let ports = json!([{"port": 80, "nodePort": 99_999}]);
     let alias = json!({"spec": {"type": "ExternalName", "externalName": "example.invalid", "ports": ports}});
     api.create(&objects::named(Kind::SERVICE, "tenant/alias").with(alias))?;

@@ -23,7 +23,7 @@ mod reachability;
 mod refusals;
 mod repair;
 mod restore;
-mod scenery;
+mod sample_cluster;
 mod southbound;
 mod take_over;
 mod tenants;

@@ -8,18 +8,18 @@ use ovnkube_e2e::{ControlPlane, Daemon, Kind, Port, eventually, eventually_eq, h
 use serde_json::json;
 
 use crate::expect::{POD_NETWORKS, add_pod};
-use crate::scenery;
+use crate::sample_cluster;
 
-struct Watched {
+struct ControllerWithMetrics {
     daemon: Daemon,
     port: Port,
 }
 
-impl Watched {
+impl ControllerWithMetrics {
     fn start(plane: &ControlPlane, name: &str) -> Result<Self> {
         let port = Port::reserve()?;
         let address = format!("--metrics-bind-address={}", port.address());
-        let daemon = scenery::start(plane, &[&format!("--init-master={name}"), &address])?;
+        let daemon = sample_cluster::start(plane, &[&format!("--init-master={name}"), &address])?;
         Ok(Self { daemon, port })
     }
 
@@ -44,9 +44,9 @@ impl Watched {
 #[test]
 fn a_leader_and_its_standby_are_ready_while_they_reach_the_database() -> Result<()> {
     let mut plane = ControlPlane::start()?;
-    let mut first = Watched::start(&plane, "first")?;
+    let mut first = ControllerWithMetrics::start(&plane, "first")?;
     first.probe("/readyz", 200)?;
-    let second = Watched::start(&plane, "second")?;
+    let second = ControllerWithMetrics::start(&plane, "second")?;
     second.probe("/readyz", 200)?;
     first.expect("controller_leader", 1.0)?;
     second.expect("controller_leader", 0.0)?;
@@ -70,12 +70,12 @@ fn a_leader_and_its_standby_are_ready_while_they_reach_the_database() -> Result<
 #[test]
 fn metrics_count_pods_addresses_problems_and_only_real_repairs() -> Result<()> {
     let plane = ControlPlane::start()?;
-    let controller = Watched::start(&plane, "master")?;
+    let controller = ControllerWithMetrics::start(&plane, "master")?;
     controller.probe("/readyz", 200)?;
-    scenery::populate(&plane)?;
+    sample_cluster::populate(&plane)?;
     add_pod(&plane, "default/brief", "node0")?;
     plane.api.delete(Kind::POD, "default/brief")?;
-    scenery::converge(&plane)?;
+    sample_cluster::converge(&plane)?;
     let repairs = r#"controller_repairs_total{database="northbound"}"#;
     for (series, value) in [
         (r#"controller_allocated_pod_addresses{node="node0"}"#, 1.0),

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 const DATABASE: &str = "OVN_Northbound";
 
-/// Something for each row, by table and UUID.
+/// A value for each row, by table and UUID.
 pub type ByRow<T> = BTreeMap<String, BTreeMap<String, T>>;
 
 /// What one commit did to one row. `old` has only the columns that changed.
@@ -67,12 +67,12 @@ impl Observer {
         Ok(())
     }
 
-    /// Shows `each` every commit up to now that has not been taken yet, and the rows after it.
+    /// Calls `each` with every commit that has arrived since the last call, and the rows after it.
     pub fn replay(
         &mut self,
         mut each: impl FnMut(ByRow<RowChange>, &ByRow<Value>) -> Result<()>,
     ) -> Result<()> {
-        // The server sends what it owes a monitor before any reply.
+        // The server sends a monitor's pending updates before any reply.
         self.call("echo", json!([]))?;
         for commit in std::mem::take(&mut self.commits) {
             self.apply(&commit);
@@ -99,7 +99,7 @@ impl Observer {
         ])
     }
 
-    /// The tables that each of those commits changed.
+    /// The tables that each commit since the last call changed.
     pub fn changed_tables(&mut self) -> Result<Vec<Vec<String>>> {
         let commits = self.commits()?.into_iter();
         Ok(commits.map(|commit| commit.into_keys().collect()).collect())

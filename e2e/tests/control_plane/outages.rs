@@ -1,4 +1,4 @@
-//! Servers that go away, forget or push back only delay the work.
+//! Outages, expired watches and throttling only delay the controller's work.
 
 use anyhow::{Context, Result, ensure};
 use http::Method;
@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::expect::{add_pod, addresses_of, wait_for_port};
 use crate::observer::{Observer, table};
-use crate::scenery::{self, converge, count_in_log, labelled_pod, wait_for_more};
+use crate::sample_cluster::{self, converge, count_in_log, labelled_pod, wait_for_more};
 
 /// Replaces a pod with one of the same name, and returns the new UID.
 fn recreate(plane: &ControlPlane, key: &str, node: &str, app: &str) -> Result<Value> {
@@ -15,7 +15,8 @@ fn recreate(plane: &ControlPlane, key: &str, node: &str, app: &str) -> Result<Va
     Ok(plane.api.create(&labelled_pod(key, node, app))?["metadata"]["uid"].take())
 }
 
-/// `converge` shows that it is the only one, on the right switch and in all its groups.
+/// Asserts that the pod's port has its UID and addresses. `converge` also shows that there is no
+/// second port, and that it is on the right switch and in all its groups.
 fn assert_port_of(plane: &ControlPlane, key: &str, uid: &Value) -> Result<()> {
     let addresses = addresses_of(plane, key)?.join(" ");
     let port = wait_for_port(plane, &key.replace('/', "_"))?;
@@ -33,8 +34,8 @@ fn assert_port_of(plane: &ControlPlane, key: &str, uid: &Value) -> Result<()> {
 fn a_pod_that_is_created_again_under_its_name_gets_a_port_and_annotation_of_its_own() -> Result<()>
 {
     let plane = ControlPlane::start()?;
-    let _controller = scenery::start(&plane, &[])?;
-    scenery::populate(&plane)?;
+    let _controller = sample_cluster::start(&plane, &[])?;
+    sample_cluster::populate(&plane)?;
     for node in ["node1", "node0"] {
         let uid = recreate(&plane, "guarded/db", node, "db")?;
         assert_port_of(&plane, "guarded/db", &uid)?;
@@ -47,7 +48,7 @@ fn a_patch_meant_for_a_pod_does_not_land_on_its_successor() -> Result<()> {
     let plane = ControlPlane::start()?;
     let (api, kubeconfig) = plane.api_relay()?;
     let nb = Relay::before(&plane.ovn.nb)?;
-    let controller = scenery::start(
+    let controller = sample_cluster::start(
         &plane,
         &[
             &format!("--k8s-kubeconfig={}", kubeconfig.display()),
@@ -55,10 +56,11 @@ fn a_patch_meant_for_a_pod_does_not_land_on_its_successor() -> Result<()> {
             "--loglevel=5",
         ],
     )?;
-    scenery::populate(&plane)?;
+    sample_cluster::populate(&plane)?;
     converge(&plane)?;
 
-    // The port is committed, and the patch sent, when the watch can no longer tell of the successor.
+    // Stall the API connection before the port is committed, so that the patch is sent while the
+    // watch cannot report the replacement pod.
     nb.stall();
     let sent = count_in_log(&controller, "committing")?;
     plane
@@ -79,24 +81,24 @@ fn an_outage_expired_watches_and_throttling_lose_nothing() -> Result<()> {
     let mut server = ApiServer::start(&["--max-mutating-requests-inflight=1"])?;
     let plane = ControlPlane::on(&server)?;
     let (relay, kubeconfig) = plane.api_relay()?;
-    // An administrator is never throttled.
+    // Impersonate an ordinary user, because an administrator is never throttled.
     let mut config: Value = serde_json::from_slice(&std::fs::read(&kubeconfig)?)?;
     config["users"][0]["user"]["as"] = "ovnkube".into();
     let folder = scratch_dir()?;
     let kubeconfig = folder.path().join("kubeconfig");
     std::fs::write(&kubeconfig, config.to_string())?;
-    let mut controller = scenery::start(
+    let mut controller = sample_cluster::start(
         &plane,
         &[
             &format!("--k8s-kubeconfig={}", kubeconfig.display()),
             "--loglevel=5",
         ],
     )?;
-    scenery::populate(&plane)?;
+    sample_cluster::populate(&plane)?;
     plane.add_node(2)?;
     plane
         .api
-        .create(&scenery::allow("guarded/from-other", "other"))?;
+        .create(&sample_cluster::allow("guarded/from-other", "other"))?;
     plane
         .api
         .create(&objects::service("default/doomed", &["172.30.0.11"]))?;
@@ -121,7 +123,7 @@ fn an_outage_expired_watches_and_throttling_lose_nothing() -> Result<()> {
     for key in &burst {
         plane.api.create(&objects::pod(key, "node1"))?;
     }
-    // A server that has just started knows nothing of the changes before.
+    // A restarted API server has no watch history, so every watch expires.
     server.process.restart()?;
     relay.heal();
     server.wait_until_ready()?;
@@ -159,7 +161,7 @@ fn a_transaction_that_was_lost_or_is_late_is_applied_once() -> Result<()> {
     let plane = ControlPlane::start()?;
     let relays = [Relay::before(&plane.ovn.nb)?, Relay::before(&plane.ovn.nb)?];
     let addresses = relays.each_ref().map(Relay::ovsdb_address).join(",");
-    let controller = scenery::start(
+    let controller = sample_cluster::start(
         &plane,
         &[&format!("--nb-address={addresses}"), "--db-txn-timeout=3s"],
     )?;

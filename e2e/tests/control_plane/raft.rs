@@ -1,4 +1,4 @@
-//! A database on Open vSwitch's own RAFT.
+//! An OVN database as a RAFT cluster of real ovsdb-servers.
 
 use std::process::Command;
 

@@ -133,7 +133,7 @@ fn odd_but_legal_names_get_rows_of_their_own_that_ovn_can_parse() -> Result<()> 
         &Verdict::to(&format!("k8s-{}", nodes[0])),
     )?;
 
-    // These two would take the place of one of the cluster's own rows.
+    // The names of this node and this pod collide with those of the cluster's own rows.
     plane
         .api
         .create(&objects::node("join", 2, plane.families))?;

@@ -1,4 +1,5 @@
-//! A wrong cluster, database or range is refused before any write, with a way to go on.
+//! A wrong cluster, database or range is refused before any write, and the error names the flag
+//! that overrides it.
 
 use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::{ApiServer, ControlPlane, Daemon, Kind, eventually_eq, objects, scratch_dir};
@@ -6,7 +7,7 @@ use ovnkube_e2e::{ApiServer, ControlPlane, Daemon, Kind, eventually_eq, objects,
 use crate::election::{LEASE, LONG_LEASE};
 use crate::expect::{add_pod, pod_ports};
 use crate::observer::Observer;
-use crate::scenery::{IN_SYNC, versions};
+use crate::sample_cluster::{IN_SYNC, versions};
 
 const RECORD: &str = "k8s.ovn.org/cluster-id";
 
@@ -52,7 +53,7 @@ fn another_clusters_database_is_refused_at_the_start_and_when_it_appears_later()
     controller.wait_for_log(IN_SYNC)?;
     controller.stop()?;
 
-    // As Go ovnkube would have left it, beside an API server that knows none of its nodes.
+    // Remove the cluster id, as in a database of Go ovnkube's, and the only Node that matches it.
     let key = format!("{RECORD:?}");
     (plane.ovn).nbctl(&["remove", "NB_Global", ".", "external_ids", &key])?;
     plane.api.delete(Kind::NODE, "node0")?;
@@ -108,7 +109,7 @@ fn ranges_that_strand_a_running_pod_are_refused_until_its_subnet_is_dropped_by_n
     }
     assert_eq!((nb.commits()?.len(), stored()?), (0, before));
 
-    // It is needed only once.
+    // The flag is needed only for the first start.
     for flags in [&[TYPO, flag][..], &[TYPO]] {
         let mut controller = plane.start_controller(flags)?;
         controller.wait_for_log(IN_SYNC)?;

@@ -1,4 +1,4 @@
-//! The northbound database is put right, whatever happens to it, and otherwise left alone.
+//! The northbound database is repaired after any damage, and is otherwise not written to.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -13,19 +13,19 @@ use crate::damage::{self, filled_columns};
 use crate::expect::{add_pod, addresses_of, wait_for_event};
 use crate::isolation::open_ports;
 use crate::observer::{Observer, elements, entry, table};
-use crate::scenery::{
+use crate::sample_cluster::{
     self, IN_SYNC, converge, count_in_log, rows, versions, wait_for_more, wait_for_rows,
 };
-use crate::southbound::{behind_northds_back, ensure_northd_commits};
+use crate::southbound::{ensure_northd_commits, with_northd_paused};
 
 fn populated(plane: ControlPlane) -> Result<(ControlPlane, Daemon, Dump)> {
-    let controller = scenery::start(&plane, &["--loglevel=5"])?;
-    scenery::populate(&plane)?;
+    let controller = sample_cluster::start(&plane, &["--loglevel=5"])?;
+    sample_cluster::populate(&plane)?;
     let right = converge(&plane)?;
     Ok((plane, controller, right))
 }
 
-/// The columns and map keys that a row has, which rows of one kind share.
+/// A row's filled columns and map keys. Rows with the same shape are damaged only once.
 fn shape(row: &Value) -> Vec<String> {
     let describe = |(column, datum): (&String, &Value)| {
         let keyed = datum[0] == "map" && column != "vips";
@@ -51,7 +51,7 @@ fn every_column_of_every_kind_of_row_is_repaired() -> Result<()> {
     for (name, kind) in kinds {
         let damage_in_every_way = |plane: &mut ControlPlane| {
             for turn in 0.. {
-                // A row that was made anew has another UUID.
+                // Look the row up again, since a recreated row has another UUID.
                 nb.commits()?;
                 let row = table(&nb.rows, name).find(|(_, row)| shape(row) == kind);
                 let (uuid, _) = row.context("a kind of row is gone")?;
@@ -67,7 +67,7 @@ fn every_column_of_every_kind_of_row_is_repaired() -> Result<()> {
             }
             Ok(())
         };
-        behind_northds_back(&mut plane, damage_in_every_way).context(name.clone())?;
+        with_northd_paused(&mut plane, damage_in_every_way).context(name.clone())?;
     }
     repairs.sort();
     let count = repairs.len();
@@ -113,7 +113,7 @@ fn additions_duplicates_and_a_lost_epoch_are_repaired() -> Result<()> {
 }
 
 #[test]
-fn a_restart_writes_only_the_epoch_and_spares_other_peoples_rows() -> Result<()> {
+fn a_restart_writes_only_the_epoch_and_keeps_foreign_rows() -> Result<()> {
     let (plane, mut controller, _) = populated(ControlPlane::start()?)?;
     let theirs = [
         "ls-add theirs -- lsp-add theirs their_port -- lr-add their-router",
@@ -140,7 +140,7 @@ fn a_restart_writes_only_the_epoch_and_spares_other_peoples_rows() -> Result<()>
         plane.ovn.nbctl(&Vec::from_iter(command.split(' ')))?;
     }
     let with_theirs = rows(&plane.ovn)?;
-    // Once it has served and removed a pod, the controller has seen all of that.
+    // Once it has added and removed a pod, the controller has seen all of those changes.
     let pass_a_pod = || {
         add_pod(&plane, "default/passing", "node0")?;
         plane.api.delete(Kind::POD, "default/passing")?;
@@ -202,7 +202,7 @@ fn a_wiped_or_restored_database_is_rebuilt_with_the_same_addresses() -> Result<(
     let before = versions(&plane)?;
     ensure_northd_commits(&plane)?;
     for contents in [None, Some(&*backup)] {
-        behind_northds_back(&mut plane, |plane| {
+        with_northd_paused(&mut plane, |plane| {
             plane.databases.replace_nb(contents)?;
             wait_for_rows(&plane.ovn, &right)
         })?;
@@ -230,13 +230,13 @@ fn a_pod_that_the_database_refuses_fails_alone_until_it_is_taken() -> Result<()>
         json!({"key": {"type": "string", "maxLength": 40}});
     convert(&strict)?;
 
-    // They all wait for their node, and so come in one batch.
+    // The pods are created before their node, so that they all come in one batch.
     let others: Vec<_> = ('a'..='p').map(|name| format!("default/{name}")).collect();
     for key in others.iter().map(String::as_str).chain([REFUSED]) {
         plane.api.create(&objects::pod(key, "node0"))?;
     }
     plane.add_node(0)?;
-    let _controller = scenery::start(&plane, &[])?;
+    let _controller = sample_cluster::start(&plane, &[])?;
     for key in &others {
         addresses_of(&plane, key)?;
     }
@@ -259,12 +259,12 @@ fn a_pod_that_the_database_refuses_fails_alone_until_it_is_taken() -> Result<()>
 }
 
 #[test]
-fn a_port_on_its_way_does_not_arrive_once_its_deny_group_has_gone() -> Result<()> {
+fn a_port_in_flight_is_not_committed_once_its_deny_group_is_deleted() -> Result<()> {
     let plane = ControlPlane::start()?;
     let relay = Relay::before(&plane.ovn.nb)?;
     let through_relay = format!("--nb-address={}", relay.ovsdb_address());
-    let controller = scenery::start(&plane, &[&through_relay, "--loglevel=5"])?;
-    scenery::populate(&plane)?;
+    let controller = sample_cluster::start(&plane, &[&through_relay, "--loglevel=5"])?;
+    sample_cluster::populate(&plane)?;
     converge(&plane)?;
 
     relay.stall();
@@ -277,7 +277,7 @@ fn a_port_on_its_way_does_not_arrive_once_its_deny_group_has_gone() -> Result<()
     addresses_of(&plane, "guarded/new")?;
     converge(&plane)?;
     nb.replay(|_, rows| {
-        assert!(!open_ports(rows, scenery::GUARDED, "to-lport").contains("guarded_new"));
+        assert!(!open_ports(rows, sample_cluster::GUARDED, "to-lport").contains("guarded_new"));
         Ok(())
     })?;
     assert_eq!(plane.api.events(Kind::POD, "guarded/new")?.len(), 0);

@@ -5,7 +5,9 @@ use ovnkube_e2e::{ApiServer, ControlPlane, Databases, Kind, objects, scratch_dir
 
 use crate::election::LONG_LEASE;
 use crate::expect::{add_pod, addresses_of, pod_ports};
-use crate::scenery::{self, IN_SYNC, converge, count_in_log, wait_for_more, wait_for_rows};
+use crate::sample_cluster::{
+    self, IN_SYNC, api_relay_and_flag, converge, count_in_log, wait_for_more, wait_for_rows,
+};
 
 const RESTORED: &str = "as after a restore of etcd";
 
@@ -22,7 +24,7 @@ fn next_version(plane: &ControlPlane) -> Result<u64> {
 fn a_restore_of_etcd_is_noticed_also_once_its_versions_have_passed_ours() -> Result<()> {
     let mut server = ApiServer::start(&[])?;
     let plane = ControlPlane::on(&server)?;
-    let prompt = scenery::start(&plane, &LONG_LEASE)?;
+    let prompt = sample_cluster::start(&plane, &LONG_LEASE)?;
     plane.add_node(0)?;
     add_pod(&plane, "default/deleted-since", "node0")?;
     let folder = scratch_dir()?;
@@ -30,12 +32,13 @@ fn a_restore_of_etcd_is_noticed_also_once_its_versions_have_passed_ours() -> Res
     server.snapshot_etcd(&snapshot)?;
     plane.api.delete(Kind::POD, "default/deleted-since")?;
     add_pod(&plane, "default/made-since", "node0")?;
-    // More changes than a starting API server makes by itself.
+    // Advance the version by more than a restarting API server does by itself.
     for _ in 0..20 {
         next_version(&plane)?;
     }
 
-    // This one has a database and a lease of its own, and reconnects late.
+    // A second controller, with its own database and lease, reconnects only after the versions have
+    // passed its own.
     let (relay, kubeconfig) = plane.api_relay()?;
     let databases = Databases::start()?;
     let flags: [&str; 3] = [
@@ -43,7 +46,7 @@ fn a_restore_of_etcd_is_noticed_also_once_its_versions_have_passed_ours() -> Res
         &format!("--nb-address={}", databases.ovn().nb),
         "--ovn-config-namespace=default",
     ];
-    let late = scenery::start(&plane, &[&flags[..], &LONG_LEASE[..]].concat())?;
+    let late = sample_cluster::start(&plane, &[&flags[..], &LONG_LEASE[..]].concat())?;
     late.wait_for_log(IN_SYNC)?;
     let service = objects::service("default/made-since", &["172.30.0.11"]);
     plane.api.create(&service)?;
@@ -54,7 +57,9 @@ fn a_restore_of_etcd_is_noticed_also_once_its_versions_have_passed_ours() -> Res
     server.restore_etcd(&snapshot)?;
     prompt.wait_for_log(RESTORED)?;
     add_pod(&plane, "default/new", "node0")?;
-    plane.api.create(&scenery::allow("default/new", "web"))?;
+    plane
+        .api
+        .create(&sample_cluster::allow("default/new", "web"))?;
     while next_version(&plane)? <= before {}
     let wanted = converge(&plane)?;
     assert_eq!(pod_ports(&plane)?, ["default_deleted-since", "default_new"]);
@@ -65,10 +70,9 @@ fn a_restore_of_etcd_is_noticed_also_once_its_versions_have_passed_ours() -> Res
 #[test]
 fn a_lost_connection_is_no_reason_to_list_again() -> Result<()> {
     let plane = ControlPlane::start()?;
-    let (relay, kubeconfig) = plane.api_relay()?;
-    let through_relay = format!("--k8s-kubeconfig={}", kubeconfig.display());
+    let (relay, through_relay) = api_relay_and_flag(&plane)?;
     let flags = [&[&*through_relay, "--loglevel=5"], &LONG_LEASE[..]].concat();
-    let controller = scenery::start(&plane, &flags)?;
+    let controller = sample_cluster::start(&plane, &flags)?;
     controller.wait_for_log(IN_SYNC)?;
     plane.add_node(0)?;
     add_pod(&plane, "default/a", "node0")?;
@@ -80,7 +84,7 @@ fn a_lost_connection_is_no_reason_to_list_again() -> Result<()> {
     add_pod(&plane, "default/b", "node0")?;
     assert_eq!(count_in_log(&controller, "listing ")?, 0);
 
-    // The pauses between so many attempts add up to an outage that could hide a restore.
+    // The backoff between this many attempts adds up to an outage long enough to hide a restore.
     let failures = count_in_log(&controller, "cannot watch pods")?;
     relay.cut();
     plane.api.create(&objects::pod("default/c", "node0"))?;

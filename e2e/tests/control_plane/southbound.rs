@@ -6,7 +6,7 @@ use ovnkube_e2e::{ControlPlane, Daemon, Databases, Kind, Ovn, eventually, eventu
 use serde_json::{Value, json};
 
 use crate::expect::add_pod;
-use crate::scenery::{self, IN_SYNC};
+use crate::sample_cluster::{self, IN_SYNC};
 use crate::zones;
 
 pub const CHASSIS_ID: &str = "k8s.ovn.org/node-chassis-id";
@@ -65,8 +65,8 @@ pub fn ensure_northd_commits(plane: &ControlPlane) -> Result<()> {
     })
 }
 
-/// Lets ovn-northd see only the outcome of `change`, and then shows that it commits.
-pub fn behind_northds_back(
+/// Runs `change` while ovn-northd is paused, and then checks that ovn-northd can still commit.
+pub fn with_northd_paused(
     plane: &mut ControlPlane,
     change: impl FnOnce(&mut ControlPlane) -> Result<()>,
 ) -> Result<()> {
@@ -106,13 +106,13 @@ fn wait_for_chassis(ovn: &Ovn, names: &[&str]) -> Result<()> {
 fn northd_commits_after_a_router_a_node_or_a_database_is_made_again() -> Result<()> {
     for flags in [&[][..], &["--enable-interconnect"]] {
         let mut plane = ControlPlane::with_northd()?;
-        let _controller = scenery::start(&plane, flags)?;
+        let _controller = sample_cluster::start(&plane, flags)?;
         plane.add_node(0)?;
         zones::add_node(&plane, 1, "west")?;
         ensure_northd_commits(&plane)?;
 
-        behind_northds_back(&mut plane, delete_router).context("a repaired router")?;
-        behind_northds_back(&mut plane, |plane| {
+        with_northd_paused(&mut plane, delete_router).context("a repaired router")?;
+        with_northd_paused(&mut plane, |plane| {
             remake_router(plane, || {
                 plane.api.delete(Kind::NODE, "node0")?;
                 eventually_eq("its router to go", false, || {
@@ -122,7 +122,7 @@ fn northd_commits_after_a_router_a_node_or_a_database_is_made_again() -> Result<
             })
         })
         .context("a Node made again")?;
-        behind_northds_back(&mut plane, |plane| {
+        with_northd_paused(&mut plane, |plane| {
             plane.databases.replace_nb(None)?;
             add_pod(plane, "default/after-the-wipe", "node0").map(drop)
         })
@@ -134,16 +134,17 @@ fn northd_commits_after_a_router_a_node_or_a_database_is_made_again() -> Result<
 }
 
 #[test]
-fn pods_are_served_with_no_southbound_address_and_a_later_controller_frees_northd() -> Result<()> {
+fn pods_are_served_with_no_southbound_address_and_a_later_controller_unblocks_northd() -> Result<()>
+{
     let mut plane = ControlPlane::with_northd()?;
     plane.add_node(0)?;
     let no_keys = ["--sb-address=ssl:127.0.0.1:1", "--sb-client-cert=/absent"];
-    let mut controller = scenery::start(&plane, &no_keys)?;
+    let mut controller = sample_cluster::start(&plane, &no_keys)?;
     controller.wait_for_log("pods are served without the southbound database")?;
     ensure_northd_commits(&plane)?;
     controller.stop()?;
 
-    let mut controller = scenery::start(&plane, &["--sb-address=unix:/nonexistent"])?;
+    let mut controller = sample_cluster::start(&plane, &["--sb-address=unix:/nonexistent"])?;
     controller.wait_for_log("pods are served without the southbound database")?;
     northd(&mut plane)?.pause()?;
     delete_router(&mut plane)?;
@@ -151,7 +152,7 @@ fn pods_are_served_with_no_southbound_address_and_a_later_controller_frees_north
     northd(&mut plane)?.wait_for_log("referential integrity violation")?;
     controller.stop()?;
 
-    let _controller = scenery::start(&plane, &[])?;
+    let _controller = sample_cluster::start(&plane, &[])?;
     ensure_northd_commits(&plane)
 }
 
@@ -164,7 +165,7 @@ fn a_chassis_goes_with_its_node_and_no_other_does() -> Result<()> {
         register(ovn, "early", "172.18.0.13")?;
         api.create(&machine(&plane, 3, "early"))?;
         api.annotate(Kind::NODE, "node3", CHASSIS_ID, None)?;
-        let mut controller = scenery::start(&plane, flags)?;
+        let mut controller = sample_cluster::start(&plane, flags)?;
         for (index, chassis) in (0..).zip(["a", "b", "c"]) {
             register(ovn, chassis, &format!("172.18.0.1{index}"))?;
             api.create(&machine(&plane, index, chassis))?;
@@ -179,7 +180,8 @@ fn a_chassis_goes_with_its_node_and_no_other_does() -> Result<()> {
         wait_for_mark(ovn, "b2", "node1")?;
         wait_for_chassis(ovn, &["a2", "b2", "c", "early", "theirs"])?;
 
-        // Two go while no controller runs. Their groups differ only in the chassis.
+        // Two Nodes are deleted while no controller runs. Their IGMP groups differ only in the
+        // chassis.
         controller.stop()?;
         for (node, chassis) in [("node1", "b2"), ("node2", "c")] {
             api.delete(Kind::NODE, node)?;
@@ -213,7 +215,7 @@ fn the_southbound_database_of_another_cluster_is_left_alone() -> Result<()> {
     theirs.sbctl(&Vec::from_iter(rows.split(' ')))?;
 
     plane.add_node(0)?;
-    let controller = scenery::start(&plane, &[&format!("--sb-address={}", theirs.sb)])?;
+    let controller = sample_cluster::start(&plane, &[&format!("--sb-address={}", theirs.sb)])?;
     controller.wait_for_log("has none of this cluster's routers and chassis")?;
     controller.wait_for_log(IN_SYNC)?;
     add_pod(&plane, "default/a", "node0")?;

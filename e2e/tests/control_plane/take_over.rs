@@ -16,7 +16,7 @@ use crate::election::{LEASE, LONG_LEASE};
 use crate::expect::add_pod;
 use crate::isolation::open_ports;
 use crate::observer::{ByRow, Observer, table};
-use crate::scenery::{self, IN_SYNC, compare, converge, fresh_plan_in, rows, versions};
+use crate::sample_cluster::{self, IN_SYNC, compare, converge, fresh_plan_in, rows, versions};
 
 fn recorded(families: Families, file: &str) -> PathBuf {
     let folder = if families == Families::Dual {
@@ -113,7 +113,7 @@ fn take_over(
     let before = versions(&plane)?;
     let mut nb = Observer::connect(&plane.ovn.nb)?;
     let topology_before = topology(&nb.rows);
-    let mut controller = scenery::start(&plane, &[])?;
+    let mut controller = sample_cluster::start(&plane, &[])?;
     controller.wait_for_log(IN_SYNC)?;
     nb.replay(|_, rows| {
         for direction in ["to-lport", "from-lport"] {
@@ -130,7 +130,7 @@ fn take_over(
 }
 
 #[test]
-fn the_topology_stays_in_place_and_the_rest_is_replaced_with_no_open_moment() -> Result<()> {
+fn the_topology_stays_in_place_and_the_rest_is_replaced_while_pods_stay_isolated() -> Result<()> {
     for families in [Families::V4, Families::Dual] {
         let (mut plane, nb, before) = take_over(families, |_| Ok(()))?;
         assert_eq!(topology(&nb.rows), before);
@@ -146,14 +146,14 @@ fn the_topology_stays_in_place_and_the_rest_is_replaced_with_no_open_moment() ->
         };
         assert_eq!(verdict("front_web-0")?, Verdict::to("back_db-0"));
         assert_eq!(verdict("front_client")?, Verdict::Dropped);
-        let _controller = scenery::start(&plane, &[])?;
+        let _controller = sample_cluster::start(&plane, &[])?;
         assert_eq!(add_pod(&plane, "front/new", "node0")?[0], "10.128.0.6");
     }
     Ok(())
 }
 
 #[test]
-fn what_was_deleted_between_the_two_leaves_no_orphan() -> Result<()> {
+fn objects_deleted_before_the_take_over_leave_no_rows() -> Result<()> {
     let (plane, ..) = take_over(Families::Dual, |plane| {
         [
             (Kind::POD, "back/db-0"),
@@ -270,7 +270,7 @@ fn features_that_we_lack_are_named_before_the_lease_or_any_write() -> Result<()>
         let mut nb = Observer::connect(&plane.ovn.nb)?;
         insert(&mut nb, table, row)?;
         nb.commits()?;
-        let mut controller = scenery::start(&plane, &[])?;
+        let mut controller = sample_cluster::start(&plane, &[])?;
         assert!(!controller.wait()?.success());
         let log = controller.log()?;
         assert!(
@@ -290,7 +290,7 @@ fn a_standby_refuses_a_feature_that_came_into_use_while_it_waited() -> Result<()
     plane
         .api
         .create(&objects::named(Kind::LEASE, LEASE).with(held))?;
-    let mut standby = scenery::start(&plane, &LONG_LEASE)?;
+    let mut standby = sample_cluster::start(&plane, &LONG_LEASE)?;
     standby.wait_for_log("go is the leader")?;
     let mut nb = Observer::connect(&plane.ovn.nb)?;
     insert(&mut nb, "ACL", acl(owned_by("EgressFirewall", "front")))?;
@@ -306,14 +306,15 @@ fn a_standby_refuses_a_feature_that_came_into_use_while_it_waited() -> Result<()
 }
 
 #[test]
-fn the_default_rows_of_unused_features_are_no_obstacle_and_go() -> Result<()> {
+fn the_default_rows_of_unused_features_are_accepted_and_removed() -> Result<()> {
     take_over(Families::V4, |plane| {
         let nb = &mut Observer::connect(&plane.ovn.nb)?;
         insert(nb, "Logical_Router_Policy", policy(102, owned_by("EgressIP", "EIP-No-Reroute-Pod-To-Pod")))?;
         insert(nb, "QoS", json!({"direction": "from-lport", "external_ids": owned_by("EgressIP", "EgressIP-Mark-Reply-Traffic")}))?;
         let variables = json!(["map", [["NODEIP_IPv4_0", "172.18.0.10"]]]);
         insert(nb, "Chassis_Template_Var", json!({"chassis": "node0", "variables": variables}))?;
-        // What the local gateway mode has in place of the route across the join switch.
+        // In local gateway mode Go ovnkube has this route in place of the one across the join
+        // switch.
         let route = "--policy=src-ip --ecmp lr-route-add ovn_cluster_router 10.128.0.0/23 10.128.0.2";
         plane.ovn.nbctl(&Vec::from_iter(route.split(' ')))?;
         insert(nb, "ACL", acl(owned_by("MulticastCluster", "DefaultDeny")))?;
@@ -328,7 +329,7 @@ fn fifty_thousand_stale_acls_go_in_batches_that_a_new_pod_overtakes() -> Result<
     const GROUPS: usize = 500;
     let plane = ControlPlane::start()?;
     plane.add_node(0)?;
-    let mut controller = scenery::start(&plane, &[])?;
+    let mut controller = sample_cluster::start(&plane, &[])?;
     add_pod(&plane, "default/first", "node0")?;
     controller.stop()?;
 
@@ -350,7 +351,7 @@ fn fifty_thousand_stale_acls_go_in_batches_that_a_new_pod_overtakes() -> Result<
     let mut nb = writer.monitor(
         json!({"Port_Group": {"columns": ["name"]}, "Logical_Switch_Port": {"columns": ["name"]}}),
     )?;
-    let controller = scenery::start(&plane, &[])?;
+    let controller = sample_cluster::start(&plane, &[])?;
     controller.wait_for_log(IN_SYNC)?;
 
     let commits = nb.commits()?;

@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 use ovnkube_e2e::objects::{self, With};
-use ovnkube_e2e::{ControlPlane, Families, Kind, eventually_eq, members};
+use ovnkube_e2e::{ControlPlane, Kind, eventually_eq, members};
 use serde_json::{Value, json};
 
 use crate::expect::{POD_NETWORKS, add_pod, addresses_of};
+use crate::sample_cluster::one_ipv4_node;
 
 fn port_of(plane: &ControlPlane, name: &str) -> Result<Value> {
     Ok(plane.ovn.dump()?.row("Logical_Switch_Port", name)?["addresses"].clone())
@@ -13,9 +14,7 @@ fn port_of(plane: &ControlPlane, name: &str) -> Result<Value> {
 
 #[test]
 fn a_copy_of_a_pod_gets_fresh_addresses_and_an_edit_is_undone() -> Result<()> {
-    let mut plane = ControlPlane::start()?;
-    plane.families = Families::V4;
-    plane.add_node(0)?;
+    let mut plane = one_ipv4_node()?;
     let (api, original) = (plane.api.clone(), "default/original");
     let mut controller = plane.start_controller(&[])?;
     let own = add_pod(&plane, original, "node0")?;
@@ -23,7 +22,7 @@ fn a_copy_of_a_pod_gets_fresh_addresses_and_an_edit_is_undone() -> Result<()> {
     let conditions = members(&stored["status"]["conditions"]);
     assert_eq!(conditions[0]["type"], "k8s.ovn.org/AddressesAssigned");
 
-    // The copy comes first in a list, and no port says whose the address is.
+    // The copy sorts before the original, and no logical port shows which of them owns the address.
     controller.kill()?;
     plane.databases.replace_nb(None)?;
     let backup = json!({

@@ -13,11 +13,11 @@ use serde_json::{Value, json};
 
 use crate::expect::add_pod;
 use crate::observer::{ByRow, Observer, RowChange};
-use crate::scenery::{IN_SYNC, rows, wait_for_rows};
+use crate::sample_cluster::{IN_SYNC, rows, wait_for_rows};
 
 /// The rows that must keep their UUID, and the columns that must keep their value. With another
 /// row or tunnel key, a port would be unbound for a moment, and its connections would be flushed.
-const LASTING: [(&str, &[&str]); 7] = [
+const STABLE_COLUMNS: [(&str, &[&str]); 7] = [
     ("Logical_Switch", &["name"]),
     ("Logical_Router", &["name"]),
     (
@@ -74,15 +74,15 @@ fn upgrade(folder: &Path) -> Result<()> {
     plane.databases.start_northd()?;
     ensure_in_sync_with_the_plan(&plane, &recording)?;
     ensure_same_verdicts(&plane.ovn, &recording).context("at the end")?;
-    ensure_rows_last(&plane.ovn, &recording).context("at the end")?;
+    ensure_rows_are_kept(&plane.ovn, &recording).context("at the end")?;
     ensure_new_pods_get_free_addresses(&plane)?;
-    ensure_annotations_last(&plane, &recording)?;
+    ensure_annotations_are_kept(&plane, &recording)?;
     controllers
         .iter_mut()
         .try_for_each(|it| it.ensure_running())
 }
 
-/// Repeats the commits one by one on a copy, so that ovn-northd cannot skip a state.
+/// Replays the commits one by one on a copy, so that ovn-northd processes every intermediate state.
 fn ensure_each_commit_is_safe(recording: &Recording, commits: Vec<ByRow<RowChange>>) -> Result<()> {
     let mut copy = Databases::start()?;
     let ovn = copy.ovn();
@@ -94,7 +94,7 @@ fn ensure_each_commit_is_safe(recording: &Recording, commits: Vec<ByRow<RowChang
         writer.transact(operations(&commit))?;
         if commit.keys().any(|table| table != "NB_Global") {
             ensure_same_verdicts(&ovn, recording)
-                .and_then(|()| ensure_rows_last(&ovn, recording))
+                .and_then(|()| ensure_rows_are_kept(&ovn, recording))
                 .with_context(|| format!("after a commit to {:?}", commit.keys()))?;
         }
     }
@@ -121,7 +121,8 @@ fn operations(commit: &ByRow<RowChange>) -> Vec<Value> {
     operations
 }
 
-/// Nothing opens, and nothing closes either: that would cut established connections.
+/// Checks that no verdict has changed. A newly denied path is a failure too, since it would cut
+/// established connections.
 fn ensure_same_verdicts(ovn: &Ovn, recording: &Recording) -> Result<()> {
     let mut tracer = ovn.tracer(recording.verdicts.len())?;
     let mut changed = Vec::new();
@@ -140,10 +141,12 @@ fn ensure_same_verdicts(ovn: &Ovn, recording: &Recording) -> Result<()> {
     Ok(())
 }
 
-fn ensure_rows_last(ovn: &Ovn, recording: &Recording) -> Result<()> {
+fn ensure_rows_are_kept(ovn: &Ovn, recording: &Recording) -> Result<()> {
     let lasting = |rows: [&[Row]; 2]| -> BTreeSet<String> {
         let describe = |row: &Row| {
-            let (table, columns) = LASTING.iter().find(|(table, _)| *table == row.table)?;
+            let (table, columns) = STABLE_COLUMNS
+                .iter()
+                .find(|(table, _)| *table == row.table)?;
             let values = columns.iter().map(|&column| row.columns[column].clone());
             Some(format!("{table} {} {}", row.uuid, Value::from_iter(values)))
         };
@@ -180,7 +183,7 @@ fn ensure_new_pods_get_free_addresses(plane: &ControlPlane) -> Result<()> {
 }
 
 /// An annotation that holds a JSON object may gain keys. Nothing else may change.
-fn ensure_annotations_last(plane: &ControlPlane, recording: &Recording) -> Result<()> {
+fn ensure_annotations_are_kept(plane: &ControlPlane, recording: &Recording) -> Result<()> {
     let parsed = |value: &Value| value.as_str()?.parse::<Value>().ok();
     for kind in [Kind::NODE, Kind::POD] {
         for object in recording.objects.iter().filter(|it| it["kind"] == kind.1) {

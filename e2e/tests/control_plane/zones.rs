@@ -150,7 +150,7 @@ fn of_two_nodes_with_one_system_id_the_older_has_the_chassis_and_the_row_outlast
 }
 
 #[test]
-fn a_problem_is_reported_by_one_controller_of_all() -> Result<()> {
+fn a_problem_is_reported_by_only_one_controller() -> Result<()> {
     let plane = ControlPlane::start()?;
     let west = Databases::start()?;
     add_node(&plane, 0, "east")?;

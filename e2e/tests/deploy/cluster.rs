@@ -17,7 +17,8 @@ pub const FIRST_IMAGE: &str = "lab.invalid/ovnkube-rs:1";
 /// What `image.tag=2` names.
 pub const NEXT_IMAGE: &str = "lab.invalid/ovnkube-rs:2";
 
-/// Unlike the product's default, so that only reading it from the cluster can give it.
+/// These differ from the product's default, so pods get them only if they are read from the
+/// cluster.
 pub const POD_RANGES: &str = "10.244.0.0/16,fd00:10:244::/48";
 
 pub struct Cluster {
@@ -32,8 +33,8 @@ impl Cluster {
         Self::install_from(Chart::FOLDER.as_ref(), ARCHIVE.as_ref(), nodes, values)
     }
 
-    /// Installs the chart in `folder` with the image in `archive`. [`NEXT_IMAGE`] is this checkout's.
-    /// Sets no value that a user would not have to, but for the datapath.
+    /// Installs the chart in `folder` with the image in `archive`. [`NEXT_IMAGE`] is this
+    /// checkout's. Apart from the datapath, it sets only the values that a user would have to.
     pub fn install_from(folder: &Path, archive: &Path, nodes: u8, values: &[&str]) -> Result<Self> {
         let lab = Lab::start(Options {
             nodes,
@@ -46,7 +47,7 @@ impl Cluster {
             node.sh(&format!(
                 "ctr --namespace=k8s.io images tag {FIRST_IMAGE} {NEXT_IMAGE}"
             ))?;
-            // Every archive has the tag 1, which goes to the one that is imported last.
+            // Every archive is tagged `1`, and the one that is imported last keeps that tag.
             if archive != ARCHIVE {
                 node.import_image(archive)?;
             }
@@ -64,7 +65,7 @@ impl Cluster {
         let image = format!("image.repository={REPOSITORY},image.tag=1");
         let values = [&[&*image, "ovs.datapath=userspace"], values].concat();
         cluster.chart.apply_from(folder, &values)?;
-        cluster.settle()?;
+        cluster.wait_for_rollout()?;
         (cluster.chart).kubectl(&[
             "wait",
             "--for=condition=Ready",
@@ -77,11 +78,11 @@ impl Cluster {
 
     pub fn apply(&self, values: &[&str]) -> Result<()> {
         self.chart.apply(values)?;
-        self.settle()
+        self.wait_for_rollout()
     }
 
     /// Waits until every pod is ready and up to date, and those that they replace are gone.
-    pub fn settle(&self) -> Result<()> {
+    pub fn wait_for_rollout(&self) -> Result<()> {
         let api = self.lab.api()?;
         within(Duration::from_secs(400), "the chart's pods", || {
             let mut wanted_pods = 0;
@@ -167,7 +168,8 @@ impl Cluster {
         Api::connect(file.path())
     }
 
-    /// A request that RBAC refuses may only be logged and tried again, so the logs are read too.
+    /// Fails if a container has restarted or a log shows an RBAC refusal. The logs are read because
+    /// a refused request may only be logged and retried.
     pub fn ensure_no_crash_or_refusal(&self) -> Result<()> {
         for pod in self.objects()? {
             let name = name(&pod);
@@ -198,7 +200,7 @@ impl Cluster {
     }
 }
 
-/// The test harness shows this only if the test fails.
+/// Prints the pods and their logs, which the test harness shows only if the test fails.
 impl Drop for Cluster {
     fn drop(&mut self) {
         let show = |arguments: &[&str]| match self.chart.kubectl(arguments) {

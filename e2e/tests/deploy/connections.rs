@@ -21,8 +21,14 @@ pub struct Connection {
     name: String,
     client: TcpStream,
     server: TcpStream,
-    /// An idle one sends nothing during the change, so nothing can rebuild its conntrack entries.
-    busy: bool,
+    traffic: Traffic,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Traffic {
+    Busy,
+    /// It sends nothing during the change, so nothing can rebuild its conntrack entries.
+    Idle,
 }
 
 impl Connection {
@@ -30,8 +36,8 @@ impl Connection {
     pub fn open(path: &str, client: &Netns, to: SocketAddr, server: &Netns) -> Result<[Self; 2]> {
         let listener = server.enter(|| Ok(TcpListener::bind((any(to.ip()), TCP_PORT))?))?;
         listener.set_nonblocking(true)?;
-        let open = |busy| {
-            let name = format!("{path} ({to}), {}", if busy { "busy" } else { "idle" });
+        let open = |traffic| {
+            let name = format!("{path} ({to}), {traffic:?}");
             let connect = || Ok(TcpStream::connect_timeout(&to, Duration::from_secs(5))?);
             let client = eventually(&name, || client.enter(connect))?;
             let (server, _) = eventually(&name, || Ok(listener.accept()?))?;
@@ -42,15 +48,16 @@ impl Connection {
                 name,
                 client,
                 server,
-                busy,
+                traffic,
             };
             connection.exchange()?;
             anyhow::Ok(connection)
         };
-        Ok([open(true)?, open(false)?])
+        Ok([open(Traffic::Busy)?, open(Traffic::Idle)?])
     }
 
-    /// The server speaks first, since NAT and policies pass that only for a connection they know.
+    /// Sends a byte each way. The server sends first, since NAT and policies pass that direction
+    /// only for a tracked connection.
     fn exchange(&self) -> Result<Duration> {
         let start = Instant::now();
         for (mut from, mut to) in [(&self.server, &self.client), (&self.client, &self.server)] {
@@ -65,7 +72,7 @@ impl Connection {
     fn run(&self, done: &AtomicBool) -> Result<Duration> {
         let mut slowest = Duration::ZERO;
         while !done.load(Ordering::Relaxed) {
-            if self.busy {
+            if self.traffic == Traffic::Busy {
                 slowest = slowest.max(self.exchange()?);
             }
             thread::sleep(PAUSE);
@@ -75,14 +82,14 @@ impl Connection {
 }
 
 /// A path that works now, and that a policy will close.
-pub struct Forbidden {
+pub struct ForbiddenPath {
     from: Netns,
     to: SocketAddr,
     sender: UdpSocket,
     receiver: UdpSocket,
 }
 
-impl Forbidden {
+impl ForbiddenPath {
     /// Shows that the path works. `lab-whoami` must answer on `to`, in the namespace `server`.
     pub fn while_open(from: &Netns, to: SocketAddr, server: &Netns) -> Result<Self> {
         let path = Self {
@@ -121,7 +128,8 @@ impl Forbidden {
         }
     }
 
-    /// TCP tries once a second at best, so a stream of datagrams looks for shorter openings.
+    /// Sends one datagram that must be dropped. TCP retries at most once a second, so only a stream
+    /// of datagrams can find shorter openings.
     fn ensure_datagram_dropped(&self) -> Result<()> {
         if self.datagram_arrives()? {
             bail!("a datagram reached {}", self.to.ip());
@@ -130,11 +138,11 @@ impl Forbidden {
     }
 }
 
-/// Runs `change`, and fails if it does or if a forbidden path opens meanwhile. Prints what became
-/// of each connection, and returns why those broke that did.
+/// Runs `change`, and fails if it fails or a forbidden path opens meanwhile. Prints each
+/// connection's outcome, and returns the errors of those that broke.
 pub fn broken_by(
     connections: &[Connection],
-    forbidden: &[Forbidden],
+    forbidden: &[ForbiddenPath],
     change: impl FnOnce() -> Result<()>,
 ) -> Result<Vec<String>> {
     let done = &AtomicBool::new(false);
@@ -145,7 +153,10 @@ pub fn broken_by(
             .collect();
         let mut probes = Vec::new();
         for path in forbidden {
-            for probe in [Forbidden::ensure_denied, Forbidden::ensure_datagram_dropped] {
+            for probe in [
+                ForbiddenPath::ensure_denied,
+                ForbiddenPath::ensure_datagram_dropped,
+            ] {
                 probes.push(scope.spawn(move || {
                     while !done.load(Ordering::Relaxed) {
                         probe(path)?;

@@ -10,19 +10,25 @@ use ovnkube_e2e::{Chart, Kind, eventually, eventually_eq, product};
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, FIRST_IMAGE, NEXT_IMAGE};
-use crate::connections::{Connection, Forbidden, TCP_PORT, broken_by};
+use crate::connections::{Connection, ForbiddenPath, TCP_PORT, broken_by};
 
 const NODE_PORT: u16 = 30081;
 const OUTSIDE_PORT: u16 = PORT + 77;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Central,
+    Zones,
+}
+
 #[test]
 fn programs_central() -> Result<()> {
-    replace_the_programs(false)
+    replace_the_programs(Mode::Central)
 }
 
 #[test]
 fn programs_in_zones() -> Result<()> {
-    replace_the_programs(true)
+    replace_the_programs(Mode::Zones)
 }
 
 #[test]
@@ -48,15 +54,15 @@ fn released(file: &str) -> Result<PathBuf> {
 }
 
 /// OVN stays as it is, and our programs are replaced one host at a time.
-fn replace_the_programs(zones: bool) -> Result<()> {
+fn replace_the_programs(mode: Mode) -> Result<()> {
     let lab = Lab::start(Options {
-        zones,
+        zones: mode == Mode::Zones,
         product: false,
         ..Options::default()
     })?;
-    let (controller, agent) = match zones {
-        true => (Role::ClusterManager, Role::Zone),
-        false => (Role::Master, Role::Node),
+    let (controller, agent) = match mode {
+        Mode::Zones => (Role::ClusterManager, Role::Zone),
+        Mode::Central => (Role::Master, Role::Node),
     };
     let mut hosts = vec![(lab.host("cp"), controller)];
     hosts.extend(lab.nodes().into_iter().map(|node| (node, agent)));
@@ -69,7 +75,7 @@ fn replace_the_programs(zones: bool) -> Result<()> {
     }
     let workload = Workload::start(&lab)?;
 
-    workload.outlasts(|| {
+    workload.survives(|| {
         for (step, (host, role)) in hosts.iter().enumerate() {
             host.daemon(OVNKUBE).stop()?;
             install(host, *role == agent, product)?;
@@ -97,7 +103,8 @@ fn install(host: &Host, is_node: bool, find: impl Fn(&str) -> Result<PathBuf>) -
     copy("ovnkube-rs", host.dir())
 }
 
-/// The release's chart and image give way to ours, OVN included, and then Open vSwitch does.
+/// Upgrades from the release's chart and image to ours, OVN included, and then upgrades Open
+/// vSwitch.
 fn upgrade_the_chart(nodes: u8, values: &[&str]) -> Result<()> {
     let (chart, image) = (
         released("source/deploy/chart")?,
@@ -119,12 +126,13 @@ fn upgrade_the_chart(nodes: u8, values: &[&str]) -> Result<()> {
     ensure!(certificates.is_empty() == (databases == "node"));
     println!("released: {}", versions(&cluster)?);
 
-    // On the kernel datapath the chart keeps Open vSwitch unasked. Here that costs new connections
-    // to node ports, so it must be told to.
+    // On the kernel datapath the chart keeps the old Open vSwitch by default. On the userspace one
+    // that would break new connections to node ports, so the chart refuses until `ovs.image` is
+    // set.
     let refusal = cluster.chart.apply(&["image.tag=2"]).err();
     let refusal = format!("{:#}", refusal.context("the chart did not ask")?);
     ensure!(refusal.contains("add --set ovs.image="), "{refusal}");
-    workload.outlasts(|| cluster.apply(&["image.tag=2", &format!("ovs.image={FIRST_IMAGE}")]))?;
+    workload.survives(|| cluster.apply(&["image.tag=2", &format!("ovs.image={FIRST_IMAGE}")]))?;
     println!("upgraded: {}", versions(&cluster)?);
     ensure!(secrets()? == certificates, "the certificates changed");
     assert_eq!(cluster.pods("ovs")?, switches);
@@ -141,7 +149,7 @@ fn upgrade_the_chart(nodes: u8, values: &[&str]) -> Result<()> {
     })?;
     cluster.ensure_no_crash_or_refusal()?;
 
-    // The userspace datapath's conntrack table ends with ovs-vswitchd, so connections may break.
+    // The userspace datapath's conntrack table is lost with ovs-vswitchd, so connections may break.
     println!("restarting Open vSwitch:");
     broken_by(&workload.connections, &workload.forbidden, || {
         cluster.apply(&[&format!("ovs.image={NEXT_IMAGE}")])?;
@@ -183,7 +191,7 @@ fn ensure_converted(
 struct Workload<'a> {
     lab: &'a Lab,
     connections: Vec<Connection>,
-    forbidden: Vec<Forbidden>,
+    forbidden: Vec<ForbiddenPath>,
     /// Each pod with its [`addresses`] at the start.
     pods: Vec<(Pod, Value)>,
     namespace: Namespace<'a>,
@@ -211,7 +219,7 @@ impl<'a> Workload<'a> {
         ] {
             for &ip in ips {
                 let to = (ip, port).into();
-                forbidden.push(Forbidden::while_open(&from.netns, to, server)?);
+                forbidden.push(ForbiddenPath::while_open(&from.netns, to, server)?);
             }
         }
         for (app, kind) in [("web", "Ingress"), ("client", "Egress")] {
@@ -222,7 +230,7 @@ impl<'a> Workload<'a> {
             });
             api.create(&objects::network_policy(&ns.key(app), spec))?;
         }
-        (forbidden.iter()).try_for_each(Forbidden::wait_until_denied)?;
+        (forbidden.iter()).try_for_each(ForbiddenPath::wait_until_denied)?;
 
         let (pod, node_ips) = (&client.netns, lab.addresses(&n1)?);
         let mut connections = Vec::new();
@@ -253,7 +261,7 @@ impl<'a> Workload<'a> {
     }
 
     /// No connection breaks, no policy opens, and no pod is renumbered.
-    fn outlasts(&self, upgrade: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn survives(&self, upgrade: impl FnOnce() -> Result<()>) -> Result<()> {
         let broken = broken_by(&self.connections, &self.forbidden, || {
             upgrade()?;
             self.check()

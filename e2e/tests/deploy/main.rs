@@ -17,7 +17,7 @@ use crate::traffic::Workload;
 fn a_central_cluster_is_installed_upgraded_and_removed() -> Result<()> {
     let cluster = Cluster::install(2, &[])?;
     let workload = Workload::start(&cluster.lab)?;
-    the_pods_can_tell_that_all_is_well(&cluster)?;
+    status_and_check_pass_in_the_pods(&cluster)?;
     only_the_right_certificates_open_a_database(&cluster)?;
     an_agent_can_change_only_its_own_node(&cluster)?;
     an_upgrade_loses_nothing(&cluster, &workload)?;
@@ -37,7 +37,7 @@ fn a_cluster_with_zones_is_installed_and_upgraded() -> Result<()> {
     let cluster = Cluster::install(2, &["mode=zones"])?;
     assert_eq!(cluster.pods("database")?, [""; 0]);
     let workload = Workload::start(&cluster.lab)?;
-    the_pods_can_tell_that_all_is_well(&cluster)?;
+    status_and_check_pass_in_the_pods(&cluster)?;
     an_agent_can_change_only_its_own_node(&cluster)?;
     an_upgrade_loses_nothing(&cluster, &workload)
 }
@@ -49,14 +49,14 @@ fn three_members_outlast_an_upgrade_and_the_loss_of_a_disk() -> Result<()> {
     let founded = one_cluster_of_three(&cluster)?;
     an_upgrade_loses_nothing(&cluster, &workload)?;
 
-    // The member that founded the cluster is the one that might found another.
+    // Wipe the first member, which created the cluster and so is the one that might create another.
     cluster
         .lab
         .host("n1")
         .sh("rm /var/lib/ovnkube-rs/central/*.db")?;
     let member = cluster.pod_on("database", "n1")?;
     cluster.chart.kubectl(&["delete", "pod", &member])?;
-    cluster.settle()?;
+    cluster.wait_for_rollout()?;
     assert_eq!(one_cluster_of_three(&cluster)?, founded);
     workload.check()
 }
@@ -86,7 +86,7 @@ fn one_cluster_of_three(cluster: &Cluster) -> Result<Vec<String>> {
 }
 
 /// The commands of docs/operations.md.
-fn the_pods_can_tell_that_all_is_well(cluster: &Cluster) -> Result<()> {
+fn status_and_check_pass_in_the_pods(cluster: &Cluster) -> Result<()> {
     let (controller, agent) = (cluster.pods("controller")?, cluster.pod_on("node", "n1")?);
     let status = eventually("nothing to be stuck", || {
         cluster.sh(&controller[0], "controller", "ovnkube-rs status")
@@ -105,7 +105,7 @@ fn an_upgrade_loses_nothing(cluster: &Cluster, workload: &Workload) -> Result<()
     let (switches, before) = (cluster.pods("ovs")?, others()?);
     let loss = workload.loss_during(|| {
         cluster.apply(&["image.tag=2"])?;
-        // That shows each ovn-controller to be past its restart, and to write flows again.
+        // Starting new pods shows that each ovn-controller has restarted and writes flows again.
         workload.namespace.serve_anew("upgraded", "web")
     })?;
     assert_eq!(loss.packets, 0, "{loss:?}");

@@ -2,8 +2,8 @@
 
 mod answer;
 mod ends;
+mod evaluator;
 mod host_port;
-mod judge;
 mod service;
 mod world;
 
@@ -15,7 +15,7 @@ use clap::Args;
 
 use self::answer::{Answer, Connection, Verdict};
 use self::ends::{End, Party, Target};
-use self::judge::PolicyEvaluator;
+use self::evaluator::PolicyEvaluator;
 use self::world::ClusterView;
 use super::Findings;
 use super::output::Output;
@@ -138,12 +138,15 @@ fn explain(world: &ClusterView, arguments: &Arguments) -> Result<Answer> {
         !paths.is_empty() || matches!(target, Target::Service(_)),
         "{from} and {to} have no address family in common"
     );
-    let mut judge = PolicyEvaluator {
+    let mut evaluator = PolicyEvaluator {
         world,
         notes: &mut notes,
         refusals: BTreeMap::new(),
     };
-    let connections: Vec<Connection> = paths.iter().map(|path| judge.connection(path)).collect();
+    let connections: Vec<Connection> = paths
+        .iter()
+        .map(|path| evaluator.connection(path))
+        .collect();
     let service = match target {
         Target::Service(called_service) => Some(called_service.service.key.to_string()),
         Target::Parties(_) | Target::HostPort(_) => None,

@@ -27,7 +27,7 @@ use tokio::time::Instant;
 
 use crate::ovn::plan::Plan;
 use crate::ovn::rows::{RowKey, Table};
-use activity::{Activity, ActivityRecorder};
+use activity::{Activity, ActivityRecorder, BatchResult};
 pub(crate) use actual::Actual;
 use batch::Batch;
 pub(crate) use preview::Step;
@@ -323,9 +323,9 @@ impl<O: OwnerKey> Reconciler<O> {
         take(&mut self.recorder.activity)
     }
 
-    fn record_batch(&mut self, failed: bool) {
+    fn record_batch(&mut self, result: BatchResult) {
         let sources = self.in_flight.iter().map(|(source, _)| source);
-        (self.recorder).finished(sources.filter_map(Source::owner), failed);
+        (self.recorder).finished(sources.filter_map(Source::owner), result);
     }
 
     /// Drops the rechecks that our own commit caused and that find nothing, before the plans change
@@ -348,7 +348,7 @@ impl<O: OwnerKey> Reconciler<O> {
     }
 
     pub fn committed(&mut self) {
-        self.record_batch(false);
+        self.record_batch(BatchResult::Committed);
         self.drop_rechecks_of_own_commit();
         self.job_limit = (self.job_limit * 2).min(MAX_BATCH_JOBS);
         for (source, _) in take(&mut self.in_flight) {
@@ -361,7 +361,7 @@ impl<O: OwnerKey> Reconciler<O> {
     }
 
     pub fn refused(&mut self, cause: String, now: Instant) {
-        self.record_batch(true);
+        self.record_batch(BatchResult::Failed);
         if self.in_flight.len() > 1 {
             self.job_limit = self.in_flight.len() / 2;
             self.abandoned();
@@ -377,7 +377,7 @@ impl<O: OwnerKey> Reconciler<O> {
     /// Queues the batch's jobs again with no backoff. For a batch whose outcome is unknown, or that
     /// failed for a reason other than its contents.
     pub fn abandoned(&mut self) {
-        self.record_batch(true);
+        self.record_batch(BatchResult::Failed);
         for (source, job) in take(&mut self.in_flight).into_iter().rev() {
             self.stale.extend(source.owner().cloned());
             self.queue.push_front(source, job);

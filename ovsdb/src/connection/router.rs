@@ -51,7 +51,7 @@ impl Router {
             max_backlog_bytes,
         };
         // Without this, a server that reloads a database under the same schema version ends its
-        // monitors without a word, and replicas would go stale unnoticed.
+        // monitors silently, and replicas would go stale unnoticed.
         router.write_request("set_db_change_aware", b"[true]");
         router
     }

@@ -103,7 +103,7 @@ impl<'de> Deserialize<'de> for Datum {
     }
 }
 
-/// Reads a datum, or a diff of one, and holds it to a column's type.
+/// Reads a datum, or a diff of one, and checks it against a column's type.
 pub(crate) struct DatumSeed<'a>(pub &'a ColumnType);
 
 impl DatumSeed<'_> {

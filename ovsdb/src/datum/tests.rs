@@ -54,7 +54,7 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn every_type_survives_the_wire((kind, datum) in typed_datum()) {
+    fn every_type_round_trips_through_json((kind, datum) in typed_datum()) {
         let text = serde_json::to_string(&datum).unwrap();
         prop_assert_eq!(decode(kind, &text).unwrap(), datum);
     }
@@ -125,7 +125,8 @@ fn whole_reals_are_reals() {
     assert_eq!(decoded, Datum::set([-1.0, 0.5, 2.0]));
 }
 
-/// A diff names a set's member by its value, so one that is read a bit off would never be removed.
+/// A diff names a set's member by its value, so a real that is parsed inexactly would never be
+/// removed.
 #[test]
 fn reals_are_read_to_the_last_bit() {
     for (text, real) in [

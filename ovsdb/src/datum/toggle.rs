@@ -1,11 +1,11 @@
-//! The update2 rule on sorted entries: an entry of the diff that is present goes, one whose key
-//! is absent comes, and one whose key has another value replaces it.
+//! Applies an update2 diff to sorted entries. An entry of the diff is removed if it is present,
+//! added if its key is absent, and replaces the old one if its key has another value.
 
 use std::mem;
 
 use crate::Atom;
 
-/// Up to this many entries, shifting the tail for each one beats moving everything once.
+/// Up to this many entries, editing in place is faster than merging into a new vector.
 const IN_PLACE_LIMIT: usize = 8;
 
 /// Returns the new entries, the removed ones and the added ones, each sorted.

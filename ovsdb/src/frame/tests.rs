@@ -110,7 +110,7 @@ fn limits_apply_before_a_message_ends() {
 }
 
 #[test]
-fn the_framer_keeps_no_hold_on_a_large_message() {
+fn the_framer_keeps_no_reference_to_a_large_message() {
     let stream = format!(r#"{{"result":"{}"}}{{"id""#, "x".repeat(4 * MAX_READ));
     let mut framer = Framer::new(&Options::default());
     let mut messages = feed(&mut framer, stream.as_bytes().chunks(MIN_READ)).unwrap();

@@ -40,20 +40,20 @@ impl Index {
 }
 
 #[derive(Debug)]
-pub(super) struct Postings {
+pub(super) struct IndexEntries {
     pub index: Index,
     pub column: usize,
     rows: HashMap<Atom, Rows>,
 }
 
-/// Most keys have one row, and should not pay for a set.
+/// The rows with one key. Most keys have only one, which is stored without allocating a set.
 #[derive(Debug)]
 enum Rows {
     One(Uuid),
     Many(Box<HashSet<Uuid>>),
 }
 
-impl Postings {
+impl IndexEntries {
     pub fn new(index: Index, column: usize) -> Self {
         Self {
             index,

@@ -7,7 +7,7 @@ use std::vec::Drain;
 
 use foldhash::HashMap;
 
-use super::index::Postings;
+use super::index::IndexEntries;
 use crate::monitor::ColumnLayout;
 use crate::{Atom, ColumnChange, Datum, Difference, Index, Row, Uuid};
 
@@ -15,7 +15,7 @@ use crate::{Atom, ColumnChange, Datum, Difference, Index, Row, Uuid};
 #[derive(Debug)]
 pub struct Table<R> {
     rows: HashMap<Uuid, R>,
-    indexes: Vec<Postings>,
+    indexes: Vec<IndexEntries>,
 }
 
 impl<R> Table<R> {
@@ -50,7 +50,7 @@ impl<R> Table<R> {
         key: K,
     ) -> impl Iterator<Item = (Uuid, &R)> + use<'_, R, K> {
         (self.indexes.iter())
-            .find(|postings| postings.index == index)
+            .find(|index_entries| index_entries.index == index)
             .unwrap_or_else(|| panic!("the monitor does not declare {index:?}"))
             .find(&key.into())
             .filter_map(|uuid| Some((uuid, self.get(uuid)?)))
@@ -59,7 +59,8 @@ impl<R> Table<R> {
 
 pub(crate) type Cells<'a, 'b> = Drain<'a, (&'b ColumnLayout, Datum)>;
 
-/// A table of any row type. Methods return `None` if the row's presence contradicts them.
+/// A table of any row type. A method returns `None` if it is to insert a row that exists, or to
+/// change one that does not.
 pub(crate) trait Store: Any + Debug + Send + Sync {
     fn insert(&mut self, uuid: Uuid, defaults: &[Datum], cells: Cells) -> Option<&dyn Row>;
     fn modify(&mut self, uuid: Uuid, diffs: Cells, log: &mut Vec<ColumnChange>)
@@ -74,7 +75,7 @@ pub(crate) fn new_store<R: Row>(indexes: &[(Index, usize)]) -> Box<dyn Store> {
     Box::new(Table::<R> {
         rows: HashMap::default(),
         indexes: (indexes.iter())
-            .map(|&(index, column)| Postings::new(index, column))
+            .map(|&(index, column)| IndexEntries::new(index, column))
             .collect(),
     })
 }
@@ -88,8 +89,8 @@ impl<R: Row> Store for Table<R> {
         for (column, datum) in cells {
             row.field_mut(column.place)?.assign(datum);
         }
-        for postings in &mut self.indexes {
-            postings.add(uuid, &row.field(postings.column)?.to_datum());
+        for index_entries in &mut self.indexes {
+            index_entries.add(uuid, &row.field(index_entries.column)?.to_datum());
         }
         Some(row)
     }
@@ -115,9 +116,9 @@ impl<R: Row> Store for Table<R> {
                 }
             };
             let column = column.place;
-            for postings in self.indexes.iter_mut().filter(|p| p.column == column) {
-                postings.remove(uuid, &removed);
-                postings.add(uuid, &added);
+            for index_entries in self.indexes.iter_mut().filter(|p| p.column == column) {
+                index_entries.remove(uuid, &removed);
+                index_entries.add(uuid, &added);
             }
             log.push(ColumnChange {
                 column,
@@ -130,8 +131,8 @@ impl<R: Row> Store for Table<R> {
 
     fn delete(&mut self, uuid: Uuid, report: &mut dyn FnMut(&dyn Row)) -> Option<()> {
         let row = self.rows.remove(&uuid)?;
-        for postings in &mut self.indexes {
-            postings.remove(uuid, &row.field(postings.column)?.to_datum());
+        for index_entries in &mut self.indexes {
+            index_entries.remove(uuid, &row.field(index_entries.column)?.to_datum());
         }
         report(&row);
         Some(())
@@ -139,6 +140,6 @@ impl<R: Row> Store for Table<R> {
 
     fn clear(&mut self) {
         self.rows = HashMap::default();
-        self.indexes.iter_mut().for_each(Postings::clear);
+        self.indexes.iter_mut().for_each(IndexEntries::clear);
     }
 }

@@ -1,4 +1,4 @@
-//! Decides from a server's own account of itself whether to use it.
+//! Decides whether to use a server, from its status in the `_Server` database.
 
 use std::time::Duration;
 
@@ -20,15 +20,15 @@ crate::table! {
     }
 }
 
-/// What a server must match.
+/// What a server's status must satisfy for the session to use it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Standard {
+pub(super) struct Requirements {
     leader_only: bool,
     cluster: Option<Uuid>,
     index: i64,
 }
 
-impl Standard {
+impl Requirements {
     pub fn admit(&self, status: &Status) -> Result<(), Refusal> {
         if !status.connected {
             return Err(Refusal::CutOff);
@@ -53,63 +53,68 @@ impl Standard {
 /// What a session remembers of its cluster.
 #[derive(Debug)]
 pub(super) struct History {
-    standard: Standard,
-    /// For each endpoint that has been foreign or stale at every attempt: its cluster, and since
-    /// when.
-    dissent: Vec<Option<(Option<Uuid>, Instant)>>,
+    requirements: Requirements,
+    /// For each endpoint that has been foreign or stale at every recent attempt: its cluster id,
+    /// and since when.
+    refused_since: Vec<Option<(Option<Uuid>, Instant)>>,
     accept_rebuilt_after: Option<Duration>,
 }
 
 impl History {
     pub fn new(endpoints: usize, options: &Options) -> Self {
         Self {
-            standard: Standard {
+            requirements: Requirements {
                 leader_only: options.leader_only,
                 cluster: None,
                 index: 0,
             },
-            dissent: vec![None; endpoints],
+            refused_since: vec![None; endpoints],
             accept_rebuilt_after: options.accept_rebuilt_after,
         }
     }
 
-    pub fn standard(&self) -> Standard {
-        self.standard
+    pub fn requirements(&self) -> Requirements {
+        self.requirements
     }
 
-    /// Raises the standard to the state of the server in use.
+    /// Remembers the cluster id and log index of the server in use, so that no older server is
+    /// accepted later.
     pub fn follow(&mut self, status: Option<&Status>) {
-        if let Some(status) = status.filter(|status| self.standard.admit_history(status).is_ok()) {
-            self.standard.cluster = status.cluster;
-            self.standard.index = status.index.unwrap_or(0);
-            self.dissent.fill(None);
+        if let Some(status) =
+            status.filter(|status| self.requirements.admit_history(status).is_ok())
+        {
+            self.requirements.cluster = status.cluster;
+            self.requirements.index = status.index.unwrap_or(0);
+            self.refused_since.fill(None);
         }
     }
 
-    /// Notes what an attempt learned of an endpoint. One stray server is refused for good, but a
-    /// lasting majority is the database now, and refusing it would take a restart to undo.
+    /// Notes the status that an attempt found at an endpoint. A single foreign or stale server is
+    /// always refused. But if a majority agree for long enough, the database has been rebuilt or
+    /// restored, and it is accepted so that no restart is needed.
     pub fn observe(&mut self, endpoint: usize, status: Option<&Status>, now: Instant) {
-        let dissenting = |s: &&Status| s.connected && self.standard.admit_history(s).is_err();
-        let Some(&Status { cluster, .. }) = status.filter(dissenting) else {
-            self.dissent[endpoint] = None;
+        let is_foreign_or_stale =
+            |s: &&Status| s.connected && self.requirements.admit_history(s).is_err();
+        let Some(&Status { cluster, .. }) = status.filter(is_foreign_or_stale) else {
+            self.refused_since[endpoint] = None;
             return;
         };
-        if self.dissent[endpoint].is_none_or(|(earlier, _)| earlier != cluster) {
-            self.dissent[endpoint] = Some((cluster, now));
+        if self.refused_since[endpoint].is_none_or(|(earlier, _)| earlier != cluster) {
+            self.refused_since[endpoint] = Some((cluster, now));
         }
         let Some(patience) = self.accept_rebuilt_after else {
             return;
         };
-        let lasting = (self.dissent.iter().flatten())
+        let lasting = (self.refused_since.iter().flatten())
             .filter(|&&(other, since)| other == cluster && now - since >= patience);
-        if lasting.count() > self.dissent.len() / 2 {
+        if lasting.count() > self.refused_since.len() / 2 {
             tracing::warn!(
                 ?cluster,
                 "the database was rebuilt or restored; accepting it"
             );
-            self.standard.cluster = cluster;
-            self.standard.index = 0;
-            self.dissent.fill(None);
+            self.requirements.cluster = cluster;
+            self.requirements.index = 0;
+            self.refused_since.fill(None);
         }
     }
 }
@@ -139,7 +144,7 @@ mod tests {
             }
             now += Duration::from_secs(10);
         }
-        history.standard().admit(wanted).is_ok()
+        history.requirements().admit(wanted).is_ok()
     }
 
     #[test]

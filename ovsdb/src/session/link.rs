@@ -6,7 +6,7 @@ use std::time::Duration;
 use smol_str::SmolStr;
 use tokio::time::{sleep, timeout};
 
-use super::cluster::{Standard, Status};
+use super::cluster::{Requirements, Status};
 use crate::{
     Client, Condition, Endpoint, Error, Monitor, MonitorId, Notifications, Options, Refusal,
     Replica, Schema, TableRequest, Update, Uuid,
@@ -38,7 +38,7 @@ impl Drop for Link {
     }
 }
 
-/// Follows what the server says of one of its databases.
+/// Monitors one database's row in `_Server`.
 #[derive(Debug)]
 pub(super) struct StatusWatch {
     pub monitor: MonitorId,
@@ -77,17 +77,17 @@ pub(super) struct Attempt {
     pub endpoint: Endpoint,
     pub options: Options,
     pub monitor: Arc<Monitor>,
-    pub standard: Standard,
+    pub requirements: Requirements,
     pub position: Option<Position>,
 }
 
-pub(super) struct Attempted {
-    /// What the server said of itself, if it came that far.
+pub(super) struct AttemptOutcome {
+    /// The server's status, if the attempt got far enough to read it.
     pub status: Option<Status>,
     pub result: Result<(Link, Arc<Schema>, Update), Error>,
 }
 
-impl Attempted {
+impl AttemptOutcome {
     pub fn failed(reason: Error) -> Self {
         Self {
             status: None,
@@ -97,13 +97,13 @@ impl Attempted {
 }
 
 impl Attempt {
-    pub async fn run(self) -> Attempted {
+    pub async fn run(self) -> AttemptOutcome {
         if !self.delay.is_zero() {
             sleep(self.delay).await;
         }
         let mut status = None;
         let result = self.establish(&mut status).await;
-        Attempted { status, result }
+        AttemptOutcome { status, result }
     }
 
     async fn establish(
@@ -120,13 +120,14 @@ impl Attempt {
         let (client, notifications, watch, status) =
             (timeout(limit, greet).await).unwrap_or(Err(Error::TimedOut(limit)))?;
         let status = seen.insert(status);
-        self.standard.admit(status)?;
+        self.requirements.admit(status)?;
         status.schema.as_ref().ok_or(Refusal::CutOff)?;
         // After a conversion, a standalone server goes on showing the old schema in its status.
         let schema = timeout(limit, client.get_schema(database)).await;
         let schema = Arc::new(schema.unwrap_or(Err(Error::TimedOut(limit)))?);
 
-        // A snapshot has no deadline: as long as bytes keep coming, the probe is content.
+        // The snapshot has no deadline: the inactivity probe ends the connection only if bytes stop
+        // arriving.
         let since = (self.position.as_ref())
             .filter(|position| position.schema == schema && position.transaction != Uuid::default())
             .map(|position| position.transaction);

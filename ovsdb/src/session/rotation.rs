@@ -70,7 +70,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_whole_round_of_failures_brings_a_pause() {
+    fn only_a_whole_round_of_failures_causes_a_backoff() {
         let endpoints = (1..=3).map(|port| Endpoint::Tcp("db".into(), port));
         let mut rotation = Rotation::new(endpoints.collect(), &Options::default());
         assert_eq!(rotation.delay(), Duration::ZERO);

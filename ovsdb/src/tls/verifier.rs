@@ -97,7 +97,7 @@ fn common_names(certificate: &CertificateDer<'_>) -> Result<Vec<String>, Error> 
     Ok(names.collect())
 }
 
-/// The contents of each DER element in a row of them.
+/// The contents of each element in a sequence of DER elements.
 fn der_contents(mut der: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let (length, rest) = match *der {

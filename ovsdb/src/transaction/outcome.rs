@@ -28,7 +28,7 @@ pub enum Outcome {
 #[non_exhaustive]
 pub enum TransactionError {
     /// It was rejected, and changed nothing.
-    #[error("{} failed: {}", culprit(*.operation), with_details(.error, .details))]
+    #[error("{} failed: {}", failed_part(*.operation), with_details(.error, .details))]
     #[non_exhaustive]
     Failed {
         /// The index of the operation that failed; `None` if the commit or the request did.
@@ -47,7 +47,7 @@ pub enum TransactionError {
     NotSent,
 }
 
-fn culprit(operation: Option<usize>) -> String {
+fn failed_part(operation: Option<usize>) -> String {
     operation.map_or("the transaction".into(), |at| format!("operation {at}"))
 }
 

@@ -8,41 +8,41 @@ use ovnkube_ovsdb::{
     Atom, Client, Condition, Datum, Endpoint, Error, Event, Options, TransactionError,
 };
 
-use crate::owner::{Owner, Seen};
+use crate::owner::{AppliedEvent, SessionOwner};
 use crate::relay::{Fault, Relay};
 use crate::server::{
-    SCHEMA, Server, eventually, guarded_insert, new_items, patiently, transaction,
+    OvsdbServer, SCHEMA, eventually, guarded_insert, new_items, patiently, transaction,
 };
 
 /// Short enough to wait for, and long enough for a busy machine to answer.
-pub const MOMENT: Duration = Duration::from_secs(2);
+pub const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub fn impatient() -> Options {
+pub fn short_timeouts() -> Options {
     let mut options = Options::default();
-    options.probe_interval = Some(MOMENT);
-    options.connect_timeout = MOMENT;
+    options.probe_interval = Some(SHORT_TIMEOUT);
+    options.connect_timeout = SHORT_TIMEOUT;
     options
 }
 
 /// Adds about 256 KiB.
-async fn fill(server: &Server) {
+async fn fill(server: &OvsdbServer) {
     server
         .commit(new_items((0..256).map(|n| format!("{n:1000}"))))
         .await;
 }
 
-async fn connect_through_relay(server: &Server, options: Options) -> (Relay, Owner) {
+async fn connect_through_relay(server: &OvsdbServer, options: Options) -> (Relay, SessionOwner) {
     let relay = Relay::to(server);
-    let mut owner = Owner::new([relay.endpoint()], options);
+    let mut owner = SessionOwner::new([relay.endpoint()], options);
     owner.connected().await;
     (relay, owner)
 }
 
 #[tokio::test]
 async fn a_transaction_whose_reply_is_lost_is_applied_once() {
-    let server = Server::clustered().await;
+    let server = OvsdbServer::clustered().await;
     let (relay, mut owner) = connect_through_relay(&server, Options::default()).await;
-    relay.set(Fault::Swallow);
+    relay.set(Fault::Discard);
     let unguarded = owner.session.submit(new_items(["plain"]));
     let guarded = owner.session.submit(guarded_insert("guarded"));
     let committed =
@@ -53,7 +53,7 @@ async fn a_transaction_whose_reply_is_lost_is_applied_once() {
 
     for submitted in [unguarded, guarded] {
         let seen = patiently(owner.next()).await;
-        let unknown = matches!(seen, Seen::Reply(id, Err(TransactionError::OutcomeUnknown(_))) if id == submitted);
+        let unknown = matches!(seen, AppliedEvent::Reply(id, Err(TransactionError::OutcomeUnknown(_))) if id == submitted);
         assert!(unknown, "{seen:?}");
     }
     relay.set(Fault::None);
@@ -67,17 +67,17 @@ async fn a_transaction_whose_reply_is_lost_is_applied_once() {
         })
     ));
     assert_eq!((owner.count("plain"), owner.count("guarded")), (1, 1));
-    owner.assert_mirrors(&server).await;
+    owner.assert_matches_server(&server).await;
 }
 
 #[tokio::test]
 async fn a_silent_link_is_given_up_and_an_idle_one_is_not() {
-    let server = Server::standalone().await;
-    let (idle, _) = Client::connect(&server.endpoint(), &impatient())
+    let server = OvsdbServer::standalone().await;
+    let (idle, _) = Client::connect(&server.endpoint(), &short_timeouts())
         .await
         .unwrap();
-    let (relay, mut owner) = connect_through_relay(&server, impatient()).await;
-    relay.set(Fault::Swallow);
+    let (relay, mut owner) = connect_through_relay(&server, short_timeouts()).await;
+    relay.set(Fault::Discard);
     assert!(matches!(owner.disconnected().await, Error::Silent(_)));
     assert!(matches!(owner.disconnected().await, Error::TimedOut(_)));
     relay.set(Fault::None);
@@ -88,26 +88,30 @@ async fn a_silent_link_is_given_up_and_an_idle_one_is_not() {
 
 #[tokio::test]
 async fn a_slow_snapshot_outlasts_the_connect_timeout_and_the_probes() {
-    let server = Server::standalone().await;
+    let server = OvsdbServer::standalone().await;
     fill(&server).await;
     let relay = Relay::to(&server);
-    // 64 pieces make more than three moments, in which no echo could be answered.
-    relay.set(Fault::Trickle(MOMENT / 20));
-    let mut owner = Owner::new([relay.endpoint()], impatient());
+    // The 64 pieces take more than three times `SHORT_TIMEOUT`, during which no echo can be
+    // answered.
+    relay.set(Fault::Trickle(SHORT_TIMEOUT / 20));
+    let mut owner = SessionOwner::new([relay.endpoint()], short_timeouts());
     let seen = patiently(owner.next()).await;
     assert!(
-        matches!(seen, Seen::Connected { changes: 256, .. }),
+        matches!(seen, AppliedEvent::Connected { changes: 256, .. }),
         "{seen:?}"
     );
 }
 
 #[tokio::test]
 async fn echoes_are_answered_while_the_owner_blocks_its_runtime() {
-    let server = Server::with(SCHEMA, &["--remote=db:Test,Root,remotes"]).await;
+    let server = OvsdbServer::with(SCHEMA, &["--remote=db:Test,Root,remotes"]).await;
     let socket = server.sandbox.path("probing");
     let remote = [
         ("target", Datum::from(format!("punix:{socket}"))),
-        ("inactivity_probe", Datum::from(MOMENT.as_millis() as i64)),
+        (
+            "inactivity_probe",
+            Datum::from(SHORT_TIMEOUT.as_millis() as i64),
+        ),
     ];
     let listen = transaction(|t| {
         t.insert_named("Remote", "remote", remote);
@@ -117,29 +121,31 @@ async fn echoes_are_answered_while_the_owner_blocks_its_runtime() {
         )
     });
     server.commit(listen).await;
-    let mut owner = Owner::new([Endpoint::Unix(socket.clone().into())], Options::default());
+    let mut owner = SessionOwner::new([Endpoint::Unix(socket.clone().into())], Options::default());
     owner.connected().await;
     fill(&server).await;
 
-    // Blocks the only thread until the server has dropped a younger, deaf connection.
-    let mut deaf = UnixStream::connect(socket).unwrap();
-    deaf.set_read_timeout(Some(60 * MOMENT)).unwrap();
+    // Blocks the only thread until the server has dropped a newer connection that answers no echo.
+    let mut unresponsive = UnixStream::connect(socket).unwrap();
+    unresponsive
+        .set_read_timeout(Some(60 * SHORT_TIMEOUT))
+        .unwrap();
     let mut heard = String::new();
-    deaf.read_to_string(&mut heard).unwrap();
+    unresponsive.read_to_string(&mut heard).unwrap();
     assert!(heard.contains("echo"), "{heard}");
 
     owner.transact(new_items(["alive"])).await.unwrap();
-    owner.assert_mirrors(&server).await;
+    owner.assert_matches_server(&server).await;
 }
 
 #[tokio::test]
 async fn a_snapshot_or_update_that_is_cut_halfway_leaves_no_trace() {
-    let server = Server::clustered().await;
+    let server = OvsdbServer::clustered().await;
     fill(&server).await;
     let relay = Relay::to(&server);
     let halfway = Fault::CutAfter(128 * 1024);
     relay.set(halfway);
-    let mut owner = Owner::new([relay.endpoint()], Options::default());
+    let mut owner = SessionOwner::new([relay.endpoint()], Options::default());
     owner.disconnected().await;
     relay.set(Fault::None);
     assert_eq!(owner.connected().await, (relay.endpoint(), false, 256));
@@ -152,14 +158,14 @@ async fn a_snapshot_or_update_that_is_cut_halfway_leaves_no_trace() {
     assert_eq!(owner.items().len(), 256);
     relay.set(Fault::None);
     assert_eq!(owner.connected().await, (relay.endpoint(), true, 256));
-    owner.assert_mirrors(&server).await;
+    owner.assert_matches_server(&server).await;
     eventually(async || (relay.open_connections() == 1).then_some(())).await;
 }
 
 #[tokio::test]
 async fn a_transaction_id_that_the_server_forgot_replaces_the_replica() {
-    let mut server = Server::clustered().await;
-    let mut owner = Owner::new([server.endpoint()], Options::default());
+    let mut server = OvsdbServer::clustered().await;
+    let mut owner = SessionOwner::new([server.endpoint()], Options::default());
     owner.connected().await;
     owner.transact(new_items(["gone", "kept"])).await.unwrap();
     owner.session.reconnect();
@@ -170,15 +176,15 @@ async fn a_transaction_id_that_the_server_forgot_replaces_the_replica() {
         .await;
     server.control(&["ovsdb-server/compact"]);
     server.kill();
-    server.revive();
+    server.restart();
     assert_eq!(owner.connected().await, (server.endpoint(), false, 1));
     assert_eq!(owner.count("gone"), 0);
-    owner.assert_mirrors(&server).await;
+    owner.assert_matches_server(&server).await;
 }
 
 #[tokio::test]
 async fn an_update_that_does_not_apply_brings_a_replacement() {
-    let server = Server::clustered().await;
+    let server = OvsdbServer::clustered().await;
     let (relay, mut owner) = connect_through_relay(&server, Options::default()).await;
     let corruptions = [
         (r#""insert""#, r#""modify""#),
@@ -195,16 +201,16 @@ async fn an_update_that_does_not_apply_brings_a_replacement() {
         relay.set(Fault::None);
         assert!(matches!(owner.disconnected().await, Error::Decode { .. }));
         assert!(!owner.connected().await.1, "resumed from a broken replica");
-        owner.assert_mirrors(&server).await;
+        owner.assert_matches_server(&server).await;
     }
 }
 
 #[tokio::test]
 async fn limits_end_the_connection_and_name_themselves() {
-    let server = Server::clustered().await;
+    let server = OvsdbServer::clustered().await;
     let mut options = Options::default();
     options.max_backlog_bytes = 400 * 1024;
-    let mut owner = Owner::new([server.endpoint()], options);
+    let mut owner = SessionOwner::new([server.endpoint()], options);
     owner.connected().await;
     for _ in 0..2 {
         fill(&server).await;
@@ -221,7 +227,7 @@ async fn limits_end_the_connection_and_name_themselves() {
         "{message}"
     );
     assert!(owner.connected().await.1, "did not resume");
-    owner.assert_mirrors(&server).await;
+    owner.assert_matches_server(&server).await;
 
     let (mut small, mut shallow) = (Options::default(), Options::default());
     small.max_message_bytes = 100_000;
@@ -230,7 +236,7 @@ async fn limits_end_the_connection_and_name_themselves() {
         (small, "100000 bytes in one message"),
         (shallow, "3 levels"),
     ] {
-        let message = Owner::new([server.endpoint()], options)
+        let message = SessionOwner::new([server.endpoint()], options)
             .disconnected()
             .await
             .to_string();

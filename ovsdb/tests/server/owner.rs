@@ -8,7 +8,7 @@ use ovnkube_ovsdb::{
     Update, Uuid,
 };
 
-use crate::server::{DATABASE, Server, patiently, transaction};
+use crate::server::{DATABASE, OvsdbServer, patiently, transaction};
 
 pub const COLUMNS: [&str; 12] = [
     "name", "count", "ratio", "enabled", "token", "limit", "tags", "sizes", "labels", "weights",
@@ -23,7 +23,7 @@ type Rows = BTreeMap<Uuid, Vec<Datum>>;
 
 /// An event whose update has been applied.
 #[derive(Debug)]
-pub enum Seen {
+pub enum AppliedEvent {
     Connected {
         endpoint: Endpoint,
         resumed: bool,
@@ -35,14 +35,14 @@ pub enum Seen {
     Locked(String),
 }
 
-pub struct Owner {
+pub struct SessionOwner {
     pub session: Session,
     pub replica: Replica,
-    /// The records of the first table, as the reports of changes alone would have them.
+    /// The first table's records, rebuilt from the reported changes alone.
     reported: Rows,
 }
 
-impl Owner {
+impl SessionOwner {
     pub fn new(endpoints: impl IntoIterator<Item = Endpoint>, options: Options) -> Self {
         let items = TableRequest::records("Item", COLUMNS);
         let items = items.index(BY_NAME).index(BY_TAG).index(BY_LABEL);
@@ -61,7 +61,7 @@ impl Owner {
         }
     }
 
-    pub async fn next(&mut self) -> Seen {
+    pub async fn next(&mut self) -> AppliedEvent {
         match self.session.next().await {
             Event::Connected {
                 endpoint,
@@ -70,7 +70,7 @@ impl Owner {
                 ..
             } => {
                 let changes = self.apply(update);
-                Seen::Connected {
+                AppliedEvent::Connected {
                     endpoint,
                     resumed,
                     changes,
@@ -78,13 +78,13 @@ impl Owner {
             }
             Event::Update(update) => {
                 self.apply(update);
-                Seen::Update
+                AppliedEvent::Update
             }
-            Event::Reply { id, result, .. } => Seen::Reply(id, result),
+            Event::Reply { id, result, .. } => AppliedEvent::Reply(id, result),
             Event::Disconnected {
                 endpoint, reason, ..
-            } => Seen::Disconnected(endpoint, reason),
-            Event::Locked(name) => Seen::Locked(name),
+            } => AppliedEvent::Disconnected(endpoint, reason),
+            Event::Locked(name) => AppliedEvent::Locked(name),
             other => panic!("{other:?}"),
         }
     }
@@ -102,11 +102,11 @@ impl Owner {
         changes
     }
 
-    pub async fn until<T>(&mut self, mut pick: impl FnMut(Seen) -> Option<T>) -> T {
+    pub async fn until<T>(&mut self, mut pick: impl FnMut(AppliedEvent) -> Option<T>) -> T {
         patiently(async {
             loop {
                 let seen = self.next().await;
-                if let Seen::Disconnected(..) = seen {
+                if let AppliedEvent::Disconnected(..) = seen {
                     println!("{seen:?}");
                 }
                 if let Some(found) = pick(seen) {
@@ -120,7 +120,7 @@ impl Owner {
     /// The next connection's endpoint, whether it resumed, and how many rows it brought.
     pub async fn connected(&mut self) -> (Endpoint, bool, usize) {
         self.until(|seen| match seen {
-            Seen::Connected {
+            AppliedEvent::Connected {
                 endpoint,
                 resumed,
                 changes,
@@ -133,8 +133,8 @@ impl Owner {
     /// The reason for the next disconnection, before which no connection may be made.
     pub async fn disconnected(&mut self) -> Error {
         self.until(|seen| match seen {
-            Seen::Disconnected(_, reason) => Some(reason),
-            Seen::Connected { .. } => panic!("{seen:?}"),
+            AppliedEvent::Disconnected(_, reason) => Some(reason),
+            AppliedEvent::Connected { .. } => panic!("{seen:?}"),
             _ => None,
         })
         .await
@@ -143,7 +143,7 @@ impl Owner {
     pub async fn transact(&mut self, transaction: Transaction) -> Reply {
         let submitted = self.session.submit(transaction);
         self.until(|seen| match seen {
-            Seen::Reply(id, reply) if id == submitted => Some(reply),
+            AppliedEvent::Reply(id, reply) if id == submitted => Some(reply),
             _ => None,
         })
         .await
@@ -157,8 +157,8 @@ impl Owner {
         self.items().find(BY_NAME, name).count()
     }
 
-    /// Holds the replica, and the reports of changes, to what the server has.
-    pub async fn assert_mirrors(&self, server: &Server) {
+    /// Asserts that both the replica and the reported changes match what the server holds.
+    pub async fn assert_matches_server(&self, server: &OvsdbServer) {
         let select = transaction(|t| t.select("Item", &[], &[]));
         let [Outcome::Rows(rows)] = &server.commit(select).await[..] else {
             panic!("a select gave no rows");

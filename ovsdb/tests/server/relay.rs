@@ -11,14 +11,14 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use crate::server::{Sandbox, Server};
+use crate::server::{OvsdbServer, Sandbox};
 
-/// What happens to the bytes from the server. Those to it always arrive.
+/// What happens to the bytes from the server. Bytes to the server always arrive.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
     None,
     /// They vanish, and the connection stays open.
-    Swallow,
+    Discard,
     /// The connection is closed instead of carrying any.
     Cut,
     /// A connection is closed once it has carried this many.
@@ -37,7 +37,7 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn to(server: &Server) -> Self {
+    pub fn to(server: &OvsdbServer) -> Self {
         let sandbox = Sandbox::new();
         let socket = UnixListener::bind(sandbox.path("relay")).unwrap();
         let target = server.sandbox.path("socket");
@@ -100,7 +100,7 @@ async fn carry(
                 _ if length == 0 => return Ok(()),
                 Fault::Cut => return Ok(()),
                 Fault::CutAfter(limit) if carried > limit => return Ok(()),
-                Fault::Swallow => continue,
+                Fault::Discard => continue,
                 Fault::Trickle(pause) => tokio::time::sleep(pause).await,
                 Fault::Rewrite(old, new) => {
                     bytes = String::from_utf8_lossy(&bytes).replace(old, new).into();

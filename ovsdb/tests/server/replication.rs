@@ -1,4 +1,4 @@
-//! Replicas and sessions on a sound link.
+//! Replicas and sessions on a connection without faults.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::task::Poll;
@@ -10,8 +10,8 @@ use ovnkube_ovsdb::{
     TableRequest, Transaction, TransactionError, Uuid, table,
 };
 
-use crate::owner::{BY_LABEL, BY_NAME, BY_TAG, COLUMNS, Owner, Seen};
-use crate::server::{DATABASE, SCHEMA, Server, new_items, patiently, transaction};
+use crate::owner::{AppliedEvent, BY_LABEL, BY_NAME, BY_TAG, COLUMNS, SessionOwner};
+use crate::server::{DATABASE, OvsdbServer, SCHEMA, new_items, patiently, transaction};
 
 table! {
     struct Item in "Item" {
@@ -39,11 +39,11 @@ table! {
     }
 }
 
-fn owner_of(server: &Server, tables: impl IntoIterator<Item = TableRequest>) -> Owner {
+fn owner_of(server: &OvsdbServer, tables: impl IntoIterator<Item = TableRequest>) -> SessionOwner {
     let monitor = tables
         .into_iter()
         .fold(Monitor::new(DATABASE), Monitor::table);
-    Owner::of(monitor, [server.endpoint()], Options::default())
+    SessionOwner::of(monitor, [server.endpoint()], Options::default())
 }
 
 fn random_value(rng: &mut Rng, column: &str) -> Datum {
@@ -85,7 +85,7 @@ fn random_change(rng: &mut Rng, t: &mut Transaction) {
     };
 }
 
-fn assert_indexes_match_a_scan(owner: &Owner) {
+fn assert_indexes_match_a_scan(owner: &SessionOwner) {
     let items = owner.items();
     let keys = (0..12)
         .map(|n| format!("k{n}"))
@@ -104,13 +104,14 @@ fn assert_indexes_match_a_scan(owner: &Owner) {
 
 #[tokio::test]
 async fn both_kinds_of_row_follow_random_changes_to_every_type() {
-    let server = Server::clustered().await;
-    // A server forgets transactions once they outweigh the database.
+    let server = OvsdbServer::clustered().await;
+    // Add a large row, because a server drops its transaction history once that is larger than the
+    // database.
     let ballast = [("ballast", Datum::set(0..50_000))];
     server
         .commit(transaction(|t| t.insert("Root", ballast)))
         .await;
-    let mut records = Owner::new([server.endpoint()], Options::default());
+    let mut records = SessionOwner::new([server.endpoint()], Options::default());
     let mut structs = owner_of(&server, [TableRequest::of::<Item>()]);
     records.connected().await;
     structs.connected().await;
@@ -122,10 +123,10 @@ async fn both_kinds_of_row_follow_random_changes_to_every_type() {
             server.commit(changes).await;
             assert!(records.connected().await.1, "did not resume");
         } else {
-            // By its reply, the replica must show the commit.
+            // Once the reply has come, the replica must show the commit.
             records.transact(changes).await.unwrap();
         }
-        records.assert_mirrors(&server).await;
+        records.assert_matches_server(&server).await;
         assert_indexes_match_a_scan(&records);
 
         structs.transact(Transaction::new(DATABASE)).await.unwrap();
@@ -143,11 +144,11 @@ async fn both_kinds_of_row_follow_random_changes_to_every_type() {
 
 #[tokio::test]
 async fn optional_tables_and_columns_keep_their_place_until_the_schema_has_them() {
-    gain_a_column(Server::clustered().await).await;
-    gain_a_column(Server::standalone().await).await;
+    gain_a_column(OvsdbServer::clustered().await).await;
+    gain_a_column(OvsdbServer::standalone().await).await;
 }
 
-async fn gain_a_column(server: Server) {
+async fn gain_a_column(server: OvsdbServer) {
     let uuid = server.add_item("a").await;
     let tables = [
         TableRequest::records("Future", ["x"]).optional(),
@@ -157,7 +158,7 @@ async fn gain_a_column(server: Server) {
     owner.connected().await;
     let future = owner.replica.handle("Future").unwrap();
     assert!(owner.replica.records(future).is_empty());
-    let item = |owner: &Owner| owner.replica.table::<Newer>().get(uuid).cloned().unwrap();
+    let item = |owner: &SessionOwner| owner.replica.table::<Newer>().get(uuid).cloned().unwrap();
     assert_eq!(
         item(&owner),
         Newer {
@@ -178,8 +179,8 @@ async fn gain_a_column(server: Server) {
 
 #[tokio::test]
 async fn a_database_that_is_reloaded_or_removed_is_noticed() {
-    let server = Server::standalone().await;
-    let mut owner = Owner::new([server.endpoint()], Options::default());
+    let server = OvsdbServer::standalone().await;
+    let mut owner = SessionOwner::new([server.endpoint()], Options::default());
     owner.connected().await;
     server
         .sandbox
@@ -196,7 +197,7 @@ async fn a_database_that_is_reloaded_or_removed_is_noticed() {
 
 #[tokio::test]
 async fn a_monitor_that_does_not_fit_says_why() {
-    let server = Server::standalone().await;
+    let server = OvsdbServer::standalone().await;
     for (tables, problem) in [
         (
             vec![TableRequest::records("Future", ["x"])],
@@ -218,7 +219,7 @@ async fn a_monitor_that_does_not_fit_says_why() {
         let message = owner_of(&server, tables).disconnected().await.to_string();
         assert!(message.contains(problem), "{message}");
     }
-    let mut owner = Owner::of(
+    let mut owner = SessionOwner::of(
         Monitor::new("Other"),
         [server.endpoint()],
         Options::default(),
@@ -233,7 +234,7 @@ async fn a_monitor_that_does_not_fit_says_why() {
 
 #[tokio::test]
 async fn rows_come_and_go_as_they_meet_a_condition() {
-    let server = Server::standalone().await;
+    let server = OvsdbServer::standalone().await;
     server.commit(new_items(["a", "b", "c"])).await;
     let named = |name| Condition::equal("name", name);
     let items = TableRequest::records("Item", ["name"]).index(BY_NAME);
@@ -250,8 +251,8 @@ async fn rows_come_and_go_as_they_meet_a_condition() {
 
 #[tokio::test]
 async fn a_transaction_never_goes_to_a_connection_that_the_owner_has_not_seen() {
-    let mut server = Server::standalone().await;
-    let mut owner = Owner::new([server.endpoint()], Options::default());
+    let mut server = OvsdbServer::standalone().await;
+    let mut owner = SessionOwner::new([server.endpoint()], Options::default());
     assert!(matches!(
         owner.transact(new_items(["early"])).await,
         Err(TransactionError::NotSent)
@@ -259,17 +260,17 @@ async fn a_transaction_never_goes_to_a_connection_that_the_owner_has_not_seen() 
     owner.connected().await;
 
     server.kill();
-    server.revive();
+    server.restart();
     server.add_item("other").await;
     assert!(owner.transact(new_items(["stale"])).await.is_err());
     assert_eq!(owner.connected().await, (server.endpoint(), false, 1));
-    owner.assert_mirrors(&server).await;
+    owner.assert_matches_server(&server).await;
 }
 
 #[tokio::test]
 async fn cancelling_the_wait_for_an_event_loses_nothing() {
-    let server = Server::standalone().await;
-    let mut owner = Owner::new([server.endpoint()], Options::default());
+    let server = OvsdbServer::standalone().await;
+    let mut owner = SessionOwner::new([server.endpoint()], Options::default());
     let mut unanswered = None;
     patiently(async {
         while unanswered != Some(Vec::new()) {
@@ -277,11 +278,11 @@ async fn cancelling_the_wait_for_an_event_loses_nothing() {
             let once =
                 future::poll_fn(|context| Poll::Ready(pin::pin!(owner.next()).poll(context)));
             match once.await {
-                Poll::Ready(Seen::Connected { .. }) => {
+                Poll::Ready(AppliedEvent::Connected { .. }) => {
                     let ids = (0..50).map(|_| owner.session.submit(new_items(["a"])));
                     unanswered = Some(ids.collect());
                 }
-                Poll::Ready(Seen::Reply(id, reply)) => {
+                Poll::Ready(AppliedEvent::Reply(id, reply)) => {
                     reply.unwrap();
                     assert_eq!(unanswered.as_mut().unwrap().remove(0), id);
                 }
@@ -295,15 +296,15 @@ async fn cancelling_the_wait_for_an_event_loses_nothing() {
 
 #[tokio::test]
 async fn other_tasks_share_the_connection_until_it_is_dropped() {
-    let server = Server::standalone().await;
-    let mut owner = Owner::new([server.endpoint()], Options::default());
+    let server = OvsdbServer::standalone().await;
+    let mut owner = SessionOwner::new([server.endpoint()], Options::default());
     owner.connected().await;
     let (client, rival) = (owner.session.client().unwrap(), server.client().await);
     client.transact(new_items(["a"])).await.unwrap();
     assert!(rival.lock("l").await.unwrap() && !client.lock("l").await.unwrap());
     drop(rival);
     owner
-        .until(|seen| matches!(seen, Seen::Locked(name) if name == "l").then_some(()))
+        .until(|seen| matches!(seen, AppliedEvent::Locked(name) if name == "l").then_some(()))
         .await;
     assert_eq!(owner.count("a"), 1);
 
@@ -315,7 +316,7 @@ async fn other_tasks_share_the_connection_until_it_is_dropped() {
 
 #[tokio::test]
 async fn huge_transactions_and_snapshots_get_through() {
-    let server = Server::standalone().await;
+    let server = OvsdbServer::standalone().await;
     server
         .commit(new_items((0..50_000).map(|n| n.to_string())))
         .await;

@@ -8,7 +8,7 @@ use ovnkube_ovsdb::{
 };
 use tokio::task::JoinSet;
 
-use crate::server::{DATABASE, SCHEMA, Server, new_items, patiently, transaction};
+use crate::server::{DATABASE, OvsdbServer, SCHEMA, new_items, patiently, transaction};
 
 async fn failure(client: &Client, transaction: Transaction) -> (Option<usize>, String) {
     match client.transact(transaction).await {
@@ -25,7 +25,7 @@ async fn tcp_reaches_names_and_addresses() {
         ("127.0.0.1", &["127.0.0.1", "localhost"][..]),
         ("[::1]", &["[::1]"]),
     ] {
-        let server = Server::with(SCHEMA, &[&format!("--remote=ptcp:0:{listen}")]).await;
+        let server = OvsdbServer::with(SCHEMA, &[&format!("--remote=ptcp:0:{listen}")]).await;
         for host in hosts {
             let endpoint = format!("tcp:{host}:{}", server.port().await)
                 .parse()
@@ -48,7 +48,7 @@ async fn the_northbound_schema_is_understood() {
         .find(|file| file.exists())
         .expect("install OVN (on Debian: ovn-central)");
     let text = std::fs::read(&file).unwrap();
-    let server = Server::with(file.to_str().unwrap(), &[]).await;
+    let server = OvsdbServer::with(file.to_str().unwrap(), &[]).await;
     let client = server.client().await;
     let schema = client.get_schema("OVN_Northbound").await.unwrap();
     assert_eq!(schema, serde_json::from_slice(&text).unwrap());
@@ -79,7 +79,7 @@ async fn the_northbound_schema_is_understood() {
 
 #[tokio::test]
 async fn every_operation_works() {
-    let server = Server::standalone().await;
+    let server = OvsdbServer::standalone().await;
     let client = server.client().await;
     assert!(client.lock("writer").await.unwrap());
     let (chosen, name) = (Uuid::from_u128(7), "\"quoted\" \\u0000 \n 🦀");
@@ -155,7 +155,7 @@ async fn every_operation_works() {
 
 #[tokio::test]
 async fn a_failure_names_its_operation_and_changes_nothing() {
-    let server = Server::standalone().await;
+    let server = OvsdbServer::standalone().await;
     let client = server.client().await;
     let check = async |build: fn(&mut Transaction) -> usize, operation, error: &str| {
         let mut transaction = new_items(["first"]);
@@ -210,7 +210,7 @@ async fn a_failure_names_its_operation_and_changes_nothing() {
 
 #[tokio::test]
 async fn requests_overtake_one_that_waits() {
-    let server = Server::standalone().await;
+    let server = OvsdbServer::standalone().await;
     let client = server.client().await;
     let last = [Condition::equal("name", "199")];
     let wait = transaction(|t| t.wait("Item", &last, &["name"], Until::NotEqual, &[], None));
@@ -234,7 +234,7 @@ async fn requests_overtake_one_that_waits() {
 
 #[tokio::test]
 async fn locks_are_queued_stolen_and_released() {
-    let server = Server::standalone().await;
+    let server = OvsdbServer::standalone().await;
     let other = server.client().await;
     let (client, mut notifications) = Client::connect(&server.endpoint(), &Options::default())
         .await

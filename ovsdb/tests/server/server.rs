@@ -57,12 +57,12 @@ impl Sandbox {
     }
 }
 
-pub struct Server {
+pub struct OvsdbServer {
     pub sandbox: Sandbox,
     process: Child,
 }
 
-impl Server {
+impl OvsdbServer {
     pub async fn standalone() -> Self {
         Self::with(SCHEMA, &[]).await
     }
@@ -131,7 +131,7 @@ impl Server {
         self.process.wait().unwrap();
     }
 
-    pub fn revive(&mut self) {
+    pub fn restart(&mut self) {
         self.process = spawn(&self.sandbox, &[]);
     }
 
@@ -181,7 +181,7 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for OvsdbServer {
     fn drop(&mut self) {
         self.kill();
     }

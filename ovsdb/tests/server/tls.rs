@@ -4,17 +4,17 @@ use std::fs;
 
 use ovnkube_ovsdb::{Client, Endpoint, Error, Options, Tls};
 
-use crate::owner::Owner;
-use crate::server::{SCHEMA, Sandbox, Server, new_items, patiently};
+use crate::owner::SessionOwner;
+use crate::server::{OvsdbServer, SCHEMA, Sandbox, new_items, patiently};
 
 const CA: &str = "pki/switchca/cacert.pem";
 const OTHER_CA: &str = "pki/controllerca/cacert.pem";
 
-struct Site {
+struct TestPki {
     pki: Sandbox,
 }
 
-impl Site {
+impl TestPki {
     fn new() -> Self {
         let pki = Sandbox::new();
         let directory = format!("--dir={}", pki.path("pki"));
@@ -35,7 +35,7 @@ impl Site {
         Tls::new(file("privkey"), file("cert"), self.pki.path(ca))
     }
 
-    async fn serve(&self, name: &str) -> (Server, Endpoint) {
+    async fn serve(&self, name: &str) -> (OvsdbServer, Endpoint) {
         let files = self.files(name, CA);
         let flags = [
             "--remote=pssl:0:127.0.0.1",
@@ -43,7 +43,7 @@ impl Site {
             &format!("--certificate={}", files.certificate.display()),
             &format!("--ca-cert={}", files.ca_certificate.display()),
         ];
-        let server = Server::with(SCHEMA, &flags).await;
+        let server = OvsdbServer::with(SCHEMA, &flags).await;
         let endpoint = Endpoint::Ssl("localhost".into(), server.port().await);
         (server, endpoint)
     }
@@ -68,25 +68,25 @@ async fn assert_refused(endpoint: &Endpoint, tls: Tls, expected: &str) {
 /// One test, because making the keys takes most of the time.
 #[tokio::test]
 async fn mutual_tls() {
-    let site = Site::new();
-    let (server, endpoint) = site.serve("db").await;
-    names_are_checked_on_request(&site, &endpoint).await;
-    mistakes_are_explained(&site, &endpoint).await;
-    renewed_files_are_picked_up(&site, &server, endpoint).await;
+    let pki = TestPki::new();
+    let (server, endpoint) = pki.serve("db").await;
+    names_are_checked_on_request(&pki, &endpoint).await;
+    mistakes_are_explained(&pki, &endpoint).await;
+    renewed_files_are_picked_up(&pki, &server, endpoint).await;
 }
 
-async fn names_are_checked_on_request(site: &Site, endpoint: &Endpoint) {
+async fn names_are_checked_on_request(pki: &TestPki, endpoint: &Endpoint) {
     let expecting = |name: &str| {
-        let mut tls = site.files("db", CA);
+        let mut tls = pki.files("db", CA);
         tls.server_name = Some(name.into());
         tls
     };
-    reach(endpoint, site.files("db", CA)).await.unwrap();
+    reach(endpoint, pki.files("db", CA)).await.unwrap();
     reach(endpoint, expecting("db")).await.unwrap();
     for wrong in ["d", "db id", "localhost", ""] {
         assert_refused(endpoint, expecting(wrong), "certificate is for [\"db id:").await;
     }
-    let (_server, endpoint) = site.serve("nb.example").await;
+    let (_server, endpoint) = pki.serve("nb.example").await;
     reach(&endpoint, expecting("NB.example")).await.unwrap();
     assert_refused(
         &endpoint,
@@ -96,33 +96,33 @@ async fn names_are_checked_on_request(site: &Site, endpoint: &Endpoint) {
     .await;
 }
 
-async fn mistakes_are_explained(site: &Site, endpoint: &Endpoint) {
+async fn mistakes_are_explained(pki: &TestPki, endpoint: &Endpoint) {
     assert_refused(
         endpoint,
-        site.files("db", OTHER_CA),
+        pki.files("db", OTHER_CA),
         "not signed by the CA in",
     )
     .await;
     assert_refused(
         endpoint,
-        site.files("stranger", CA),
+        pki.files("stranger", CA),
         "server refused the certificate",
     )
     .await;
     assert_refused(
         endpoint,
-        site.files("absent", CA),
+        pki.files("absent", CA),
         "cannot read the private key",
     )
     .await;
     assert_refused(
         endpoint,
-        site.files("db", "db-privkey.pem"),
+        pki.files("db", "db-privkey.pem"),
         "holds no CA certificate",
     )
     .await;
-    let mut mismatched = site.files("db", CA);
-    mismatched.private_key = site.files("stranger", CA).private_key;
+    let mut mismatched = pki.files("db", CA);
+    mismatched.private_key = pki.files("stranger", CA).private_key;
     assert_refused(endpoint, mismatched, "cannot use the key").await;
 
     let error = Client::connect(endpoint, &Options::default())
@@ -131,8 +131,8 @@ async fn mistakes_are_explained(site: &Site, endpoint: &Endpoint) {
     assert!(error.to_string().contains("needs a private key"), "{error}");
 }
 
-async fn renewed_files_are_picked_up(site: &Site, server: &Server, endpoint: Endpoint) {
-    let live = site.files("live", "live-ca.pem");
+async fn renewed_files_are_picked_up(pki: &TestPki, server: &OvsdbServer, endpoint: Endpoint) {
+    let live = pki.files("live", "live-ca.pem");
     let install = |from: Tls| {
         for (from, to) in [
             (from.private_key, &live.private_key),
@@ -144,15 +144,15 @@ async fn renewed_files_are_picked_up(site: &Site, server: &Server, endpoint: End
             fs::write(to, format!("\u{feff}{text}")).unwrap();
         }
     };
-    install(site.files("stranger", OTHER_CA));
-    let mut owner = Owner::new([endpoint], options(live.clone()));
+    install(pki.files("stranger", OTHER_CA));
+    let mut owner = SessionOwner::new([endpoint], options(live.clone()));
     assert!(matches!(owner.disconnected().await, Error::Tls { .. }));
-    install(site.files("db", CA));
+    install(pki.files("db", CA));
     owner.connected().await;
     // Large enough to fill the buffers of TLS and of the socket, both ways.
     owner
         .transact(new_items((0..500).map(|n| format!("{n:10000}"))))
         .await
         .unwrap();
-    owner.assert_mirrors(server).await;
+    owner.assert_matches_server(server).await;
 }

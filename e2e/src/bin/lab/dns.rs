@@ -47,7 +47,7 @@ async fn list_and_watch(services: &Api<Service>, names: &Names) -> Result<()> {
     let list = services.list(&ListParams::default()).await?;
     names.replace(Some(list.iter().map(name_and_addresses).collect()));
     let version = list.metadata.resource_version.unwrap_or_default();
-    // The short time-out bounds how long a connection that died in silence goes unnoticed.
+    // The short timeout limits how long a silently dropped connection goes unnoticed.
     let params = WatchParams::default().timeout(20);
     let mut events = pin!(services.watch(&params, &version).await?);
     let patience = Duration::from_secs(25);
@@ -82,7 +82,7 @@ async fn answer_queries(names: &Names) -> Result<()> {
     loop {
         let (size, client) = socket.recv_from(&mut packet).await?;
         if let Some(reply) = reply_to(&packet[..size], names) {
-            // A client that cannot be answered asks again.
+            // A failed send is ignored, since the client will ask again.
             socket.send_to(&reply, client).await.ok();
         }
     }

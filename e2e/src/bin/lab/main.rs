@@ -166,7 +166,7 @@ fn start(dir: &Path, options: Options) -> Result<Lab> {
     Lab::start_in(dir, options)
 }
 
-/// On Ctrl-C and its like, this process becomes `lab down`. That stops all our threads at once,
+/// On SIGINT or SIGTERM, replaces this process with `lab down`. That stops all our threads at once,
 /// and the shell's prompt does not return before the lab is gone.
 fn take_down_on_signal(dir: &Path) -> Result<()> {
     let mut down = Command::new(env::current_exe()?);
@@ -193,7 +193,7 @@ fn take_down_on_signal(dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Becomes a command on `host`, in the current folder, with a kubeconfig at hand.
+/// Replaces this process with a command on `host`, in the current folder and with `KUBECONFIG` set.
 fn exec(dir: &Path, host: &str, program: &[&str], args: &[String]) -> Result<()> {
     let lab = Lab::attach(dir)?;
     let mut command = lab.host(host).command("env")?;

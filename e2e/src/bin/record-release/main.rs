@@ -1,7 +1,7 @@
 //! `record-release COMMIT` runs the controller on a small cluster, and writes down what it stored.
 
+mod cluster;
 mod probes;
-mod scene;
 
 use std::process::Command;
 
@@ -34,7 +34,7 @@ fn record(zones: bool) -> Result<Recording> {
         plane.families.cluster_subnets(),
         plane.families.service_cidrs()
     );
-    // The empty flag takes back the role that the harness gives by default.
+    // The empty `--init-master=` overrides the role that the harness gives by default.
     let role = |role: &str| format!("--init-master= {role} --enable-interconnect {common}");
     let zone = |node| role(&format!("--init-ovnkube-controller={node} --zone={node}"));
     let flags = match zones {
@@ -50,10 +50,11 @@ fn record(zones: bool) -> Result<Recording> {
     let other_zone = zones
         .then(|| Recording::start_controller(&plane, &zone("node1"), &other_databases.ovn()))
         .transpose()?;
-    scene::create(&plane, zones)?;
+    cluster::create(&plane, zones)?;
     drop((first_run, other_zone));
 
-    // Only a controller that has just started says when it has written everything.
+    // The controllers are restarted, because only one that has just started logs that it is in
+    // sync.
     let second_run = start()?;
     let writer = second_run.last().context("there is no controller")?;
     writer.wait_for_log("the northbound database is in sync")?;

@@ -1,4 +1,4 @@
-//! The packets whose fate is recorded.
+//! The packets whose `ovn-trace` verdicts are recorded.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -8,7 +8,8 @@ use ovnkube_e2e::policy::{Evaluator, Probe};
 use ovnkube_e2e::recording::Traced;
 use ovnkube_e2e::{ControlPlane, Kind};
 
-/// One in each family that the scene's `ipBlock`s admit, and one that they except.
+/// Addresses outside the cluster: in each family, one that the policies' `ipBlock`s admit and one
+/// in their `except`.
 const OUTSIDE: [&str; 4] = ["192.0.2.1", "192.0.2.200", "2001:db8::1", "2001:db8:1::1"];
 
 /// Each has at most one backend for a client, since `ovn-trace` picks among several at random.
@@ -62,15 +63,16 @@ pub fn trace(plane: &ControlPlane) -> Result<Vec<Traced>> {
 
     let mut tracer = plane.ovn.tracer(probes.len())?;
     let trace = |probe: Probe| {
-        // Whatever has no port here comes in by a management port.
+        // A source with no logical port in this zone enters through a management port.
         let port = port_of(probe.source).unwrap_or("k8s-node0".to_owned());
         let traced = Traced::by(&mut tracer, &port, probe)?;
-        // A fault of the release must not become the rule for its successors.
+        // Check the verdict against the policies, so that a bug in the release is not recorded as
+        // what later releases must do.
         let ends = [probe.source, probe.destination.ip()];
-        let judged_here = !cluster_ips.contains(&ends[1])
+        let is_decided_in_this_zone = !cluster_ips.contains(&ends[1])
             && (ends.iter()).all(|&ip| port_of(ip).is_some() || cluster.pod_at(ip).is_none());
         ensure!(
-            !judged_here || cluster.allows(probe) == (traced.fate != "dropped"),
+            !is_decided_in_this_zone || cluster.allows(probe) == (traced.fate != "dropped"),
             "the policies say otherwise: {traced}"
         );
         Ok(traced)

@@ -1,4 +1,4 @@
-//! Random changes to the cluster, among so few names that each comes back often.
+//! Random changes to the cluster. They use few names, so that each name is often reused.
 
 use anyhow::Result;
 use fastrand::Rng;
@@ -6,10 +6,10 @@ use ovnkube_e2e::objects::{self, With, key_of};
 use ovnkube_e2e::{ControlPlane, Kind};
 use serde_json::{Value, json};
 
-use crate::scenery::{GUARDED, allow, labelled_pod};
+use crate::sample_cluster::{GUARDED, allow, labelled_pod};
 
 /// The nodes that come and go.
-pub const PASSING_NODES: [&str; 2] = ["node2", "node3"];
+pub const TRANSIENT_NODES: [&str; 2] = ["node2", "node3"];
 
 pub fn step(plane: &ControlPlane, rng: &mut Rng) -> Result<()> {
     let api = &plane.api;
@@ -66,7 +66,7 @@ pub fn step(plane: &ControlPlane, rng: &mut Rng) -> Result<()> {
             allow(&format!("{namespace}/policy-{}", number % 2), app),
         )?,
         _ => {
-            let name = PASSING_NODES[usize::from(node % 2)];
+            let name = TRANSIENT_NODES[usize::from(node % 2)];
             delete_pods_on(plane, name)?;
             toggle(
                 Kind::NODE,

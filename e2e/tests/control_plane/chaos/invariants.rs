@@ -12,15 +12,16 @@ use serde_json::Value;
 use crate::expect::{NODE_SUBNETS, POD_NETWORKS};
 use crate::isolation::open_ports;
 use crate::observer::{ByRow, RowChange, elements, table};
-use crate::scenery::GUARDED;
+use crate::sample_cluster::GUARDED;
 
-/// The column of `NB_Global` that the test changes with any damage, to tell it from our commits.
+/// The column of `NB_Global` that the test increments with each damage, to tell those commits from
+/// the controller's.
 pub const DAMAGE_COUNTER: &str = "nb_cfg";
 
 #[derive(Default)]
 pub struct Invariants {
     /// The first annotation of every node and pod that ever had one, by UID.
-    told: BTreeMap<String, String>,
+    first_annotations: BTreeMap<String, String>,
     forgotten: usize,
     open: BTreeSet<String>,
     commits: usize,
@@ -37,10 +38,10 @@ impl Invariants {
                 .filter_map(Value::as_str);
             let words = texts.flat_map(str::split_whitespace);
             for address in words.filter_map(|word| word.parse::<IpAddr>().ok()) {
-                let rival = holders.insert(address, &port["name"]);
+                let other_holder = holders.insert(address, &port["name"]);
                 ensure!(
-                    rival.is_none(),
-                    "{} and {rival:?} hold {address}",
+                    other_holder.is_none(),
+                    "{} and {other_holder:?} hold {address}",
                     port["name"]
                 );
             }
@@ -54,7 +55,8 @@ impl Invariants {
         };
         let is_damage = table(commit, "NB_Global").any(|(_, change)| counted(change));
         let open = open_ports(rows, GUARDED, "to-lport");
-        // A transaction that was already on its way joins a group that damage has just opened.
+        // Damage may open pods. A transaction that was already in flight may then add a port to the
+        // damaged group, which is not the controller's fault.
         let still_damaged = !open.is_disjoint(&self.open);
         ensure!(
             is_damage || still_damaged || open.is_empty(),
@@ -66,7 +68,7 @@ impl Invariants {
 
     /// A restore of etcd takes back the annotations that were written since the snapshot.
     pub fn forget_annotations(&mut self) {
-        self.forgotten += std::mem::take(&mut self.told).len();
+        self.forgotten += std::mem::take(&mut self.first_annotations).len();
     }
 
     /// No annotation changes, and no two share an address. Returns how many objects have none.
@@ -77,18 +79,24 @@ impl Invariants {
             for object in plane.api.list(kind)? {
                 let (key, uid) = (key_of(&object), object["metadata"]["uid"].to_string());
                 let Some(text) = object["metadata"]["annotations"][annotation].as_str() else {
-                    ensure!(!self.told.contains_key(&uid), "{key} lost its annotation");
+                    ensure!(
+                        !self.first_annotations.contains_key(&uid),
+                        "{key} lost its annotation"
+                    );
                     waiting += 1;
                     continue;
                 };
-                let first = self.told.entry(uid).or_insert_with(|| text.to_owned());
+                let first = self
+                    .first_annotations
+                    .entry(uid)
+                    .or_insert_with(|| text.to_owned());
                 ensure!(first == text, "{key} went from {first} to {text}");
                 let entry = serde_json::from_str::<Value>(text)?["default"].take();
                 for address in members(entry.get("ip_addresses").unwrap_or(&entry)) {
-                    let rival = holders.insert(address.to_string(), key.clone());
+                    let other_holder = holders.insert(address.to_string(), key.clone());
                     ensure!(
-                        rival.is_none(),
-                        "{key} and {rival:?} were both told {address}"
+                        other_holder.is_none(),
+                        "{key} and {other_holder:?} were both told {address}"
                     );
                 }
             }
@@ -103,7 +111,7 @@ impl fmt::Display for Invariants {
             f,
             "checked {} commits, {} annotations of nodes and pods",
             self.commits,
-            self.forgotten + self.told.len()
+            self.forgotten + self.first_annotations.len()
         )
     }
 }

@@ -1,4 +1,5 @@
-//! A southbound database that has been through faults treats packets as a new one does.
+//! Checks that a southbound database that has been through faults treats packets as a fresh one
+//! does.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -11,7 +12,8 @@ use ovnkube_e2e::{ControlPlane, Kind, Ovn};
 
 use crate::expect::addresses_of;
 
-/// Traces from every pod to every pod, every Service and the outside, and returns how often.
+/// Traces from every pod to every pod, every Service and the outside, and returns the number of
+/// traces.
 pub fn compare(plane: &ControlPlane, fresh: &Ovn) -> Result<usize> {
     let probes = probes(plane)?;
     let mut tracers = [plane.ovn.tracer(probes.len())?, fresh.tracer(probes.len())?];

@@ -9,13 +9,13 @@ use ovnkube_e2e::{ControlPlane, Daemon, Kind, Verdict, eventually};
 use serde_json::{Value, json};
 
 use crate::expect::{addresses_of, wait_for_event};
-use crate::scenery::{self, labelled_pod};
+use crate::sample_cluster::{self, labelled_pod};
 
 fn start(flags: &[&str]) -> Result<(ControlPlane, Daemon)> {
     let plane = ControlPlane::with_northd()?;
     plane.add_node(0)?;
     plane.add_node(1)?;
-    let controller = scenery::start(&plane, flags)?;
+    let controller = sample_cluster::start(&plane, flags)?;
     Ok((plane, controller))
 }
 
@@ -26,6 +26,8 @@ fn run(plane: &ControlPlane, pod: &Value) -> Result<Vec<String>> {
 
 /// The port that a TCP packet enters by, its source, its destination and port, and whether it arrives.
 type Case<'a> = (&'a str, &'a str, &'a str, u16, bool);
+const ARRIVES: bool = true;
+const DROPPED: bool = false;
 
 /// Waits for one state of the database in which all of `cases` hold.
 fn expect(plane: &ControlPlane, cases: &[Case]) -> Result<()> {
@@ -78,6 +80,7 @@ fn a_named_port_is_each_destinations_own_number_and_no_other() -> Result<()> {
         }
         cases
     };
+    let (isolated, open) = (true, false);
     let ports = json!([{"port": "web"}]);
     let everywhere = json!([{"ipBlock": {"cidr": "0.0.0.0/0"}}, {"ipBlock": {"cidr": "::/0"}}]);
     let egress =
@@ -89,9 +92,9 @@ fn a_named_port_is_each_destinations_own_number_and_no_other() -> Result<()> {
         egress(everywhere),
     ] {
         plane.api.create(&network_policy("default/p", spec))?;
-        expect(&plane, &cases(true))?;
+        expect(&plane, &cases(isolated))?;
         plane.api.delete(Kind::NETWORK_POLICY, "default/p")?;
-        expect(&plane, &cases(false))?;
+        expect(&plane, &cases(open))?;
     }
     Ok(())
 }
@@ -104,11 +107,11 @@ fn an_exception_takes_nothing_from_other_policies_or_peers() -> Result<()> {
     let host = json!({"ipBlock": {"cidr": "10.0.1.5/32"}});
     let verdicts = |host_arrives| {
         let sources = [
-            ("10.0.0.255", true),
+            ("10.0.0.255", ARRIVES),
             ("10.0.1.5", host_arrives),
-            ("10.0.1.6", false),
-            ("10.0.2.0", true),
-            ("11.0.0.0", false),
+            ("10.0.1.6", DROPPED),
+            ("10.0.2.0", ARRIVES),
+            ("11.0.0.0", DROPPED),
         ];
         expect(
             &plane,
@@ -119,19 +122,19 @@ fn an_exception_takes_nothing_from_other_policies_or_peers() -> Result<()> {
     plane
         .api
         .create(&network_policy("default/block", from(json!([block]))))?;
-    verdicts(false)?;
+    verdicts(DROPPED)?;
     plane
         .api
         .create(&network_policy("default/host", from(json!([host]))))?;
-    verdicts(true)?;
+    verdicts(ARRIVES)?;
     plane.api.delete(Kind::NETWORK_POLICY, "default/host")?;
-    verdicts(false)?;
+    verdicts(DROPPED)?;
     plane.api.patch(
         Kind::NETWORK_POLICY,
         "default/block",
         &json!({"spec": from(json!([block, host]))}),
     )?;
-    verdicts(true)
+    verdicts(ARRIVES)
 }
 
 #[test]
@@ -146,10 +149,10 @@ fn a_thousand_cidrs_and_exceptions_make_one_acl_without_a_negation() -> Result<(
     let spec = json!({"ingress": [{"from": Vec::from_iter(peers)}]});
     plane.api.create(&network_policy("default/p", spec))?;
     let sources = [
-        ("11.9.198.1", true),
-        ("11.9.197.1", false),
-        ("12.9.198.1", false),
-        ("12.9.197.1", true),
+        ("11.9.198.1", ARRIVES),
+        ("11.9.197.1", DROPPED),
+        ("12.9.198.1", DROPPED),
+        ("12.9.197.1", ARRIVES),
     ];
     expect(
         &plane,
@@ -229,10 +232,10 @@ fn the_hosts_are_in_the_host_network_namespace_and_reach_their_own_pods_anyway()
         expect(
             &plane,
             &[
-                ("k8s-node1", &own, server, 80, true),
+                ("k8s-node1", &own, server, 80, ARRIVES),
                 ("k8s-node0", &other, server, 80, hosts_arrive),
                 ("k8s-node0", &router, server, 80, hosts_arrive),
-                ("k8s-node0", "198.51.100.7", server, 80, false),
+                ("k8s-node0", "198.51.100.7", server, 80, DROPPED),
             ],
         )
     };
@@ -242,20 +245,20 @@ fn the_hosts_are_in_the_host_network_namespace_and_reach_their_own_pods_anyway()
         from(json!({"namespaceSelector": app("hosts")})),
     ))?;
     plane.api.create(&objects::namespace("hosts"))?;
-    verdicts(false)?;
+    verdicts(DROPPED)?;
     plane.api.patch(
         Kind::NAMESPACE,
         "hosts",
         &json!({"metadata": {"labels": {"app": "hosts"}}}),
     )?;
-    verdicts(true)?;
+    verdicts(ARRIVES)?;
     let with_pods = from(json!({"namespaceSelector": app("hosts"), "podSelector": {}}));
     plane.api.patch(
         Kind::NETWORK_POLICY,
         "default/p",
         &json!({"spec": with_pods}),
     )?;
-    verdicts(false)?;
+    verdicts(DROPPED)?;
 
     plane.api.annotate(
         Kind::NAMESPACE,

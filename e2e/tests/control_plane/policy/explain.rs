@@ -8,7 +8,7 @@ use ovnkube_e2e::{ControlPlane, Kind, members, product};
 use serde_json::{Value, json};
 
 use crate::expect::addresses_of;
-use crate::scenery::{self, labelled_pod};
+use crate::sample_cluster::{self, labelled_pod};
 
 /// The exit status, and the answer or else the error.
 pub fn explain(plane: &ControlPlane, question: &str) -> Result<(i32, Value)> {
@@ -28,7 +28,7 @@ fn a_service_is_explained_backend_by_backend_for_each_kind_of_source() -> Result
     let api = &plane.api;
     plane.add_node(0)?;
     plane.add_node(1)?;
-    let _controller = scenery::start(&plane, &[])?;
+    let _controller = sample_cluster::start(&plane, &[])?;
     let mut endpoints = Vec::new();
     for (name, node) in [("open", "node0"), ("shut", "node1"), ("client", "node0")] {
         let key = format!("default/{name}");

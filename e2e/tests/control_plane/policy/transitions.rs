@@ -1,4 +1,4 @@
-//! No commit, as a monitor sees it, opens what both the old and the new policies keep shut.
+//! Checks that no commit opens traffic that both the old and the new policies deny.
 
 use std::collections::HashMap;
 
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::expect::addresses_of;
 use crate::isolation::{missing_sets, open_ports};
 use crate::observer::{ByRow, Observer, elements, table};
-use crate::scenery::{self, GUARDED, labelled_pod};
+use crate::sample_cluster::{self, GUARDED, labelled_pod};
 
 /// Enough rows for a change to all of them to take several transactions.
 const BULK: usize = 400;
@@ -46,7 +46,7 @@ fn check(rows: &ByRow<Value>) -> Result<()> {
     let groups = table(rows, "Port_Group").map(|(_, group)| (group["name"].as_str(), group));
     let groups = HashMap::<_, _>::from_iter(groups);
     for (_, acl) in table(rows, "ACL") {
-        // An ACL applies to the group that its match names, whichever holds it.
+        // An ACL applies to the port group that its match names, whichever group holds the ACL.
         let text = acl["match"].as_str().unwrap_or_default();
         if let Some(group) = groups.get(&text.rsplit('@').next()) {
             for (port, prefix) in [("dst==81 ", "guarded_a"), ("dst==82 ", "guarded_b")] {
@@ -65,7 +65,7 @@ fn check(rows: &ByRow<Value>) -> Result<()> {
 
 /// Checks every commit until the database is right, and returns how many there were.
 fn follow(plane: &ControlPlane, observer: &mut Observer) -> Result<usize> {
-    scenery::converge(plane)?;
+    sample_cluster::converge(plane)?;
     let mut commits = 0;
     observer.replay(|_, rows| {
         commits += 1;
@@ -75,7 +75,7 @@ fn follow(plane: &ControlPlane, observer: &mut Observer) -> Result<usize> {
 }
 
 #[test]
-fn edits_new_pods_and_restarts_leave_no_open_moment() -> Result<()> {
+fn pods_stay_isolated_through_edits_new_pods_and_restarts() -> Result<()> {
     let plane = ControlPlane::start()?;
     let api = &plane.api;
     plane.add_node(0)?;
@@ -90,7 +90,7 @@ fn edits_new_pods_and_restarts_leave_no_open_moment() -> Result<()> {
         )
     };
     let mut observer = Observer::connect(&plane.ovn.nb)?;
-    let mut controller = scenery::start(&plane, &[])?;
+    let mut controller = sample_cluster::start(&plane, &[])?;
     for version in 1..=10 {
         flip(["a", "b"][version % 2])?;
         api.patch(
@@ -102,7 +102,8 @@ fn edits_new_pods_and_restarts_leave_no_open_moment() -> Result<()> {
     }
     ensure!(follow(&plane, &mut observer)? >= 10);
 
-    // While nobody leads, the isolating policy is replaced, and more changes than one batch holds.
+    // While no controller runs, the isolating policy is replaced, and more policies change than one
+    // batch holds.
     let bulk = |index: usize, version| {
         let peer = json!({"podSelector": app(&format!("peer{index}-{version}"))});
         let spec = json!({"podSelector": app(&format!("app{index}-{version}")), "ingress": [{"from": [peer]}]});
@@ -121,7 +122,7 @@ fn edits_new_pods_and_restarts_leave_no_open_moment() -> Result<()> {
         "the epoch and one batch"
     );
 
-    // The same for a backlog that a running controller finds.
+    // The same again, as a backlog that a paused controller finds when it resumes.
     controller.pause()?;
     for (key, spec) in (0..BULK).map(|index| bulk(index, 1)) {
         api.patch(Kind::NETWORK_POLICY, &key, &json!({"spec": spec}))?;
@@ -132,10 +133,10 @@ fn edits_new_pods_and_restarts_leave_no_open_moment() -> Result<()> {
     controller.resume()?;
     ensure!(follow(&plane, &mut observer)? > 1);
 
-    // A pod's coming and going changes members only.
+    // Creating and deleting pods changes only ports and set members, never an ACL.
     add_pod(&plane, "a99")?;
     api.delete(Kind::POD, "guarded/a2")?;
-    scenery::converge(&plane)?;
+    sample_cluster::converge(&plane)?;
     let mut changed = observer.changed_tables()?.concat();
     changed.sort();
     changed.dedup();

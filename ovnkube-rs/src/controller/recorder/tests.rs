@@ -28,14 +28,15 @@ fn a_new_pods_port_and_annotation_are_each_timed_once() {
         let metrics = &recorder.metrics;
         [&metrics.port_created, &metrics.pod_annotated].map(|times| times.get_sample_count())
     };
+    let (in_sync, not_in_sync) = (true, false);
     let annotated = cluster
         .put(pod("a/p", "node0"))
         .settle()
         .object("Pod", "a/p");
-    assert_eq!(see(pod("a/p", "node0"), &cluster, false), [0, 0]);
+    assert_eq!(see(pod("a/p", "node0"), &cluster, not_in_sync), [0, 0]);
     for (version, counts) in [(pod("a/p", "node0"), [1, 0]), (annotated.unwrap(), [1, 1])] {
-        assert_eq!(see(version.clone(), &cluster, true), counts);
-        assert_eq!(see(version, &cluster, true), counts);
+        assert_eq!(see(version.clone(), &cluster, in_sync), counts);
+        assert_eq!(see(version, &cluster, in_sync), counts);
     }
 }
 

@@ -235,3 +235,47 @@ impl PodAllocator {
         self.reservations.set_outcome(claim, outcome);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::config::Config;
+    use crate::fixtures::Simulation;
+    use crate::fixtures::objects::node;
+    use crate::ipam::NoPorts;
+
+    static UNRECORDED: Reservation = Reservation {
+        name: "unrecorded",
+        family: Family::V4,
+        preferred_offset: 3,
+        is_needed: |_| true,
+        recorded: |_| None,
+    };
+    static RECORDED: Reservation = Reservation {
+        name: "recorded",
+        recorded: |_| Some([10, 128, 0, 3].into()),
+        ..UNRECORDED
+    };
+    static ALSO_RECORDED: Reservation = Reservation {
+        name: "also recorded",
+        ..RECORDED
+    };
+
+    #[test]
+    fn reservations_on_one_node_get_distinct_addresses_and_the_first_record_wins() {
+        let flags = "--cluster-subnets=10.128.0.0/14/24";
+        let simulation = Simulation::new(flags, [node(0)]);
+        let inputs = simulation.inputs();
+        let all = [&UNRECORDED, &RECORDED, &ALSO_RECORDED];
+        let mut pods = PodAllocator::new(Arc::new(Config::for_test(flags)), inputs.network)
+            .with_reservations(all);
+        pods.review_reservations(BTreeSet::new(), inputs.cluster, inputs.nodes);
+        pods.update(&mut BTreeSet::new(), inputs.cluster, inputs.nodes, &NoPorts);
+        assert_eq!(
+            all.map(|reservation| pods.reserved_address(reservation, "node0")),
+            [4, 3, 5].map(|host| Some(Ok([10, 128, 0, host].into())))
+        );
+    }
+}

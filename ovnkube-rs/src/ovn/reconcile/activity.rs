@@ -21,6 +21,13 @@ pub(crate) struct FinishedBatch {
     pub failed: bool,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum BatchResult {
+    Committed,
+    /// It was refused, or its outcome is unknown.
+    Failed,
+}
+
 #[derive(Debug)]
 pub(super) struct ActivityRecorder<O> {
     pub activity: Activity,
@@ -44,7 +51,7 @@ impl<O: OwnerKey> ActivityRecorder<O> {
         self.in_flight = Some((operations, now));
     }
 
-    pub fn finished<'a>(&mut self, owners: impl Iterator<Item = &'a O>, failed: bool)
+    pub fn finished<'a>(&mut self, owners: impl Iterator<Item = &'a O>, result: BatchResult)
     where
         O: 'a,
     {
@@ -55,7 +62,7 @@ impl<O: OwnerKey> ActivityRecorder<O> {
             self.activity.batches.push(FinishedBatch {
                 operations,
                 took: sent.elapsed(),
-                failed,
+                failed: result == BatchResult::Failed,
             });
         }
     }

@@ -1,8 +1,11 @@
 //! A small cluster with one of everything, and what the database should hold for it.
 
-use anyhow::{Result, ensure};
+use std::num::ParseIntError;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::objects::{self, With};
-use ovnkube_e2e::{ControlPlane, Daemon, Databases, Dump, Kind, Ovn, eventually};
+use ovnkube_e2e::{ControlPlane, Daemon, Databases, Dump, Families, Kind, Ovn, Relay, eventually};
 use serde_json::{Value, json};
 
 use crate::expect::addresses_of;
@@ -11,6 +14,25 @@ pub const GATEWAY: [&str; 2] = ["--gateway-mode=shared", "--nodeport"];
 pub const IN_SYNC: &str = "the northbound database is in sync";
 /// The namespace whose pods are isolated.
 pub const GUARDED: &str = "guarded";
+
+/// An IPv4 cluster that has only `node0`, and no controller yet.
+pub fn one_ipv4_node() -> Result<ControlPlane> {
+    let mut plane = ControlPlane::start()?;
+    plane.families = Families::V4;
+    plane.add_node(0)?;
+    Ok(plane)
+}
+
+/// A relay in front of the API server, and the flag that makes a controller connect through it.
+pub fn api_relay_and_flag(plane: &ControlPlane) -> Result<(Relay, String)> {
+    let (relay, kubeconfig) = plane.api_relay()?;
+    Ok((relay, format!("--k8s-kubeconfig={}", kubeconfig.display())))
+}
+
+/// The number in the environment variable `name`, or `default` if that is not set.
+pub fn number_from_env<T: FromStr<Err = ParseIntError>>(name: &str, default: T) -> Result<T> {
+    std::env::var(name).map_or(Ok(default), |text| text.parse().context(name.to_owned()))
+}
 
 /// Starts a controller with [`GATEWAY`] and `flags`.
 pub fn start(plane: &ControlPlane, flags: &[&str]) -> Result<Daemon> {
@@ -21,7 +43,8 @@ pub fn labelled_pod(key: &str, node: &str, app: &str) -> Value {
     objects::pod(key, node).with(json!({"metadata": {"labels": {"app": app}}}))
 }
 
-/// A policy that lets the pods labelled `app=FROM`, in any namespace, reach its namespace's.
+/// A policy that lets the pods labelled `app=FROM`, in any namespace, reach every pod in the
+/// policy's namespace.
 pub fn allow(key: &str, from: &str) -> Value {
     let peer = json!({"namespaceSelector": {}, "podSelector": {"matchLabels": {"app": from}}});
     let rule = json!({"from": [peer], "ports": [{"port": 8080}]});
@@ -62,7 +85,8 @@ pub fn populate(plane: &ControlPlane) -> Result<()> {
     Ok(())
 }
 
-/// All but `NB_Global`, which differs from term to term, and what ovn-northd writes.
+/// The northbound rows, without `NB_Global`, whose epoch differs between leaders, and without the
+/// columns that ovn-northd writes.
 pub fn rows(ovn: &Ovn) -> Result<Dump> {
     let mut dump = ovn.dump()?;
     dump.0.remove("NB_Global");

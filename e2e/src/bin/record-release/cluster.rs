@@ -9,7 +9,8 @@ use ovnkube_e2e::objects::{self, With, app};
 use ovnkube_e2e::{Api, ControlPlane, Kind};
 use serde_json::{Value, json};
 
-/// Fills the cluster of running controllers, in the place of its users, kubelets and agents.
+/// Creates the objects and statuses that users, kubelets and agents would. The controllers must be
+/// running.
 pub fn create(plane: &ControlPlane, zones: bool) -> Result<()> {
     let api = &plane.api;
     add_nodes(plane, zones)?;
@@ -17,7 +18,8 @@ pub fn create(plane: &ControlPlane, zones: bool) -> Result<()> {
     let logging = json!({"k8s.ovn.org/acl-logging": r#"{"deny": "alert"}"#});
     api.create(&objects::namespace("back").with(json!({"metadata": {"annotations": logging}})))?;
 
-    // They come in no sorted order and leave a gap, so that allocating afresh gives other addresses.
+    // The pods are created out of name order and one is deleted, so that a controller which
+    // allocated afresh would give other addresses.
     for (key, node, label) in [
         ("front/web-0", "node0", "web"),
         ("front/gone", "node0", "job"),
@@ -115,7 +117,7 @@ fn add_services(api: &Api) -> Result<()> {
         "externalIPs": ["198.51.100.1", "2001:db8:2::1"],
         "loadBalancerSourceRanges": ["192.0.2.0/24", "2001:db8::/48"],
     });
-    // Each with its spec and its backends.
+    // Each Service's key, with its spec and its backends.
     let services = json!({
         "front/web": [{}, ["front/web-1"]],
         "front/affinity": [{"sessionAffinity": "ClientIP"}, ["front/web-0"]],
