@@ -1,4 +1,4 @@
-//! `explain` on manifests, as its user meets it.
+//! End-to-end tests of `explain` on manifests.
 #![cfg(test)]
 
 use std::fs;
@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 const SHOP: &str = include_str!("data/shop.yaml");
 
-/// The exit status and all output, in `folder` and with `input` on standard input.
+/// Runs `explain` in `folder` with `input` on standard input, and returns its exit status and
+/// output.
 fn run_in(folder: &Path, question: &str, input: &[u8]) -> (i32, String) {
     let mut stdin = tempfile::tempfile().unwrap();
     stdin.write_all(input).unwrap();
@@ -111,7 +112,7 @@ fn manifests_read_alike_however_they_are_saved() {
 }
 
 #[test]
-fn a_slip_in_a_manifest_is_an_error_and_never_a_verdict() {
+fn a_mistake_in_a_manifest_is_an_error_and_never_a_verdict() {
     let bomb = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1));
     let bomb = "a0: &a0 x\n".to_owned() + &String::from_iter(bomb);
     for (manifests, message) in [

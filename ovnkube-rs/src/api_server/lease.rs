@@ -22,8 +22,9 @@ use crate::config::Election;
 use crate::report::Report;
 use elector::Elector;
 
-/// A standby asks rather than watches, because Go ovnkube's role may not watch leases.
-const STANDBY_PERIOD: Duration = Duration::from_millis(400);
+/// How often a standby polls the Lease. It does not watch, because Go ovnkube's RBAC role may not
+/// watch leases.
+const STANDBY_POLL_PERIOD: Duration = Duration::from_millis(400);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The annotation with the holder's pod ranges, from which the next holder can tell whether its own
 /// settings drop a range that is in use.
@@ -48,7 +49,8 @@ pub(crate) struct Candidate {
     pod_ranges: String,
     /// The last holder's pod ranges, as of the last read.
     recorded_pod_ranges: Option<String>,
-    /// The lease's version at [`Self::is_free`], if it was free then. A missing Lease has an empty one.
+    /// The Lease's resourceVersion when [`Self::is_free`] last found it free. It is empty for a
+    /// Lease that did not exist.
     free_at_version: Option<String>,
 }
 
@@ -59,16 +61,17 @@ pub(crate) struct Acquired {
     pub valid_until: Instant,
     /// Whether anyone has held it before.
     pub has_predecessor: bool,
-    /// Whether another may have led since our own last term, or since [`Candidate::is_free`].
+    /// Whether another controller may have led since our own last term, or since
+    /// [`Candidate::is_free`].
     pub follows_another: bool,
 }
 
 /// The leader's view of its term.
 #[derive(Clone)]
-pub(crate) struct Term(Option<Renewed>);
+pub(crate) struct Term(Option<LeasedTerm>);
 
 #[derive(Clone)]
-struct Renewed {
+struct LeasedTerm {
     valid_until: watch::Receiver<Instant>,
     confirmations: mpsc::UnboundedSender<oneshot::Sender<()>>,
 }
@@ -80,11 +83,12 @@ impl Term {
     /// The term of a controller that can have no rival, and so needs no lease.
     pub const UNCONTESTED: Self = Self(None);
 
-    /// A term, the means to extend it, and its requests for [`Self::confirm`].
+    /// Returns a term that ends at `deadline`, the sender that extends it, and the receiver of its
+    /// [`Self::confirm`] requests.
     pub fn until(deadline: Instant) -> (Self, watch::Sender<Instant>, Confirmations) {
         let (extend, valid_until) = watch::channel(deadline);
         let (confirmations, requests) = mpsc::unbounded_channel();
-        let renewed = Renewed {
+        let renewed = LeasedTerm {
             valid_until,
             confirmations,
         };
@@ -98,7 +102,8 @@ impl Term {
             .is_none_or(|lease| Instant::now() < *lease.valid_until.borrow())
     }
 
-    /// Completes once the lease has been renewed anew; never, if it has been lost.
+    /// Completes after the next renewal of the lease. It never completes if the lease has been
+    /// lost.
     pub fn confirm(&self) -> impl Future<Output = ()> + use<> {
         let (confirm, confirmed) = oneshot::channel();
         match &self.0 {
@@ -142,24 +147,24 @@ impl Candidate {
         format!("{}/{}", collection(&self.namespace), self.name)
     }
 
-    /// Takes the lease if it is free. Errors only delay the answer.
+    /// Takes the lease if it is free. Errors are retried for ever.
     pub async fn try_acquire(&mut self) -> Option<Acquired> {
         let (mut backoff, mut time_limit) = (Backoff::default(), self.attempt_timeout());
         loop {
             let outcome = timeout(time_limit, self.attempt()).await;
-            match self.unless_failed(outcome, &mut time_limit) {
+            match self.value_or_log_failure(outcome, &mut time_limit) {
                 Some(acquired) => return acquired,
                 None => backoff.wait().await,
             }
         }
     }
 
-    /// Whether the lease could be taken. Errors only delay the answer.
+    /// Whether the lease could be taken. Errors are retried for ever.
     pub async fn is_free(&mut self) -> bool {
         let (mut backoff, mut time_limit) = (Backoff::default(), self.attempt_timeout());
         loop {
             let outcome = timeout(time_limit, self.read()).await;
-            if let Some(lease) = self.unless_failed(outcome, &mut time_limit) {
+            if let Some(lease) = self.value_or_log_failure(outcome, &mut time_limit) {
                 let is_free = self.elector.may_take(&lease, Instant::now());
                 self.free_at_version = is_free.then(|| version_of(&lease));
                 return is_free;
@@ -171,14 +176,15 @@ impl Candidate {
     /// Waits until the lease could be taken.
     pub async fn until_free(&mut self) {
         while !self.is_free().await {
-            sleep(STANDBY_PERIOD).await;
+            sleep(STANDBY_POLL_PERIOD).await;
         }
         // Others may have led during the wait.
         self.free_at_version = None;
     }
 
-    /// A timeout doubles `time_limit`, so that a slow server still gets to answer.
-    fn unless_failed<T>(
+    /// Returns the value of a successful attempt, or logs the failure. A timeout doubles
+    /// `time_limit`, so that a slow server still gets to answer.
+    fn value_or_log_failure<T>(
         &self,
         outcome: Result<Result<T, ApiError>, Elapsed>,
         time_limit: &mut Duration,
@@ -201,7 +207,8 @@ impl Candidate {
         None
     }
 
-    /// Short enough that a stalled request leaves time for others before the deadline.
+    /// The time limit of one attempt. It is short enough that a stalled request leaves time to
+    /// retry before the renew deadline.
     fn attempt_timeout(&self) -> Duration {
         self.timing
             .renew_deadline
@@ -209,12 +216,12 @@ impl Candidate {
             / 3
     }
 
-    /// Starts the term that was `won`. The future renews the lease, and ends when it is lost.
+    /// Starts the term that was `acquired`. The future renews the lease, and ends when it is lost.
     pub fn hold(
         mut this: OwnedMutexGuard<Self>,
-        won: Acquired,
+        acquired: Acquired,
     ) -> (Term, impl Future<Output = ()>) {
-        let (term, extend, mut requests) = Term::until(won.valid_until);
+        let (term, extend, mut requests) = Term::until(acquired.valid_until);
         let renewing = async move {
             loop {
                 let request: Option<oneshot::Sender<()>> =
@@ -243,7 +250,7 @@ impl Candidate {
         (term, renewing)
     }
 
-    /// Lets a standby take over at once.
+    /// Releases the lease, so that a standby can take over at once.
     pub async fn release(&mut self) {
         if !self.elector.has_claimed() {
             return;
@@ -270,14 +277,15 @@ impl Candidate {
             Err(error) if error.is_not_found() => (Lease::default(), None),
             answer => answer?,
         };
-        self.elector.note_age(&lease, Timestamp::now(), server_time);
+        self.elector
+            .note_if_long_expired(&lease, Timestamp::now(), server_time);
         let annotations = lease.metadata.annotations.as_ref();
         self.recorded_pod_ranges = annotations.and_then(|all| all.get(POD_RANGES).cloned());
         Ok(lease)
     }
 
     async fn attempt(&mut self) -> Result<Option<Acquired>, ApiError> {
-        let asked = Instant::now();
+        let requested_at = Instant::now();
         let lease = self.read().await?;
         let has_predecessor = lease.spec.is_some();
         let is_own = self.elector.is_own(&lease);
@@ -299,7 +307,7 @@ impl Candidate {
             None => self.create(lease).await?,
         }
         Ok(Some(Acquired {
-            valid_until: self.elector.claimed(asked, Instant::now()),
+            valid_until: self.elector.claimed(requested_at, Instant::now()),
             has_predecessor,
             follows_another,
         }))

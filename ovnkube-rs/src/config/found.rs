@@ -29,11 +29,11 @@ impl Origin {
     }
 }
 
-/// The settings as they were given. They may hold a token, so they are never shown.
+/// The settings as they were given. `Debug` hides them, since they may hold a token.
 #[derive(Clone)]
-pub(super) struct Given(pub Arc<Sources>);
+pub(super) struct GivenSources(pub Arc<Sources>);
 
-impl fmt::Debug for Given {
+impl fmt::Debug for GivenSources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("..")
     }

@@ -17,30 +17,31 @@ fn recorder(cluster: &Simulation) -> MetricsRecorder {
 fn a_new_pods_port_and_annotation_are_each_timed_once() {
     let mut cluster = Simulation::new("", [node(0)]);
     let mut recorder = recorder(&cluster);
-    let mut see = |pod: Value, cluster: &Simulation, settled| {
+    let mut see = |pod: Value, cluster: &Simulation, in_sync| {
         let change = ClusterChange::applied(&pod).unwrap().unwrap();
         recorder.observe(&change, cluster.inputs().cluster);
         recorder.planned(
             &Subject::Pod(ObjectKey::new("a", "p")),
             cluster.inputs(),
-            settled,
+            in_sync,
         );
         let metrics = &recorder.metrics;
         [&metrics.port_created, &metrics.pod_annotated].map(|times| times.get_sample_count())
     };
+    let (in_sync, not_in_sync) = (true, false);
     let annotated = cluster
         .put(pod("a/p", "node0"))
         .settle()
         .object("Pod", "a/p");
-    assert_eq!(see(pod("a/p", "node0"), &cluster, false), [0, 0]);
+    assert_eq!(see(pod("a/p", "node0"), &cluster, not_in_sync), [0, 0]);
     for (version, counts) in [(pod("a/p", "node0"), [1, 0]), (annotated.unwrap(), [1, 1])] {
-        assert_eq!(see(version.clone(), &cluster, true), counts);
-        assert_eq!(see(version, &cluster, true), counts);
+        assert_eq!(see(version.clone(), &cluster, in_sync), counts);
+        assert_eq!(see(version, &cluster, in_sync), counts);
     }
 }
 
 #[test]
-fn a_cured_reason_reads_zero_and_a_deleted_node_has_no_gauge() {
+fn a_resolved_reason_reads_zero_and_a_deleted_node_has_no_gauge() {
     let mut cluster = Simulation::new("", [node(0), pod("a/p", "node0")]);
     let mut recorder = recorder(&cluster);
     let metrics = recorder.metrics.clone();

@@ -40,7 +40,7 @@ async fn the_epoch_leaves_other_keys_of_the_global_row_alone() {
 }
 
 #[tokio::test]
-async fn a_deposed_leaders_late_batch_fails_and_is_blamed_on_no_owner() {
+async fn a_deposed_leaders_late_batch_fails_and_is_not_reported_as_a_refusal() {
     let database = TestDatabase::start().await;
     let mut old = leading(&database, "old").await;
     assert!(old.write().await);
@@ -67,7 +67,7 @@ async fn a_deposed_leaders_late_epoch_fails() {
 }
 
 #[tokio::test]
-async fn a_new_connection_voids_the_batch_of_a_lost_one_without_the_api_server() {
+async fn a_new_connection_fences_out_the_batch_of_a_lost_one_without_the_api_server() {
     let database = TestDatabase::start().await;
     let mut leader = leading(&database, "a").await;
     assert!(leader.write().await);
@@ -78,7 +78,7 @@ async fn a_new_connection_voids_the_batch_of_a_lost_one_without_the_api_server()
 }
 
 #[tokio::test]
-async fn an_unanswered_transaction_costs_its_connection() {
+async fn an_unanswered_transaction_causes_a_reconnection() {
     let database = TestDatabase::start().await;
     let mut leader = leading(&database, "a").await;
     let usual = std::mem::take(&mut leader.connection.timeout);
@@ -104,7 +104,7 @@ async fn a_server_that_restarts_with_no_row_at_all_gets_an_epoch() {
     .await;
 }
 
-/// A number picks a leader, counting back from the newest.
+/// A step of the property test. Its first number picks a leader, counting back from the newest.
 #[derive(Debug, Clone)]
 enum Step {
     /// The lease passes to a new process.
@@ -112,11 +112,11 @@ enum Step {
     Follow(usize),
     /// The holder renews its lease.
     Renew,
-    /// It sends a batch, on what it last saw.
+    /// The leader sends a batch, based on the state that it last saw.
     Write(usize),
-    /// One of its held transactions reaches the server.
+    /// One of the leader's transactions that the relay holds reaches the server.
     Deliver(usize, usize),
-    /// It runs undisturbed until it has sent its next transaction.
+    /// The leader runs undisturbed until it has sent its next transaction.
     Run(usize),
     Reconnect(usize),
     Wipe,
@@ -200,7 +200,8 @@ impl History<'_> {
         self.last_commit = None;
     }
 
-    /// The holder of the lease gets its row written, and nothing that arrives later disturbs it.
+    /// Checks that the lease's holder gets its row written, and that no late transaction changes
+    /// it.
     async fn finish(mut self) {
         let newest = self.leaders.len() - 1;
         let name = newest.to_string();

@@ -21,12 +21,19 @@ pub(crate) struct FinishedBatch {
     pub failed: bool,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum BatchResult {
+    Committed,
+    /// It was refused, or its outcome is unknown.
+    Failed,
+}
+
 #[derive(Debug)]
 pub(super) struct ActivityRecorder<O> {
     pub activity: Activity,
     /// Owners whose rows have changed since they were planned, other than by our own batch.
     pub changed_by_others: HashSet<O>,
-    under_way: Option<(usize, Instant)>,
+    in_flight: Option<(usize, Instant)>,
 }
 
 impl<O> Default for ActivityRecorder<O> {
@@ -34,28 +41,28 @@ impl<O> Default for ActivityRecorder<O> {
         Self {
             activity: Activity::default(),
             changed_by_others: HashSet::default(),
-            under_way: None,
+            in_flight: None,
         }
     }
 }
 
 impl<O: OwnerKey> ActivityRecorder<O> {
     pub fn sent(&mut self, operations: usize, now: Instant) {
-        self.under_way = Some((operations, now));
+        self.in_flight = Some((operations, now));
     }
 
-    pub fn finished<'a>(&mut self, owners: impl Iterator<Item = &'a O>, failed: bool)
+    pub fn finished<'a>(&mut self, owners: impl Iterator<Item = &'a O>, result: BatchResult)
     where
         O: 'a,
     {
         for owner in owners {
             self.changed_by_others.remove(owner);
         }
-        if let Some((operations, sent)) = self.under_way.take() {
+        if let Some((operations, sent)) = self.in_flight.take() {
             self.activity.batches.push(FinishedBatch {
                 operations,
                 took: sent.elapsed(),
-                failed,
+                failed: result == BatchResult::Failed,
             });
         }
     }

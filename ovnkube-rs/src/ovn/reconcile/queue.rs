@@ -28,17 +28,17 @@ impl<O: OwnerKey> Source<O> {
     }
 }
 
-/// Changes that go in one transaction, or not at all.
+/// Changes that must be committed in the same transaction.
 #[derive(Debug, Default)]
 pub(super) struct Job {
     pub stage: Stage,
     pub rows: Vec<Row>,
     pub members: Vec<Member>,
     pub needs: Vec<RowKey>,
-    /// Members of any owner that were taken out of this owner's sets.
+    /// Members that any owner wants, and that another client has removed from this owner's sets.
     pub restorations: Vec<Member>,
     pub removals: Vec<Removal>,
-    /// Its place within its stage, which it keeps when its owner is planned again.
+    /// The job's position within its stage. It is kept when the owner is planned again.
     position: Option<i64>,
 }
 
@@ -51,8 +51,9 @@ impl Job {
         self.members.iter().chain(&self.restorations)
     }
 
-    /// The owners of the sets that it joins, and of the rows that it puts in them or names.
-    pub fn owners_built_on<O: OwnerKey>(&self, wanted: &WantedRows<O>) -> Vec<Source<O>> {
+    /// The owners whose jobs must be committed no later than this one: those of the sets that it
+    /// adds to, and of the rows that it refers to.
+    pub fn prerequisite_owners<O: OwnerKey>(&self, wanted: &WantedRows<O>) -> Vec<Source<O>> {
         let rows = self.additions().flat_map(Member::rows).chain(&self.needs);
         let mut owners: Vec<&O> = rows.filter_map(|row| wanted.owner(row)).collect();
         owners.dedup();
@@ -63,7 +64,7 @@ impl Job {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Place {
     Ready(Stage, i64),
-    SetAside(Instant, i64),
+    Retrying(Instant, i64),
 }
 
 #[derive(Debug)]
@@ -115,7 +116,7 @@ impl<O: OwnerKey> Queue<O> {
         self.push(source, job);
     }
 
-    /// Lets `amend` add to the job of `owner`, or to a new one, which is at `stage`.
+    /// Applies `amend` to the queued job of `owner`, or to a new job at `stage` if there is none.
     pub fn amend(&mut self, owner: Option<&O>, stage: Stage, amend: impl FnOnce(&mut Job)) {
         let source = owner
             .cloned()
@@ -147,45 +148,45 @@ impl<O: OwnerKey> Queue<O> {
 
     pub fn pop(&mut self) -> Option<(Source<O>, Job)> {
         let Some(first) = self.order.values().next().cloned() else {
-            // A resync leaves a table as large as the cluster behind.
+            // Free the memory of a full resync, which queues a job for every object in the cluster.
             self.jobs.shrink_to_fit();
             return None;
         };
         self.take_ready(first)
     }
 
-    pub fn set_aside(&mut self, source: Source<O>, job: Job, now: Instant) {
+    pub fn retry_later(&mut self, source: Source<O>, job: Job, now: Instant) {
         let due = now
             + self
                 .backoffs
                 .entry(source.clone())
                 .or_default()
                 .next_delay();
-        let place = Place::SetAside(due, self.next_serial());
+        let place = Place::Retrying(due, self.next_serial());
         self.put(place, source, job);
     }
 
-    /// Drops the memory of `source`'s failures.
-    pub fn forget(&mut self, source: &Source<O>) {
+    /// Resets the retry backoff of `source`.
+    pub fn reset_backoff(&mut self, source: &Source<O>) {
         self.backoffs.remove(source);
     }
 
-    fn first_set_aside(&self) -> Option<(Instant, &Source<O>)> {
+    fn first_retrying(&self) -> Option<(Instant, &Source<O>)> {
         let after_ready = Place::Ready(Stage::Removal, i64::MAX)..;
         self.order
             .range(after_ready)
             .find_map(|(place, source)| match place {
-                Place::SetAside(due, _) => Some((*due, source)),
+                Place::Retrying(due, _) => Some((*due, source)),
                 Place::Ready(..) => None,
             })
     }
 
     pub fn next_retry(&self) -> Option<Instant> {
-        self.first_set_aside().map(|(due, _)| due)
+        self.first_retrying().map(|(due, _)| due)
     }
 
     pub fn release_due(&mut self, now: Instant) {
-        while let Some((_, source)) = self.first_set_aside().filter(|(due, _)| *due <= now) {
+        while let Some((_, source)) = self.first_retrying().filter(|(due, _)| *due <= now) {
             let source = source.clone();
             if let Some(job) = self.remove(&source) {
                 self.push(source, job);

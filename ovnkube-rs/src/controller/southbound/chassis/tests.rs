@@ -1,17 +1,20 @@
 use super::*;
 
-/// Its tunnels end at 192.0.2.`host`. `serial` tells its registrations apart.
-fn chassis(name: &'static str, host: u8, serial: u8) -> Registered<'static> {
+/// A chassis with the tunnel address 192.0.2.`host`. Each `serial` gives it another UUID.
+fn chassis(name: &'static str, host: u8, serial: u8) -> RegisteredChassis<'static> {
     let uuid = format!("00000000-0000-0000-0000-00000000{host:02x}{serial:02x}");
-    Registered {
+    RegisteredChassis {
         uuid: uuid.parse().unwrap(),
         name,
         addresses: vec![IpAddr::from([192, 0, 2, host])],
-        ..Registered::default()
+        ..RegisteredChassis::default()
     }
 }
 
-fn marked(mut chassis: Registered<'static>, node: &'static str) -> Registered<'static> {
+fn marked(
+    mut chassis: RegisteredChassis<'static>,
+    node: &'static str,
+) -> RegisteredChassis<'static> {
     chassis.mark = Some(node);
     chassis
 }
@@ -30,11 +33,11 @@ fn nodes(nodes: &[(&str, Option<&str>, u8)]) -> Nodes {
 
 fn actions(
     cleanup: &mut ChassisCleanup,
-    registered: &[Registered<'static>],
+    registered: &[RegisteredChassis<'static>],
     nodes: &Nodes,
     now: Instant,
 ) -> Vec<String> {
-    let describe = |(chassis, action): (Registered, Action)| match action {
+    let describe = |(chassis, action): (RegisteredChassis, Action)| match action {
         Action::Mark(node) => format!("mark {} {node}", chassis.name),
         Action::Remove(_) => format!("remove {}", chassis.name),
     };
@@ -64,7 +67,7 @@ fn only_a_marked_chassis_that_its_node_has_left_is_removed() {
         ("h", Some("absent"), 8),
     ]);
     let (mut cleanup, start) = (ChassisCleanup::default(), Instant::now());
-    // The later rounds are what follows a transaction that was lost.
+    // The rows stay the same in later rounds, as they would if the transaction were lost.
     for now in [start, start + ANNOTATION_GRACE, start + RETRY_AFTER * 2] {
         assert_eq!(
             actions(&mut cleanup, &registered, &nodes, now),

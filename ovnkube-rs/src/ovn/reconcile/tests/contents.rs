@@ -10,7 +10,7 @@ use crate::ovn::plan::Plan;
 use crate::ovn::rows::{ID_TAG, Share, Table};
 use crate::ovn::tables::{Acl, AddressSet, PortGroup, Switch, SwitchPort};
 
-/// The tables with the columns that the tests write. The first holds the row's name.
+/// The tables, with the columns that the tests write. The first column holds the row's name.
 pub const COLUMNS: [(&Table, &[&str]); 5] = [
     (Switch::TABLE, &["name", "other_config", "ports"]),
     (SwitchPort::TABLE, &["name", "addresses", "options"]),
@@ -18,11 +18,11 @@ pub const COLUMNS: [(&Table, &[&str]); 5] = [
     (PortGroup::TABLE, &["name", "ports", "acls"]),
     (AddressSet::TABLE, &["name", "addresses"]),
 ];
-/// The name of somebody else's map key, and how the names of their rows start.
+/// Marks what belongs to another client: it is their map key, and the prefix of their rows' names.
 pub const THEIRS: &str = "their";
 
 #[derive(Debug)]
-pub struct Stored {
+pub struct StoredRow {
     pub table: &'static Table,
     pub name: String,
     pub uuid: Uuid,
@@ -31,7 +31,7 @@ pub struct Stored {
 
 /// In order of table and name.
 #[derive(Debug)]
-pub struct Contents(pub Vec<Stored>);
+pub struct Contents(pub Vec<StoredRow>);
 
 fn share(table: &'static Table, column: &str) -> &'static Share {
     &table.columns[table.column_index(column).unwrap()].share
@@ -80,7 +80,7 @@ impl Contents {
                 let uuid = columns.remove("_uuid").unwrap().atoms()[0].as_uuid();
                 let name = &columns[names[0]];
                 let name = name.get(ID_TAG).or(name.as_atom()).and_then(Atom::as_str);
-                all.push(Stored {
+                all.push(StoredRow {
                     table,
                     name: name.unwrap().to_owned(),
                     uuid: uuid.unwrap(),
@@ -92,11 +92,11 @@ impl Contents {
         Self(all)
     }
 
-    pub fn get(&self, uuid: Uuid) -> Option<&Stored> {
+    pub fn get(&self, uuid: Uuid) -> Option<&StoredRow> {
         self.0.iter().find(|row| row.uuid == uuid)
     }
 
-    pub fn named(&self, name: &str) -> Option<&Stored> {
+    pub fn named(&self, name: &str) -> Option<&StoredRow> {
         self.0.iter().find(|row| row.name == name)
     }
 
@@ -122,7 +122,7 @@ impl Contents {
 
     /// Every line about a row, each with whether it is ours to keep right. A port group's references
     /// are weak, so only those count whose ports are in `latest`.
-    fn facts(&self, row: &Stored, latest: &Self) -> Vec<(bool, String)> {
+    fn facts(&self, row: &StoredRow, latest: &Self) -> Vec<(bool, String)> {
         let mut facts = Vec::new();
         for (column, value) in &row.columns {
             let name_of = |atom: &Atom| match atom.as_uuid() {
@@ -155,8 +155,8 @@ impl Contents {
         ours
     }
 
-    /// Fails if anything of somebody else's is missing from `after`. What they put in a row of ours
-    /// can only last as long as that row.
+    /// Fails if anything of another client's is missing from `after`. What they put in one of our
+    /// rows may go when that row is deleted.
     pub fn assert_theirs_survives_in(&self, after: &Self) {
         for row in &self.0 {
             let Some(now) = after.get(row.uuid) else {

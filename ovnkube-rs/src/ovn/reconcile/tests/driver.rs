@@ -40,12 +40,12 @@ fn monitor() -> Monitor {
     Actual::monitor(KIND.name, TABLES)
 }
 
-pub struct Server {
+pub struct NorthboundServer {
     pub database: TestDatabase,
     schema: Arc<Schema>,
 }
 
-impl Server {
+impl NorthboundServer {
     pub async fn start() -> Self {
         let database = TestDatabase::start().await;
         let schema = Arc::new(database.client.get_schema(KIND.name).await.unwrap());
@@ -85,18 +85,18 @@ impl Server {
 
 /// What becomes of a batch.
 #[derive(Debug, Clone, Copy)]
-pub enum Fate {
+pub enum BatchOutcome {
     Answered,
-    /// Somebody else commits first.
+    /// Another client commits this change just before the batch.
     Overtaken(Damage),
-    /// The server refuses it for a passing reason of its own.
+    /// The server refuses it with a transient error.
     Refused,
     RequestLost,
     ReplyLost,
 }
 
 pub struct Driver<'a> {
-    server: &'a Server,
+    server: &'a NorthboundServer,
     pub reconciler: Reconciler<Subject>,
     link: (Client, Notifications),
     plans: BTreeMap<Subject, Plan>,
@@ -104,7 +104,7 @@ pub struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub async fn start(server: &'a Server, cluster: &Cluster) -> Self {
+    pub async fn start(server: &'a NorthboundServer, cluster: &Cluster) -> Self {
         let mut reconciler = Reconciler::new(TABLES, &monitor(), is_ours);
         let mut driver = Self {
             link: server.connect(&mut reconciler).await,
@@ -167,20 +167,20 @@ impl<'a> Driver<'a> {
     }
 
     /// Sends the next batch, and says whether there was one.
-    pub async fn step(&mut self, fate: Fate) -> bool {
+    pub async fn step(&mut self, outcome: BatchOutcome) -> bool {
         let Some(transaction) = self.next_batch().await else {
             return false;
         };
-        match fate {
-            Fate::Refused => self.reconciler.refused("I/O error".into(), self.now),
-            Fate::RequestLost => self.reconciler.abandoned(),
-            _ => self.send(transaction, fate).await,
+        match outcome {
+            BatchOutcome::Refused => self.reconciler.refused("I/O error".into(), self.now),
+            BatchOutcome::RequestLost => self.reconciler.abandoned(),
+            _ => self.send(transaction, outcome).await,
         }
         true
     }
 
-    pub async fn send(&mut self, transaction: Transaction, fate: Fate) {
-        if let Fate::Overtaken(damage) = fate {
+    pub async fn send(&mut self, transaction: Transaction, outcome: BatchOutcome) {
+        if let BatchOutcome::Overtaken(damage) = outcome {
             self.server.damage(damage).await;
         }
         let before = self.server.contents().await;
@@ -188,9 +188,13 @@ impl<'a> Driver<'a> {
         if result.is_ok() {
             let after = self.server.contents().await;
             before.assert_theirs_survives_in(&after);
-            self.assert_in_order(&before, &after, matches!(fate, Fate::Overtaken(_)));
+            self.assert_in_order(
+                &before,
+                &after,
+                matches!(outcome, BatchOutcome::Overtaken(_)),
+            );
         }
-        if let Fate::ReplyLost = fate {
+        if let BatchOutcome::ReplyLost = outcome {
             self.reconciler.abandoned();
             return self.reconnect().await;
         }
@@ -204,7 +208,7 @@ impl<'a> Driver<'a> {
         }
     }
 
-    /// No row may come before those that it needs.
+    /// Asserts that no row was committed before the rows that it depends on.
     fn assert_in_order(&self, before: &Contents, after: &Contents, was_overtaken: bool) {
         let is_new =
             |name: &str| (after.named(name)).is_some_and(|it| before.get(it.uuid).is_none());
@@ -235,14 +239,14 @@ impl<'a> Driver<'a> {
     /// Commits until nothing is due, and returns the number of batches.
     pub async fn run(&mut self) -> usize {
         for batches in 0..100 {
-            if !self.step(Fate::Answered).await {
+            if !self.step(BatchOutcome::Answered).await {
                 return batches;
             }
         }
         panic!("the reconciler never stops writing");
     }
 
-    /// Lets all that was set aside come due, and commits it.
+    /// Advances the clock past every retry backoff, and commits.
     pub async fn retry(&mut self) {
         self.now += Duration::from_secs(60);
         self.run().await;
@@ -261,7 +265,7 @@ impl<'a> Driver<'a> {
         );
     }
 
-    pub async fn assert_committed_but_for(&self, blocked: &[Subject]) {
+    pub async fn assert_committed_except(&self, blocked: &[Subject]) {
         let others = self
             .plans
             .iter()

@@ -111,7 +111,7 @@ impl Cluster {
                 plans.insert(pod_owner(index), self.pod_plan(index, pod));
             }
         }
-        // Stages that come after the pods', so that only their dependencies can put these first.
+        // These use stages after the pods', so that only dependency ordering can commit them first.
         if let Some(priority) = self.isolation {
             let plan = group_with_rule(Stage::Policy, DENY_GROUP, DROP_RULE, priority);
             plans.insert(isolation_owner(), plan);
@@ -153,10 +153,11 @@ impl Cluster {
 
     /// The owners whose rows the database refuses, and those that build on them.
     pub fn blocked(&self) -> Vec<Subject> {
-        let no_guard = self.isolation.is_some_and(|priority| priority > 32_767);
-        let pods = (0..self.pods.len())
-            .filter(|&index| self.pods[index].is_some_and(|pod| pod.invalid || no_guard));
-        let guard = no_guard.then(isolation_owner);
+        let isolation_is_refused = self.isolation.is_some_and(|priority| priority > 32_767);
+        let pods = (0..self.pods.len()).filter(|&index| {
+            self.pods[index].is_some_and(|pod| pod.invalid || isolation_is_refused)
+        });
+        let guard = isolation_is_refused.then(isolation_owner);
         pods.map(pod_owner).chain(guard).collect()
     }
 
