@@ -59,8 +59,8 @@ impl Cluster {
             workload,
             observer: Observer::start(&sender.runtime, &server.api, &northbound)?,
             sender,
-            relay: Relay::before(&northbound)?,
-            southbound_relay: Relay::before(&databases.ovn().sb)?,
+            relay: Relay::in_front_of(&northbound)?,
+            southbound_relay: Relay::in_front_of(&databases.ovn().sb)?,
             databases,
             server,
         })

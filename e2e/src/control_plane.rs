@@ -111,7 +111,7 @@ impl ControlPlane {
     pub fn api_relay(&self) -> Result<(Relay, PathBuf)> {
         let mut config: Value = serde_json::from_slice(&std::fs::read(self.api.kubeconfig())?)?;
         let server = &mut config["clusters"][0]["cluster"]["server"];
-        let relay = Relay::before(
+        let relay = Relay::in_front_of(
             &server
                 .as_str()
                 .unwrap_or_default()

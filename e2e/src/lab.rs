@@ -133,7 +133,7 @@ impl Lab {
         }
         // No route leads into the lab, so the way in is a unix socket.
         let socket = kubernetes::api_socket(self);
-        let relay = Relay::before(&format!("unix:{}", socket.display()))?;
+        let relay = Relay::in_front_of(&format!("unix:{}", socket.display()))?;
         let dir = scratch_dir()?;
         let kubeconfig = dir.path().join("kubeconfig");
         self.pki()

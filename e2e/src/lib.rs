@@ -33,6 +33,6 @@ pub use ovn::{Dump, Ovn, Trace, Tracer, Verdict, members};
 pub use probe::{http_get, scrape};
 pub use programs::{Run, ovn_version, product, program, schema};
 pub use relay::Relay;
-pub use scratch::{Port, scratch_dir};
+pub use scratch::{ReservedPort, scratch_dir};
 pub use usage::Usage;
 pub use wait::{eventually, eventually_eq, repaired, side_by_side, within};

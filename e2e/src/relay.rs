@@ -51,7 +51,7 @@ struct Counts {
 
 impl Relay {
     /// Starts a relay in front of `server`, which is `unix:PATH` or `tcp:IP:PORT`.
-    pub fn before(server: &str) -> Result<Self> {
+    pub fn in_front_of(server: &str) -> Result<Self> {
         let server = server.to_owned();
         background::run(async move {
             let socket = TcpListener::bind("127.0.0.1:0").await?;

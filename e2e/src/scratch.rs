@@ -39,12 +39,12 @@ pub fn scratch_dir() -> Result<TempDir> {
 
 /// A loopback TCP port that stays reserved while its server is stopped.
 #[derive(Debug)]
-pub struct Port {
+pub struct ReservedPort {
     number: u16,
     _claim: UnixListener,
 }
 
-impl Port {
+impl ReservedPort {
     /// Picks a port below the kernel's ephemeral range, where no outgoing connection can take it.
     /// An abstract socket of the same name keeps other tests away from it.
     pub fn reserve() -> Result<Self> {

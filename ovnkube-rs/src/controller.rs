@@ -81,8 +81,8 @@ async fn until_shutdown(
     metrics.set_leading(false);
     metrics.health.not_ready(WAITING);
     let databases = Databases::new(&name, &config)?;
-    let vetting = databases.vet(&config);
-    let reaching = async { tokio::try_join!(vetting, async { Ok(api.pin_cluster().await) }) };
+    let checking = databases.check_take_over(&config);
+    let reaching = async { tokio::try_join!(checking, async { Ok(api.pin_cluster().await) }) };
     let Some(reached) = shutdown.run_until_cancelled(reaching).await else {
         return Ok(());
     };
@@ -127,7 +127,7 @@ impl Controller {
     async fn serve(&self, databases: Databases) -> Result<Infallible, ControllerError> {
         let name = &self.name;
         if is_uncontested(&self.config) {
-            let mut standby = self.stand_by(databases, View::start(&self.api));
+            let mut standby = self.stand_by(databases, View::start(&self.api, &self.config));
             standby.check(None).await?;
             standby.take_over(&Term::UNCONTESTED, None).await?;
             return standby.into_leader(Term::UNCONTESTED).lead().await;
@@ -135,7 +135,7 @@ impl Controller {
         // If the lease is free before the watches start and stays free, no other leader wrote in
         // between, and the watches need no catching up.
         let mut is_free = self.candidate.lock().await.is_free().await;
-        let mut standby = self.stand_by(databases, View::start(&self.api));
+        let mut standby = self.stand_by(databases, View::start(&self.api, &self.config));
         loop {
             let mut candidate = self.candidate.clone().lock_owned().await;
             let won = standby
@@ -177,7 +177,7 @@ impl Controller {
     }
 
     fn stand_by(&self, mut databases: Databases, view: View) -> Standby {
-        databases.serve(&self.record);
+        databases.set_cluster(&self.record);
         let (config, api) = (self.config.clone(), self.api.clone());
         Standby::new(config, api, databases, view, self.metrics.clone())
     }

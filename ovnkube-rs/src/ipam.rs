@@ -15,8 +15,9 @@ mod tenant_tests;
 mod tests;
 
 pub(crate) use allocation::{NodeAllocation, NodeProblem};
-pub(crate) use existing::{ExistingPort, ExistingPorts, NoPorts};
+pub(crate) use existing::{ExistingPort, ExistingPorts, NetworkAddress, NoPorts};
 pub(crate) use nodes::NodeAllocator;
+pub(crate) use pods::reservations::{Reservation, SubnetFull};
 pub(crate) use pods::{Assignment, PodAllocator, PodProblem};
 
 /// How much of a pool is taken.

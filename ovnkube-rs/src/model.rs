@@ -4,6 +4,7 @@
 //! and knows none of them.
 
 mod commit_states;
+pub(crate) mod explain;
 mod feature;
 #[cfg(test)]
 mod golden;
@@ -12,14 +13,13 @@ mod tests;
 
 use std::collections::BTreeSet;
 use std::mem::{replace, take};
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use smol_str::SmolStr;
 
 use crate::config::Config;
-use crate::ipam::{ExistingPorts, NodeAllocator, PodAllocator};
-use crate::networks::{Network, Owner, Subject};
+use crate::ipam::{ExistingPorts, NetworkAddress, NodeAllocator, PodAllocator};
+use crate::networks::{Network, NetworkRole, Owner, Subject};
 use crate::objects::cluster::{Cluster, ClusterChange, ClusterDelta};
 use crate::objects::patch::Patch;
 use crate::objects::placement::Placement;
@@ -47,7 +47,7 @@ pub(crate) struct Model<F> {
 struct State {
     config: Arc<Config>,
     cluster: Cluster,
-    network: Network,
+    network: Arc<Network>,
     nodes: NodeAllocator,
     pods: PodAllocator,
     selections: Selections,
@@ -78,13 +78,16 @@ impl<F: Feature> Model<F> {
     }
 
     fn of_network(network: Network, config: Arc<Config>, cluster: Cluster) -> Self {
+        // The allocators read the default network's entries of the annotations.
+        let NetworkRole::Default = network.role;
         let mut model = Self {
             state: State {
                 nodes: NodeAllocator::new(config.clone(), &network),
-                pods: PodAllocator::new(config.clone(), &network),
+                pods: PodAllocator::new(config.clone(), &network)
+                    .with_reservations(F::reservations()),
                 config,
                 cluster,
-                network,
+                network: Arc::new(network),
                 selections: Selections::default(),
                 index: NodeIndex::default(),
                 ovn: OvnRelease::default(),
@@ -104,6 +107,10 @@ impl<F: Feature> Model<F> {
 
     pub fn inputs(&self) -> Inputs<'_> {
         self.state.inputs()
+    }
+
+    pub fn network(&self) -> &Arc<Network> {
+        &self.state.network
     }
 
     pub fn into_cluster(self) -> Cluster {
@@ -126,11 +133,14 @@ impl<F: Feature> Model<F> {
     }
 
     /// The northbound database no longer holds `address`, so a waiting pod may have it.
-    pub fn address_released(&mut self, address: IpAddr) {
+    pub fn address_released(&mut self, (network, address): NetworkAddress) {
+        if network.as_ref() != self.state.network.row_label() {
+            return;
+        }
         let State { nodes, pods, .. } = &mut self.state;
         if let Some(node) = nodes.node_of(address) {
             self.changed_pods.extend(pods.waiting_on(node).cloned());
-            pods.retry_overlay_if_waiting(node);
+            pods.retry_waiting_reservations(node);
         }
     }
 
@@ -230,7 +240,7 @@ impl<F: Feature> Model<F> {
             changed_nodes.insert(node.clone());
             self.marks.stale.insert(Subject::Node(node));
         }
-        pods.review_overlay(changed_nodes, cluster, nodes);
+        pods.review_reservations(changed_nodes, cluster, nodes);
 
         pods.update(&mut changed_pods, cluster, nodes, ports);
         let stale = &mut self.marks.stale;

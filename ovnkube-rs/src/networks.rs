@@ -13,6 +13,7 @@ use smol_str::{SmolStr, format_smolstr};
 
 use crate::config::{ClusterSubnet, Config};
 use crate::net::{Family, PerFamily, Subnet};
+use crate::ovn::names::CONTROLLER_SUFFIX;
 pub(crate) use identity::Identity;
 pub(crate) use owner::{Owner, Subject, SubjectKind};
 
@@ -30,11 +31,25 @@ pub(crate) struct Network {
     pub id: NetworkId,
     /// `None` leaves the pod MTU to each node's tunnel interface.
     pub mtu: Option<u32>,
-    pub topology: Layer3,
+    pub role: NetworkRole,
+    pub topology: Topology,
     /// Starts the names of its rows. Empty for the default network.
     prefix: SmolStr,
     /// Starts the ids of its rows.
     controller: SmolStr,
+}
+
+/// Code that serves only the default network says so with `let NetworkRole::Default = network.role`,
+/// which stops compiling when another role is added.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum NetworkRole {
+    /// Every pod is on it, and its allocations are the `default` entries of the annotations.
+    Default,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Topology {
+    Layer3(Layer3),
 }
 
 /// A switch and a subnet for each node, joined by one router.
@@ -50,17 +65,18 @@ pub(crate) struct Layer3 {
 }
 
 impl Network {
-    pub fn new(name: &str, id: NetworkId, mtu: Option<u32>, topology: Layer3) -> Self {
+    pub fn new(name: &str, id: NetworkId, mtu: Option<u32>, topology: Topology) -> Self {
         Self {
             name: name.into(),
             id,
             mtu,
+            role: NetworkRole::Default,
             topology,
             prefix: match id {
                 NetworkId::DEFAULT => SmolStr::default(),
                 _ => format_smolstr!("{}_", name.replace(['-', '/'], ".")),
             },
-            controller: format_smolstr!("{name}-network-controller"),
+            controller: format_smolstr!("{name}{CONTROLLER_SUFFIX}"),
         }
     }
 
@@ -72,7 +88,23 @@ impl Network {
             join: network.join,
             transit: network.transit,
         };
-        Self::new("default", NetworkId::DEFAULT, network.mtu, topology)
+        Self::new(
+            "default",
+            NetworkId::DEFAULT,
+            network.mtu,
+            Topology::Layer3(topology),
+        )
+    }
+
+    /// Every caller assumes this topology, and must be revisited when another is added.
+    pub fn layer3(&self) -> &Layer3 {
+        let Topology::Layer3(layer3) = &self.topology;
+        layer3
+    }
+
+    /// The value of a row's `k8s.ovn.org/network`. As in Go ovnkube, the default network's rows have none.
+    pub fn row_label(&self) -> Option<&SmolStr> {
+        (self.id != NetworkId::DEFAULT).then_some(&self.name)
     }
 
     pub fn owner(&self, subject: Subject) -> Owner {
@@ -90,7 +122,7 @@ impl Network {
 
     /// The ranges of nodes with and without a switch alike.
     pub fn pod_ranges(&self, family: Family) -> impl Iterator<Item = IpNetwork> {
-        let subnets = (self.topology.subnets.iter()).chain(&self.topology.hybrid_subnets);
+        let subnets = (self.layer3().subnets.iter()).chain(&self.layer3().hybrid_subnets);
         let ranges = subnets.map(|subnet| subnet.range);
         ranges.filter(move |range| range.family() == family)
     }

@@ -21,7 +21,7 @@ pub(crate) mod warning;
 
 pub(crate) use backends::Backends;
 pub(crate) use endpoint_slice::{Endpoint, EndpointSlice};
-pub(crate) use meta::{Kind, Meta, ObjectId, ObjectKey, Revision, kind};
+pub(crate) use meta::{Kind, Meta, ObjectId, ObjectKey, Revision, Source, kind};
 pub(crate) use namespace::Namespace;
 pub(crate) use network_policy::NetworkPolicy;
 pub(crate) use node::Node;

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::pki::Pki;
 use crate::programs::flags_with_overrides;
-use crate::{Api, Daemon, Families, Port, Run, program, scratch_dir};
+use crate::{Api, Daemon, Families, ReservedPort, Run, program, scratch_dir};
 
 /// A dual-stack API server on loopback. Starting one costs several seconds of CPU.
 pub struct ApiServer {
@@ -18,7 +18,7 @@ pub struct ApiServer {
     pub process: Daemon,
     /// Its store.
     pub etcd: Daemon,
-    _port: Port,
+    _port: ReservedPort,
     dir: TempDir,
 }
 
@@ -67,7 +67,7 @@ impl ApiServer {
     }
 
     fn start_in(dir: TempDir, flags: &[&str]) -> Result<Self> {
-        let port = Port::reserve()?;
+        let port = ReservedPort::reserve()?;
         let address = port.address();
         // etcd wants a port even in a socket's URL, and makes it part of the file name.
         let etcd_flags = [

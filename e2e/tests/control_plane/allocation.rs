@@ -81,7 +81,7 @@ fn a_pod_whose_annotation_was_never_written_gets_the_address_of_its_port() -> Re
 #[test]
 fn a_lost_reply_leaks_no_address() -> Result<()> {
     let plane = one_ipv4_node()?;
-    let relay = Relay::before(&plane.ovn.nb)?;
+    let relay = Relay::in_front_of(&plane.ovn.nb)?;
     let _controller =
         plane.start_controller(&[TINY, &format!("--nb-address={}", relay.ovsdb_address())])?;
     add_pod(&plane, "default/a", "node0")?;

@@ -42,7 +42,7 @@ fn rows_and_transactions_stay_within_their_budgets() -> Result<()> {
     const NODES: usize = 5;
     let (plane, workload) = (ControlPlane::start()?, Workload::of_nodes(NODES));
     load(&plane, workload)?;
-    let relay = Relay::before(&plane.ovn.nb)?;
+    let relay = Relay::in_front_of(&plane.ovn.nb)?;
     let mut controller = start(
         &plane,
         workload,

@@ -86,7 +86,7 @@ impl Chaos {
         let raft = Raft::start("OVN_Northbound", &[vec![], vec![], vec![]])?;
         plane.ovn.nb = Vec::from_iter((0..3).map(|member| raft.address(member))).join(",");
         plane.databases.start_northd_on(&plane.ovn.nb)?;
-        let links = (0..3).map(|member| Relay::before(&raft.address(member)));
+        let links = (0..3).map(|member| Relay::in_front_of(&raft.address(member)));
         let links = links.collect::<Result<Vec<_>>>()?;
         let (api_link, kubeconfig) = plane.api_relay()?;
         let addresses = Vec::from_iter(links.iter().map(Relay::ovsdb_address)).join(",");

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use ovnkube_e2e::{
-    ControlPlane, Daemon, Kind, Port, Run, eventually, objects, program, scratch_dir,
+    ControlPlane, Daemon, Kind, ReservedPort, Run, eventually, objects, program, scratch_dir,
 };
 
 use crate::expect::{add_pod, addresses_of};
@@ -34,16 +34,16 @@ fn work_completes_over_tls_through_renewals_and_changes_of_leader() -> Result<()
         format!("--ca-cert={}", file(ca)),
     ];
     let ports = (0..7)
-        .map(|_| Port::reserve())
+        .map(|_| ReservedPort::reserve())
         .collect::<Result<Vec<_>>>()?;
-    let listening = |port: &Port| {
+    let listening = |port: &ReservedPort| {
         let remote = format!("--remote=pssl:{}:127.0.0.1", port.address().port());
         [&server_files[..], &[remote]].concat()
     };
-    let serve = |database, ports: &[Port]| {
+    let serve = |database, ports: &[ReservedPort]| {
         Raft::start(database, &Vec::from_iter(ports.iter().map(listening)))
     };
-    let addresses = |ports: &[Port]| {
+    let addresses = |ports: &[ReservedPort]| {
         Vec::from_iter(ports.iter().map(|port| format!("ssl:{}", port.address()))).join(",")
     };
     let mut nb = serve("OVN_Northbound", &ports[..3])?;
@@ -63,7 +63,7 @@ fn work_completes_over_tls_through_renewals_and_changes_of_leader() -> Result<()
     let mut plane = ControlPlane::start()?;
     plane.add_node(0)?;
     let install = |from: &str, to: &str| fs::copy(file(from), file(to));
-    let start = |ports: &[Port], name: &str| {
+    let start = |ports: &[ReservedPort], name: &str| {
         sample_cluster::start(
             &plane,
             &[

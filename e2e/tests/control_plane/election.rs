@@ -171,7 +171,7 @@ fn nobody_waits_for_a_lease_that_ran_out_long_ago() -> Result<()> {
 #[test]
 fn a_leader_whose_database_falls_silent_steps_down_and_waits_for_it() -> Result<()> {
     let plane = one_ipv4_node()?;
-    let relay = Relay::before(&plane.ovn.nb)?;
+    let relay = Relay::in_front_of(&plane.ovn.nb)?;
     let through_relay = format!("--nb-address={}", relay.ovsdb_address());
     let one = candidate(&plane, "one", LONG_LEASE, &[&through_relay])?;
     add_pod(&plane, "default/a", "node0")?;
@@ -237,7 +237,7 @@ fn one_stalled_renewal_does_not_cost_the_lease() -> Result<()> {
 #[test]
 fn the_late_transaction_of_a_paused_leader_fails() -> Result<()> {
     let plane = one_ipv4_node()?;
-    let relay = Relay::before(&plane.ovn.nb)?;
+    let relay = Relay::in_front_of(&plane.ovn.nb)?;
     let through_relay = format!("--nb-address={}", relay.ovsdb_address());
     let mut one = candidate(&plane, "one", LONG_LEASE, &[&through_relay])?;
     add_pod(&plane, "default/a", "node0")?;

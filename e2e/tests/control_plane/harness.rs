@@ -93,7 +93,7 @@ fn a_trace_tells_delivery_from_a_drop_and_a_rejection() -> Result<()> {
 fn a_relay_delays_and_loses_replies() -> Result<()> {
     let databases = Databases::start()?;
     let ovn = databases.ovn();
-    let relay = Relay::before(&ovn.nb)?;
+    let relay = Relay::in_front_of(&ovn.nb)?;
     let mut client = TcpStream::connect(relay.address())?;
     let add_switch = |name: &str| {
         let insert = json!({"op": "insert", "table": "Logical_Switch", "row": {"name": name}});

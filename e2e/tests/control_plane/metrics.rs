@@ -4,7 +4,9 @@ use std::net::TcpStream;
 
 use anyhow::{Result, ensure};
 use ovnkube_e2e::objects::{self, With};
-use ovnkube_e2e::{ControlPlane, Daemon, Kind, Port, eventually, eventually_eq, http_get, scrape};
+use ovnkube_e2e::{
+    ControlPlane, Daemon, Kind, ReservedPort, eventually, eventually_eq, http_get, scrape,
+};
 use serde_json::json;
 
 use crate::expect::{POD_NETWORKS, add_pod};
@@ -12,12 +14,12 @@ use crate::sample_cluster;
 
 struct ControllerWithMetrics {
     daemon: Daemon,
-    port: Port,
+    port: ReservedPort,
 }
 
 impl ControllerWithMetrics {
     fn start(plane: &ControlPlane, name: &str) -> Result<Self> {
-        let port = Port::reserve()?;
+        let port = ReservedPort::reserve()?;
         let address = format!("--metrics-bind-address={}", port.address());
         let daemon = sample_cluster::start(plane, &[&format!("--init-master={name}"), &address])?;
         Ok(Self { daemon, port })

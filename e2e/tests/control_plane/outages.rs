@@ -47,7 +47,7 @@ fn a_pod_that_is_created_again_under_its_name_gets_a_port_and_annotation_of_its_
 fn a_patch_meant_for_a_pod_does_not_land_on_its_successor() -> Result<()> {
     let plane = ControlPlane::start()?;
     let (api, kubeconfig) = plane.api_relay()?;
-    let nb = Relay::before(&plane.ovn.nb)?;
+    let nb = Relay::in_front_of(&plane.ovn.nb)?;
     let controller = sample_cluster::start(
         &plane,
         &[
@@ -69,7 +69,7 @@ fn a_patch_meant_for_a_pod_does_not_land_on_its_successor() -> Result<()> {
     wait_for_more(&controller, "committing", sent)?;
     api.stall();
     nb.heal();
-    controller.wait_for_log("annotating Pod guarded/web-0")?;
+    controller.wait_for_log("patching Pod guarded/web-0")?;
     let uid = recreate(&plane, "guarded/web-0", "node1", "web")?;
     api.heal();
     assert!(addresses_of(&plane, "guarded/web-0")?[0].starts_with("10.128.2."));
@@ -159,7 +159,10 @@ fn an_outage_expired_watches_and_throttling_lose_nothing() -> Result<()> {
 #[test]
 fn a_transaction_that_was_lost_or_is_late_is_applied_once() -> Result<()> {
     let plane = ControlPlane::start()?;
-    let relays = [Relay::before(&plane.ovn.nb)?, Relay::before(&plane.ovn.nb)?];
+    let relays = [
+        Relay::in_front_of(&plane.ovn.nb)?,
+        Relay::in_front_of(&plane.ovn.nb)?,
+    ];
     let addresses = relays.each_ref().map(Relay::ovsdb_address).join(",");
     let controller = sample_cluster::start(
         &plane,

@@ -261,7 +261,7 @@ fn a_pod_that_the_database_refuses_fails_alone_until_it_is_taken() -> Result<()>
 #[test]
 fn a_port_in_flight_is_not_committed_once_its_deny_group_is_deleted() -> Result<()> {
     let plane = ControlPlane::start()?;
-    let relay = Relay::before(&plane.ovn.nb)?;
+    let relay = Relay::in_front_of(&plane.ovn.nb)?;
     let through_relay = format!("--nb-address={}", relay.ovsdb_address());
     let controller = sample_cluster::start(&plane, &[&through_relay, "--loglevel=5"])?;
     sample_cluster::populate(&plane)?;

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use ovnkube_e2e::{Daemon, Port, eventually, program, scratch_dir};
+use ovnkube_e2e::{Daemon, ReservedPort, eventually, program, scratch_dir};
 use serde_json::json;
 
 use crate::cluster::{ADDRESS, SUBNET};
@@ -16,8 +16,8 @@ fn utf16(text: &str) -> Vec<u8> {
 }
 
 /// The API server over plain HTTP, with an administrator's rights.
-fn plain_api_server(machine: &Machine, log: std::path::PathBuf) -> Result<(Daemon, Port)> {
-    let port = Port::reserve()?;
+fn plain_api_server(machine: &Machine, log: std::path::PathBuf) -> Result<(Daemon, ReservedPort)> {
+    let port = ReservedPort::reserve()?;
     let flags = [
         "proxy".to_owned(),
         format!(
@@ -46,7 +46,7 @@ fn the_command_line_of_old_installation_guides() -> Result<()> {
          users:\n- name: admin\n  user:\n    username: admin\n    password: secret\n"
     );
     machine.write("kubeconfig.yaml", utf16(&kubeconfig))?;
-    let (nb, sb) = (Port::reserve()?, Port::reserve()?);
+    let (nb, sb) = (ReservedPort::reserve()?, ReservedPort::reserve()?);
     let line = format!(
         "-k8s-kubeconfig kubeconfig.yaml -loglevel=4 -k8s-apiserver=http://{server} -init-node=NODE \
          -nodeport -nb-address=tcp://{} -sb-address=tcp://{} -k8s-token=test \

@@ -19,8 +19,9 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
 use super::api::{Api, ApiError};
+use crate::config::Config;
 use crate::objects::store::Change;
-use crate::objects::{Kind, ObjectKey};
+use crate::objects::{Kind, ObjectKey, Source};
 use watcher::Watcher;
 
 const PAGE_SIZE: usize = 500;
@@ -57,12 +58,35 @@ impl Scope {
 pub(crate) struct Watch<K> {
     changes: mpsc::Receiver<Change<K>>,
     catch_ups: mpsc::UnboundedSender<oneshot::Sender<()>>,
-    _task: AbortOnDropHandle<()>,
+    _task: Option<AbortOnDropHandle<()>>,
 }
 
 impl<K: Kind> Watch<K> {
     pub fn start(api: &Api, scope: Scope) -> Self {
         Self::reporting_to(api, scope, ListFailures::default())
+    }
+
+    /// Follows every object of the kind, from where [`Kind::source`] says. The sender is for a kind
+    /// that this process produces itself.
+    pub(super) fn of_source(
+        api: &Api,
+        source: Source,
+        failures: ListFailures,
+    ) -> (Self, Option<mpsc::Sender<Change<K>>>) {
+        if source == Source::ApiServer {
+            return (Self::reporting_to(api, Scope::All, failures), None);
+        }
+        let (sender, changes) = mpsc::channel(QUEUE_LENGTH);
+        if source == Source::Disabled {
+            let _ = sender.try_send(Change::Listed(Vec::new()));
+        }
+        let watch = Self {
+            changes,
+            // With no receiver, a request to catch up completes at once.
+            catch_ups: mpsc::unbounded_channel().0,
+            _task: None,
+        };
+        (watch, (source != Source::Disabled).then_some(sender))
     }
 
     pub(super) fn reporting_to(api: &Api, scope: Scope, failures: ListFailures) -> Self {
@@ -79,7 +103,9 @@ impl<K: Kind> Watch<K> {
         Self {
             changes,
             catch_ups,
-            _task: AbortOnDropHandle::new(tokio::spawn(watcher.run(catch_up_requests))),
+            _task: Some(AbortOnDropHandle::new(tokio::spawn(
+                watcher.run(catch_up_requests),
+            ))),
         }
     }
 
@@ -87,7 +113,7 @@ impl<K: Kind> Watch<K> {
     pub async fn next(&mut self) -> Change<K> {
         match self.changes.recv().await {
             Some(change) => change,
-            // The task ends only when its runtime does.
+            // No more changes will come, as for a kind that is disabled.
             None => std::future::pending().await,
         }
     }
@@ -122,6 +148,17 @@ struct PageMeta {
 pub(crate) async fn list<K: Kind>(api: &Api, scope: Scope) -> Result<Vec<K>, ApiError> {
     let (path, selector) = scope.path_and_selector::<K>();
     Ok(all_pages(api, &path, &selector).await?.0)
+}
+
+/// One look at a kind as a controller with `config` would see it.
+pub(super) async fn list_for<K: Kind>(api: &Api, config: &Config) -> Result<Vec<K>, ApiError> {
+    if K::source(config) != Source::ApiServer {
+        return Ok(Vec::new());
+    }
+    match list(api, Scope::All).await {
+        Err(error) if K::IS_OPTIONAL && error.is_not_found() => Ok(Vec::new()),
+        listed => listed,
+    }
 }
 
 /// Decodes item by item only if the page does not decode as a whole, since that is slower.

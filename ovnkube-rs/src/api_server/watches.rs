@@ -1,19 +1,21 @@
 //! A watch for each kind that the controller follows.
 
 use futures::future::{BoxFuture, FutureExt, join_all};
+use tokio::sync::mpsc;
 
 use super::api::{Api, ApiError};
-use super::watch::{self, ListFailures, Scope, Watch};
-use crate::objects;
+use super::watch::{self, ListFailures, Watch};
+use crate::config::Config;
 use crate::objects::cluster::{Cluster, ClusterChange, with_watched_kinds};
 use crate::objects::store::Change;
+use crate::objects::{self, Kind};
 
 macro_rules! watches {
     ($($field:ident: $kind:ident),* $(,)?) => {
         impl Cluster {
             /// One look at the cluster, which fails where a watch would retry.
-            pub async fn list(api: &Api) -> Result<Self, ApiError> {
-                let ($($field,)*) = tokio::try_join!($(watch::list::<objects::$kind>(api, Scope::All)),*)?;
+            pub async fn list(api: &Api, config: &Config) -> Result<Self, ApiError> {
+                let ($($field,)*) = tokio::try_join!($(watch::list_for::<objects::$kind>(api, config)),*)?;
                 let mut cluster = Self::default();
                 $(cluster.$field.apply(Change::Listed($field));)*
                 Ok(cluster)
@@ -25,10 +27,17 @@ macro_rules! watches {
             failures: ListFailures,
         }
 
+        /// A sender for each kind whose source is this process.
+        #[expect(dead_code, reason = "most kinds never have one")]
+        pub(crate) struct LocalSenders {
+            $(pub $field: Option<mpsc::Sender<Change<objects::$kind>>>,)*
+        }
+
         impl Watches {
-            pub fn start(api: &Api) -> Self {
+            pub fn start(api: &Api, config: &Config) -> (Self, LocalSenders) {
                 let failures = ListFailures::default();
-                Self { $($field: Watch::reporting_to(api, Scope::All, failures.clone()),)* failures }
+                $(let $field = Watch::of_source(api, objects::$kind::source(config), failures.clone());)*
+                (Self { $($field: $field.0,)* failures }, LocalSenders { $($field: $field.1,)* })
             }
 
             /// Cancel safe.

@@ -129,10 +129,10 @@ impl Leader {
     }
 
     fn update_metrics(&mut self, was_in_sync: bool) {
-        self.recorder.acted(self.writer.backlog());
+        self.recorder.set_pending_annotations(self.writer.backlog());
         let metrics = &self.recorder.metrics;
         let connected = self.northbound.as_ref().map(Northbound::is_connected);
-        metrics.assess(connected, self.in_sync_once || connected.is_none());
+        metrics.update_readiness(connected, self.in_sync_once || connected.is_none());
         if let Some(northbound) = &mut self.northbound {
             metrics.database("northbound", &mut northbound.reconciler, was_in_sync);
         }
@@ -154,7 +154,9 @@ impl Leader {
             for address in northbound.take_released() {
                 self.model.address_released(address);
             }
-            let mut stale = self.model.allocate_and_take_stale(&northbound.ports());
+            let mut stale = self
+                .model
+                .allocate_and_take_stale(&northbound.ports(self.model.network()));
             stale.append(&mut changed_in_database);
             self.plan(stale, |owner, plan| northbound.reconciler.want(owner, plan));
             self.model.has_stale()
@@ -170,7 +172,7 @@ impl Leader {
             info!("the northbound database is in sync");
         }
         if northbound.is_fenced() {
-            self.write_objects(&northbound.ports());
+            self.write_objects(&northbound.ports(self.model.network()));
         }
         if let Some(southbound) = &mut self.southbound {
             southbound.follow_routers(&northbound);

@@ -9,11 +9,11 @@ mod tests;
 mod unsupported;
 mod zone;
 
-use std::net::IpAddr;
+use std::sync::Arc;
 
-use crate::config::Network;
-use crate::ipam::ExistingPorts;
-use crate::networks::Owner;
+use crate::config;
+use crate::ipam::{ExistingPorts, NetworkAddress};
+use crate::networks::{Network, Owner};
 use crate::objects::cluster::Cluster;
 use crate::ovn::connection::{AddressError, Connection, Kind, OtherCluster};
 use crate::ovn::release::OvnRelease;
@@ -45,9 +45,9 @@ pub(crate) enum NorthboundError {
 
 impl Northbound {
     /// Waits for the database, and refuses it if taking it over would break something.
-    pub fn vet(
+    pub fn check_take_over(
         &self,
-        network: &Network,
+        network: &config::Network,
     ) -> impl Future<Output = Result<(), NorthboundError>> + use<> {
         let features = self.snapshot(unsupported::monitor(KIND.name));
         let identity = self.snapshot(zone::monitor(KIND.name));
@@ -66,7 +66,7 @@ impl Northbound {
         }
         let foreign_node = adoption::node_of_another_cluster(self.reconciler.actual(), cluster);
         let judged = self.served_cluster().zip(foreign_node);
-        judged.map_or(Ok(()), |(ours, node)| ours.admit_unknown(&KIND, node))
+        judged.map_or(Ok(()), |(ours, node)| ours.check_unrecorded(&KIND, node))
     }
 
     /// Known once the database has been connected to.
@@ -74,15 +74,16 @@ impl Northbound {
         OvnRelease::of_northbound_schema(self.reconciler.actual().schema_version())
     }
 
-    pub fn ports(&self) -> impl ExistingPorts {
+    pub fn ports<'a>(&'a self, network: &Arc<Network>) -> impl ExistingPorts + use<'a> {
         Ports {
             actual: self.reconciler.actual(),
             addresses: &self.index,
+            network: network.clone(),
         }
     }
 
     /// The addresses that have left their last port or set since the previous call.
-    pub fn take_released(&mut self) -> Vec<IpAddr> {
+    pub fn take_released(&mut self) -> Vec<NetworkAddress> {
         self.index.take_released()
     }
 }

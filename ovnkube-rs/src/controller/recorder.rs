@@ -97,7 +97,7 @@ impl MetricsRecorder {
     }
 
     /// Reports how many annotation patches are waiting to be written.
-    pub fn acted(&mut self, annotations: usize) {
+    pub fn set_pending_annotations(&mut self, annotations: usize) {
         set(&self.metrics.queue_depth, "annotations", annotations);
     }
 

@@ -51,24 +51,24 @@ impl Databases {
         })
     }
 
-    pub fn serve(&mut self, cluster: &ClusterRecord) {
+    pub fn set_cluster(&mut self, cluster: &ClusterRecord) {
         if let Some(northbound) = &mut self.northbound {
-            northbound.serve(cluster.clone());
+            northbound.set_cluster(cluster.clone());
         }
         if let Some(southbound) = &mut self.southbound {
-            southbound.serve(cluster.clone());
+            southbound.set_cluster(cluster.clone());
         }
     }
 
-    pub fn vet(
+    pub fn check_take_over(
         &self,
         config: &Config,
     ) -> impl Future<Output = Result<(), NorthboundError>> + use<> {
-        let vetting = self
+        let checking = self
             .northbound
             .as_ref()
-            .map(|northbound| northbound.vet(&config.network));
-        async { OptionFuture::from(vetting).await.unwrap_or(Ok(())) }
+            .map(|northbound| northbound.check_take_over(&config.network));
+        async { OptionFuture::from(checking).await.unwrap_or(Ok(())) }
     }
 }
 
@@ -79,9 +79,9 @@ pub(super) struct View {
 }
 
 impl View {
-    pub fn start(api: &Api) -> Self {
+    pub fn start(api: &Api, config: &Config) -> Self {
         Self {
-            watches: Watches::start(api),
+            watches: Watches::start(api, config).0,
             cluster: Cluster::default(),
         }
     }
@@ -150,9 +150,9 @@ impl Standby {
             self.check(candidate.recorded_pod_ranges()).await?;
             if !take(&mut is_free) {
                 self.has_waited = true;
-                self.assess();
+                self.update_readiness();
                 self.follow_until(candidate.until_free()).await?;
-                self.follow_until(self.databases.vet(&self.config))
+                self.follow_until(self.databases.check_take_over(&self.config))
                     .await??;
                 self.check(candidate.recorded_pod_ranges()).await?;
             }
@@ -166,8 +166,9 @@ impl Standby {
         (self.databases.northbound.as_ref()).map(Connection::is_connected)
     }
 
-    fn assess(&self) {
-        self.metrics.assess(self.is_connected(), self.has_waited);
+    fn update_readiness(&self) {
+        self.metrics
+            .update_readiness(self.is_connected(), self.has_waited);
     }
 
     /// Waits for one change from the API server or the database, and applies it. Cancel safe.
@@ -198,7 +199,7 @@ impl Standby {
             Some(northbound) => _ = northbound.check_record()?,
             None => {}
         }
-        self.assess();
+        self.update_readiness();
         Ok(())
     }
 

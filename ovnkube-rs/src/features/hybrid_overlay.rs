@@ -9,7 +9,7 @@ mod tests;
 
 use smol_str::{ToSmolStr, format_smolstr};
 
-use crate::ipam::ExistingPorts;
+use crate::ipam::{ExistingPorts, NodeAllocator, Reservation, SubnetFull};
 use crate::model::{Feature, Marks};
 use crate::net::selector::Selector;
 use crate::net::{Family, Mac, Subnet};
@@ -21,7 +21,7 @@ use crate::objects::placement::Placement;
 use crate::objects::store::Delta;
 use crate::objects::warning::Warning;
 use crate::objects::{Node, Pod};
-use crate::ovn::names::Link;
+use crate::ovn::names::{self, Link};
 use crate::ovn::plan::Plan;
 use crate::ovn::priorities::REROUTE_TO_HYBRID_OVERLAY;
 use crate::ovn::rows::{Map, joined};
@@ -31,6 +31,16 @@ use crate::topology::parts::port_addresses;
 
 const SUBNETS: &str = "hybrid_overlay_subnets";
 
+/// Each local node's address on the overlay. Go ovnkube prefers the same offset.
+pub(crate) static OVERLAY_ADDRESS: Reservation = Reservation {
+    name: "hybrid overlay",
+    family: Family::V4,
+    preferred_offset: 3,
+    is_needed: NodeAllocator::has_hybrid,
+    recorded: |node| *node.hybrid_router_ip.as_ref().ok()?,
+    port: names::overlay_port,
+};
+
 #[derive(Debug, Default)]
 pub(crate) struct HybridOverlay {
     /// Whether the cluster had a hybrid node when allocation last ran.
@@ -38,6 +48,10 @@ pub(crate) struct HybridOverlay {
 }
 
 impl Feature for HybridOverlay {
+    fn reservations() -> Vec<&'static Reservation> {
+        vec![&OVERLAY_ADDRESS]
+    }
+
     /// A hybrid pod's warning names the policies that select it, so it follows their changes.
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         let ClusterDelta::NetworkPolicy(Delta { key, old }) = delta else {
@@ -100,11 +114,13 @@ impl Feature for HybridOverlay {
         }
         let ip = inputs
             .pods
-            .overlay_address(node.name())
+            .reserved_address(&OVERLAY_ADDRESS, node.name())
             .and_then(Result::ok);
         let mac = ip.map(Mac::derived_from);
         let recorded = node.hybrid_router_ip == Ok(ip) && node.hybrid_router_mac == Ok(mac);
-        if !recorded && (ip.is_none() || ports.overlay_address(node.name()) == ip) {
+        if !recorded
+            && (ip.is_none() || ports.reserved_address(&OVERLAY_ADDRESS, node.name()) == ip)
+        {
             edits
                 .annotations
                 .insert(HYBRID_ROUTER_IP, ip.map(|ip| ip.to_string()));
@@ -130,7 +146,7 @@ fn add_hybrid_node_rows(plan: &mut Plan, inputs: Inputs, name: &str) {
         ip_prefix: subnet.to_smolstr(),
         nexthop: inputs
             .network
-            .topology
+            .layer3()
             .join
             .v4
             .router_address()
@@ -145,14 +161,19 @@ fn add_hybrid_node_rows(plan: &mut Plan, inputs: Inputs, name: &str) {
 }
 
 fn add_overlay_port(plan: &mut Plan, inputs: Inputs, name: &str) {
-    let (Some(outcome), Some((node, allocation))) =
-        (inputs.pods.overlay_address(name), inputs.local_node(name))
-    else {
+    let (Some(outcome), Some((node, allocation))) = (
+        inputs.pods.reserved_address(&OVERLAY_ADDRESS, name),
+        inputs.local_node(name),
+    ) else {
         return;
     };
     let address = match outcome {
         Ok(address) => address,
-        Err(full) => {
+        Err(SubnetFull(subnet)) => {
+            let full = format!(
+                "no address is free in {subnet} for the hybrid overlay, so pods here and on Windows \
+                 nodes cannot reach each other; it gets one as soon as a pod here ends"
+            );
             let warning = Warning {
                 is_zone_local: true,
                 ..Warning::about(node, "HybridOverlayAddressUnavailable", full)
@@ -174,7 +195,7 @@ fn add_overlay_port(plan: &mut Plan, inputs: Inputs, name: &str) {
         "inport == \"{}\"",
         Link::node(&inputs.network.node_switch(name)).router_port
     );
-    let join = inputs.network.topology.join.v4;
+    let join = inputs.network.layer3().join.v4;
     let from_gateway = (allocation.id()).map(|id| format!("ip4.src == {}", join.host(id.into())));
     let sources = joined([from_switch].into_iter().chain(from_gateway), " || ");
     let subnets = inputs.network.scoped(SUBNETS);

@@ -5,6 +5,7 @@
 //! port never exists without its isolation.
 
 mod acl;
+pub(crate) mod explain;
 mod local_namespaces;
 mod rules;
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -15,7 +16,7 @@ use super::source::Live;
 use crate::api_server::api::ID_NAMESPACE;
 use crate::api_server::ranges::stranded;
 use crate::config::Config;
-use crate::networks::Owner;
+use crate::networks::{Network, Owner};
 use crate::offline::{Projection, plain, plain_columns};
 use crate::ovn::connection::ClusterRecord;
 use crate::ovn::reconcile::Step;
@@ -72,10 +73,11 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
         .namespace(ID_NAMESPACE)
         .map(|it| it.revision.uid.clone());
     let id = id.with_context(|| format!("the cluster has no namespace {ID_NAMESPACE}"))?;
-    northbound.serve(ClusterRecord::new(id, &config));
-    let vetted = databases::with_timeout(northbound.vet(&config.network)).await?;
+    northbound.set_cluster(ClusterRecord::new(id, &config));
+    let take_over_check =
+        databases::with_timeout(northbound.check_take_over(&config.network)).await?;
     let checked = || -> Result<()> {
-        vetted?;
+        take_over_check?;
         northbound.check_cluster(&cluster)?;
         Ok(stranded::check(
             &cluster,
@@ -86,10 +88,11 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     match checked() {
         Err(refusal) => answer.refusal = Some(Report(&*refusal).to_string()),
         Ok(()) => {
+            let network = Arc::new(Network::default_of(&config));
             let projection = Projection::new(
                 config,
                 cluster,
-                &northbound.ports(),
+                &northbound.ports(&network),
                 northbound.ovn_release(),
             );
             for (owner, plan) in projection.plans() {

@@ -5,22 +5,22 @@ mod ends;
 mod evaluator;
 mod host_port;
 mod service;
-mod world;
+mod view;
 
-use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 use clap::Args;
 
 use self::answer::{Answer, Connection, Verdict};
-use self::ends::{End, Party, Target};
+use self::ends::{End, Target};
 use self::evaluator::PolicyEvaluator;
-use self::world::ClusterView;
+use self::view::ClusterView;
 use super::Findings;
 use super::output::Output;
 use super::source::{Source, live_cluster};
 use crate::config::Config;
+use crate::model::explain::{Explanation, FlowEnd};
 use crate::net::{Family, Protocol};
 
 const NOTES: &str = "Each end is NAMESPACE/POD, svc/NAMESPACE/SERVICE or an IP address. A node's \
@@ -77,8 +77,8 @@ impl std::fmt::Display for DestinationPort {
 /// A connection as the policies see it, which is after load balancing.
 #[derive(Clone)]
 struct Path<'a> {
-    source: Party<'a>,
-    destination: Party<'a>,
+    source: FlowEnd<'a>,
+    destination: FlowEnd<'a>,
     port: DestinationPort,
     /// The path that the source's egress policies see, if that differs because another node does
     /// the DNAT.
@@ -86,11 +86,11 @@ struct Path<'a> {
 }
 
 pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings> {
-    let world = match arguments.objects.manifests()? {
+    let view = match arguments.objects.manifests()? {
         Some(manifests) => ClusterView::offline(&manifests, config)?,
         None => ClusterView::live(live_cluster(&config).await?.1, config),
     };
-    let answer = explain(&world, &arguments)?;
+    let answer = explain(&view, &arguments)?;
     let status = match answer.verdict {
         Verdict::Allowed => 0,
         Verdict::Denied => 1,
@@ -100,35 +100,35 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     arguments.format.render(&answer, status)
 }
 
-fn explain(world: &ClusterView, arguments: &Arguments) -> Result<Answer> {
+fn explain(view: &ClusterView, arguments: &Arguments) -> Result<Answer> {
     let Arguments { from, to, port, .. } = arguments;
     let namespace = &arguments.objects.namespace;
-    let sources = match world.resolve(from, namespace, None)? {
-        Target::Parties(parties) => parties,
-        Target::Service(called_service) => called_service.members(world)?,
-        Target::HostPort(host_port) => world.parties_of(host_port.pod),
+    let sources = match view.resolve(from, namespace, None)? {
+        Target::Ends(ends) => ends,
+        Target::Service(called_service) => called_service.members(view)?,
+        Target::HostPort(host_port) => view.ends_of(host_port.pod),
     };
-    let target = world.resolve(to, namespace, Some(*port))?;
-    let mut notes = world.notes.clone();
+    let target = view.resolve(to, namespace, Some(*port))?;
+    let mut notes = view.notes.clone();
     let mut paths = Vec::new();
     let mut lacks_backend = false;
     match &target {
-        Target::Parties(destinations) => {
+        Target::Ends(destinations) => {
             for source in &sources {
                 let reachable = destinations
                     .iter()
-                    .filter(|party| source.has_family(party.address.map(Family::of)));
+                    .filter(|end| source.has_family(end.address.map(Family::of)));
                 paths.extend(reachable.map(|destination| Path {
-                    source: source.arriving_at(destination, world),
+                    source: source.arriving_at(destination, view),
                     destination: destination.clone(),
                     port: *port,
                     first_hop: None,
                 }));
             }
         }
-        Target::HostPort(host_port) => paths = host_port.paths(world, &sources),
+        Target::HostPort(host_port) => paths = host_port.paths(view, &sources),
         Target::Service(called_service) => {
-            match called_service.paths(world, &sources, *port, &mut notes)? {
+            match called_service.paths(view, &sources, *port, &mut notes)? {
                 Some(found) => paths = found,
                 None => lacks_backend = true,
             }
@@ -139,9 +139,13 @@ fn explain(world: &ClusterView, arguments: &Arguments) -> Result<Answer> {
         "{from} and {to} have no address family in common"
     );
     let mut evaluator = PolicyEvaluator {
-        world,
-        notes: &mut notes,
-        refusals: BTreeMap::new(),
+        view,
+        context: Explanation {
+            cluster: &view.cluster,
+            config: &view.config,
+            notes: &mut notes,
+        },
+        network_policies: Default::default(),
     };
     let connections: Vec<Connection> = paths
         .iter()
@@ -149,7 +153,7 @@ fn explain(world: &ClusterView, arguments: &Arguments) -> Result<Answer> {
         .collect();
     let service = match target {
         Target::Service(called_service) => Some(called_service.service.key.to_string()),
-        Target::Parties(_) | Target::HostPort(_) => None,
+        Target::Ends(_) | Target::HostPort(_) => None,
     };
     Ok(Answer {
         verdict: if lacks_backend {

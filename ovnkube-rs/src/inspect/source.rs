@@ -34,7 +34,7 @@ impl Source {
 
 pub(super) async fn live_cluster(config: &Config) -> Result<(Api, Cluster)> {
     let api = Api::new(client::connect(&config.api_access)?);
-    let cluster = Cluster::list(&api).await;
+    let cluster = Cluster::list(&api, config).await;
     let cluster = cluster.context("cannot read the cluster (see --kubeconfig)")?;
     Ok((api, cluster))
 }

@@ -86,7 +86,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
 
     let mut model = Model::new(Arc::new(config), cluster);
     let owners = match &northbound {
-        Some(northbound) => model.allocate_and_take_stale(&northbound.ports()),
+        Some(northbound) => model.allocate_and_take_stale(&northbound.ports(model.network())),
         None => model.allocate_and_take_stale(&NoPorts),
     };
     let inputs = model.inputs();

@@ -4,14 +4,18 @@ use std::net::IpAddr;
 
 use smol_str::SmolStr;
 
+use super::Reservation;
 use crate::objects::{ObjectKey, PodAddresses};
 
-/// What the northbound database already says about addresses.
+/// An address with the row label of its network, since the ranges of networks may overlap.
+pub(crate) type NetworkAddress = (Option<SmolStr>, IpAddr);
+
+/// What the northbound database already says about the addresses of one network.
 pub(crate) trait ExistingPorts {
     fn port(&self, pod: &ObjectKey) -> Option<ExistingPort>;
 
-    /// The address of `node`'s port to the hybrid overlay.
-    fn overlay_address(&self, node: &str) -> Option<IpAddr>;
+    /// The address in `node`'s logical port for `reservation`.
+    fn reserved_address(&self, reservation: &Reservation, node: &str) -> Option<IpAddr>;
 
     /// Whether a port or an address set still holds `address`.
     fn holds_address(&self, address: IpAddr) -> bool;
@@ -25,7 +29,7 @@ impl ExistingPorts for NoPorts {
         None
     }
 
-    fn overlay_address(&self, _: &str) -> Option<IpAddr> {
+    fn reserved_address(&self, _: &Reservation, _: &str) -> Option<IpAddr> {
         None
     }
 

@@ -42,7 +42,7 @@ pub(crate) struct NodeAllocator {
 
 impl NodeAllocator {
     pub fn new(config: Arc<Config>, network: &Network) -> Self {
-        let topology = &network.topology;
+        let topology = network.layer3();
         let pool = |subnet: &ClusterSubnet| {
             let block_mask =
                 subnet.range.last_offset() >> (subnet.host_prefix - subnet.range.prefix());

@@ -1,7 +1,6 @@
 //! Pod addresses.
 
 mod evidence;
-mod overlay;
 pub(super) mod reservations;
 
 use std::collections::BTreeSet;
@@ -143,7 +142,6 @@ impl PodAllocator {
             nodes: HashMap::default(),
             reservations: Reservations::default(),
         }
-        .with_reservations([&overlay::OVERLAY_ADDRESS])
     }
 
     fn allocates_for_pods_of(&self, node: Option<&Node>) -> bool {

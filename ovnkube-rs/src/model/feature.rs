@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::CommitStates;
-use crate::ipam::ExistingPorts;
+use crate::ipam::{ExistingPorts, Reservation};
 use crate::networks::Subject;
 use crate::objects::cluster::ClusterDelta;
 use crate::objects::patch::{Edits, Patch};
@@ -18,6 +18,11 @@ use crate::topology::Inputs;
 /// stale. The model itself marks each Node and Pod that has changed, except that a change of only a
 /// Node's labels marks nothing.
 pub(crate) trait Feature: Default {
+    /// The addresses that the feature needs in the subnet of each node of this zone.
+    fn reservations() -> Vec<&'static Reservation> {
+        Vec::new()
+    }
+
     /// An object of any watched kind has changed. `inputs` has its new state, but the allocations
     /// do not reflect it yet.
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks);
@@ -76,6 +81,10 @@ impl Marks {
 
 /// Two features are a feature, so a nested pair composes any number of them at compile time.
 impl<A: Feature, B: Feature> Feature for (A, B) {
+    fn reservations() -> Vec<&'static Reservation> {
+        [A::reservations(), B::reservations()].concat()
+    }
+
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         self.0.on_change(delta, inputs, marks);
         self.1.on_change(delta, inputs, marks);

@@ -3,6 +3,7 @@
 use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::Network;
+use crate::ovn::names::CONTROLLER_KEY;
 use crate::ovn::rows::{ID_TAG, Map};
 
 /// A row's external ids, in Go ovnkube's form.
@@ -17,7 +18,7 @@ impl Identity {
         let name = name.to_smolstr();
         Self {
             id: network.row_id(kind, [name.as_str()]).into(),
-            keys: Map::of("k8s.ovn.org/owner-controller", &network.controller)
+            keys: Map::of(CONTROLLER_KEY, &network.controller)
                 .with("k8s.ovn.org/owner-type", kind)
                 .with("k8s.ovn.org/name", name),
         }

@@ -7,7 +7,19 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use smol_str::SmolStr;
 
+use crate::config::Config;
 use crate::net::Labels;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Source {
+    ApiServer,
+    /// Its feature is switched off, so there are none, and no RBAC is needed for them.
+    Disabled,
+    /// A task in this process sends them, as for what is measured and not stored in Kubernetes. The
+    /// controller waits for that task's first list, as it does for a watch's.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no such kind exists yet"))]
+    ThisProcess,
+}
 
 /// The fields that we read of one API resource. Decoding accepts every value that the API server
 /// does, and keeps any problem in the object, so that a bad object cannot stall a watch.
@@ -19,6 +31,11 @@ pub(crate) trait Kind: DeserializeOwned + Send + 'static {
     /// Whether an API server may lack it, as with a CRD. A 404 then counts as an empty list until
     /// the CRD is installed. No other failure ever counts as empty.
     const IS_OPTIONAL: bool = false;
+
+    /// Where the controller gets objects of this kind.
+    fn source(_config: &Config) -> Source {
+        Source::ApiServer
+    }
 
     fn key(&self) -> &ObjectKey;
     fn revision(&self) -> &Revision;

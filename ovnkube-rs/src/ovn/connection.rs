@@ -185,7 +185,7 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
 
     /// Names our cluster. No epoch is then written to another cluster's database, and without an
     /// epoch no transaction commits there.
-    pub fn serve(&mut self, cluster: ClusterRecord) {
+    pub fn set_cluster(&mut self, cluster: ClusterRecord) {
         self.fence.cluster = Some(cluster);
     }
 
@@ -193,7 +193,7 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
     pub fn check_record(&self) -> Result<bool, OtherCluster> {
         let found = (self.fence).recorded(self.reconciler.actual(), cluster_record::ID_KEY);
         match self.fence.cluster.as_ref().zip(found) {
-            Some((ours, found)) => ours.admit(self.kind, found).map(|()| true),
+            Some((ours, found)) => ours.check_recorded(self.kind, found).map(|()| true),
             None => Ok(false),
         }
     }

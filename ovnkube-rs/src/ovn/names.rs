@@ -24,8 +24,12 @@ pub(crate) const ROUTER_BALANCERS: &str = "clusterRouterLBGroup";
 pub(crate) const KIND_KEY: &str = "k8s.ovn.org/kind";
 pub(crate) const OWNER_KEY: &str = "k8s.ovn.org/owner";
 
-/// How the id of every row of the cluster's own network starts.
-pub(crate) const CONTROLLER: &str = "default-network-controller";
+/// External ids that tell which network a port or an address set is of.
+pub(crate) const NETWORK_KEY: &str = "k8s.ovn.org/network";
+pub(crate) const CONTROLLER_KEY: &str = "k8s.ovn.org/owner-controller";
+
+/// Follows a network's name at the start of the id of each of its rows.
+pub(crate) const CONTROLLER_SUFFIX: &str = "-network-controller";
 
 /// A pod's logical port, and the `iface-id` of its OVS interface.
 pub(crate) fn pod_port(pod: &ObjectKey) -> SmolStr {

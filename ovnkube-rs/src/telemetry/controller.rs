@@ -126,7 +126,7 @@ impl ControllerMetrics {
     /// Updates readiness. `connected` is the state of the northbound connection, or `None` without
     /// one. Until it is `up_to_date` the controller keeps its previous readiness, so that a
     /// take-over does not fail a probe.
-    pub fn assess(&self, connected: Option<bool>, up_to_date: bool) {
+    pub fn update_readiness(&self, connected: Option<bool>, up_to_date: bool) {
         if let Some(connected) = connected {
             set(&self.connected, "northbound", connected);
         }

@@ -58,7 +58,7 @@ pub(super) fn plan(inputs: Inputs) -> Plan {
     });
     let join_subnets = network
         .families()
-        .map(|family| network.topology.join[family]);
+        .map(|family| network.layer3().join[family]);
     let link = Link::join(&network.cluster_router());
     plan.add_to(
         Router::ports(network.cluster_router()),

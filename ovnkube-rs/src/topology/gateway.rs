@@ -92,7 +92,7 @@ impl<'a> Gateway<'a> {
     }
 
     fn join_network(self, family: Family) -> IpNetwork {
-        let join = self.inputs.network.topology.join[family];
+        let join = self.inputs.network.layer3().join[family];
         join.with_address(join.host(self.id.into()))
     }
 
@@ -156,7 +156,7 @@ impl<'a> Gateway<'a> {
         let mac = Mac::of_port(
             network
                 .families()
-                .map(|family| network.topology.join[family].router_address()),
+                .map(|family| network.layer3().join[family].router_address()),
         );
         for (join, mac) in networks.zip(mac.iter().cycle()) {
             plan.add(pinned_neighbour(&link, join.router_address(), *mac));

@@ -63,7 +63,7 @@ fn host_sources(inputs: Inputs, node: &str) -> Vec<IpAddr> {
         return Vec::new();
     };
     let of_subnet = |subnet: ipnetwork::IpNetwork| {
-        let join = inputs.network.topology.join[subnet.family()];
+        let join = inputs.network.layer3().join[subnet.family()];
         let router = allocation.id().map(|id| join.host(id.into()));
         router.into_iter().chain([subnet.management_address()])
     };

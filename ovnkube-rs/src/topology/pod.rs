@@ -9,6 +9,7 @@ use crate::net::{Family, Masquerade, Subnet};
 use crate::objects::annotations::{PodNetwork, PodRoute};
 use crate::objects::warning::Warning;
 use crate::objects::{ObjectKey, Pod};
+use crate::ovn::names::NETWORK_KEY;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::{Map, RowKey};
 use crate::ovn::tables::{Switch, SwitchPort};
@@ -88,7 +89,9 @@ fn add_port(plan: &mut Plan, inputs: Inputs, pod: &Pod, assignment: &Assignment)
                 assignment.port_bears_uid.then_some(&pod.revision.uid),
             )
             .with_some("requested-chassis", node.chassis_id()),
-        external_ids: Map::of("namespace", &pod.key.namespace).with("pod", true),
+        external_ids: Map::of("namespace", &pod.key.namespace)
+            .with("pod", true)
+            .with_some(NETWORK_KEY, inputs.network.row_label()),
         ..SwitchPort::default()
     };
     Some(plan.add_to(Switch::ports(inputs.network.node_switch(&pod.node)), port))
@@ -119,7 +122,7 @@ pub(crate) fn pod_network(inputs: Inputs, pod: &Pod) -> Option<PodNetwork> {
         let hairpin = IpNetwork::from(settings.masquerade_address(family, Masquerade::Hairpin));
         let destinations = (network.pod_ranges(family))
             .chain(settings.service_cidr(family))
-            .chain([hairpin, network.topology.join[family]]);
+            .chain([hairpin, network.layer3().join[family]]);
         annotation
             .routes
             .extend(destinations.map(|destination| PodRoute {

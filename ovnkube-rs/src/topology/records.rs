@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::config::Config;
 use crate::ipam::{ExistingPorts, NodeAllocation};
 use crate::net::Subnet;
-use crate::networks::Subject;
+use crate::networks::{NetworkRole, Subject};
 use crate::objects::annotations::{
     HYBRID_ROUTER_IP, HYBRID_SUBNET, NODE_ID, NODE_SUBNETS, POD_NETWORKS, TRANSIT_ADDRESSES,
     by_family,
@@ -78,6 +78,7 @@ fn due_condition(pod: &Pod, inputs: Inputs) -> Option<AddressCondition> {
 /// A pod is annotated only with addresses that its committed port holds, so that the next leader
 /// finds them even if the patch was lost. A hybrid node's pods have no ports.
 pub(crate) fn pod_edits(pod: &Pod, inputs: Inputs, ports: &impl ExistingPorts) -> Option<Edits> {
+    let NetworkRole::Default = inputs.network.role;
     let condition = due_condition(pod, inputs)?;
     let mut edits = Edits::default();
     if let Some(addresses) = condition.assigned() {
@@ -95,6 +96,7 @@ pub(crate) fn pod_edits(pod: &Pod, inputs: Inputs, ports: &impl ExistingPorts) -
 }
 
 pub(crate) fn node_edits(node: &Node, inputs: Inputs) -> Option<Edits> {
+    let NetworkRole::Default = inputs.network.role;
     let allocation = inputs.nodes.get(node.name())?;
     let placement = Placement::of(node, inputs.config);
     let allocates = inputs.config.roles.duties.manages_cluster && placement != Placement::Unmanaged;

@@ -97,7 +97,7 @@ impl<'a> Transit<'a> {
             let family = transit.family();
             // Its gateway router hides outside clients behind its join address, and must get the replies.
             let gateway =
-                IpNetwork::from(inputs.network.topology.join[family].host(self.id.into()));
+                IpNetwork::from(inputs.network.layer3().join[family].host(self.id.into()));
             for destination in self.allocation.subnet(family).into_iter().chain([gateway]) {
                 let ip_prefix = destination.to_smolstr();
                 let route = Route {

@@ -63,6 +63,8 @@ impl Kind for Widget {
     }
 }
 
+type Sizes = BTreeMap<SmolStr, Option<u8>>;
+
 fn crd() -> Value {
     let zones =
         json!({"type": "array", "items": {"type": "string"}, "x-kubernetes-list-type": "set"});
@@ -103,8 +105,8 @@ fn a_crd_comes_and_goes_and_its_objects_take_statuses_and_finalizers() {
     watches_share_a_connection(&api, &relay, &runtime);
 
     let mut watch = runtime.block_on(async { Watch::<Widget>::start(&api, Scope::All) });
-    let mut known = BTreeMap::new();
-    let mut follow_until = |done: &dyn Fn(&BTreeMap<SmolStr, Option<u8>>) -> bool| loop {
+    let mut known = Sizes::new();
+    let mut follow_until = |done: &dyn Fn(&Sizes) -> bool| loop {
         let entry = |widget: Widget| (widget.key.name, widget.size);
         match runtime.block_on(async { patiently(watch.next()).await }) {
             Change::Listed(all) => known = all.into_iter().map(entry).collect(),

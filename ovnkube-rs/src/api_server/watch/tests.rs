@@ -57,7 +57,10 @@ async fn an_optional_kind_that_is_forbidden_or_failing_is_never_empty() {
 
 #[tokio::test]
 async fn a_kind_that_cannot_be_listed_is_named_with_the_cause() {
-    let (mut watches, mut cluster) = (Watches::start(&refusing(404)), Cluster::default());
+    let (mut watches, mut cluster) = (
+        Watches::start(&refusing(404), &Config::for_test("")).0,
+        Cluster::default(),
+    );
     cluster.apply(Change::<Node>::Listed(Vec::new()).into());
     while !watches.describe_loading(&cluster)[0].contains("HTTP") {
         watches.failures_changed().await;
@@ -67,6 +70,22 @@ async fn a_kind_that_cannot_be_listed_is_named_with_the_cause() {
         "pods (GET /api/v1/pods failed at the API server: no (HTTP 404))"
     );
     watches.drain(|change| panic!("a required kind was given as {change:?}"));
+}
+
+#[tokio::test]
+async fn a_disabled_kind_is_empty_and_a_local_one_waits_for_its_sender() {
+    let start = |source| Watch::<Widget>::of_source(&refusing(403), source, Default::default());
+    let (mut disabled, sender) = start(Source::Disabled);
+    assert!(sender.is_none());
+    assert!(matches!(disabled.next().await, Change::Listed(all) if all.is_empty()));
+
+    let (mut local, sender) = start(Source::ThisProcess);
+    local.catch_up().await;
+    assert_eq!(local.waiting().count(), 0);
+    let key = ObjectKey::new("a", "b");
+    let sent = sender.unwrap().send(Change::Deleted(key.clone())).await;
+    assert!(sent.is_ok());
+    assert_eq!(local.next().await.key(), Some(&key));
 }
 
 /// A page of `object` twice, the first time with a `field` of the wrong type.

@@ -1,15 +1,19 @@
 //! What the northbound database says about pod addresses, for the allocator.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use foldhash::HashMap;
-use ovnkube_ovsdb::{Atom, Change, ChangeKind, Datum, Record};
+use ovnkube_ovsdb::{Atom, Change, ChangeKind, Datum, Record, Uuid};
+use smol_str::SmolStr;
 
-use crate::ipam::{ExistingPort, ExistingPorts};
+use crate::ipam::{ExistingPort, ExistingPorts, NetworkAddress, Reservation};
+use crate::networks::Network;
 use crate::objects::{ObjectKey, PodAddresses};
 use crate::ovn::connection::ReplicaIndex;
 use crate::ovn::names;
 use crate::ovn::reconcile::Actual;
+use crate::ovn::rows::Table;
 use crate::ovn::tables::{NORTHBOUND, SwitchPort};
 
 /// The column has this name in both ports and address sets.
@@ -19,10 +23,19 @@ const COLUMN: &str = "addresses";
 /// a new pod never inherits what was allowed to an old one.
 #[derive(Debug, Default)]
 pub(crate) struct AddressRefCounts {
-    counts: HashMap<IpAddr, u32>,
+    counts: HashMap<NetworkAddress, u32>,
+    /// The network of each row that is not the default network's, as it was when the row appeared.
+    networks: HashMap<Uuid, SmolStr>,
     /// The addresses whose count has fallen to zero. `None` on a standby, which has no use for
     /// them.
-    released: Option<Vec<IpAddr>>,
+    released: Option<Vec<NetworkAddress>>,
+}
+
+fn network_of(table: &Table, record: &Record) -> Option<SmolStr> {
+    let id = |key| table.entry(record, "external_ids", key);
+    let controller = || id(names::CONTROLLER_KEY)?.strip_suffix(names::CONTROLLER_SUFFIX);
+    let name = id(names::NETWORK_KEY).or_else(controller)?;
+    (name != "default").then(|| name.into())
 }
 
 fn ips(datum: &Datum) -> impl Iterator<Item = IpAddr> {
@@ -36,6 +49,7 @@ fn ips(datum: &Datum) -> impl Iterator<Item = IpAddr> {
 
 impl ReplicaIndex for AddressRefCounts {
     fn clear(&mut self) {
+        self.networks.clear();
         let all = self.counts.drain().map(|(address, _)| address);
         if let Some(released) = &mut self.released {
             released.extend(all);
@@ -43,34 +57,42 @@ impl ReplicaIndex for AddressRefCounts {
     }
 
     fn observe(&mut self, change: &Change) {
-        let column = NORTHBOUND
-            .get(change.table.index())
-            .and_then(|table| table.column_index(COLUMN));
-        let (Some(column), Some(record)) = (column, change.row::<Record>()) else {
+        let table = NORTHBOUND.get(change.table.index());
+        let column = table.and_then(|table| table.column_index(COLUMN));
+        let (Some(table), Some(column), Some(record)) = (table, column, change.row::<Record>())
+        else {
             return;
         };
         match change.kind {
             ChangeKind::Modified(columns) => {
+                let network = self.networks.get(&change.uuid).cloned();
                 for changed in columns.iter().filter(|changed| changed.column == column) {
-                    self.add(&changed.added);
-                    self.remove(&changed.removed);
+                    self.add(&network, &changed.added);
+                    self.remove(&network, &changed.removed);
                 }
             }
-            ChangeKind::Deleted => self.remove(&record[column]),
-            _ => self.add(&record[column]),
+            ChangeKind::Deleted => {
+                let network = self.networks.remove(&change.uuid);
+                self.remove(&network, &record[column]);
+            }
+            _ => {
+                let network = network_of(table, record);
+                self.add(&network, &record[column]);
+                self.networks.extend(network.map(|it| (change.uuid, it)));
+            }
         }
     }
 }
 
 impl AddressRefCounts {
-    fn add(&mut self, datum: &Datum) {
+    fn add(&mut self, network: &Option<SmolStr>, datum: &Datum) {
         for address in ips(datum) {
-            *self.counts.entry(address).or_default() += 1;
+            *self.counts.entry((network.clone(), address)).or_default() += 1;
         }
     }
 
-    fn remove(&mut self, datum: &Datum) {
-        for address in ips(datum) {
+    fn remove(&mut self, network: &Option<SmolStr>, datum: &Datum) {
+        for address in ips(datum).map(|address| (network.clone(), address)) {
             if let Some(count @ 2..) = self.counts.get_mut(&address) {
                 *count -= 1;
             } else if let (Some(_), Some(released)) =
@@ -81,7 +103,7 @@ impl AddressRefCounts {
         }
     }
 
-    pub fn take_released(&mut self) -> Vec<IpAddr> {
+    pub fn take_released(&mut self) -> Vec<NetworkAddress> {
         self.released.replace(Vec::new()).unwrap_or_default()
     }
 }
@@ -89,12 +111,13 @@ impl AddressRefCounts {
 pub(super) struct Ports<'a> {
     pub actual: &'a Actual,
     pub addresses: &'a AddressRefCounts,
+    pub network: Arc<Network>,
 }
 
 impl ExistingPorts for Ports<'_> {
     fn port(&self, pod: &ObjectKey) -> Option<ExistingPort> {
         let table = SwitchPort::TABLE;
-        let record = self.actual.find(&table.key(names::pod_port(pod)))?;
+        let record = self.actual.find(&table.key(self.network.pod_port(pod)))?;
         let addresses = table.value(record, COLUMN)?;
         let mac = addresses
             .as_str()?
@@ -113,13 +136,16 @@ impl ExistingPorts for Ports<'_> {
         })
     }
 
-    fn overlay_address(&self, node: &str) -> Option<IpAddr> {
+    fn reserved_address(&self, reservation: &Reservation, node: &str) -> Option<IpAddr> {
         let table = SwitchPort::TABLE;
-        let record = self.actual.find(&table.key(names::overlay_port(node)))?;
+        let record = self
+            .actual
+            .find(&table.key((reservation.port)(&self.network.scoped(node))))?;
         ips(table.value(record, COLUMN)?).next()
     }
 
     fn holds_address(&self, address: IpAddr) -> bool {
-        self.addresses.counts.contains_key(&address)
+        let network = self.network.row_label().cloned();
+        self.addresses.counts.contains_key(&(network, address))
     }
 }

@@ -20,7 +20,8 @@ pub(super) fn is_ours(
     let text = |column| table.text(record, column).unwrap_or_default();
     let external_id = |key| table.entry(record, "external_ids", key);
     if let Some(id) = external_id(ID_TAG) {
-        return id.split(':').next() == Some(names::CONTROLLER);
+        let controller = id.split(':').next().unwrap_or_default();
+        return controller.ends_with(names::CONTROLLER_SUFFIX);
     }
     if external_id("name").is_some_and(|name| name.starts_with("hybrid-subnet-")) {
         return true;

@@ -1,8 +1,10 @@
 //! What is read from the northbound database, with a real ovsdb-server.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use super::*;
+use crate::features::OVERLAY_ADDRESS;
 use crate::fixtures::{TestDatabase, patiently};
 use crate::objects::ObjectKey;
 use crate::ovn::tables::{Router, Switch, SwitchPort};
@@ -12,6 +14,38 @@ async fn loaded(database: &TestDatabase) -> Northbound {
     let mut northbound = Northbound::new(&KIND, &database.config("").northbound, "test").unwrap();
     northbound.load().await.unwrap();
     northbound
+}
+
+fn network(name: &str) -> Arc<Network> {
+    let default = Network::default_of(&config::Config::for_test(""));
+    let id = crate::networks::NetworkId((name != "default").into());
+    Arc::new(Network::new(name, id, None, default.topology))
+}
+
+#[tokio::test]
+async fn networks_whose_ranges_overlap_count_their_addresses_apart() {
+    let database = TestDatabase::start().await;
+    database.nbctl(
+        r#"ls-add blue_node0
+         lsp-add blue_node0 blue_a_p
+         lsp-set-addresses blue_a_p 0a:58:0a:00:00:03~10.0.0.3
+         set Logical_Switch_Port blue_a_p external_ids:"k8s.ovn.org/network"=blue
+         create Address_Set name=b addresses=10.0.0.4 external_ids:"k8s.ovn.org/owner-controller"=blue-network-controller
+         create Address_Set name=d addresses=10.0.0.5 external_ids:"k8s.ovn.org/owner-controller"=default-network-controller"#,
+    );
+    let northbound = loaded(&database).await;
+    for (name, held) in [
+        ("blue", [true, true, false]),
+        ("default", [false, false, true]),
+    ] {
+        let ports = northbound.ports(&network(name));
+        let addresses = ["10.0.0.3", "10.0.0.4", "10.0.0.5"];
+        assert_eq!(addresses.map(|it| ports.holds_address(ip(it))), held);
+        assert_eq!(
+            ports.port(&ObjectKey::new("a", "p")).is_some(),
+            name == "blue"
+        );
+    }
 }
 
 fn ip(text: &str) -> IpAddr {
@@ -34,7 +68,7 @@ async fn a_port_gives_its_addresses_and_its_pods_uid() {
          lsp-set-addresses int-node0 0a:58:0a:00:00:05~10.0.0.5",
     );
     let northbound = loaded(&database).await;
-    let ports = northbound.ports();
+    let ports = northbound.ports(&network("default"));
     let port = |name| {
         let port = ports.port(&ObjectKey::new("a", name))?;
         Some(format!(
@@ -48,8 +82,11 @@ async fn a_port_gives_its_addresses_and_its_pods_uid() {
     );
     assert_eq!(port("old").unwrap(), "None 02:00:00:00:00:04 [10.0.0.4]");
     assert_eq!([port("dynamic"), port("absent")], [None, None]);
-    assert_eq!(ports.overlay_address("node0"), Some(ip("10.0.0.5")));
-    assert_eq!(ports.overlay_address("node1"), None);
+    assert_eq!(
+        ports.reserved_address(&OVERLAY_ADDRESS, "node0"),
+        Some(ip("10.0.0.5"))
+    );
+    assert_eq!(ports.reserved_address(&OVERLAY_ADDRESS, "node1"), None);
 }
 
 #[tokio::test]
@@ -64,11 +101,18 @@ async fn an_address_is_released_when_its_last_port_or_set_lets_go() {
     let mut northbound = loaded(&database).await;
     assert!(northbound.take_released().is_empty());
     let mut until_unmentioned = async |address| {
-        assert!(northbound.ports().holds_address(ip(address)));
-        while northbound.ports().holds_address(ip(address)) {
+        assert!(
+            northbound
+                .ports(&network("default"))
+                .holds_address(ip(address))
+        );
+        while northbound
+            .ports(&network("default"))
+            .holds_address(ip(address))
+        {
             patiently(northbound.follow()).await;
         }
-        assert_eq!(northbound.take_released(), [ip(address)]);
+        assert_eq!(northbound.take_released(), [(None, ip(address))]);
     };
     database.nbctl("lsp-del a_p");
     until_unmentioned("fd01::3").await;
@@ -110,7 +154,8 @@ const MIXED_ROWS: &str = r#"
     --id=@r4 create Logical_Router_Static_Route ip_prefix=198.51.100.0/24 nexthop=172.18.0.1 output_port=rtoe-GR_node0 external_ids:case=route-theirs
     --id=@r5 create Logical_Router_Static_Route ip_prefix=10.0.0.0/24 nexthop=10.0.0.9 policy=src-ip external_ids:case=source-route-theirs
     create Address_Set name=tagged external_ids:"k8s.ovn.org/id"="default-network-controller:Namespace:a"
-    create Address_Set name=tagged_theirs external_ids:"k8s.ovn.org/id"="blue-network-controller:Namespace:a"
+    create Address_Set name=tagged_blue external_ids:"k8s.ovn.org/id"="blue-network-controller:Namespace:a"
+    create Address_Set name=tagged_theirs external_ids:"k8s.ovn.org/id"="another-program:Namespace:a"
     create Load_Balancer name=service external_ids:"k8s.ovn.org/kind"=Service external_ids:"k8s.ovn.org/owner"=a/s
     create Load_Balancer name=balancer-theirs external_ids:"k8s.ovn.org/kind"=Service
 "#;
@@ -135,15 +180,17 @@ async fn go_ovnkubes_rows_are_ours_and_those_that_resemble_them_are_not() {
         }
     }
     let expected = "node0 stor-node0 a_pod int-node0 transit_switch rtoj-ovn_cluster_router GR_node0 \
-                    rtoe-GR_node0 snat to-pods to-host default tagged service";
+                    rtoe-GR_node0 snat to-pods to-host default tagged tagged_blue service";
     assert_eq!(ours, expected.split_whitespace().collect());
 }
 
 async fn refusal(database: &TestDatabase, flags: &str) -> Option<String> {
     let config = database.config(flags);
     let northbound = Northbound::new(&KIND, &config.northbound, "test").unwrap();
-    let vetted = patiently(northbound.vet(&config.network)).await;
-    vetted.err().map(|error| Report(&error).to_string())
+    let take_over_check = patiently(northbound.check_take_over(&config.network)).await;
+    take_over_check
+        .err()
+        .map(|error| Report(&error).to_string())
 }
 
 #[tokio::test]
@@ -215,7 +262,7 @@ async fn a_database_serves_the_cluster_that_it_names_or_else_one_that_it_fits() 
             cluster.apply(ClusterChange::applied(object).unwrap().unwrap());
         }
         let mut northbound = loaded(&database).await;
-        northbound.serve(ClusterRecord::new("b".into(), &database.config(flags)));
+        northbound.set_cluster(ClusterRecord::new("b".into(), &database.config(flags)));
         let refusal = northbound.check_cluster(&cluster).err()?.to_string();
         Some(refusal.rsplit_once("--reassign-database=")?.1.to_owned())
     };

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 
 use serde::Serialize;
 
+use crate::features::network_policy::explain::{PolicyMatches, RuleName};
 use crate::net::Protocol;
 use crate::objects::network_policy::Direction;
 
@@ -61,6 +62,8 @@ pub(super) struct ConnectionEnd {
     pub kind: EndpointKind,
     pub name: Option<String>,
     pub address: Option<IpAddr>,
+    #[serde(skip)]
+    pub text: String,
 }
 
 #[derive(Serialize)]
@@ -76,9 +79,8 @@ pub(super) enum EndpointKind {
 pub(super) struct Side {
     pub allowed: bool,
     pub reason: Reason,
-    pub isolated_by: Vec<String>,
-    pub allowed_by: Vec<RuleName>,
-    pub missed: Vec<Miss>,
+    #[serde(flatten)]
+    pub policies: PolicyMatches,
 }
 
 impl Side {
@@ -87,9 +89,7 @@ impl Side {
         Self {
             allowed: true,
             reason,
-            isolated_by: Vec::new(),
-            allowed_by: Vec::new(),
-            missed: Vec::new(),
+            policies: PolicyMatches::default(),
         }
     }
 }
@@ -103,22 +103,6 @@ pub(super) enum Reason {
     NotIsolated,
     Rule,
     NoRule,
-}
-
-#[derive(Serialize)]
-pub(super) struct RuleName {
-    pub policy: String,
-    /// From 0, as in the names of ACLs.
-    pub rule: usize,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Miss {
-    #[serde(flatten)]
-    pub name: RuleName,
-    pub peer_matches: bool,
-    pub port_matches: bool,
 }
 
 impl Display for Answer {
@@ -158,14 +142,7 @@ impl Display for Answer {
 
 impl Display for ConnectionEnd {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match (&self.kind, &self.name) {
-            (EndpointKind::Pod, Some(name)) => f.write_str(name)?,
-            (EndpointKind::Node, Some(name)) => write!(f, "node {name}")?,
-            (EndpointKind::Node, None) => f.write_str("a node")?,
-            _ => f.write_str("the outside")?,
-        }
-        self.address
-            .map_or(Ok(()), |address| write!(f, " ({address})"))
+        f.write_str(&self.text)
     }
 }
 
@@ -180,16 +157,16 @@ impl Side {
             Reason::OwnNode => writeln!(f, "allowed: a node can always reach its own pods"),
             Reason::NotIsolated => writeln!(f, "allowed: no policy isolates the {subject}"),
             Reason::Rule => {
-                let rules = Vec::from_iter(self.allowed_by.iter().map(rule));
+                let rules = Vec::from_iter(self.policies.allowed_by.iter().map(rule));
                 writeln!(f, "allowed by {}", rules.join(", "))
             }
             Reason::NoRule => {
                 writeln!(
                     f,
                     "DENIED: isolated by {}, and no rule matches",
-                    self.isolated_by.join(", ")
+                    self.policies.isolated_by.join(", ")
                 )?;
-                self.missed.iter().try_for_each(|miss| {
+                self.policies.missed.iter().try_for_each(|miss| {
                     let why = match (miss.peer_matches, miss.port_matches) {
                         (true, _) => format!("the {peer}, but not the port"),
                         (_, true) => format!("the port, but not the {peer}"),

@@ -8,8 +8,9 @@ use anyhow::{Result, bail, ensure};
 
 use super::host_port::HostPort;
 use super::service::CalledService;
-use super::world::{ClusterView, addresses_of};
+use super::view::{ClusterView, addresses_of};
 use super::{DestinationPort, Path};
+use crate::model::explain::{EntryPoint, FlowEnd, FlowEndKind};
 use crate::net::{Family, Subnet, numeric};
 use crate::objects::{Node, ObjectKey, Pod};
 
@@ -58,78 +59,37 @@ impl fmt::Display for End {
 
 pub(super) enum Target<'a> {
     /// One for each address.
-    Parties(Vec<Party<'a>>),
+    Ends(Vec<FlowEnd<'a>>),
     Service(CalledService<'a>),
     HostPort(HostPort<'a>),
 }
 
-/// One end of a connection, in one address family.
-#[derive(Clone)]
-pub(super) struct Party<'a> {
-    pub what: PartyKind<'a>,
-    /// `None` where it has none yet, as in manifests.
-    pub address: Option<IpAddr>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum PartyKind<'a> {
-    Pod(&'a Pod),
-    /// A node, or a pod in its network namespace. `None` where it is not known which.
-    Host(Option<&'a Node>),
-    /// A node with its address inside the pod network. Only this kind matches
-    /// `--host-network-namespace`.
-    HostInside(Option<&'a Node>, EntryPoint),
-    Outside,
-}
-
-/// How a host's traffic enters the pod network, which decides its source address there.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum EntryPoint {
-    ManagementPort,
-    GatewayRouter,
-}
-
-impl<'a> Party<'a> {
-    pub fn pod(&self) -> Option<&'a Pod> {
-        match self.what {
-            PartyKind::Pod(pod) => Some(pod),
-            _ => None,
-        }
-    }
-
-    pub fn node(&self) -> Option<&'a str> {
-        match self.what {
-            PartyKind::Pod(pod) => Some(pod.node.as_str()).filter(|node| !node.is_empty()),
-            PartyKind::Host(node) | PartyKind::HostInside(node, _) => Some(node?.name()),
-            PartyKind::Outside => None,
-        }
-    }
-
-    pub fn is_on(&self, node: &Node) -> bool {
+impl<'a> FlowEnd<'a> {
+    pub(super) fn is_on(&self, node: &Node) -> bool {
         self.node() == Some(node.name())
     }
 
     /// This source as `node` sees it when it calls `address`. A pod on another node is SNATed to
     /// its own node's address, so the path up to that point is returned too.
-    pub fn calling(
+    pub(super) fn calling(
         &self,
         node: &'a Node,
         address: IpAddr,
         port: DestinationPort,
-        world: &'a ClusterView,
+        view: &'a ClusterView,
     ) -> (Self, Option<Box<Path<'a>>>) {
         let Some(pod) = self.pod().filter(|_| !self.is_on(node)) else {
             return (self.clone(), None);
         };
-        let own_node = world.cluster.node(&pod.node);
+        let own_node = view.cluster.node(&pod.node);
         let masqueraded = Self {
-            what: PartyKind::Host(own_node),
+            kind: FlowEndKind::Host(own_node),
             address: own_node.and_then(|own| source_address(own, node, address)),
         };
         let first_hop = Path {
             source: self.clone(),
             destination: Self {
-                what: PartyKind::Host(Some(node)),
+                kind: FlowEndKind::Host(Some(node)),
                 address: Some(address),
             },
             port,
@@ -138,33 +98,33 @@ impl<'a> Party<'a> {
         (masqueraded, Some(Box::new(first_hop)))
     }
 
-    pub fn has_family(&self, family: Option<Family>) -> bool {
+    pub(super) fn has_family(&self, family: Option<Family>) -> bool {
         (self.address.map(Family::of).zip(family)).is_none_or(|(own, other)| own == other)
     }
 
     /// This source as `destination` sees it on a direct connection, with no Service between.
-    pub fn arriving_at(&self, destination: &Party, world: &ClusterView) -> Self {
-        match (self.what, destination.what) {
-            (PartyKind::Host(node), PartyKind::Pod(_)) => {
-                self.through(node, EntryPoint::ManagementPort, world)
+    pub(super) fn arriving_at(&self, destination: &FlowEnd, view: &ClusterView) -> Self {
+        match (self.kind, destination.kind) {
+            (FlowEndKind::Host(node), FlowEndKind::Pod(_)) => {
+                self.through(node, EntryPoint::ManagementPort, view)
             }
             _ => self.clone(),
         }
     }
 
     /// This source after `node` has SNATed it.
-    pub fn through(
+    pub(super) fn through(
         &self,
         node: Option<&'a Node>,
         entry_point: EntryPoint,
-        world: &ClusterView,
+        view: &ClusterView,
     ) -> Self {
         let family = self.address.map(Family::of);
         Self {
-            what: PartyKind::HostInside(node, entry_point),
+            kind: FlowEndKind::HostInside(node, entry_point),
             address: node
                 .zip(family)
-                .and_then(|(node, family)| world.address_at(entry_point, node, family)),
+                .and_then(|(node, family)| view.address_at(entry_point, node, family)),
         }
     }
 }
@@ -204,7 +164,7 @@ impl ClusterView {
                     !pod.finished,
                     "the pod {key} has finished, and is off the network"
                 );
-                Ok(Target::Parties(self.parties_of(pod)))
+                Ok(Target::Ends(self.ends_of(pod)))
             }
             (_, _, Some(service)) => Ok(Target::Service(CalledService::named(service))),
             (End::Service(_), ..) => bail!("there is no Service {key} in {}", self.place()),
@@ -213,50 +173,50 @@ impl ClusterView {
     }
 
     fn resolve_address(&self, address: IpAddr, port: Option<DestinationPort>) -> Target<'_> {
-        let party = self.party_at(address);
-        let node = match party.what {
-            PartyKind::Host(node) => node,
-            PartyKind::Outside => None,
-            PartyKind::Pod(_) | PartyKind::HostInside(..) => return Target::Parties(vec![party]),
+        let end = self.end_at(address);
+        let node = match end.kind {
+            FlowEndKind::Host(node) => node,
+            FlowEndKind::Outside => None,
+            FlowEndKind::Pod(_) | FlowEndKind::HostInside(..) => return Target::Ends(vec![end]),
         };
         let host_port = || HostPort::at(self, node?, address, port?).map(Target::HostPort);
         (CalledService::at(self, address, node, port).map(Target::Service))
             .or_else(host_port)
-            .unwrap_or_else(|| Target::Parties(vec![party]))
+            .unwrap_or_else(|| Target::Ends(vec![end]))
     }
 
-    pub fn parties_of<'a>(&'a self, pod: &'a Pod) -> Vec<Party<'a>> {
+    pub fn ends_of<'a>(&'a self, pod: &'a Pod) -> Vec<FlowEnd<'a>> {
         let node = self.cluster.node(&pod.node);
-        let (what, addresses) = match pod.host_network {
+        let (kind, addresses) = match pod.host_network {
             true => (
-                PartyKind::Host(node),
+                FlowEndKind::Host(node),
                 node.map(|node| node.internal_ips.clone())
                     .unwrap_or_default(),
             ),
-            false => (PartyKind::Pod(pod), addresses_of(pod).collect()),
+            false => (FlowEndKind::Pod(pod), addresses_of(pod).collect()),
         };
         let unknown = addresses.is_empty().then_some(None);
         let addresses = addresses.into_iter().map(Some).chain(unknown);
-        addresses.map(|address| Party { what, address }).collect()
+        addresses.map(|address| FlowEnd { kind, address }).collect()
     }
 
-    pub fn party_at(&self, address: IpAddr) -> Party<'_> {
+    pub fn end_at(&self, address: IpAddr) -> FlowEnd<'_> {
         let of_node = |node| {
             let mut entry_points =
                 [EntryPoint::ManagementPort, EntryPoint::GatewayRouter].into_iter();
             match entry_points.find(|&entry_point| {
                 self.address_at(entry_point, node, Family::of(address)) == Some(address)
             }) {
-                Some(entry_point) => Some(PartyKind::HostInside(Some(node), entry_point)),
+                Some(entry_point) => Some(FlowEndKind::HostInside(Some(node), entry_point)),
                 None => (node.all_addresses())
                     .any(|own| own == address)
-                    .then_some(PartyKind::Host(Some(node))),
+                    .then_some(FlowEndKind::Host(Some(node))),
             }
         };
-        let what = (self.pod_at(address).map(PartyKind::Pod))
+        let kind = (self.pod_at(address).map(FlowEndKind::Pod))
             .or_else(|| self.cluster.nodes.iter().find_map(of_node));
-        Party {
-            what: what.unwrap_or(PartyKind::Outside),
+        FlowEnd {
+            kind: kind.unwrap_or(FlowEndKind::Outside),
             address: Some(address),
         }
     }

@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 
-use super::ends::{Party, PartyKind};
-use super::world::ClusterView;
+use super::view::ClusterView;
 use super::{DestinationPort, Path};
+use crate::model::explain::{FlowEnd, FlowEndKind};
 use crate::net::Family;
 use crate::objects::{Node, Pod};
 
@@ -19,12 +19,12 @@ pub(super) struct HostPort<'a> {
 impl<'a> HostPort<'a> {
     /// `address` is one of `node`'s.
     pub fn at(
-        world: &'a ClusterView,
+        view: &'a ClusterView,
         node: &'a Node,
         address: IpAddr,
         called: DestinationPort,
     ) -> Option<Self> {
-        let pods = world.cluster.pods.iter();
+        let pods = view.cluster.pods.iter();
         let mut on_node = pods.filter(|pod| pod.node == *node.name() && pod.is_on_pod_network());
         on_node.find_map(|pod| {
             let port = pod.host_ports.iter().find(|port| {
@@ -42,17 +42,18 @@ impl<'a> HostPort<'a> {
     }
 
     /// The paths from `sources`. Every client keeps its address, except the node's own processes.
-    pub fn paths(&self, world: &'a ClusterView, sources: &[Party<'a>]) -> Vec<Path<'a>> {
+    pub fn paths(&self, view: &'a ClusterView, sources: &[FlowEnd<'a>]) -> Vec<Path<'a>> {
         let family = Some(Family::of(self.address));
-        let mut destinations = world.parties_of(self.pod);
-        destinations.retain(|party| party.has_family(family));
+        let mut destinations = view.ends_of(self.pod);
+        destinations.retain(|end| end.has_family(family));
         let mut paths = Vec::new();
         for source in sources.iter().filter(|source| source.has_family(family)) {
-            let (source, first_hop) = source.calling(self.node, self.address, self.called, world);
-            let is_own_host = matches!(source.what, PartyKind::Host(_)) && source.is_on(self.node);
+            let (source, first_hop) = source.calling(self.node, self.address, self.called, view);
+            let is_own_host =
+                matches!(source.kind, FlowEndKind::Host(_)) && source.is_on(self.node);
             paths.extend(destinations.iter().map(|destination| Path {
                 source: match is_own_host {
-                    true => source.arriving_at(destination, world),
+                    true => source.arriving_at(destination, view),
                     false => source.clone(),
                 },
                 destination: destination.clone(),

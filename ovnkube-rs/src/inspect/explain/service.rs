@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use super::ends::{EntryPoint, Party, PartyKind};
-use super::world::ClusterView;
+use super::view::ClusterView;
 use super::{DestinationPort, Path};
 
+use crate::model::explain::{EntryPoint, FlowEnd, FlowEndKind};
 use crate::net::Family;
 use crate::objects::network_policy::PortName;
 use crate::objects::{Backends, EndpointSlice, Node, Pod, Service, ServicePort};
@@ -41,12 +41,12 @@ impl<'a> CalledService<'a> {
 
     /// The Service that answers at `address`, which may be that of `node`.
     pub fn at(
-        world: &'a ClusterView,
+        view: &'a ClusterView,
         address: IpAddr,
         node: Option<&'a Node>,
         port: Option<DestinationPort>,
     ) -> Option<Self> {
-        world.cluster.services.iter().find_map(|service| {
+        view.cluster.services.iter().find_map(|service| {
             let called_service = |frontend| Self {
                 service,
                 address: Some(address),
@@ -64,7 +64,7 @@ impl<'a> CalledService<'a> {
             frontends.map(called_service).find(|called_service| {
                 let is_refused = |port| {
                     matches!(called_service.frontend, FrontendKind::External)
-                        && (world.claims).refuses(service, port, address, &world.config)
+                        && (view.claims).refuses(service, port, address, &view.config)
                 };
                 let port = port.and_then(|port| called_service.port(port));
                 service.is_served() && port.is_some_and(|port| !is_refused(port))
@@ -82,8 +82,8 @@ impl<'a> CalledService<'a> {
         })
     }
 
-    fn slices(&self, world: &'a ClusterView) -> Vec<&'a EndpointSlice> {
-        let slices = world
+    fn slices(&self, view: &'a ClusterView) -> Vec<&'a EndpointSlice> {
+        let slices = view
             .cluster
             .endpoint_slices
             .in_namespace(&self.service.key.namespace);
@@ -93,15 +93,14 @@ impl<'a> CalledService<'a> {
     }
 
     /// The pods that its manifest selects.
-    fn selected(&self, world: &'a ClusterView) -> impl Iterator<Item = &'a Pod> {
+    fn selected(&self, view: &'a ClusterView) -> impl Iterator<Item = &'a Pod> {
         let key = &self.service.key;
-        let selector = world
+        let selector = view
             .service_specs
             .get(key)
             .and_then(|spec| spec.selector.as_ref());
         let selector = selector.filter(|selector| !selector.is_empty());
-        world
-            .cluster
+        view.cluster
             .pods
             .in_namespace(&key.namespace)
             .filter(move |pod| {
@@ -113,44 +112,44 @@ impl<'a> CalledService<'a> {
     }
 
     /// The Service's backends, for when it is named as the source.
-    pub fn members(&self, world: &'a ClusterView) -> Result<Vec<Party<'a>>> {
-        let slices = self.slices(world);
+    pub fn members(&self, view: &'a ClusterView) -> Result<Vec<FlowEnd<'a>>> {
+        let slices = self.slices(view);
         let members: Vec<_> = if slices.is_empty() {
-            self.selected(world)
-                .flat_map(|pod| world.parties_of(pod))
+            self.selected(view)
+                .flat_map(|pod| view.ends_of(pod))
                 .collect()
         } else {
             let endpoints = slices.iter().flat_map(|slice| &slice.endpoints);
             let addresses = BTreeSet::from_iter(endpoints.map(|endpoint| endpoint.ip));
             addresses
                 .into_iter()
-                .map(|address| world.party_at(address))
+                .map(|address| view.end_at(address))
                 .collect()
         };
         ensure!(
             !members.is_empty(),
             "the Service {} has no pod in {} to connect from",
             self.service.key,
-            world.place()
+            view.place()
         );
         Ok(members)
     }
 
     /// Why the controller gives it no backends, if it is too large.
-    fn refusal(&self, world: &'a ClusterView) -> Option<String> {
-        let spec = world.service_specs.get(&self.service.key);
+    fn refusal(&self, view: &'a ClusterView) -> Option<String> {
+        let spec = view.service_specs.get(&self.service.key);
         let awaits_ip = spec.is_some_and(|spec| spec.cluster_ip.is_none());
         // The settings here may lack the cluster's ranges.
-        let is_pod = |ip| world.pod_at(ip).is_some() || world.config.network.is_pod_address(ip);
-        let refusal = self.service.refusal(&self.slices(world), is_pod);
+        let is_pod = |ip| view.pod_at(ip).is_some() || view.config.network.is_pod_address(ip);
+        let refusal = self.service.refusal(&self.slices(view), is_pod);
         refusal.filter(|_| self.service.is_served() || awaits_ip)
     }
 
     /// `None` where it has no backend, and empty where it admits no source.
     pub fn paths(
         &self,
-        world: &'a ClusterView,
-        sources: &[Party<'a>],
+        view: &'a ClusterView,
+        sources: &[FlowEnd<'a>],
         called: DestinationPort,
         notes: &mut BTreeSet<String>,
     ) -> Result<Option<Vec<Path<'a>>>> {
@@ -184,7 +183,7 @@ impl<'a> CalledService<'a> {
             "the source and the Service {key} have no address family in common"
         );
 
-        if let Some(refusal) = self.refusal(world) {
+        if let Some(refusal) = self.refusal(view) {
             notes.insert(format!("The Service {key} is too large: {refusal}."));
             return Ok(None);
         }
@@ -192,7 +191,7 @@ impl<'a> CalledService<'a> {
         let (mut paths, mut admitted) = (Vec::new(), false);
         for source in sources {
             let (source, first_hop) = &match (self.frontend, self.address) {
-                (FrontendKind::NodePort(node), Some(ip)) => source.calling(node, ip, called, world),
+                (FrontendKind::NodePort(node), Some(ip)) => source.calling(node, ip, called, view),
                 _ => (source.clone(), None),
             };
             if !self.admits(source) {
@@ -202,9 +201,9 @@ impl<'a> CalledService<'a> {
                 continue;
             }
             admitted = true;
-            for (destination, number) in self.backends(world, source, port, &families) {
+            for (destination, number) in self.backends(view, source, port, &families) {
                 paths.push(Path {
-                    source: self.translated(world, source, &destination, notes),
+                    source: self.translated(view, source, &destination, notes),
                     destination,
                     port: DestinationPort { number, ..called },
                     first_hop: first_hop.clone(),
@@ -214,14 +213,14 @@ impl<'a> CalledService<'a> {
         if admitted && paths.is_empty() {
             notes.insert(format!(
                 "The Service {key} has no backend in {} for this source.",
-                world.place()
+                view.place()
             ));
             return Ok(None);
         }
         Ok(Some(paths))
     }
 
-    fn admits(&self, source: &Party) -> bool {
+    fn admits(&self, source: &FlowEnd) -> bool {
         let ranges = self
             .address
             .and_then(|address| self.service.admitted(address));
@@ -233,17 +232,17 @@ impl<'a> CalledService<'a> {
     }
 
     /// The node that balances the connection, where that is known.
-    fn balancing_node(&self, world: &'a ClusterView, source: &Party) -> Option<&'a Node> {
+    fn balancing_node(&self, view: &'a ClusterView, source: &FlowEnd) -> Option<&'a Node> {
         match self.frontend {
             FrontendKind::NodePort(node) => Some(node),
-            _ => world.cluster.node(source.node()?),
+            _ => view.cluster.node(source.node()?),
         }
     }
 
-    fn stays_local(&self, source: &Party) -> bool {
+    fn stays_local(&self, source: &FlowEnd) -> bool {
         let is_from_outside = match self.frontend {
             FrontendKind::ClusterIp => return self.service.internal_local,
-            FrontendKind::External => matches!(source.what, PartyKind::Outside),
+            FrontendKind::External => matches!(source.kind, FlowEndKind::Outside),
             FrontendKind::NodePort(node) => !source.is_on(node),
         };
         self.service.external_local && is_from_outside
@@ -251,52 +250,45 @@ impl<'a> CalledService<'a> {
 
     fn backends(
         &self,
-        world: &'a ClusterView,
-        source: &Party,
+        view: &'a ClusterView,
+        source: &FlowEnd,
         port: &ServicePort,
         families: &[Family],
-    ) -> Vec<(Party<'a>, u16)> {
+    ) -> Vec<(FlowEnd<'a>, u16)> {
         let families = Vec::from_iter(
             families
                 .iter()
                 .copied()
                 .filter(|&family| source.has_family(Some(family))),
         );
-        let slices = self.slices(world);
+        let slices = self.slices(view);
         if slices.is_empty() {
             let numbered = self
-                .selected(world)
-                .filter_map(|pod| Some((pod, self.target_port(world, port, pod)?)));
-            let parties = numbered.flat_map(|(pod, number)| {
-                world
-                    .parties_of(pod)
-                    .into_iter()
-                    .map(move |party| (party, number))
+                .selected(view)
+                .filter_map(|pod| Some((pod, self.target_port(view, port, pod)?)));
+            let ends = numbered.flat_map(|(pod, number)| {
+                view.ends_of(pod).into_iter().map(move |end| (end, number))
             });
-            return parties
-                .filter(|(party, _)| {
-                    families
-                        .iter()
-                        .any(|&family| party.has_family(Some(family)))
-                })
+            return ends
+                .filter(|(end, _)| families.iter().any(|&family| end.has_family(Some(family))))
                 .collect();
         }
         let chosen = families.into_iter().flat_map(|family| {
             let backends = Backends::new(slices.iter().copied(), port, family);
-            match self.balancing_node(world, source) {
+            match self.balancing_node(view, source) {
                 Some(node) if self.stays_local(source) => backends.on(node.name()),
                 Some(node) => backends.near(node.name(), node.topology_zone.as_deref()),
                 None => backends.anywhere(),
             }
         });
         chosen
-            .map(|backend| (world.party_at(backend.ip()), backend.port()))
+            .map(|backend| (view.end_at(backend.ip()), backend.port()))
             .collect()
     }
 
-    fn target_port(&self, world: &ClusterView, port: &ServicePort, pod: &Pod) -> Option<u16> {
+    fn target_port(&self, view: &ClusterView, port: &ServicePort, pod: &Pod) -> Option<u16> {
         let index = self.service.ports.iter().position(|other| other == port)?;
-        match &world
+        match &view
             .service_specs
             .get(&self.service.key)?
             .ports
@@ -317,31 +309,34 @@ impl<'a> CalledService<'a> {
     /// where it enters.
     fn translated(
         &self,
-        world: &'a ClusterView,
-        source: &Party<'a>,
-        backend: &Party,
+        view: &'a ClusterView,
+        source: &FlowEnd<'a>,
+        backend: &FlowEnd,
         notes: &mut BTreeSet<String>,
-    ) -> Party<'a> {
-        let is_inside = matches!(source.what, PartyKind::Pod(_) | PartyKind::HostInside(..));
-        let is_headless = self.service.cluster_ips.is_empty() && !world.is_offline;
+    ) -> FlowEnd<'a> {
+        let is_inside = matches!(
+            source.kind,
+            FlowEndKind::Pod(_) | FlowEndKind::HostInside(..)
+        );
+        let is_headless = self.service.cluster_ips.is_empty() && !view.is_offline;
         if self.stays_local(source) && !matches!(self.frontend, FrontendKind::ClusterIp) {
             return source.clone();
         }
         if is_inside || self.stays_local(source) || is_headless || backend.pod().is_none() {
-            return source.arriving_at(backend, world);
+            return source.arriving_at(backend, view);
         }
-        if matches!(source.what, PartyKind::Outside) {
+        if matches!(source.kind, FlowEndKind::Outside) {
             if self.address.is_none() && self.service.external_local {
                 return source.clone();
             }
             let note = "The backend sees the address of a node, not the source's; externalTrafficPolicy: Local would keep it.";
             notes.insert(note.to_owned());
         }
-        let node = self.balancing_node(world, source);
+        let node = self.balancing_node(view, source);
         let entry_point = match node.map(Node::gateway_config) {
             Some(None) => EntryPoint::ManagementPort,
             _ => EntryPoint::GatewayRouter,
         };
-        source.through(node, entry_point, world)
+        source.through(node, entry_point, view)
     }
 }

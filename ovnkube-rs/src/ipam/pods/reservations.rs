@@ -30,6 +30,8 @@ pub(crate) struct Reservation {
     pub is_needed: fn(&NodeAllocator) -> bool,
     /// The address that a Node's annotation records, if any.
     pub recorded: fn(&Node) -> Option<IpAddr>,
+    /// The name of the logical switch port that has the address, given the name of the node.
+    pub port: fn(&str) -> SmolStr,
 }
 
 /// A node's subnet has no free address for a reservation.
@@ -223,7 +225,7 @@ impl PodAllocator {
         let (node, ports) = (claim.node.name(), context.ports);
         let preferred = Some(claim.subnet.host(reservation.preferred_offset))
             .filter(|&ip| !ports.holds_address(ip));
-        let in_port = ports.overlay_address(node);
+        let in_port = ports.reserved_address(reservation, node);
         let is_free = |ip: IpAddr| self.addresses[Family::of(ip)].holder(ip.into()).is_none();
         let mut candidates = [claim.previous, in_port, preferred].into_iter().flatten();
         let usable = candidates.find(|&ip| claim.is_in_range(ip) && is_free(ip));
@@ -252,6 +254,7 @@ mod tests {
         preferred_offset: 3,
         is_needed: |_| true,
         recorded: |_| None,
+        port: |_| "port".into(),
     };
     static RECORDED: Reservation = Reservation {
         name: "recorded",

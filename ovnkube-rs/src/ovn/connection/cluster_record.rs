@@ -48,7 +48,11 @@ impl ClusterRecord {
 
     /// Fails if the database's recorded cluster id, `found`, is another cluster's and has not been
     /// reassigned to ours.
-    pub(super) fn admit(&self, kind: &'static Kind, found: &str) -> Result<(), OtherCluster> {
+    pub(super) fn check_recorded(
+        &self,
+        kind: &'static Kind,
+        found: &str,
+    ) -> Result<(), OtherCluster> {
         if found == self.id {
             return Ok(());
         }
@@ -57,7 +61,7 @@ impl ClusterRecord {
 
     /// Fails, unless it has been reassigned, for a database that records no cluster id and holds
     /// only nodes that this cluster lacks, such as `node`.
-    pub fn admit_unknown(&self, kind: &'static Kind, node: &str) -> Result<(), OtherCluster> {
+    pub fn check_unrecorded(&self, kind: &'static Kind, node: &str) -> Result<(), OtherCluster> {
         let problem = format!("holds only other nodes and pods, such as node {node}");
         self.refuse(kind, UNKNOWN, problem)
     }

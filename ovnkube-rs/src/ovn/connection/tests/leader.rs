@@ -74,7 +74,7 @@ pub struct Leader {
 
 impl Leader {
     pub fn standby(database: &TestDatabase, name: &str) -> Self {
-        let relay = Relay::before(&database.servers.ovn().nb);
+        let relay = Relay::in_front_of(&database.servers.ovn().nb);
         let config = Config::for_test(&format!("--nb-address={}", relay.address()));
         // Every leader has the same identity, as successive processes on one host do.
         let mut connection = Connection::new(&KIND, &config.northbound, "host").unwrap();

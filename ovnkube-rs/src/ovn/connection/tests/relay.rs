@@ -28,7 +28,7 @@ struct Shared {
 
 impl Relay {
     /// `server` is `unix:PATH`.
-    pub fn before(server: &str) -> Self {
+    pub fn in_front_of(server: &str) -> Self {
         let path = server.strip_prefix("unix:").unwrap().to_owned();
         let folder = TempDir::new().unwrap();
         let listener = UnixListener::bind(folder.path().join("relay")).unwrap();

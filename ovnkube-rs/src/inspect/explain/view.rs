@@ -72,14 +72,13 @@ impl ClusterView {
     }
 
     pub fn offline(manifests: &Manifests, config: Config) -> Result<Self> {
-        let mut world = Self::live(manifests.cluster()?, config);
-        world.is_offline = true;
+        let mut view = Self::live(manifests.cluster()?, config);
+        view.is_offline = true;
         for manifest in manifests.iter() {
-            world
-                .imply(manifest)
+            view.imply(manifest)
                 .with_context(|| format!("{manifest} is invalid"))?;
         }
-        Ok(world)
+        Ok(view)
     }
 
     fn imply(&mut self, manifest: &Manifest) -> Result<()> {

@@ -1,0 +1,146 @@
+//! A connection as the policy features see it, for `explain`.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::net::IpAddr;
+
+use ipnetwork::IpNetwork;
+
+use crate::config::Config;
+use crate::net::selector::Selector;
+use crate::net::{Protocol, Subnet};
+use crate::objects::cluster::Cluster;
+use crate::objects::network_policy::{Direction, IpBlock, Port};
+use crate::objects::{Node, Pod};
+
+/// The first packet of a connection, after load balancing.
+#[derive(Clone, Copy)]
+pub(crate) struct Flow<'a> {
+    pub source: &'a FlowEnd<'a>,
+    pub destination: &'a FlowEnd<'a>,
+    pub protocol: Protocol,
+    pub port: u16,
+}
+
+/// One end of a connection, in one address family.
+#[derive(Clone)]
+pub(crate) struct FlowEnd<'a> {
+    pub kind: FlowEndKind<'a>,
+    /// `None` where it has none yet, as in manifests.
+    pub address: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum FlowEndKind<'a> {
+    Pod(&'a Pod),
+    /// A node, or a pod in its network namespace. `None` where it is not known which.
+    Host(Option<&'a Node>),
+    /// A node with its address inside the pod network. Only this kind matches
+    /// `--host-network-namespace`.
+    HostInside(Option<&'a Node>, EntryPoint),
+    Outside,
+}
+
+/// How a host's traffic enters the pod network, which decides its source address there.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum EntryPoint {
+    ManagementPort,
+    GatewayRouter,
+}
+
+impl<'a> Flow<'a> {
+    /// The end whose policies apply in `direction`, and its peer.
+    pub fn subject_and_peer(self, direction: Direction) -> (&'a FlowEnd<'a>, &'a FlowEnd<'a>) {
+        direction.pick(
+            (self.destination, self.source),
+            (self.source, self.destination),
+        )
+    }
+
+    /// `None` stands for every port.
+    pub fn is_to_one_of(self, ports: Option<&[Port]>) -> bool {
+        let is_port = |port: &Port| match port {
+            Port::Numbered(protocol, numbers) => {
+                *protocol == self.protocol && numbers.contains(&self.port)
+            }
+            Port::Named(name) => {
+                let number = self.destination.pod().and_then(|pod| pod.port_number(name));
+                name.protocol == self.protocol && number == Some(self.port)
+            }
+        };
+        ports.is_none_or(|ports| ports.iter().any(is_port))
+    }
+}
+
+impl<'a> FlowEnd<'a> {
+    pub fn pod(&self) -> Option<&'a Pod> {
+        match self.kind {
+            FlowEndKind::Pod(pod) => Some(pod),
+            _ => None,
+        }
+    }
+
+    pub fn node(&self) -> Option<&'a str> {
+        match self.kind {
+            FlowEndKind::Pod(pod) => Some(pod.node.as_str()).filter(|node| !node.is_empty()),
+            FlowEndKind::Host(node) | FlowEndKind::HostInside(node, _) => Some(node?.name()),
+            FlowEndKind::Outside => None,
+        }
+    }
+}
+
+impl fmt::Display for FlowEnd<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.kind, self.node()) {
+            (FlowEndKind::Pod(pod), _) => pod.key.fmt(f),
+            (FlowEndKind::Outside, _) => f.write_str("the outside"),
+            (_, Some(node)) => write!(f, "node {node}"),
+            (_, None) => f.write_str("a node"),
+        }?;
+        (self.address).map_or(Ok(()), |address| write!(f, " ({address})"))
+    }
+}
+
+/// What a feature reads to judge a flow, and where it leaves remarks for the user.
+pub(crate) struct Explanation<'a> {
+    pub cluster: &'a Cluster,
+    pub config: &'a Config,
+    pub notes: &'a mut BTreeSet<String>,
+}
+
+impl Explanation<'_> {
+    pub fn selects_namespace(&self, selector: &Selector, name: &str) -> bool {
+        let namespace = self.cluster.namespace(name);
+        namespace.is_some_and(|namespace| selector.matches(&namespace.labels))
+    }
+
+    /// An end whose address is not known is within `block` only if every address that it could have is.
+    pub fn is_within(&mut self, block: &IpBlock, end: &FlowEnd) -> bool {
+        if let Some(address) = end.address {
+            return block.contains(address);
+        }
+        let network = &self.config.network;
+        let family = block.cidr.family();
+        let (ranges, setting) = match end.kind {
+            FlowEndKind::HostInside(_, EntryPoint::GatewayRouter) => {
+                (vec![network.join[family]], "the join subnet")
+            }
+            FlowEndKind::Pod(_) | FlowEndKind::HostInside(..) => {
+                (network.pod_ranges(family).collect(), "--cluster-subnets")
+            }
+            _ => (
+                Vec::from_iter(IpNetwork::new(family.address(0), 0)),
+                "its address family",
+            ),
+        };
+        self.notes.insert(format!(
+            "The address of {end} is not known, so an ipBlock counts only if it holds all of {setting}."
+        ));
+        !ranges.is_empty()
+            && ranges.into_iter().all(|range| {
+                block.cidr.prefix() <= range.prefix()
+                    && block.cidr.overlaps(range)
+                    && !block.except.iter().any(|hole| hole.overlaps(range))
+            })
+    }
+}
