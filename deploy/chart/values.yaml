@@ -29,6 +29,17 @@ gateway:
   # The uplink or its bridge. If empty, that of each node's default route.
   interface: ""
 
+# Each is the flag of the same name. Those that are on do nothing until an object uses them.
+features:
+  # It needs the CRDs of the network-policy-api project, which this chart does not install.
+  adminNetworkPolicy: true
+  egressFirewall: true
+  dnsNameResolver: false
+  egressQoS: true
+  networkQoS: true
+  # Drops the multicast of every namespace that does not ask for it.
+  multicast: false
+
 # Any other keys of ovn_k8s.conf, by section, as in {logging: {loglevel: 5}}.
 # `ovnkube-rs --help` lists them.
 config: {}

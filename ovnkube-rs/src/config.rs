@@ -51,6 +51,7 @@ pub struct Config {
     pub(crate) gateway: Gateway,
     pub(crate) hybrid: Hybrid,
     pub(crate) policy: Policy,
+    pub(crate) features: FeatureFlags,
     pub(crate) kubernetes: Kubernetes,
     pub(crate) election: Election,
     pub(crate) overrides: Overrides,
@@ -228,6 +229,17 @@ pub(crate) struct Hybrid {
 impl Hybrid {
     /// The VXLAN network identifier. Windows accepts none below 4097.
     pub const VNI: u32 = 4097;
+}
+
+/// Which optional features are switched on.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct FeatureFlags {
+    pub admin_network_policy: bool,
+    pub egress_firewall: bool,
+    pub dns_name_resolver: bool,
+    pub multicast: bool,
+    pub egress_qos: bool,
+    pub network_qos: bool,
 }
 
 #[derive(Debug, Clone)]

@@ -1,20 +1,32 @@
 //! What is built on the topology, one folder each. No feature imports another.
 
+pub(crate) mod admin_policy;
+pub(crate) mod egress_firewall;
 mod hybrid_overlay;
+pub(crate) mod multicast;
 pub(crate) mod network_policy;
+mod qos;
 pub(crate) mod services;
 
 #[cfg(all(test, target_os = "linux"))]
 pub(crate) use hybrid_overlay::OVERLAY_ADDRESS;
 
-/// The list of features. To add one, nest another pair.
-type Features = (
+/// Nests its features in pairs, each of which is a feature.
+macro_rules! all_of {
+    ($last:ty $(,)?) => { $last };
+    ($first:ty, $($rest:ty),+ $(,)?) => { ($first, all_of!($($rest),+)) };
+}
+
+/// The list of features. Admin policies come last, because they can withhold a pod's whole plan.
+type Features = all_of![
     services::Services,
-    (
-        network_policy::NetworkPolicies,
-        hybrid_overlay::HybridOverlay,
-    ),
-);
+    network_policy::NetworkPolicies,
+    hybrid_overlay::HybridOverlay,
+    multicast::Multicast,
+    qos::Qos,
+    egress_firewall::EgressFirewalls,
+    admin_policy::AdminPolicies,
+];
 
 /// The model with every feature.
 pub(crate) type Model = crate::model::Model<Features>;

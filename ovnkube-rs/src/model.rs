@@ -8,6 +8,8 @@ pub(crate) mod explain;
 mod feature;
 #[cfg(test)]
 mod golden;
+mod local_namespaces;
+pub(crate) mod status;
 #[cfg(test)]
 mod tests;
 
@@ -31,6 +33,7 @@ use crate::selections::Selections;
 use crate::topology::{Inputs, NodeIndex, records};
 pub(crate) use commit_states::{CommitState, CommitStates};
 pub(crate) use feature::{Feature, Marks};
+pub(crate) use local_namespaces::LocalNamespaces;
 
 #[derive(Debug)]
 pub(crate) struct Model<F> {
@@ -182,11 +185,14 @@ impl<F: Feature> Model<F> {
 
     /// Whether a change of commit state has left an owner to be planned again.
     pub fn has_stale(&self) -> bool {
-        !self.marks.stale.is_empty()
+        !self.marks.stale.is_empty() || self.state.selections.has_stale()
     }
 
     /// Records how far the rows of `owner`'s latest plan have got, and notes the writes now due.
     pub fn set_commit_state(&mut self, Owner { subject, .. }: &Owner, state: CommitState) {
+        if state == CommitState::Committed {
+            self.state.selections.release_retired(subject);
+        }
         let inputs = self.state.inputs();
         if let Subject::Feature(..) = subject {
             self.commits.set(subject, state);
@@ -249,8 +255,8 @@ impl<F: Feature> Model<F> {
     }
 
     fn apply_declarations(&mut self) {
-        for (user, selections) in self.marks.declared.drain(..) {
-            self.state.selections.declare(&user, selections);
+        for (user, selections, release) in self.marks.declared.drain(..) {
+            self.state.selections.declare(&user, selections, release);
         }
     }
 
@@ -264,7 +270,10 @@ impl<F: Feature> Model<F> {
         self.apply_declarations();
         let state = &mut self.state;
         match delta {
-            ClusterDelta::Node(delta) => self.handle_node_delta(delta),
+            ClusterDelta::Node(delta) => {
+                state.selections.note_node(&delta.key.name);
+                self.handle_node_delta(delta);
+            }
             ClusterDelta::Pod(delta) => drop(self.changed_pods.insert(delta.key)),
             ClusterDelta::Namespace(delta) => {
                 (state.selections).note_namespace(&delta, &state.cluster, &state.config);

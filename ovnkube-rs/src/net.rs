@@ -1,5 +1,6 @@
 //! Address families, MAC addresses and the arithmetic on subnets.
 
+pub(crate) mod domain;
 mod labels;
 pub(crate) mod selector;
 

@@ -23,13 +23,16 @@ use crate::objects::{Namespace, ObjectKey, Pod};
 use crate::ovn::group::{Group, SelectionId};
 pub(crate) use cidrs::Cidrs;
 use selection::Scope;
-pub(crate) use selection::{Role, Selection};
+pub(crate) use selection::{NodeAddresses, Role, Selection};
 use selector_index::SelectorIndex;
 
 #[derive(Debug, Default)]
 pub(crate) struct Selections {
     index: SelectorIndex,
     declared: HashMap<Subject, Box<[SelectionId]>>,
+    /// What each user no longer declares, but its committed rows may still name.
+    retired: HashMap<Subject, BTreeSet<SelectionId>>,
+    of_nodes: BTreeMap<SelectionId, NodeAddresses>,
     users: HashMap<SelectionId, BTreeSet<Subject>>,
     /// How many pods give a selection's named port each number.
     pods_per_port_number: BTreeMap<Group, usize>,
@@ -39,6 +42,15 @@ pub(crate) struct Selections {
     changed: SelectorIndex,
     hosts_changed: bool,
     stale: BTreeSet<Subject>,
+}
+
+/// When the selections that a user drops are emptied and removed.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Release {
+    AtOnce,
+    /// Once the user's new rows are committed. An old rule that denies would otherwise match nothing
+    /// in the meantime.
+    AfterCommit,
 }
 
 fn labels_of<'a>(namespace: &str, cluster: &'a Cluster) -> Option<&'a Labels> {
@@ -109,23 +121,58 @@ impl Selections {
 
     /// Replaces the selections that `user` uses. It is planned again whenever one of them gains or
     /// loses a group, as one with a named port does.
-    pub fn declare(&mut self, user: &Subject, selections: Vec<Selection>) {
+    pub fn declare(&mut self, user: &Subject, selections: Vec<Selection>, release: Release) {
         let mut after = BTreeMap::from_iter(selections.into_iter().map(|it| (it.id(), it)));
         let before = match after.is_empty() {
             true => self.declared.remove(user),
             false => (self.declared).insert(user.clone(), after.keys().copied().collect()),
         };
         for id in before.into_iter().flatten() {
-            if after.remove(&id).is_none() {
+            if after.remove(&id).is_some() {
+                continue;
+            }
+            // A guarded selection's port group is one of the user's own rows, and goes with them.
+            let is_guarded =
+                (self.index.get(id)).is_some_and(|it| matches!(it.role, Role::Guarded(_)));
+            if release == Release::AfterCommit && !is_guarded {
+                self.retired.entry(user.clone()).or_default().insert(id);
+            } else {
                 self.release(id, user);
             }
         }
         for (id, selection) in after {
+            if let Some(retired) = self.retired.get_mut(user) {
+                retired.remove(&id);
+            }
             self.users.entry(id).or_default().insert(user.clone());
             if self.index.get(id).is_none() {
                 self.index.insert(id, selection.clone());
                 self.mark_selection_changed(id, selection);
             }
+        }
+    }
+
+    /// The rows of `user`'s latest plan are committed.
+    pub fn release_retired(&mut self, user: &Subject) {
+        for id in self.retired.remove(user).into_iter().flatten() {
+            self.release(id, user);
+        }
+    }
+
+    pub fn has_stale(&self) -> bool {
+        !self.stale.is_empty()
+    }
+
+    pub fn groups_of_nodes(&self) -> impl Iterator<Item = (Group, &NodeAddresses)> {
+        self.of_nodes
+            .iter()
+            .map(|(&id, addresses)| (id.into(), addresses))
+    }
+
+    /// A change of a node's labels or addresses can change its place in the selections of nodes.
+    pub fn note_node(&mut self, name: &SmolStr) {
+        if !self.of_nodes.is_empty() {
+            self.stale.insert(Subject::Host(name.clone()));
         }
     }
 
@@ -143,6 +190,14 @@ impl Selections {
     fn mark_selection_changed(&mut self, id: SelectionId, selection: Selection) {
         if !matches!(selection.role, Role::Guarded(_)) {
             self.stale.insert(Subject::Group(id.into()));
+        }
+        if let Role::Nodes(addresses) = selection.role {
+            match self.index.get(id) {
+                Some(_) => self.of_nodes.insert(id, addresses),
+                None => self.of_nodes.remove(&id),
+            };
+            self.hosts_changed = true;
+            return;
         }
         self.hosts_changed |= selection.hosts;
         self.changed.insert(id, selection);
@@ -191,7 +246,10 @@ impl Selections {
         for owner in stale.iter() {
             match owner {
                 Subject::Pod(key) => self.count_port_numbers(key, cluster),
-                Subject::Node(name) if config.policy.host_network_namespace.is_some() => {
+                Subject::Node(name)
+                    if config.policy.host_network_namespace.is_some()
+                        || !self.of_nodes.is_empty() =>
+                {
                     self.stale.insert(Subject::Host(name.clone()));
                 }
                 _ => {}

@@ -3,6 +3,7 @@
 //! Each is a pure function from the cluster's state to the rows of one subject. Features add theirs
 //! to the same plan afterwards.
 
+pub(crate) mod acls;
 mod chassis;
 mod cluster;
 pub(crate) mod gateway;
@@ -24,6 +25,7 @@ use crate::net::Family;
 use crate::networks::{Network, Subject};
 use crate::objects::cluster::Cluster;
 use crate::objects::placement::Placement;
+use crate::objects::store::Delta;
 use crate::objects::warning::Warning;
 use crate::objects::{Node, ObjectKey, Pod};
 use crate::ovn::plan::Plan;
@@ -111,6 +113,14 @@ impl<'a> Inputs<'a> {
             .get(key)
             .and_then(|pod| self.cluster.node(&pod.node));
         node.is_some_and(|node| Placement::of(node, self.config).addresses_pods(self.config))
+    }
+
+    /// Whether a zone may have lost its last node, so that its entries in statuses should go.
+    pub fn may_have_lost_a_zone(self, Delta { key, old }: &Delta<Node>) -> bool {
+        let zone = self.cluster.nodes.get(key).map(|node| &node.zone);
+        self.config.roles.duties.manages_cluster
+            && self.config.network.interconnect
+            && old.as_ref().is_some_and(|old| Some(&old.zone) != zone)
     }
 
     pub fn local_nodes(self) -> impl Iterator<Item = &'a Node> {

@@ -7,8 +7,18 @@
         "service-cidrs" (join "," .Values.serviceCIDRs)
         "ovn-config-namespace" .Release.Namespace)
       "gateway" (dict "mode" (include "gateway.mode" .) "interface" .Values.gateway.interface "nodeport" true) }}
+{{- $features := dict }}
+{{- range $value, $flag := dict
+      "adminNetworkPolicy" "admin-network-policy" "egressFirewall" "egress-firewall"
+      "dnsNameResolver" "dns-name-resolver" "egressQoS" "egress-qos" "networkQoS" "network-qos"
+      "multicast" "multicast" }}
+  {{- if get ($.Values.features | default dict) $value }}
+    {{- $_ := set $features (print "enable-" $flag) true }}
+  {{- end }}
+{{- end }}
+{{- $_ := set $sections "ovnkubernetesfeature" $features }}
 {{- if eq .Values.mode "zones" }}
-  {{- $_ := set $sections "ovnkubernetesfeature" (dict "enable-interconnect" true) }}
+  {{- $_ := set $features "enable-interconnect" true }}
 {{- else }}
   {{- range $section, $port := dict "ovnnorth" 6641 "ovnsouth" 6642 }}
     {{- $_ := set $sections $section (dict

@@ -27,6 +27,14 @@ rules:
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
+  {{- range $group, $kinds := dict
+        "policy.networking.k8s.io" (list "adminnetworkpolicies" "baselineadminnetworkpolicies" "clusternetworkpolicies")
+        "k8s.ovn.org" (list "egressfirewalls" "egressqoses" "networkqoses") }}
+  - {apiGroups: [{{ $group }}], resources: [{{ join ", " $kinds }}], verbs: [list, watch]}
+  - {apiGroups: [{{ $group }}], resources: [{{ join "/status, " $kinds }}/status], verbs: [patch]}
+  {{- end }}
+  # To notice at once when a missing CRD is installed.
+  - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [watch]}
   {{- end }}
 ---
 {{ include "binding" (dict "root" $ "kind" "ClusterRole" "name" (print "ovnkube-rs-" $role) "roles" (list $role)) }}

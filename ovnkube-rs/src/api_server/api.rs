@@ -2,6 +2,7 @@
 
 mod identity;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -186,6 +187,7 @@ impl Api {
         method: &PatchMethod,
         body: &Value,
     ) -> Result<(), ApiError> {
+        let body = &with_transition_times(method, body);
         let (path, format) = match method {
             PatchMethod::MergeObject => (object_path.to_owned(), "application/merge-patch+json"),
             PatchMethod::MergeStatus => (
@@ -252,6 +254,19 @@ impl Api {
         let reply = async { from_json(self.send(request).await?.into_body()).await };
         within_deadline(method, path, reply).await
     }
+}
+
+/// An applied condition must have a time, and planners have no clock.
+fn with_transition_times<'a>(method: &PatchMethod, body: &'a Value) -> Cow<'a, Value> {
+    let mut body = Cow::Borrowed(body);
+    if let PatchMethod::ApplyStatus { .. } = method
+        && let Some(Value::Array(conditions)) = body.to_mut().pointer_mut("/status/conditions")
+    {
+        for condition in conditions {
+            condition["lastTransitionTime"] = format!("{:.0}", Timestamp::now()).into();
+        }
+    }
+    body
 }
 
 async fn from_json<T: DeserializeOwned>(body: Body) -> Result<T, Cause> {

@@ -150,15 +150,32 @@ pub(crate) async fn list<K: Kind>(api: &Api, scope: Scope) -> Result<Vec<K>, Api
     Ok(all_pages(api, &path, &selector).await?.0)
 }
 
-/// One look at a kind as a controller with `config` would see it.
-pub(super) async fn list_for<K: Kind>(api: &Api, config: &Config) -> Result<Vec<K>, ApiError> {
-    if K::source(config) != Source::ApiServer {
-        return Ok(Vec::new());
+/// Which kinds one look at the cluster covers.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Kinds {
+    /// Those that a controller with the same flags would watch.
+    Enabled,
+    /// Also the objects of other kinds that have a status, which shows that a controller applies
+    /// them. Such a kind stays unlisted if it is forbidden.
+    InEffect,
+}
+
+pub(super) async fn list_for<K: Kind>(
+    api: &Api,
+    config: &Config,
+    kinds: Kinds,
+) -> Result<Option<Change<K>>, ApiError> {
+    let is_enabled = K::source(config) == Source::ApiServer;
+    if !is_enabled && kinds == Kinds::Enabled {
+        return Ok(Some(Change::Listed(Vec::new())));
     }
-    match list(api, Scope::All).await {
-        Err(error) if K::IS_OPTIONAL && error.is_not_found() => Ok(Vec::new()),
-        listed => listed,
-    }
+    let mut objects = match list::<K>(api, Scope::All).await {
+        Err(error) if K::IS_OPTIONAL && error.is_not_found() => Vec::new(),
+        Err(error) if !is_enabled && error.code() == Some(403) => return Ok(None),
+        listed => listed?,
+    };
+    objects.retain(|it| is_enabled || it.status().is_some_and(|it| !it.is_empty()));
+    Ok(Some(Change::Listed(objects)))
 }
 
 /// Decodes item by item only if the page does not decode as a whole, since that is slower.

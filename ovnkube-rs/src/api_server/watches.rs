@@ -4,7 +4,7 @@ use futures::future::{BoxFuture, FutureExt, join_all};
 use tokio::sync::mpsc;
 
 use super::api::{Api, ApiError};
-use super::watch::{self, ListFailures, Watch};
+use super::watch::{self, Kinds, ListFailures, Watch};
 use crate::config::Config;
 use crate::objects::cluster::{Cluster, ClusterChange, with_watched_kinds};
 use crate::objects::store::Change;
@@ -14,10 +14,10 @@ macro_rules! watches {
     ($($field:ident: $kind:ident),* $(,)?) => {
         impl Cluster {
             /// One look at the cluster, which fails where a watch would retry.
-            pub async fn list(api: &Api, config: &Config) -> Result<Self, ApiError> {
-                let ($($field,)*) = tokio::try_join!($(watch::list_for::<objects::$kind>(api, config)),*)?;
+            pub async fn list(api: &Api, config: &Config, kinds: Kinds) -> Result<Self, ApiError> {
+                let ($($field,)*) = tokio::try_join!($(watch::list_for::<objects::$kind>(api, config, kinds)),*)?;
                 let mut cluster = Self::default();
-                $(cluster.$field.apply(Change::Listed($field));)*
+                $($field.map(|listed| cluster.$field.apply(listed));)*
                 Ok(cluster)
             }
         }

@@ -7,8 +7,8 @@ use super::parse::{self, boolean, number};
 use super::setting::Setting;
 use super::sources::{Host, Layer, Sources};
 use super::{
-    Config, ConfigError, Defaulted, Duties, Gateway, GatewayMode, Kubernetes, Node, Overrides,
-    Policy, Roles, api_access, database, election, hybrid, network, process, table,
+    Config, ConfigError, Defaulted, Duties, FeatureFlags, Gateway, GatewayMode, Kubernetes, Node,
+    Overrides, Policy, Roles, api_access, database, election, hybrid, network, process, table,
 };
 use crate::config::GLOBAL_ZONE;
 
@@ -22,6 +22,14 @@ pub(super) fn config(sources: Sources, host: &Host) -> Result<Config, ConfigErro
             host_network_namespace: sources
                 .optional(table::HOST_NETWORK_NAMESPACE, parse::namespace)?,
             acl_logging_rate_limit: sources.get(table::ACL_LOGGING_RATE, number(1..=u32::MAX))?,
+        },
+        features: FeatureFlags {
+            admin_network_policy: sources.get(table::ADMIN_NETWORK_POLICY, boolean)?,
+            egress_firewall: sources.get(table::EGRESS_FIREWALL, boolean)?,
+            dns_name_resolver: sources.get(table::DNS_NAME_RESOLVER, boolean)?,
+            multicast: sources.get(table::MULTICAST, boolean)?,
+            egress_qos: sources.get(table::EGRESS_QOS, boolean)?,
+            network_qos: sources.get(table::NETWORK_QOS, boolean)?,
         },
         kubernetes: Kubernetes {
             config_namespace: sources.get(table::CONFIG_NAMESPACE, parse::namespace)?,

@@ -178,7 +178,19 @@ table! {
             .keys(&[("clustermanager", "v6-transit-subnet")]).default("fd97::/64")
             .help("Internal IPv6 range between the zones");
     }
-    "Network policy" {
+    "Policy and QoS" {
+        ADMIN_NETWORK_POLICY = switch("enable-admin-network-policy").section("ovnkubernetesfeature")
+            .help("Enforce AdminNetworkPolicies, the BaselineAdminNetworkPolicy and ClusterNetworkPolicies");
+        EGRESS_FIREWALL = switch("enable-egress-firewall").section("ovnkubernetesfeature")
+            .help("Enforce EgressFirewalls");
+        DNS_NAME_RESOLVER = switch("enable-dns-name-resolver").section("ovnkubernetesfeature")
+            .help("Also allow or deny the addresses that DNSNameResolver objects give for a firewall's names");
+        MULTICAST = switch("enable-multicast").section("ovnkubernetesfeature")
+            .help("Keep multicast within each namespace that asks for it, and drop all other");
+        EGRESS_QOS = switch("enable-egress-qos").section("ovnkubernetesfeature")
+            .help("Apply EgressQoS objects");
+        NETWORK_QOS = switch("enable-network-qos").section("ovnkubernetesfeature")
+            .help("Apply NetworkQoS objects");
         HOST_NETWORK_NAMESPACE = value("host-network-namespace", "NAME").section("kubernetes")
             .variable("OVN_HOST_NETWORK_NAMESPACE")
             .help("The namespace that stands for the hosts in a policy's peers");

@@ -85,7 +85,7 @@ fn spellings_of_the_same_settings_agree() {
             "",
             "--nodeport -nodeport=false --gateway-mode= --zone=global",
         ),
-        ("", "--enable-multicast=false --ovnkube-node-mode=full"),
+        ("", "--enable-evpn=false --ovnkube-node-mode=full"),
         ("--k8s-token=-x", "-k8s-token -x"),
         ("--gateway-mode=local", "-init-gateways -gateway-local"),
         ("--gateway-mode=local", "-init-gateways -gateway-mode=Local"),

@@ -11,7 +11,7 @@ mod zone;
 
 use std::sync::Arc;
 
-use crate::config;
+use crate::config::Config;
 use crate::ipam::{ExistingPorts, NetworkAddress};
 use crate::networks::{Network, Owner};
 use crate::objects::cluster::Cluster;
@@ -47,13 +47,13 @@ impl Northbound {
     /// Waits for the database, and refuses it if taking it over would break something.
     pub fn check_take_over(
         &self,
-        network: &config::Network,
+        config: &Config,
     ) -> impl Future<Output = Result<(), NorthboundError>> + use<> {
         let features = self.snapshot(unsupported::monitor(KIND.name));
         let identity = self.snapshot(zone::monitor(KIND.name));
-        let zone = network.zone.clone();
+        let (zone, flags) = (config.network.zone.clone(), config.features);
         async move {
-            unsupported::check(&features.await?)?;
+            unsupported::check(&features.await?, flags)?;
             Ok(zone::check(&identity.await?, &zone)?)
         }
     }

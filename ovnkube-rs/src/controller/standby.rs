@@ -67,7 +67,7 @@ impl Databases {
         let checking = self
             .northbound
             .as_ref()
-            .map(|northbound| northbound.check_take_over(&config.network));
+            .map(|northbound| northbound.check_take_over(config));
         async { OptionFuture::from(checking).await.unwrap_or(Ok(())) }
     }
 }

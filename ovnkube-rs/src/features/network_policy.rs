@@ -6,7 +6,6 @@
 
 mod acl;
 pub(crate) mod explain;
-mod local_namespaces;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -17,8 +16,7 @@ use foldhash::HashMap;
 use smol_str::{SmolStr, format_smolstr};
 
 use self::acl::Verdict;
-use self::local_namespaces::LocalNamespaces;
-use crate::model::{Feature, Marks};
+use crate::model::{Feature, LocalNamespaces, Marks};
 use crate::net::{Family, Masquerade, Subnet};
 use crate::networks::{Identity, Network, Subject, SubjectKind};
 use crate::objects::cluster::{Cluster, ClusterDelta};
@@ -28,8 +26,8 @@ use crate::objects::warning::{ObjectRef, Warning};
 use crate::objects::{Namespace, ObjectKey};
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::tables::{PortGroup, Switch};
-use crate::topology::Inputs;
 use crate::topology::parts::add_meter;
+use crate::topology::{Inputs, acls};
 
 static NETWORK_POLICY: SubjectKind = SubjectKind {
     label: "NetworkPolicy",
@@ -81,11 +79,7 @@ impl Feature for NetworkPolicies {
     }
 
     fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
-        let pods = marks.stale.iter().filter_map(|subject| match subject {
-            Subject::Pod(key) => Some(key),
-            _ => None,
-        });
-        for namespace in (self.local_namespaces).update(pods, inputs.cluster, inputs.config) {
+        for namespace in self.local_namespaces.update(marks, inputs) {
             for policy in inputs.cluster.network_policies.in_namespace(&namespace) {
                 self.update_policy(&policy.key, inputs, marks);
             }
@@ -172,13 +166,13 @@ fn add_network_rows(plan: &mut Plan, inputs: Inputs) {
     add_meter(
         plan,
         inputs.network,
-        acl::METER,
+        acls::METER,
         inputs.config.policy.acl_logging_rate_limit,
     );
     let group = inputs.network.cluster_port_group().hashed_name();
-    let hairpin = acl::either(inputs.network.families().map(|family| {
+    let hairpin = acls::either(inputs.network.families().map(|family| {
         let source = network.masquerade_address(family, Masquerade::Hairpin);
-        format!("{}.src == {source}", acl::ip(family))
+        format!("{}.src == {source}", acls::ip(family))
     }));
     for direction in Direction::ALL {
         for (name, verdict, r#match) in [
@@ -205,7 +199,7 @@ fn add_node_rows(plan: &mut Plan, inputs: Inputs, node: &SmolStr) {
             .network
             .identity("NetpolNode", node)
             .with("ip", address);
-        let r#match = format!("{}.src=={address}", acl::ip(Family::of(address)));
+        let r#match = format!("{}.src=={address}", acls::ip(Family::of(address)));
         let acl = acl::new(&identity, Direction::Ingress, Verdict::Allow, &r#match);
         plan.add_to(Switch::acls(inputs.network.node_switch(node)), acl);
     }
@@ -234,13 +228,13 @@ fn plan_isolation(inputs: Inputs, namespace: &SmolStr, direction: Direction) -> 
         &identity,
         direction,
         Verdict::Drop,
-        &acl::subjects(direction, &group),
+        &acls::subjects(direction, &group),
     );
     let name = format_smolstr!("NP:{namespace}:{}", direction.as_str());
     let severity = inputs
         .cluster
         .namespace(namespace)
         .and_then(|namespace| namespace.logging.deny);
-    plan.add_to(PortGroup::acls(group), acl::logged(acl, &name, severity));
+    plan.add_to(PortGroup::acls(group), acls::logged(acl, &name, severity));
     plan
 }

@@ -15,6 +15,7 @@ use super::output::{Findings, Output};
 use super::source::Live;
 use crate::api_server::api::ID_NAMESPACE;
 use crate::api_server::ranges::stranded;
+use crate::api_server::watch::Kinds;
 use crate::config::Config;
 use crate::networks::{Network, Owner};
 use crate::offline::{Projection, plain, plain_columns};
@@ -66,7 +67,7 @@ struct Change {
 pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings> {
     let Live {
         config, cluster, ..
-    } = Live::read(&config).await?;
+    } = Live::read(&config, Kinds::Enabled).await?;
     let mut northbound = databases::northbound(&config).await?;
     let mut answer = Answer::default();
     let id = cluster
@@ -74,8 +75,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
         .map(|it| it.revision.uid.clone());
     let id = id.with_context(|| format!("the cluster has no namespace {ID_NAMESPACE}"))?;
     northbound.set_cluster(ClusterRecord::new(id, &config));
-    let take_over_check =
-        databases::with_timeout(northbound.check_take_over(&config.network)).await?;
+    let take_over_check = databases::with_timeout(northbound.check_take_over(&config)).await?;
     let checked = || -> Result<()> {
         take_over_check?;
         northbound.check_cluster(&cluster)?;

@@ -19,11 +19,13 @@ use self::view::ClusterView;
 use super::Findings;
 use super::output::Output;
 use super::source::{Source, live_cluster};
+use crate::api_server::watch::Kinds;
 use crate::config::Config;
 use crate::model::explain::{Explanation, FlowEnd};
 use crate::net::{Family, Protocol};
 
-const NOTES: &str = "Each end is NAMESPACE/POD, svc/NAMESPACE/SERVICE or an IP address. A node's \
+const NOTES: &str = "Each end is NAMESPACE/POD, svc/NAMESPACE/SERVICE or an IP address, and the \
+    destination may be dns/NAME, for an address that the source has looked up. A node's \
     address with a node port or a host port stands for what is behind it. In manifests, a \
     Deployment or another workload stands for its pods.\n\n\
     The exit status is 0 if the connection is allowed, 1 if it is denied, 3 if that depends on \
@@ -88,7 +90,7 @@ struct Path<'a> {
 pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings> {
     let view = match arguments.objects.manifests()? {
         Some(manifests) => ClusterView::offline(&manifests, config)?,
-        None => ClusterView::live(live_cluster(&config).await?.1, config),
+        None => ClusterView::live(live_cluster(&config, Kinds::InEffect).await?.1, config),
     };
     let answer = explain(&view, &arguments)?;
     let status = match answer.verdict {

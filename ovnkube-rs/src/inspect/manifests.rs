@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::objects::cluster::{Cluster, ClusterChange};
 use crate::objects::store::Change;
-use crate::objects::{Kind, Namespace, NetworkPolicy, Node, ObjectKey, misspelling};
+use crate::objects::{Kind, Namespace, NetworkPolicy, ObjectKey, misspelling};
 
 const MAX_MIB: usize = 256;
 const EXTENSIONS: [&str; 3] = ["json", "yaml", "yml"];
@@ -99,9 +99,9 @@ impl Manifests {
             bail!("it is no Kubernetes object, for it lacks apiVersion or kind");
         };
         let name = field("/metadata/name").or_else(|| field("/metadata/generateName"));
-        let namespace = match kind.as_str() {
-            Namespace::KIND | Node::KIND => String::new(),
-            _ => field("/metadata/namespace").unwrap_or_else(|| namespace.to_owned()),
+        let namespace = match ClusterChange::is_cluster_scoped(&kind) {
+            true => String::new(),
+            false => field("/metadata/namespace").unwrap_or_else(|| namespace.to_owned()),
         };
         let Some(name) = name else {
             let item_kind = kind
@@ -152,6 +152,7 @@ impl Manifests {
                 if let Some(change) = ClusterChange::applied(&manifest.object)? {
                     cluster.apply(change);
                 }
+                check_spec_fields(manifest)?;
                 match cluster.network_policies.get(&manifest.key) {
                     Some(policy) if manifest.is::<NetworkPolicy>() => {
                         check_policy(policy, &manifest.object)
@@ -168,6 +169,24 @@ impl Manifests {
             }
         }
         Ok(cluster)
+    }
+}
+
+/// An API server would refuse or drop a misspelt field, and the policy would then mean something else.
+fn check_spec_fields(manifest: &Manifest) -> Result<()> {
+    let known: &[&str] = match manifest.kind.as_str() {
+        "AdminNetworkPolicy" => &["priority", "subject", "ingress", "egress"],
+        "BaselineAdminNetworkPolicy" => &["subject", "ingress", "egress"],
+        "ClusterNetworkPolicy" => &["tier", "priority", "subject", "ingress", "egress"],
+        "EgressFirewall" => &["egress"],
+        _ => return Ok(()),
+    };
+    let spec = manifest.object["spec"]
+        .as_object()
+        .context("it has no spec")?;
+    match spec.keys().find(|field| !known.contains(&field.as_str())) {
+        Some(field) => bail!("spec.{field} is not one of {}", known.join(", ")),
+        None => Ok(()),
     }
 }
 

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::output::{self, Findings};
 use super::source::{Live, Source};
+use crate::api_server::watch::Kinds;
 use crate::config::Config;
 use crate::objects::cluster::Cluster;
 use crate::offline::{PlannedRow, Planner};
@@ -48,7 +49,7 @@ struct Answer {
 pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings> {
     let (config, cluster) = match arguments.objects.manifests()? {
         Some(manifests) => (config, manifests.cluster()?),
-        None => Live::read(&config)
+        None => Live::read(&config, Kinds::Enabled)
             .await
             .map(|it| (it.config, it.cluster))?,
     };

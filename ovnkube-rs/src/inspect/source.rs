@@ -7,6 +7,7 @@ use clap::Args;
 
 use super::manifests::Manifests;
 use crate::api_server::api::Api;
+use crate::api_server::watch::Kinds;
 use crate::api_server::{client, ranges};
 use crate::config::Config;
 use crate::objects::cluster::Cluster;
@@ -32,9 +33,9 @@ impl Source {
     }
 }
 
-pub(super) async fn live_cluster(config: &Config) -> Result<(Api, Cluster)> {
+pub(super) async fn live_cluster(config: &Config, kinds: Kinds) -> Result<(Api, Cluster)> {
     let api = Api::new(client::connect(&config.api_access)?);
-    let cluster = Cluster::list(&api, config).await;
+    let cluster = Cluster::list(&api, config, kinds).await;
     let cluster = cluster.context("cannot read the cluster (see --kubeconfig)")?;
     Ok((api, cluster))
 }
@@ -47,8 +48,8 @@ pub(super) struct Live {
 }
 
 impl Live {
-    pub async fn read(config: &Config) -> Result<Self> {
-        let (api, cluster) = live_cluster(config).await?;
+    pub async fn read(config: &Config, kinds: Kinds) -> Result<Self> {
+        let (api, cluster) = live_cluster(config, kinds).await?;
         Ok(Self {
             cluster,
             config: config.with_ranges(&ranges::read(config, &api).await?)?,

@@ -17,6 +17,7 @@ use self::stuck::{Bindings, Stuck};
 use super::databases::{self, ServerStatus};
 use super::output::{Findings, Output, table};
 use super::source::Live;
+use crate::api_server::watch::Kinds;
 use crate::config::Config;
 use crate::controller::{northbound, southbound};
 use crate::features::Model;
@@ -61,7 +62,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
         api,
         mut config,
         cluster,
-    } = Live::read(&config).await?;
+    } = Live::read(&config, Kinds::InEffect).await?;
     // Act as the cluster manager, so that the pods of every zone are counted.
     config.roles.duties.manages_cluster = true;
     let leaders = leaders::read(&api, &config, &cluster).await?;

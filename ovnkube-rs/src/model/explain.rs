@@ -5,10 +5,14 @@ use std::fmt;
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
+use serde::Serialize;
+use smol_str::SmolStr;
 
 use crate::config::Config;
+use crate::net::domain::DomainPattern;
 use crate::net::selector::Selector;
 use crate::net::{Protocol, Subnet};
+use crate::objects::admin_policy::{Action, Tier};
 use crate::objects::cluster::Cluster;
 use crate::objects::network_policy::{Direction, IpBlock, Port};
 use crate::objects::{Node, Pod};
@@ -39,6 +43,8 @@ pub(crate) enum FlowEndKind<'a> {
     /// `--host-network-namespace`.
     HostInside(Option<&'a Node>, EntryPoint),
     Outside,
+    /// An outside address that the other end has been given for this DNS name.
+    Name(&'a str),
 }
 
 /// How a host's traffic enters the pod network, which decides its source address there.
@@ -84,7 +90,7 @@ impl<'a> FlowEnd<'a> {
         match self.kind {
             FlowEndKind::Pod(pod) => Some(pod.node.as_str()).filter(|node| !node.is_empty()),
             FlowEndKind::Host(node) | FlowEndKind::HostInside(node, _) => Some(node?.name()),
-            FlowEndKind::Outside => None,
+            FlowEndKind::Outside | FlowEndKind::Name(_) => None,
         }
     }
 }
@@ -93,12 +99,27 @@ impl fmt::Display for FlowEnd<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.kind, self.node()) {
             (FlowEndKind::Pod(pod), _) => pod.key.fmt(f),
+            (FlowEndKind::Name(name), _) => f.write_str(name),
             (FlowEndKind::Outside, _) => f.write_str("the outside"),
             (_, Some(node)) => write!(f, "node {node}"),
             (_, None) => f.write_str("a node"),
         }?;
         (self.address).map_or(Ok(()), |address| write!(f, " ({address})"))
     }
+}
+
+/// The rule of an admin policy or a firewall that matches a flow. Scripts depend on the JSON's names.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Decision {
+    /// `None` for a firewall.
+    pub tier: Option<Tier>,
+    pub kind: &'static str,
+    pub policy: String,
+    /// From 0, as in the names of ACLs.
+    pub rule: usize,
+    pub rule_name: Option<SmolStr>,
+    pub action: Action,
 }
 
 /// What a feature reads to judge a flow, and where it leaves remarks for the user.
@@ -112,6 +133,32 @@ impl Explanation<'_> {
     pub fn selects_namespace(&self, selector: &Selector, name: &str) -> bool {
         let namespace = self.cluster.namespace(name);
         namespace.is_some_and(|namespace| selector.matches(&namespace.labels))
+    }
+
+    /// Whether `end` is an address of a host that `selector` matches.
+    pub fn selects_node(&self, selector: &Selector, end: &FlowEnd) -> bool {
+        let mut selected = self
+            .cluster
+            .nodes
+            .iter()
+            .filter(|node| selector.matches(&node.labels));
+        selected.any(|node| match (end.address, end.kind) {
+            (Some(address), _) => node.policy_addresses().any(|own| own == address),
+            (None, FlowEndKind::Host(Some(host))) => host.key == node.key,
+            _ => false,
+        })
+    }
+
+    /// A rule with a name matches only what a pod has looked up, which an address does not show.
+    pub fn has_name(&mut self, pattern: &DomainPattern, end: &FlowEnd) -> bool {
+        if let FlowEndKind::Outside = end.kind {
+            self.notes.insert(
+                "A rule with DNS names was passed over. If the pod looks the address up, give \
+                 dns/NAME as the destination."
+                    .to_owned(),
+            );
+        }
+        matches!(end.kind, FlowEndKind::Name(name) if pattern.matches(name))
     }
 
     /// An end whose address is not known is within `block` only if every address that it could have is.
@@ -134,7 +181,7 @@ impl Explanation<'_> {
             ),
         };
         self.notes.insert(format!(
-            "The address of {end} is not known, so an ipBlock counts only if it holds all of {setting}."
+            "The address of {end} is not known, so a CIDR counts only if it holds all of {setting}."
         ));
         !ranges.is_empty()
             && ranges.into_iter().all(|range| {

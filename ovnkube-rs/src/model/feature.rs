@@ -7,9 +7,9 @@ use crate::ipam::{ExistingPorts, Reservation};
 use crate::networks::Subject;
 use crate::objects::cluster::ClusterDelta;
 use crate::objects::patch::{Edits, Patch};
-use crate::objects::{Kind, Node, ObjectId, ObjectKey};
+use crate::objects::{Node, ObjectId};
 use crate::ovn::plan::Plan;
-use crate::selections::Selection;
+use crate::selections::{Release, Selection};
 use crate::topology::Inputs;
 
 /// Something that is built on a network's topology. Its value holds its own indexes. It does no I/O.
@@ -61,21 +61,27 @@ pub(crate) trait Feature: Default {
 pub(crate) struct Marks {
     /// The subjects to plan again.
     pub stale: BTreeSet<Subject>,
-    pub(super) declared: Vec<(Subject, Vec<Selection>)>,
+    pub(super) declared: Vec<(Subject, Vec<Selection>, Release)>,
     pub(super) writes: BTreeSet<ObjectId>,
 }
 
 impl Marks {
     /// Has the writer ask [`Feature::patch`] about this object. Nothing is planned for that.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no kind has a status yet"))]
-    pub fn write<K: Kind>(&mut self, key: &ObjectKey) {
-        self.writes.insert(ObjectId::new::<K>(key.clone()));
+    pub fn write(&mut self, object: ObjectId) {
+        self.writes.insert(object);
     }
 
     /// Replaces the selections that `user` uses, and marks it stale.
     pub fn declare(&mut self, user: Subject, selections: Vec<Selection>) {
         self.stale.insert(user.clone());
-        self.declared.push((user, selections));
+        self.declared.push((user, selections, Release::AtOnce));
+    }
+
+    /// Like [`Self::declare`], for a user whose rules deny. The selections that it drops keep their
+    /// members until its new rows are committed, so that an edit opens nothing for a moment.
+    pub fn declare_with_handover(&mut self, user: Subject, selections: Vec<Selection>) {
+        self.stale.insert(user.clone());
+        self.declared.push((user, selections, Release::AfterCommit));
     }
 }
 

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::Deserialize;
+use serde_json::Value;
 use smol_str::SmolStr;
 
 use super::Labels;
@@ -30,6 +31,17 @@ pub(crate) enum Test {
 impl Selector {
     pub fn requirements(&self) -> &[Requirement] {
         &self.0
+    }
+
+    /// Reads a label selector from JSON, in which `null` selects everything. A field that selectors
+    /// lack is an error, since passing over a misspelt one would select everything too.
+    pub fn read(wire: &Value) -> Result<Self, String> {
+        let mut fields = wire.as_object().into_iter().flat_map(|it| it.keys());
+        if let Some(field) = fields.find(|it| *it != "matchLabels" && *it != "matchExpressions") {
+            return Err(format!("{field:?} is not matchLabels or matchExpressions"));
+        }
+        let wire = Option::<WireSelector>::deserialize(wire).map_err(|error| error.to_string())?;
+        wire.unwrap_or_default().try_into()
     }
 
     pub fn is_empty(&self) -> bool {

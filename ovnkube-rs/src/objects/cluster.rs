@@ -1,7 +1,11 @@
 //! Everything that the controller watches, as one value.
 
 use super::store::{Change, Delta, Store};
-use super::{EndpointSlice, Kind, Namespace, NetworkPolicy, Node, ObjectKey, Pod, Service};
+use super::{
+    AdminNetworkPolicy, BaselineAdminNetworkPolicy, ClusterNetworkPolicy, DnsAnswers,
+    DnsNameResolver, EgressFirewall, EgressQos, EndpointSlice, Kind, Namespace, NetworkPolicy,
+    NetworkQos, Node, ObjectKey, Pod, Service,
+};
 
 /// The one list of watched kinds. It is handed to a macro that declares something for each.
 macro_rules! with_watched_kinds {
@@ -13,6 +17,14 @@ macro_rules! with_watched_kinds {
             endpoint_slices: EndpointSlice,
             namespaces: Namespace,
             network_policies: NetworkPolicy,
+            admin_policies: AdminNetworkPolicy,
+            baseline_policies: BaselineAdminNetworkPolicy,
+            cluster_policies: ClusterNetworkPolicy,
+            egress_firewalls: EgressFirewall,
+            dns_answers: DnsAnswers,
+            dns_name_resolvers: DnsNameResolver,
+            egress_qoses: EgressQos,
+            network_qoses: NetworkQos,
         }
     };
 }
@@ -43,8 +55,15 @@ macro_rules! stores {
         })*
 
         impl ClusterChange {
+            /// Each kind with its `apiVersion`.
+            pub const KINDS: &[(&str, &str)] = &[$(($kind::KIND, $kind::API_VERSION)),*];
+
             pub fn is_watched(api_version: &str, kind: &str) -> bool {
-                [$(($kind::API_VERSION, $kind::KIND)),*].contains(&(api_version, kind))
+                Self::KINDS.contains(&(kind, api_version))
+            }
+
+            pub fn is_cluster_scoped(kind: &str) -> bool {
+                [$($kind::IS_CLUSTER_SCOPED.then_some($kind::KIND)),*].contains(&Some(kind))
             }
 
             /// The kind that has changed, and the object's key unless the change is a whole list.
@@ -57,7 +76,7 @@ macro_rules! stores {
             /// The change that a manifest stands for; `None` where its kind is not watched.
             pub fn applied(object: &serde_json::Value) -> serde_json::Result<Option<Self>> {
                 match object["kind"].as_str() {
-                    $(Some(stringify!($kind)) => {
+                    $(Some($kind::KIND) => {
                         serde::Deserialize::deserialize(object).map(|object| Some(Self::$kind(Change::Applied(object))))
                     })*
                     _ => Ok(None),
@@ -67,7 +86,7 @@ macro_rules! stores {
             #[cfg(test)]
             pub fn deleted(kind: &str, key: ObjectKey) -> Option<Self> {
                 match kind {
-                    $(stringify!($kind) => Some(Self::$kind(Change::Deleted(key))),)*
+                    $($kind::KIND => Some(Self::$kind(Change::Deleted(key))),)*
                     _ => None,
                 }
             }
@@ -96,7 +115,7 @@ macro_rules! stores {
             pub fn event_of(&self, change: &ClusterChange) -> Option<[&'static str; 2]> {
                 match change {
                     $(ClusterChange::$kind(change) => {
-                        Some([stringify!($kind), self.$field.event_of(change)?])
+                        Some([$kind::KIND, self.$field.event_of(change)?])
                     })*
                 }
             }

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use smol_str::SmolStr;
 
+use super::status::Status;
 use crate::config::Config;
 use crate::net::Labels;
 
@@ -21,6 +22,15 @@ pub(crate) enum Source {
     ThisProcess,
 }
 
+impl Source {
+    pub fn watched_if(is_enabled: bool) -> Self {
+        match is_enabled {
+            true => Self::ApiServer,
+            false => Self::Disabled,
+        }
+    }
+}
+
 /// The fields that we read of one API resource. Decoding accepts every value that the API server
 /// does, and keeps any problem in the object, so that a bad object cannot stall a watch.
 pub(crate) trait Kind: DeserializeOwned + Send + 'static {
@@ -31,6 +41,7 @@ pub(crate) trait Kind: DeserializeOwned + Send + 'static {
     /// Whether an API server may lack it, as with a CRD. A 404 then counts as an empty list until
     /// the CRD is installed. No other failure ever counts as empty.
     const IS_OPTIONAL: bool = false;
+    const IS_CLUSTER_SCOPED: bool = false;
 
     /// Where the controller gets objects of this kind.
     fn source(_config: &Config) -> Source {
@@ -39,6 +50,11 @@ pub(crate) trait Kind: DeserializeOwned + Send + 'static {
 
     fn key(&self) -> &ObjectKey;
     fn revision(&self) -> &Revision;
+
+    /// For a custom resource that controllers report on.
+    fn status(&self) -> Option<&Status> {
+        None
+    }
 
     /// What to use in place of an object whose body does not decode. It must fail closed. Without
     /// one the kind's list fails, which is right where leaving an object out would free its addresses.
@@ -178,6 +194,7 @@ pub(crate) struct Meta<A = serde::de::IgnoredAny> {
     pub namespace: SmolStr,
     pub uid: SmolStr,
     pub resource_version: SmolStr,
+    pub generation: i64,
     pub creation_timestamp: Option<SmolStr>,
     pub deletion_timestamp: Option<serde::de::IgnoredAny>,
     pub labels: Labels,

@@ -3,16 +3,7 @@
 
 use strsim::osa_distance;
 
-use super::{EndpointSlice, Kind, Namespace, NetworkPolicy, Node, Pod, Service};
-
-const WATCHED: [(&str, &str); 6] = [
-    (Node::KIND, Node::API_VERSION),
-    (Pod::KIND, Pod::API_VERSION),
-    (Service::KIND, Service::API_VERSION),
-    (EndpointSlice::KIND, EndpointSlice::API_VERSION),
-    (Namespace::KIND, Namespace::API_VERSION),
-    (NetworkPolicy::KIND, NetworkPolicy::API_VERSION),
-];
+use super::cluster::ClusterChange;
 
 /// The kinds that stand for pods in any API group, and where each has its pod template.
 pub(crate) const WORKLOADS: [(&str, &str); 7] = [
@@ -27,7 +18,9 @@ pub(crate) const WORKLOADS: [(&str, &str); 7] = [
 
 /// Fails for a near miss of a kind that we read.
 pub(crate) fn check(api_version: &str, kind: &str) -> Result<(), String> {
-    if WATCHED.contains(&(kind, api_version)) || WORKLOADS.iter().any(|it| it.0 == kind) {
+    if ClusterChange::KINDS.contains(&(kind, api_version))
+        || WORKLOADS.iter().any(|it| it.0 == kind)
+    {
         return Ok(());
     }
     if !kind.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
@@ -42,7 +35,7 @@ pub(crate) fn check(api_version: &str, kind: &str) -> Result<(), String> {
     // Another project's group has a dot, and may use any kind.
     let group = api_version.split_once('/').map_or("", |(group, _)| group);
     let is_built_in = !group.contains('.');
-    for (known, version) in WATCHED {
+    for &(known, version) in ClusterChange::KINDS {
         let same_group = (version.split_once('/'))
             .is_some_and(|(own, _)| osa_distance(own, &group.to_lowercase()) <= 2);
         if resembles(known) && (is_built_in || same_group) {
@@ -76,6 +69,8 @@ mod tests {
             ("networking.k8s.io/v1beta1", "NetworkPolicy"),
             ("networking.k8s.io", "NetworkPolicy"),
             ("networking.k8.io/v1", "NetworkPolicy"),
+            ("policy.networking.k8s.io/v1alpha1", "ClusterNetworkPolicy"),
+            ("k8s.ovn.org/v1", "EgressFireWall"),
         ] {
             assert!(check(version, kind).is_err(), "{version} {kind}");
         }
@@ -91,6 +86,8 @@ mod tests {
             ("projectcalico.org/v3", "NetworkPolicy"),
             ("serving.knative.dev/v1", "Service"),
             ("longhorn.io/v1beta2", "Node"),
+            ("crd.antrea.io/v1beta1", "ClusterNetworkPolicy"),
+            ("k8s.ovn.org/v1", "EgressIP"),
         ] {
             assert_eq!(check(version, kind), Ok(()));
         }

@@ -53,6 +53,8 @@ pub(crate) struct Node {
     /// False where the node's OVS cannot check packet lengths.
     pub checks_mtu: bool,
     pub internal_ips: Vec<IpAddr>,
+    /// Its `ExternalIP` addresses, which a cloud may translate and the host need not have.
+    pub external_ips: Vec<IpAddr>,
     /// A cloud provider has set `NetworkUnavailable`, which keeps pods off the node until we clear it.
     pub awaits_routes: bool,
     /// It is being deleted or scaled away, so load balancers should stop using it.
@@ -61,11 +63,11 @@ pub(crate) struct Node {
     overridden: Vec<Malformed>,
 }
 
-kind!(
-    Node,
-    "Node",
-    "v1",
-    "nodes",
+kind! {
+    Node, "Node", "v1", "nodes",
+
+    const IS_CLUSTER_SCOPED: bool = true;
+
     /// A malformed annotation keeps its previous value, so that a typo does not take a working node
     /// off the network.
     fn inherit(&mut self, previous: &Self) {
@@ -90,7 +92,7 @@ kind!(
             self.overridden = overridden.into_iter().flatten().collect();
         }
     }
-);
+}
 
 impl Node {
     pub fn name(&self) -> &SmolStr {
@@ -151,6 +153,12 @@ impl Node {
     pub fn all_addresses(&self) -> impl Iterator<Item = IpAddr> {
         let reported = self.host_addresses.iter().flatten();
         self.internal_ips.iter().chain(reported).copied()
+    }
+
+    /// The addresses that a policy's node selector stands for.
+    pub fn policy_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.all_addresses()
+            .chain(self.external_ips.iter().copied())
     }
 
     pub fn malformed_annotations(&self) -> impl Iterator<Item = &Malformed> {
@@ -260,6 +268,10 @@ impl From<Wire> for Node {
             Ok((subnets, others)) => (Ok(subnets), others),
             Err(malformed) => (Err(malformed), OtherNetworks::default()),
         };
+        let addresses = |r#type: &str| {
+            let of_type = status.addresses.iter().filter(|it| it.r#type == r#type);
+            Vec::from_iter(of_type.filter_map(|it| it.address.parse().ok()))
+        };
         let host_cidrs = text.host_cidrs.as_deref().unwrap_or("[]");
         Self {
             key: metadata.key(),
@@ -293,10 +305,8 @@ impl From<Wire> for Node {
             topology_zone: metadata.labels.get("topology.kubernetes.io/zone").cloned(),
             pod_mtu: text.pod_mtu.as_deref().and_then(|mtu| mtu.parse().ok()),
             checks_mtu: text.mtu_support.as_deref() != Some("false"),
-            internal_ips: (status.addresses.iter())
-                .filter(|address| address.r#type == "InternalIP")
-                .filter_map(|address| address.address.parse().ok())
-                .collect(),
+            internal_ips: addresses("InternalIP"),
+            external_ips: addresses("ExternalIP"),
             is_leaving: metadata.deletion_timestamp.is_some()
                 || (spec.taints.iter()).any(|it| it.key == "ToBeDeletedByClusterAutoscaler"),
             awaits_routes: status.conditions.iter().any(|condition| {

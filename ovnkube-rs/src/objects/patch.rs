@@ -64,7 +64,6 @@ impl Patch {
 
     /// Makes `status` all that `field_manager` has in the object's status, and leaves the fields of
     /// other managers alone. It has no version precondition, so that zones do not conflict.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no kind has a status yet"))]
     pub fn apply_status<K: Kind>(object: &K, field_manager: &str, status: Value) -> Self {
         let body = json!({
             "apiVersion": K::API_VERSION,

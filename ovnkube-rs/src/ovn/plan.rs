@@ -14,6 +14,8 @@ pub(crate) enum Stage {
     Pod,
     /// What policies allow, once the pods are isolated.
     Policy,
+    /// A pod whose port had to wait for the rows in its plan's `guards`.
+    GuardedPod,
     Service,
     /// Deletions of rows that nothing needs any more.
     #[default]
@@ -29,6 +31,10 @@ pub(crate) struct Plan {
     /// Rows that this plan mentions by name, such as an address set in an ACL's match. They are
     /// committed first, or in the same transaction.
     pub needs: Vec<RowKey>,
+    /// Rows whose owners' ACLs must apply to this plan's port from its first packet. A guard that no
+    /// plan wants is ignored. Unlike `needs`, it makes this plan wait and does not bring the guard
+    /// forward, which would change ACLs before their sets are filled.
+    pub guards: Vec<RowKey>,
     /// What is wrong with the owner, for its Events.
     pub warnings: Vec<Warning>,
 }

@@ -5,12 +5,23 @@
 
 /// Before any policy: what holds whatever the policies say.
 pub(crate) const TIER_INFRASTRUCTURE: i64 = 0;
-/// As in Go ovnkube, tier 1 is left for admin policies and tier 3 for their baseline.
+/// The tiers of the policies are those of Go ovnkube.
+pub(crate) const TIER_ADMIN_POLICY: i64 = 1;
 pub(crate) const TIER_NETWORK_POLICY: i64 = 2;
+pub(crate) const TIER_BASELINE_POLICY: i64 = 3;
+
+/// In the admin and baseline tiers, each later rule has a priority that is one lower.
+pub(crate) const FIRST_ADMIN_RULE: i64 = 32_767;
+/// Each later rule of an EgressFirewall has a priority that is one lower.
+pub(crate) const FIRST_FIREWALL_RULE: i64 = 20_000;
 
 /// These two run before load balancing, and egress policies after it, so neither overrides the other.
 pub(crate) const SOURCE_RANGES_ALLOW: i64 = 1021;
 pub(crate) const SOURCE_RANGES_DROP: i64 = 1020;
+
+/// In the infrastructure tier, for the subjects of admin rules that deny pods.
+pub(crate) const KNOWN_PEER_PASS: i64 = 901;
+pub(crate) const UNKNOWN_PEER_DROP: i64 = 900;
 
 pub(crate) const NETWORK_POLICY_ALLOW: i64 = 1001;
 pub(crate) const NETWORK_POLICY_DROP: i64 = 1000;

@@ -200,6 +200,8 @@ impl<O: OwnerKey> Reconciler<O> {
             !diff::is_present(row, &self.actual) && !self.actual.is_borrowed_and_missing(&row.key)
         });
         job.needs = plan.needs;
+        job.guards = plan.guards;
+        job.guards.retain(|_| !job.rows.is_empty());
         job.members = plan.members;
         job.members.retain(|member| {
             !self.actual.has_member(member) && !self.actual.is_borrowed_and_missing(&member.set.row)
@@ -257,7 +259,7 @@ impl<O: OwnerKey> Reconciler<O> {
         let mut chain: Vec<(Source<O>, Job, Vec<Source<O>>)> = Vec::new();
         while batch.rows() < MAX_BATCH_ROWS && self.in_flight.len() < self.job_limit {
             let next = match chain.last_mut() {
-                None => self.queue.pop(),
+                None => self.queue.pop(&self.wanted),
                 Some((.., needs)) => {
                     std::iter::from_fn(|| needs.pop()).find_map(|need| self.queue.take_ready(need))
                 }

@@ -8,6 +8,7 @@
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum OvnRelease {
     V23_03,
+    V23_06,
     V23_09,
     V24_03,
     V24_09,
@@ -21,15 +22,21 @@ impl OvnRelease {
     /// A version that cannot be read gets every work-around, since those are right on all releases.
     pub fn of_northbound_schema(version: &str) -> Self {
         let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
-        let [major, minor] = [(); 2].map(|()| numbers.next().flatten());
+        let [major, minor, patch] = [(); 3].map(|()| numbers.next().flatten());
         match major.zip(minor).unwrap_or_default() {
             (8.., _) | (7, 12..) => Self::V25_09,
             (7, 11) => Self::V25_03,
             (7, 6..) => Self::V24_09,
             (7, 3..) => Self::V24_03,
             (7, 1..) => Self::V23_09,
+            (7, 0) if patch >= Some(4) => Self::V23_06,
             _ => Self::V23_03,
         }
+    }
+
+    /// Whether ACLs have a `tier` and the action `pass`.
+    pub fn has_acl_tiers(self) -> bool {
+        self >= Self::V23_06
     }
 
     /// Whether a load balancer's `skip_snat` is ignored for a client that has an affinity session.
@@ -67,7 +74,7 @@ mod tests {
     fn each_release_is_known_by_its_schema() {
         for (schema, release) in [
             ("7.0.0", V23_03),
-            ("7.0.4", V23_03),
+            ("7.0.4", V23_06),
             ("7.1.0", V23_09),
             ("7.3.0", V24_03),
             ("7.6.0", V24_09),

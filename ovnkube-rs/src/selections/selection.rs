@@ -37,6 +37,16 @@ pub(crate) enum Role {
     Subject,
     /// Their addresses are in a set that ACLs name.
     Peer,
+    /// No pods, but these addresses of nodes, are in a set that ACLs name.
+    Nodes(NodeAddresses),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum NodeAddresses {
+    /// Those of the hosts that match.
+    Selected(Selector),
+    /// Those within the pod ranges that belong to any node and not to a pod.
+    OnPodNetwork,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -85,6 +95,34 @@ impl Selection {
         Self::new(role, Scope::Named(namespace.clone()), pods.clone())
     }
 
+    pub fn across_namespaces(role: Role, namespaces: &Selector, pods: &Selector) -> Self {
+        Self::new(role, Scope::of(namespaces), pods.clone())
+    }
+
+    /// Every pod whose namespace's labels are known, and so also which selections it is in.
+    pub fn pods_of_known_namespaces() -> Self {
+        let (key, test) = (Namespace::NAME_LABEL.into(), Test::Exists);
+        let namespaces = Selector::from_iter([Requirement { key, test }]);
+        Self::across_namespaces(Role::Peer, &namespaces, &Selector::default())
+    }
+
+    pub fn nodes(selector: &Selector) -> Self {
+        Self::of_nodes(NodeAddresses::Selected(selector.clone()))
+    }
+
+    pub fn nodes_on_pod_network() -> Self {
+        Self::of_nodes(NodeAddresses::OnPodNetwork)
+    }
+
+    /// No namespace has an empty name, so it matches no pod.
+    fn of_nodes(addresses: NodeAddresses) -> Self {
+        Self::in_namespace(
+            Role::Nodes(addresses),
+            &SmolStr::default(),
+            &Selector::default(),
+        )
+    }
+
     /// Without `namespaces`, the pods are those of `own_namespace`.
     pub fn peers(
         own_namespace: &SmolStr,
@@ -123,7 +161,7 @@ impl Selection {
         let role = match &self.role {
             Role::Guarded(port_group) => port_group.as_str(),
             Role::Subject => "Subject",
-            Role::Peer => "Peer",
+            Role::Peer | Role::Nodes(_) => "Peer",
         };
         let digest = Sha256::digest(format!("{role} {self}"));
         SelectionId(std::array::from_fn(|index| digest[index]))
@@ -133,7 +171,13 @@ impl Selection {
 /// Says all that tells two selections of one role apart. Rows are named after it.
 impl fmt::Display for Selection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "pods {{{}}}", self.pods)?;
+        match &self.role {
+            Role::Nodes(NodeAddresses::Selected(nodes)) => return write!(f, "nodes {{{nodes}}}"),
+            Role::Nodes(NodeAddresses::OnPodNetwork) => {
+                return f.write_str("nodes on the pod network");
+            }
+            _ => write!(f, "pods {{{}}}", self.pods)?,
+        }
         if self.hosts {
             f.write_str(" and hosts")?;
         }

@@ -1,17 +1,18 @@
 //! The port groups and address sets of selections, and the pods and hosts in them.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use smol_str::ToSmolStr;
 
 use super::Inputs;
 use crate::net::{Family, Subnet};
-use crate::objects::Pod;
+use crate::objects::{Node, Pod};
 use crate::ovn::group::Group;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::RowKey;
 use crate::ovn::tables::{AddressSet, PortGroup};
-use crate::selections::Role;
+use crate::selections::{NodeAddresses, Role};
 
 /// A pod in another zone has no `port` here, and is only ever a peer.
 pub(super) fn add_memberships(plan: &mut Plan, inputs: Inputs, pod: &Pod, port: Option<RowKey>) {
@@ -24,6 +25,7 @@ pub(super) fn add_memberships(plan: &mut Plan, inputs: Inputs, pod: &Pod, port: 
         match &selection.role {
             Role::Guarded(port_group) => groups.push(port_group.clone()),
             Role::Subject => groups.push(inputs.network.port_group(group)),
+            Role::Nodes(_) => {}
             Role::Peer => {
                 let admitted = ips.iter().copied().filter(|&ip| selection.admits(ip));
                 join_address_sets(plan, inputs, group, admitted);
@@ -70,7 +72,7 @@ fn host_sources(inputs: Inputs, node: &str) -> Vec<IpAddr> {
     allocation.subnets().flat_map(of_subnet).collect()
 }
 
-/// A node as a member of `--host-network-namespace`.
+/// A node as a member of `--host-network-namespace`, and of selections of nodes.
 pub(super) fn plan_host(inputs: Inputs, node: &str) -> Plan {
     let mut plan = Plan::at(Stage::Pod);
     let sources = host_sources(inputs, node);
@@ -80,7 +82,32 @@ pub(super) fn plan_host(inputs: Inputs, node: &str) -> Plan {
     {
         join_address_sets(&mut plan, inputs, group, sources.iter().copied());
     }
+    if let Some(node) = inputs.cluster.node(node) {
+        for (group, which) in inputs.selections.groups_of_nodes() {
+            let addresses = node_addresses(inputs, node, which);
+            join_address_sets(&mut plan, inputs, group, addresses.into_iter());
+        }
+    }
     plan
+}
+
+fn node_addresses(inputs: Inputs, node: &Node, which: &NodeAddresses) -> BTreeSet<IpAddr> {
+    match which {
+        NodeAddresses::Selected(selector) if selector.matches(&node.labels) => {
+            node.policy_addresses().collect()
+        }
+        NodeAddresses::Selected(_) => BTreeSet::new(),
+        NodeAddresses::OnPodNetwork => {
+            let subnets = inputs
+                .nodes
+                .get(node.name())
+                .into_iter()
+                .flat_map(|it| it.subnets());
+            let own = subnets.flat_map(|it| [it.router_address(), it.management_address()]);
+            own.chain(node.hybrid_router_ip.iter().flatten().copied())
+                .collect()
+        }
+    }
 }
 
 /// A selection's port group or address sets. Their members come from the pods' own plans.
@@ -104,7 +131,7 @@ pub(super) fn plan_group(inputs: Inputs, group: Group) -> Plan {
                 external_ids: identity("PolicySubjects").external_ids(),
             });
         }
-        Role::Peer => {
+        Role::Peer | Role::Nodes(_) => {
             for family in inputs.network.families() {
                 let identity = identity("PolicyPeers").with("ip-family", family.pick("v4", "v6"));
                 plan.add(AddressSet {

@@ -17,7 +17,7 @@ async fn loaded(database: &TestDatabase) -> Northbound {
 }
 
 fn network(name: &str) -> Arc<Network> {
-    let default = Network::default_of(&config::Config::for_test(""));
+    let default = Network::default_of(&Config::for_test(""));
     let id = crate::networks::NetworkId((name != "default").into());
     Arc::new(Network::new(name, id, None, default.topology))
 }
@@ -187,7 +187,7 @@ async fn go_ovnkubes_rows_are_ours_and_those_that_resemble_them_are_not() {
 async fn refusal(database: &TestDatabase, flags: &str) -> Option<String> {
     let config = database.config(flags);
     let northbound = Northbound::new(&KIND, &config.northbound, "test").unwrap();
-    let take_over_check = patiently(northbound.check_take_over(&config.network)).await;
+    let take_over_check = patiently(northbound.check_take_over(&config)).await;
     take_over_check
         .err()
         .map(|error| Report(&error).to_string())

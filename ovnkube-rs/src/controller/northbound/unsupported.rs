@@ -1,4 +1,5 @@
-//! Finds the rows of Go ovnkube's features that ovnkube-rs lacks, and would break by taking over.
+//! Finds the rows of features that this controller would break by taking over: those that
+//! ovnkube-rs lacks, and those whose flag is not given.
 //!
 //! Go ovnkube writes some rows as soon as a feature is switched on. Only those count here that it
 //! writes for an object that uses the feature.
@@ -8,7 +9,8 @@ use std::fmt;
 
 use ovnkube_ovsdb::{Atom, Condition, Datum, Monitor, Record, Replica, TableRequest};
 
-use crate::ovn::rows::ID_TAG;
+use crate::config::FeatureFlags;
+use crate::ovn::rows::{ID_TAG, joined};
 
 const OWNER_TYPE: &str = "k8s.ovn.org/owner-type";
 const COLUMNS: [&str; 5] = ["name", "priority", "output_port", "options", "external_ids"];
@@ -26,6 +28,7 @@ const FEATURE_ROWS: &[(&str, &[(&str, RowTest)])] = &[
     ("ACL", &[
         ("AdminNetworkPolicy", RowTest::OwnerType("AdminNetworkPolicy")),
         ("BaselineAdminNetworkPolicy", RowTest::OwnerType("BaselineAdminNetworkPolicy")),
+        ("ClusterNetworkPolicy", RowTest::OwnerType("ClusterNetworkPolicy")),
         ("EgressFirewall", RowTest::OwnerType("EgressFirewall")),
         ("multicast", RowTest::OwnerType("MulticastNS")),
     ]),
@@ -93,17 +96,35 @@ impl RowTest {
     }
 }
 
-/// The features in use, each with one of its rows.
+/// The flag of a feature that ovnkube-rs has, and whether it is given.
+fn flag_of(feature: &str, flags: FeatureFlags) -> Option<(&'static str, bool)> {
+    Some(match feature {
+        "AdminNetworkPolicy" | "BaselineAdminNetworkPolicy" | "ClusterNetworkPolicy" => {
+            ("--enable-admin-network-policy", flags.admin_network_policy)
+        }
+        "EgressFirewall" => ("--enable-egress-firewall", flags.egress_firewall),
+        "multicast" => ("--enable-multicast", flags.multicast),
+        "EgressQoS" => ("--enable-egress-qos", flags.egress_qos),
+        "NetworkQoS" => ("--enable-network-qos", flags.network_qos),
+        _ => return None,
+    })
+}
+
+/// The features in use, each with one of its rows and what to do.
 #[derive(Debug, thiserror::Error)]
 pub(crate) struct Unsupported(BTreeMap<&'static str, String>);
 
 impl fmt::Display for Unsupported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the northbound database uses features that ovnkube-rs lacks: ")?;
-        for (feature, row) in &self.0 {
-            write!(f, "{feature} ({row}); ")?;
-        }
-        f.write_str("delete their objects while Go ovnkube still leads, or stay with it")
+        let features = self
+            .0
+            .iter()
+            .map(|(feature, advice)| format!("{feature} {advice}"));
+        let features = joined(features, "; ");
+        write!(
+            f,
+            "the northbound database uses features that this controller lacks: {features}"
+        )
     }
 }
 
@@ -118,13 +139,22 @@ pub(super) fn monitor(database: &str) -> Monitor {
 }
 
 /// Examines the replica of [`monitor`].
-pub(super) fn check(replica: &Replica) -> Result<(), Unsupported> {
+pub(super) fn check(replica: &Replica, flags: FeatureFlags) -> Result<(), Unsupported> {
     let mut features = BTreeMap::new();
     for (table, tests) in FEATURE_ROWS.iter() {
         let Some(handle) = replica.handle(table) else {
             continue;
         };
         for (feature, test) in *tests {
+            let advice = match flag_of(feature, flags) {
+                Some((_, true)) => continue,
+                Some((flag, false)) => format!(
+                    "give {flag}, or first delete its objects while a controller has that flag"
+                ),
+                None => {
+                    "delete its objects while Go ovnkube still leads, or stay with it".to_owned()
+                }
+            };
             let mut rows = replica.records(handle).iter();
             if let Some((uuid, row)) = rows.find(|(_, row)| test.matches(FoundRow(row))) {
                 let row = FoundRow(row);
@@ -132,7 +162,9 @@ pub(super) fn check(replica: &Replica) -> Result<(), Unsupported> {
                     "" => format!("{table} {uuid}"),
                     name => format!("{table} {name:?}"),
                 };
-                features.entry(*feature).or_insert(example);
+                features
+                    .entry(*feature)
+                    .or_insert(format!("({example}): {advice}"));
             }
         }
     }

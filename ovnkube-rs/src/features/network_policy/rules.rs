@@ -1,7 +1,6 @@
 //! A policy's rules, as ACLs that allow.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::RangeInclusive;
 
 use smol_str::{SmolStr, format_smolstr};
 
@@ -9,17 +8,17 @@ use super::acl::{self, Verdict};
 use super::deny_group;
 use crate::config::Config;
 use crate::net::selector::Selector;
-use crate::net::{Family, Protocol, Subnet};
 use crate::networks::Identity;
 use crate::objects::ObjectKey;
-use crate::objects::network_policy::{Direction, NetworkPolicy, Peer, Port, PortName, Rule};
+use crate::objects::network_policy::{Direction, NetworkPolicy, Peer, PortName, Rule};
 use crate::objects::warning::Warning;
 use crate::ovn::group::Group;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::joined;
-use crate::ovn::tables::{AddressSet, PortGroup};
+use crate::ovn::tables::PortGroup;
 use crate::selections::{Cidrs, Role, Selection};
 use crate::topology::Inputs;
+use crate::topology::acls::{self, Ports};
 
 /// A part of a rule that OVN can match as one conjunction. It is one ACL or, with a named port, one
 /// for each number, so that adding or deleting a pod never changes an ACL's match.
@@ -35,14 +34,6 @@ enum Peers {
     Any,
     Selected(Vec<Selection>),
     Blocks(Cidrs),
-}
-
-#[derive(Clone)]
-enum Ports {
-    Any,
-    Numbered(Protocol, Vec<RangeInclusive<u16>>),
-    /// Its number is that of the destination's group.
-    Named(PortName),
 }
 
 /// Every selection that `policy` uses.
@@ -80,7 +71,7 @@ fn clauses(policy: &NetworkPolicy, config: &Config) -> Vec<Clause> {
     for direction in Direction::ALL {
         for (index, rule) in policy.rules(direction).into_iter().flatten().enumerate() {
             let peer_kinds = peers_of(rule, policy, config);
-            for ports in ports_of(rule) {
+            for ports in Ports::of(rule.ports.as_deref()) {
                 let mut add = |peers| {
                     clauses.push(Clause {
                         direction,
@@ -139,25 +130,6 @@ fn peers_of(rule: &Rule, policy: &NetworkPolicy, config: &Config) -> Vec<Peers> 
         (!selections.is_empty()).then(|| Peers::Selected(selections.into_values().collect()));
     let blocks = (!cidrs.all().is_empty()).then_some(Peers::Blocks(cidrs));
     selected.into_iter().chain(blocks).collect()
-}
-
-fn ports_of(rule: &Rule) -> Vec<Ports> {
-    let Some(ports) = &rule.ports else {
-        return vec![Ports::Any];
-    };
-    let (mut numbered, mut named) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
-    for port in ports.iter().cloned() {
-        match port {
-            Port::Numbered(protocol, range) => numbered.entry(protocol).or_default().push(range),
-            Port::Named(name) => drop(named.insert(name)),
-        }
-    }
-    let numbered = numbered
-        .into_iter()
-        .map(|(protocol, ranges)| Ports::Numbered(protocol, ranges));
-    numbered
-        .chain(named.into_iter().map(Ports::Named))
-        .collect()
 }
 
 /// `policy` is `None` if it is gone, or has no rows in this zone.
@@ -234,8 +206,8 @@ impl Clause {
         let numbered = destination.filter(|group| group.port.is_some());
         let terms = [
             Some(self.peer_match(inputs, peers)),
-            self.port_match(numbered.and_then(|group| group.port)),
-            Some(acl::subjects(
+            self.ports.to_match(numbered.and_then(|group| group.port)),
+            Some(acls::subjects(
                 self.direction,
                 &inputs.network.port_group(subjects),
             )),
@@ -250,35 +222,23 @@ impl Clause {
         );
         let name = format!("NP:{owner}:{}:{}", self.direction.as_str(), self.rule);
         let namespace = inputs.cluster.namespace(&policy.namespace);
-        let acl = acl::logged(
+        let acl = acls::logged(
             acl,
             &name,
             namespace.and_then(|namespace| namespace.logging.allow),
         );
         plan.add_to(PortGroup::acls(inputs.network.port_group(subjects)), acl);
-        for family in inputs.network.families() {
-            let sets = peers
-                .iter()
-                .map(|group| inputs.network.address_set(*group, family));
-            plan.needs
-                .extend(sets.map(|name| AddressSet::TABLE.key(name)));
-        }
+        plan.needs.extend(acls::address_sets(inputs.network, peers));
     }
 
     fn identity(&self, inputs: Inputs, owner: &SmolStr, numbered: Option<Group>) -> Identity {
-        let protocol = match self.ports {
-            Ports::Any => "None",
-            Ports::Numbered(protocol, _) | Ports::Named(PortName { protocol, .. }) => {
-                protocol.as_str()
-            }
-        };
         let blocks = matches!(self.peers, Peers::Blocks(_));
         let identity = inputs
             .network
             .identity("NetworkPolicy", owner)
             .with("direction", self.direction.as_str())
             .with("gress-index", self.rule)
-            .with("port-policy-protocol", protocol)
+            .with("port-policy-protocol", self.ports.protocol_name())
             .with("ip-block-index", if blocks { -2 } else { -1 });
         numbered.into_iter().fold(identity, |identity, group| {
             identity.with("named-port", group)
@@ -286,41 +246,10 @@ impl Clause {
     }
 
     fn peer_match(&self, inputs: Inputs, groups: &[Group]) -> String {
-        let among = |family, values: String| {
-            let end = self.direction.pick("src", "dst");
-            (!values.is_empty()).then(|| format!("{}.{end} == {{{values}}}", acl::ip(family)))
-        };
         match &self.peers {
             Peers::Any => "ip".to_owned(),
-            Peers::Selected(_) => acl::either(inputs.network.families().filter_map(|family| {
-                let sets = groups
-                    .iter()
-                    .map(|group| format!("${}", inputs.network.address_set(*group, family)));
-                among(family, joined(sets, ", "))
-            })),
-            Peers::Blocks(cidrs) => acl::either(Family::ALL.into_iter().filter_map(|family| {
-                let cidrs = cidrs.all().iter().filter(|cidr| cidr.family() == family);
-                among(family, joined(cidrs, ", "))
-            })),
+            Peers::Selected(_) => acls::peers(inputs.network, self.direction, groups, &[]),
+            Peers::Blocks(cidrs) => acls::peers(inputs.network, self.direction, &[], cidrs.all()),
         }
-    }
-
-    fn port_match(&self, number: Option<u16>) -> Option<String> {
-        let (protocol, ranges) = match &self.ports {
-            Ports::Any => return None,
-            Ports::Numbered(protocol, ranges) => (protocol.as_str(), ranges.clone()),
-            Ports::Named(port) => (
-                port.protocol.as_str(),
-                Vec::from_iter(number.map(|n| n..=n)),
-            ),
-        };
-        if ranges.contains(&Port::EVERY_NUMBER) {
-            return Some(protocol.to_owned());
-        }
-        let terms = ranges.into_iter().map(|range| match range.into_inner() {
-            (first, last) if first == last => format!("{protocol}.dst=={first}"),
-            (first, last) => format!("{first}<={protocol}.dst<={last}"),
-        });
-        Some(format!("{protocol} && {}", acl::either(terms)))
     }
 }

@@ -7,7 +7,9 @@ use std::net::IpAddr;
 use serde::Serialize;
 
 use crate::features::network_policy::explain::{PolicyMatches, RuleName};
+use crate::model::explain::Decision;
 use crate::net::Protocol;
+use crate::objects::admin_policy::Action;
 use crate::objects::network_policy::Direction;
 
 #[derive(Serialize)]
@@ -54,6 +56,8 @@ pub(super) struct Connection {
     pub destination: ConnectionEnd,
     pub port: u16,
     pub egress: Side,
+    /// The rule of the source's EgressFirewall that matches, if one does.
+    pub firewall: Option<Decision>,
     pub ingress: Side,
 }
 
@@ -79,6 +83,10 @@ pub(super) enum EndpointKind {
 pub(super) struct Side {
     pub allowed: bool,
     pub reason: Reason,
+    /// The admin or baseline rule that allowed or denied it.
+    pub decided_by: Option<Decision>,
+    /// The rules that sent it on to the next tier.
+    pub passed_by: Vec<Decision>,
     #[serde(flatten)]
     pub policies: PolicyMatches,
 }
@@ -89,8 +97,22 @@ impl Side {
         Self {
             allowed: true,
             reason,
+            decided_by: None,
+            passed_by: Vec::new(),
             policies: PolicyMatches::default(),
         }
+    }
+
+    /// Records what a tier's rule says, and returns whether that is final.
+    pub fn take_decision(&mut self, decision: Option<Decision>) -> bool {
+        match decision {
+            Some(decision) if decision.action != Action::Pass => {
+                (self.allowed, self.reason) = (decision.action == Action::Allow, Reason::AdminRule);
+                self.decided_by = Some(decision);
+            }
+            pass => self.passed_by.extend(pass),
+        }
+        self.decided_by.is_some()
     }
 }
 
@@ -103,6 +125,7 @@ pub(super) enum Reason {
     NotIsolated,
     Rule,
     NoRule,
+    AdminRule,
 }
 
 impl Display for Answer {
@@ -131,6 +154,9 @@ impl Display for Answer {
             } = connection;
             writeln!(f, "\n{source} to {destination}, port {port}/{protocol}")?;
             connection.egress.write(f, Direction::Egress)?;
+            if let Some(decision) = &connection.firewall {
+                writeln!(f, "           {}", describe(decision, Direction::Egress))?;
+            }
             connection.ingress.write(f, Direction::Ingress)?;
         }
         if !self.notes.is_empty() {
@@ -146,12 +172,31 @@ impl Display for ConnectionEnd {
     }
 }
 
+fn describe(decision: &Decision, direction: Direction) -> String {
+    let Decision {
+        kind, policy, rule, ..
+    } = decision;
+    let verb = match decision.action {
+        Action::Allow => "allowed",
+        Action::Deny => "DENIED",
+        Action::Pass => "passed on",
+    };
+    let name = (decision.rule_name.as_ref()).map_or(String::new(), |name| format!(" {name:?}"));
+    let tier = (decision.tier).map_or(String::new(), |tier| format!(", in the {tier:?} tier"));
+    format!("{verb} by {kind} {policy} {direction}[{rule}]{name}{tier}")
+}
+
 impl Side {
     fn write(&self, f: &mut Formatter<'_>, direction: Direction) -> fmt::Result {
         let (subject, peer) = direction.pick(("destination", "source"), ("source", "destination"));
         let rule = |name: &RuleName| format!("{} {direction}[{}]", name.policy, name.rule);
         write!(f, "  {:<9}", format!("{direction}:"))?;
+        for pass in &self.passed_by {
+            write!(f, "{}\n           ", describe(pass, direction))?;
+        }
         match self.reason {
+            Reason::AdminRule => (self.decided_by.iter())
+                .try_for_each(|it| writeln!(f, "{}", describe(it, direction))),
             Reason::NotAPod => writeln!(f, "allowed: the {subject} is not on the pod network"),
             Reason::Itself => writeln!(f, "allowed: a pod can always reach itself"),
             Reason::OwnNode => writeln!(f, "allowed: a node can always reach its own pods"),

@@ -5,12 +5,14 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
+use smol_str::SmolStr;
 
 use super::host_port::HostPort;
 use super::service::CalledService;
 use super::view::{ClusterView, addresses_of};
 use super::{DestinationPort, Path};
 use crate::model::explain::{EntryPoint, FlowEnd, FlowEndKind};
+use crate::net::domain::normalised_name;
 use crate::net::{Family, Subnet, numeric};
 use crate::objects::{Node, ObjectKey, Pod};
 
@@ -20,6 +22,7 @@ pub(super) enum End {
     /// A pod or, where there is none of that name, a Service. The namespace may be empty.
     Pod(ObjectKey),
     Service(ObjectKey),
+    DnsName(SmolStr),
 }
 
 impl FromStr for End {
@@ -35,6 +38,9 @@ impl FromStr for End {
         let words = Vec::from_iter(text.split('/'));
         match (text.parse(), &words[..]) {
             (Ok(address), _) => Ok(Self::Address(IpAddr::to_canonical(&address))),
+            // A pod's name may look like a DNS name, so `pod/dns/NAME` is the way to write that one.
+            (_, ["dns", name]) if name.contains('.') => (normalised_name(name).map(Self::DnsName))
+                .ok_or("dns/ must be followed by a DNS name"),
             (_, [name]) if is_name(name) => Ok(Self::Pod(ObjectKey::new("", *name))),
             (_, [namespace, name] | ["pod", namespace, name]) if words.iter().all(is_name) => {
                 Ok(Self::Pod(ObjectKey::new(*namespace, *name)))
@@ -51,6 +57,7 @@ impl fmt::Display for End {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Address(address) => address.fmt(f),
+            Self::DnsName(name) => write!(f, "dns/{name}"),
             Self::Pod(key) => key.fmt(f),
             Self::Service(key) => write!(f, "svc/{key}"),
         }
@@ -141,14 +148,19 @@ fn source_address(from: &Node, to: &Node, address: IpAddr) -> Option<IpAddr> {
 
 impl ClusterView {
     /// `port` is given for a destination, which may be a node port.
-    pub fn resolve(
-        &self,
-        end: &End,
+    pub fn resolve<'a>(
+        &'a self,
+        end: &'a End,
         namespace: &str,
         port: Option<DestinationPort>,
-    ) -> Result<Target<'_>> {
+    ) -> Result<Target<'a>> {
         let key = match end {
             End::Address(address) => return Ok(self.resolve_address(*address, port)),
+            End::DnsName(name) => {
+                ensure!(port.is_some(), "only a destination can be a DNS name");
+                let (kind, address) = (FlowEndKind::Name(name), None);
+                return Ok(Target::Ends(vec![FlowEnd { kind, address }]));
+            }
             End::Pod(key) if key.namespace.is_empty() => {
                 &ObjectKey::new(namespace, key.name.clone())
             }
@@ -176,7 +188,7 @@ impl ClusterView {
         let end = self.end_at(address);
         let node = match end.kind {
             FlowEndKind::Host(node) => node,
-            FlowEndKind::Outside => None,
+            FlowEndKind::Outside | FlowEndKind::Name(_) => None,
             FlowEndKind::Pod(_) | FlowEndKind::HostInside(..) => return Target::Ends(vec![end]),
         };
         let host_port = || HostPort::at(self, node?, address, port?).map(Target::HostPort);

@@ -4,7 +4,9 @@ use super::Path;
 use super::answer::{Connection, ConnectionEnd, EndpointKind, Reason, Side};
 use super::view::ClusterView;
 use crate::features::network_policy::explain::NetworkPolicyEvaluator;
+use crate::features::{admin_policy, egress_firewall};
 use crate::model::explain::{EntryPoint, Explanation, Flow, FlowEnd, FlowEndKind};
+use crate::objects::admin_policy::{Action, Tier};
 use crate::objects::network_policy::Direction;
 
 pub(super) struct PolicyEvaluator<'a> {
@@ -27,8 +29,13 @@ impl PolicyEvaluator<'_> {
         let ingress = self.side(flow(path), Direction::Ingress);
         let first_hop = flow(path.first_hop.as_deref().unwrap_or(path));
         let egress = self.side(first_hop, Direction::Egress);
+        let firewall = egress_firewall::explain::evaluate(&mut self.context, first_hop);
+        let passes_firewall = firewall
+            .as_ref()
+            .is_none_or(|it| it.action == Action::Allow);
         Connection {
-            allowed: egress.allowed && ingress.allowed,
+            allowed: egress.allowed && passes_firewall && ingress.allowed,
+            firewall,
             source: endpoint(&path.source),
             destination: endpoint(&path.destination),
             port: path.port.number,
@@ -51,13 +58,30 @@ impl PolicyEvaluator<'_> {
                 pod.key
             ));
         }
+        let mut side = Side::because(Reason::NotIsolated);
+        let admin =
+            admin_policy::explain::evaluate(&mut self.context, Tier::Admin, pod, flow, direction);
+        if side.take_decision(admin) {
+            return side;
+        }
         let from_own_node = matches!(peer.kind, FlowEndKind::HostInside(Some(node), EntryPoint::ManagementPort) if *node.name() == pod.node);
         if direction == Direction::Ingress && from_own_node {
-            return Side::because(Reason::OwnNode);
+            return Side {
+                reason: Reason::OwnNode,
+                ..side
+            };
         }
-        let mut side = Side::because(Reason::NotIsolated);
         side.policies = (self.network_policies).evaluate(&mut self.context, pod, flow, direction);
-        if !side.policies.isolated_by.is_empty() {
+        if side.policies.isolated_by.is_empty() {
+            let context = &mut self.context;
+            side.take_decision(admin_policy::explain::evaluate(
+                context,
+                Tier::Baseline,
+                pod,
+                flow,
+                direction,
+            ));
+        } else {
             side.allowed = !side.policies.allowed_by.is_empty();
             side.reason = if side.allowed {
                 Reason::Rule
@@ -76,6 +100,7 @@ fn endpoint(end: &FlowEnd) -> ConnectionEnd {
             (EndpointKind::Node, end.node().map(str::to_owned))
         }
         FlowEndKind::Outside => (EndpointKind::Outside, None),
+        FlowEndKind::Name(name) => (EndpointKind::Outside, Some(name.to_owned())),
     };
     ConnectionEnd {
         kind,

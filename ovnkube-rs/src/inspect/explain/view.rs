@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 
 use crate::config::Config;
 use crate::inspect::manifests::{Manifest, Manifests};
-use crate::objects::cluster::Cluster;
+use crate::objects::cluster::{Cluster, ClusterChange};
 use crate::objects::misspelling::WORKLOADS;
 use crate::objects::store::Change;
-use crate::objects::{AddressClaims, NetworkPolicy, ObjectKey, Pod, Service};
+use crate::objects::{AddressClaims, ObjectKey, Pod, Service};
 
 pub(super) struct ClusterView {
     pub cluster: Cluster,
@@ -59,7 +59,10 @@ impl ClusterView {
         for service in cluster.services.iter() {
             claims.update_service([None, Some(service)], &config);
         }
+        let forbidden = Vec::from_iter(cluster.loading_kinds()).join(", ");
+        let note = format!("These may not be listed, so any that exist are left out: {forbidden}.");
         Self {
+            notes: BTreeSet::from_iter((!forbidden.is_empty()).then_some(note)),
             pods_by_address: addressed.collect(),
             claims,
             cluster,
@@ -67,13 +70,13 @@ impl ClusterView {
             is_offline: false,
             service_specs: BTreeMap::new(),
             workloads: BTreeSet::new(),
-            notes: BTreeSet::new(),
         }
     }
 
     pub fn offline(manifests: &Manifests, config: Config) -> Result<Self> {
         let mut view = Self::live(manifests.cluster()?, config);
         view.is_offline = true;
+        view.notes.clear();
         for manifest in manifests.iter() {
             view.imply(manifest)
                 .with_context(|| format!("{manifest} is invalid"))?;
@@ -96,7 +99,8 @@ impl ClusterView {
             self.service_specs
                 .insert(key.clone(), spec.unwrap_or_default());
         }
-        if manifest.kind.to_lowercase().contains("networkpolicy") && !manifest.is::<NetworkPolicy>()
+        if manifest.kind.to_lowercase().contains("networkpolicy")
+            && !ClusterChange::is_watched(&manifest.api_version, &manifest.kind)
         {
             self.notes.insert(format!(
                 "{manifest} is left out: it is not a networking.k8s.io/v1 NetworkPolicy."

@@ -116,7 +116,11 @@ impl Stuck {
         bindings: Option<&Bindings>,
     ) -> Vec<Self> {
         if !warnings.is_empty() {
-            let stuck = |warning: Warning| Self::new(owner, warning.reason, warning.message);
+            // One owner, such as a tier of policies, can have warnings about many objects.
+            let stuck = |warning: Warning| Self {
+                object: format!("{} {}", warning.subject.kind, warning.subject.key),
+                ..Self::new(owner, warning.reason, warning.message)
+            };
             return warnings.into_iter().map(stuck).collect();
         }
         let progress = Progress {

@@ -102,7 +102,7 @@ impl Feature for Reporter {
         marks: &mut Marks,
     ) {
         if let Some(key) = REPORTED.key_of(subject) {
-            marks.write::<Service>(key);
+            marks.write(ObjectId::new::<Service>(key.clone()));
         }
     }
 

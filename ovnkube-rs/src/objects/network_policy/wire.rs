@@ -127,8 +127,9 @@ impl TryFrom<WirePeer> for Peer {
         let selects = peer.namespace_selector.is_some() || peer.pod_selector.is_some();
         match (peer.ip_block, selects) {
             (Some(block), false) => Ok(Self::Block(IpBlock {
-                cidr: cidr(&block.cidr)?,
-                except: (block.except.iter().map(|text| cidr(text))).collect::<Result<_, _>>()?,
+                cidr: plain_cidr(&block.cidr)?,
+                except: (block.except.iter().map(|text| plain_cidr(text)))
+                    .collect::<Result<_, _>>()?,
             })),
             (None, true) => Ok(Self::Pods {
                 namespaces: (peer.namespace_selector.map(Selector::try_from)).transpose()?,
@@ -141,7 +142,7 @@ impl TryFrom<WirePeer> for Peer {
 
 /// The API server accepts forms such as `010.0.0.0/8` and `::ffff:10.0.0.0/104`, which programs
 /// read in different ways.
-fn cidr(text: &str) -> Result<IpNetwork, String> {
+pub(crate) fn plain_cidr(text: &str) -> Result<IpNetwork, String> {
     let is_plain =
         |network: &IpNetwork| text.contains('/') && network.ip() == network.ip().to_canonical();
     let network = text.parse().ok().filter(is_plain).map(Subnet::truncated);

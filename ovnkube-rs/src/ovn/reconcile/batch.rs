@@ -67,7 +67,9 @@ impl<'a, O: OwnerKey> Batch<'a, O> {
             .filter(|member| self.wanted.has_member(&member.set, &member.element));
         let members = Vec::from_iter(members);
         let own: HashSet<&RowKey> = job.rows.iter().map(|row| &row.key).collect();
-        let mut needed = members.iter().flat_map(|it| it.rows()).chain(&job.needs);
+        let guards = (job.guards.iter()).filter(|row| self.wanted.owner(row).is_some());
+        let needed = members.iter().flat_map(|it| it.rows()).chain(&job.needs);
+        let mut needed = needed.chain(guards);
         if let Some(missing) = needed.find(|key| !own.contains(key) && self.row_atom(key).is_none())
         {
             return Err(missing.clone());

@@ -35,6 +35,8 @@ pub(super) struct Job {
     pub rows: Vec<Row>,
     pub members: Vec<Member>,
     pub needs: Vec<RowKey>,
+    /// Empty unless the job writes a row.
+    pub guards: Vec<RowKey>,
     /// Members that any owner wants, and that another client has removed from this owner's sets.
     pub restorations: Vec<Member>,
     pub removals: Vec<Removal>,
@@ -55,6 +57,7 @@ impl Job {
     /// adds to, and of the rows that it refers to.
     pub fn prerequisite_owners<O: OwnerKey>(&self, wanted: &WantedRows<O>) -> Vec<Source<O>> {
         let rows = self.additions().flat_map(Member::rows).chain(&self.needs);
+        let rows = rows.chain(&self.guards);
         let mut owners: Vec<&O> = rows.filter_map(|row| wanted.owner(row)).collect();
         owners.dedup();
         owners.into_iter().cloned().map(Source::Owner).collect()
@@ -146,7 +149,22 @@ impl<O: OwnerKey> Queue<O> {
         self.remove(&source).map(|job| (source, job))
     }
 
-    pub fn pop(&mut self) -> Option<(Source<O>, Job)> {
+    /// Takes the most urgent job. One whose guards are still queued is moved behind them.
+    pub fn pop(&mut self, wanted: &WantedRows<O>) -> Option<(Source<O>, Job)> {
+        loop {
+            let (source, mut job) = self.pop_first()?;
+            let mut guards = job.guards.iter().filter_map(|row| wanted.owner(row));
+            if job.stage >= Stage::GuardedPod
+                || !guards.any(|it| self.jobs.contains_key(&Source::Owner(it.clone())))
+            {
+                return Some((source, job));
+            }
+            job.stage = Stage::GuardedPod;
+            self.push(source, job);
+        }
+    }
+
+    fn pop_first(&mut self) -> Option<(Source<O>, Job)> {
         let Some(first) = self.order.values().next().cloned() else {
             // Free the memory of a full resync, which queues a job for every object in the cluster.
             self.jobs.shrink_to_fit();

@@ -5,14 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::HashMap;
 use smol_str::SmolStr;
 
+use super::Marks;
 use crate::config::{Config, GLOBAL_ZONE};
+use crate::networks::Subject;
 use crate::objects::ObjectKey;
-use crate::objects::cluster::Cluster;
 use crate::objects::placement::Placement;
+use crate::topology::Inputs;
 
 /// The names of the local pods, by namespace.
 #[derive(Debug, Default)]
-pub(super) struct LocalNamespaces(HashMap<SmolStr, BTreeSet<SmolStr>>);
+pub(crate) struct LocalNamespaces(HashMap<SmolStr, BTreeSet<SmolStr>>);
 
 /// The global zone's controller raises the warnings of all policies, so it plans them all.
 fn has_all(config: &Config) -> bool {
@@ -24,13 +26,18 @@ impl LocalNamespaces {
         has_all(config) || self.0.contains_key(namespace)
     }
 
-    /// Returns the namespaces that came or went.
-    pub fn update<'a>(
+    /// Takes in the pods that `marks` shows to have changed, and returns the namespaces that came or went.
+    pub fn update(
         &mut self,
-        changed: impl Iterator<Item = &'a ObjectKey>,
-        cluster: &Cluster,
-        config: &Config,
+        marks: &Marks,
+        Inputs {
+            cluster, config, ..
+        }: Inputs,
     ) -> Vec<SmolStr> {
+        let changed = marks.stale.iter().filter_map(|subject| match subject {
+            Subject::Pod(key) => Some(key),
+            _ => None,
+        });
         let mut before = BTreeMap::new();
         for key in changed.take_while(|_| !has_all(config)) {
             let ObjectKey { namespace, name } = key;

@@ -1,0 +1,178 @@
+//! The rules of a tier, as ACLs on the groups of shared selections.
+
+use std::collections::BTreeSet;
+
+use ipnetwork::IpNetwork;
+
+use super::unknown_peers;
+use crate::objects::admin_policy::{
+    Action, AdminPolicy, Peer, PodSelector, RankedRule, Rule, Tier,
+};
+use crate::objects::cluster::Cluster;
+use crate::objects::network_policy::Direction;
+use crate::ovn::group::Group;
+use crate::ovn::plan::Plan;
+use crate::ovn::priorities::{FIRST_ADMIN_RULE, TIER_ADMIN_POLICY, TIER_BASELINE_POLICY};
+use crate::ovn::rows::joined;
+use crate::ovn::tables::{Acl, PortGroup};
+use crate::selections::{Role, Selection};
+use crate::topology::Inputs;
+use crate::topology::acls::{self, Ports};
+
+/// The part of a rule that has one protocol or one named port.
+struct Clause {
+    subjects: Selection,
+    /// Pods and nodes.
+    peers: Vec<Selection>,
+    networks: Vec<IpNetwork>,
+    ports: Ports,
+}
+
+pub(super) fn subjects(policy: &AdminPolicy) -> Selection {
+    let PodSelector { namespaces, pods } = &policy.spec.subject;
+    Selection::across_namespaces(Role::Subject, namespaces, pods)
+}
+
+/// Every selection that the tier's ACLs use.
+pub(super) fn selections(cluster: &Cluster, tier: Tier) -> Vec<Selection> {
+    let mut selections = unknown_peers::selections(cluster, tier);
+    for direction in Direction::ALL {
+        for RankedRule { policy, rule, .. } in cluster.rules_of_tier(tier, direction) {
+            for clause in clauses(policy, rule, direction) {
+                selections.push(clause.subjects);
+                selections.extend(clause.peers);
+            }
+        }
+    }
+    selections
+}
+
+fn clauses(policy: &AdminPolicy, rule: &Rule, direction: Direction) -> Vec<Clause> {
+    let (mut peers, mut networks) = (Vec::new(), Vec::new());
+    for peer in rule.peers.iter().flatten() {
+        match peer {
+            Peer::Pods(PodSelector { namespaces, pods }) => {
+                peers.push(Selection::across_namespaces(Role::Peer, namespaces, pods));
+            }
+            Peer::Nodes(selector) => peers.push(Selection::nodes(selector)),
+            Peer::Network(cidr) => networks.push(*cidr),
+            Peer::DomainName(_) => {}
+        }
+    }
+    let clause = |ports: Ports| {
+        // A named port is the destination's, which is the subject for ingress and a peer for egress.
+        let (subjects, peers) = match (&ports, direction) {
+            (Ports::Named(port), Direction::Ingress) => {
+                (subjects(policy).having(port), peers.clone())
+            }
+            (Ports::Named(port), Direction::Egress) => {
+                let having = peers.iter().map(|peer| peer.clone().having(port));
+                (subjects(policy), having.collect())
+            }
+            _ => (subjects(policy), peers.clone()),
+        };
+        Clause {
+            subjects,
+            peers,
+            networks: networks.clone(),
+            ports,
+        }
+    };
+    Ports::of(rule.ports.as_deref())
+        .into_iter()
+        .map(clause)
+        .collect()
+}
+
+pub(super) fn add_acls(plan: &mut Plan, inputs: Inputs, tier: Tier) {
+    for direction in Direction::ALL {
+        for ranked in inputs.cluster.rules_of_tier(tier, direction) {
+            for clause in clauses(ranked.policy, ranked.rule, direction) {
+                let peers = clause
+                    .peers
+                    .iter()
+                    .flat_map(|it| inputs.selections.groups(it));
+                let peers = Vec::from_iter(BTreeSet::from_iter(peers));
+                // Each number of a named port has an ACL of its own, so that no pod changes a match.
+                let peer_sets = match (&clause.ports, direction) {
+                    (Ports::Named(_), Direction::Egress) => Vec::from_iter(peers.chunks(1)),
+                    _ => vec![peers.as_slice()],
+                };
+                for subjects in inputs.selections.groups(&clause.subjects) {
+                    for peers in &peer_sets {
+                        add_acl(plan, inputs, ranked, direction, &clause, subjects, peers);
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn add_acl(
+    plan: &mut Plan,
+    Inputs { network, .. }: Inputs,
+    RankedRule {
+        policy,
+        index,
+        rank,
+        rule,
+    }: RankedRule,
+    direction: Direction,
+    clause: &Clause,
+    subjects: Group,
+    peers: &[Group],
+) {
+    let peer_match = match rule.peers {
+        None => "ip".to_owned(),
+        Some(_) => acls::peers(network, direction, peers, &clause.networks),
+    };
+    if peer_match.is_empty() {
+        return;
+    }
+    let destination = direction.pick(Some(&subjects), peers.first());
+    let named_port = destination.filter(|group| group.port.is_some());
+    let port_group = network.port_group(subjects);
+    let terms = [
+        Some(acls::subjects(direction, &port_group)),
+        Some(peer_match),
+        clause
+            .ports
+            .to_match(named_port.and_then(|group| group.port)),
+    ];
+    let identity = (network.identity(policy.kind.as_str(), &policy.key.name))
+        .with("direction", direction.as_str())
+        .with("gress-index", index)
+        .with("port-policy-protocol", clause.ports.protocol_name());
+    let identity =
+        (named_port.into_iter()).fold(identity, |it, group| it.with("named-port", group));
+    let logging = policy.spec.logging;
+    let (action, severity) = match rule.action {
+        Action::Allow => ("allow-related", logging.allow),
+        Action::Deny => ("drop", logging.deny),
+        Action::Pass => ("pass", logging.pass),
+    };
+    let acl = Acl {
+        tier: match policy.spec.tier {
+            Tier::Admin => TIER_ADMIN_POLICY,
+            Tier::Baseline => TIER_BASELINE_POLICY,
+        },
+        priority: FIRST_ADMIN_RULE - rank as i64,
+        action,
+        ..acls::new(
+            &identity,
+            direction,
+            &joined(terms.iter().flatten(), " && "),
+        )
+    };
+    let name = format!(
+        "{}:{}:{}:{index}",
+        policy.kind.abbreviation(),
+        policy.key,
+        direction.as_str()
+    );
+    plan.add_to(
+        PortGroup::acls(port_group),
+        acls::logged(acl, &name, severity),
+    );
+    plan.needs.extend(acls::address_sets(network, peers));
+}

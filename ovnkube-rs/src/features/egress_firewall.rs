@@ -1,0 +1,148 @@
+//! EgressFirewall: which addresses outside the pod network a namespace's pods may connect to.
+//!
+//! Its ACLs are `to-lport`, and egress policies are `from-lport`, so a connection needs both to allow it.
+
+pub(crate) mod explain;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+use crate::model::status::{EntryFormat, Report, StatusFormat, Summary};
+use crate::model::{CommitStates, Feature, LocalNamespaces, Marks};
+use crate::networks::{Subject, SubjectKind};
+use crate::objects::cluster::ClusterDelta;
+use crate::objects::egress_firewall::{EgressFirewall, NAME};
+use crate::objects::patch::Patch;
+use crate::objects::store::Delta;
+use crate::objects::warning::{ObjectRef, Warning};
+use crate::objects::{ObjectId, ObjectKey};
+use crate::ovn::plan::{Plan, Stage};
+use crate::ovn::tables::PortGroup;
+use crate::topology::Inputs;
+
+static FIREWALL: SubjectKind = SubjectKind {
+    label: "EgressFirewall",
+    object: |cluster, key| cluster.egress_firewalls.get(key).map(ObjectRef::of),
+};
+
+const APPLIED: &str = "EgressFirewall Rules applied";
+const STATUS: StatusFormat = StatusFormat {
+    entry: EntryFormat::Message,
+    success: APPLIED,
+    summary: Some(Summary {
+        success: APPLIED,
+        failure: "EgressFirewall Rules not correctly applied",
+    }),
+};
+
+#[derive(Debug, Default)]
+pub(crate) struct EgressFirewalls {
+    local_namespaces: LocalNamespaces,
+}
+
+impl Feature for EgressFirewalls {
+    fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
+        let cluster = inputs.cluster;
+        match delta {
+            ClusterDelta::EgressFirewall(Delta { key, old }) => {
+                match (old, cluster.egress_firewalls.get(key)) {
+                    (Some(old), Some(new))
+                        if old.spec == new.spec && old.revision.is_same_object(&new.revision) =>
+                    {
+                        mark_status(key, marks);
+                    }
+                    _ => self.declare(key, inputs, marks),
+                }
+            }
+            ClusterDelta::Namespace(Delta { key, old }) => {
+                let logging = cluster.namespaces.get(key).map(|it| it.logging);
+                if old.as_ref().map(|it| it.logging) != logging {
+                    let firewalls = cluster.egress_firewalls.in_namespace(&key.name);
+                    marks
+                        .stale
+                        .extend(firewalls.map(|it| FIREWALL.subject(it.key.clone())));
+                }
+            }
+            ClusterDelta::Node(delta) if inputs.may_have_lost_a_zone(delta) => {
+                cluster
+                    .egress_firewalls
+                    .iter()
+                    .for_each(|it| mark_status(&it.key, marks));
+            }
+            _ => {}
+        }
+    }
+
+    fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
+        for namespace in self.local_namespaces.update(marks, inputs) {
+            for firewall in inputs.cluster.egress_firewalls.in_namespace(&namespace) {
+                self.declare(&firewall.key, inputs, marks);
+            }
+        }
+    }
+
+    fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
+        let firewalls = &inputs.cluster.egress_firewalls;
+        if let Some(firewall) = FIREWALL.key_of(subject).and_then(|key| firewalls.get(key)) {
+            plan.stage = Stage::Policy;
+            let warning = |problem| Warning::about(firewall, "InvalidEgressFirewall", problem);
+            plan.warnings
+                .extend(firewall.spec.problems.iter().map(warning));
+            if self.has_rows(&firewall.key, inputs) {
+                rules::add_rows(plan, inputs, firewall);
+            }
+        } else if let Subject::Pod(pod) = subject
+            && !plan.rows.is_empty()
+            && firewalls
+                .get(&ObjectKey::new(pod.namespace.clone(), NAME))
+                .is_some()
+        {
+            let group = rules::port_group(inputs.network, &pod.namespace).hashed_name();
+            plan.guards.push(PortGroup::TABLE.key(group));
+        }
+    }
+
+    fn on_commit_state(
+        &mut self,
+        subject: &Subject,
+        _: Inputs,
+        _: &CommitStates,
+        marks: &mut Marks,
+    ) {
+        if let Some(key) = FIREWALL.key_of(subject) {
+            mark_status(key, marks);
+        }
+    }
+
+    fn patch(&self, object: &ObjectId, inputs: Inputs, commits: &CommitStates) -> Option<Patch> {
+        let firewall = (inputs.cluster.egress_firewalls).get(object.key_of::<EgressFirewall>()?)?;
+        let report = Report {
+            status: &firewall.status,
+            generation: 0,
+            problems: &firewall.spec.problems,
+            zone_problem: None,
+            rows: commits.of(&FIREWALL.subject(firewall.key.clone())),
+        };
+        STATUS.patch(firewall, &report, inputs)
+    }
+}
+
+fn mark_status(key: &ObjectKey, marks: &mut Marks) {
+    marks.write(ObjectId::new::<EgressFirewall>(key.clone()));
+}
+
+impl EgressFirewalls {
+    fn has_rows(&self, firewall: &ObjectKey, inputs: Inputs) -> bool {
+        firewall.name == NAME && (self.local_namespaces).covers(&firewall.namespace, inputs.config)
+    }
+
+    fn declare(&self, key: &ObjectKey, inputs: Inputs, marks: &mut Marks) {
+        let firewall =
+            (inputs.cluster.egress_firewalls.get(key)).filter(|_| self.has_rows(key, inputs));
+        let selections = firewall.map(|it| rules::selections(it, inputs.network));
+        marks.declare_with_handover(
+            FIREWALL.subject(key.clone()),
+            selections.unwrap_or_default(),
+        );
+    }
+}

@@ -1,0 +1,152 @@
+//! The parts that the ACLs of all policy features share: direction, logging, and pieces of a match.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use ipnetwork::IpNetwork;
+
+use crate::net::{Family, Protocol, Subnet};
+use crate::networks::{Identity, Network};
+use crate::objects::network_policy::{Direction, Port, PortName};
+use crate::ovn::group::Group;
+use crate::ovn::rows::{Map, RowKey, joined};
+use crate::ovn::tables::{Acl, AddressSet};
+
+/// Limits the rate of the ACLs' log messages.
+pub(crate) const METER: &str = "acl-logging";
+const LONGEST_NAME: usize = 63;
+
+/// An ACL that still lacks its tier, priority and action.
+pub(crate) fn new(identity: &Identity, direction: Direction, r#match: &str) -> Acl {
+    Acl {
+        direction: direction.pick("to-lport", "from-lport"),
+        r#match: r#match.into(),
+        meter: Some(METER),
+        // Egress is judged on the backend that a Service chose.
+        options: Map::default().with_some("apply-after-lb", direction.pick(None, Some(true))),
+        external_ids: identity.external_ids(),
+        ..Acl::default()
+    }
+}
+
+/// `name` is only a label for the log, so it may be cut.
+pub(crate) fn logged(acl: Acl, name: &str, severity: Option<&'static str>) -> Acl {
+    Acl {
+        name: Some(name[..name.floor_char_boundary(LONGEST_NAME)].into()),
+        log: severity.is_some(),
+        severity,
+        ..acl
+    }
+}
+
+pub(crate) fn subjects(direction: Direction, port_group: &str) -> String {
+    format!("{} == @{port_group}", direction.pick("outport", "inport"))
+}
+
+pub(crate) fn ip(family: Family) -> &'static str {
+    family.pick("ip4", "ip6")
+}
+
+/// Matches what any of `terms` does; empty if there are none.
+pub(crate) fn either(terms: impl IntoIterator<Item = String>) -> String {
+    let terms = Vec::from_iter(terms);
+    match terms.len() {
+        0 | 1 => terms.concat(),
+        _ => format!("({})", terms.join(" || ")),
+    }
+}
+
+/// Matches a peer that is in the address sets of any of `groups`, or in any of `cidrs`. It is empty
+/// if there are none.
+pub(crate) fn peers(
+    network: &Network,
+    direction: Direction,
+    groups: &[Group],
+    cidrs: &[IpNetwork],
+) -> String {
+    let among = |family, values: String| {
+        let end = direction.pick("src", "dst");
+        (!values.is_empty()).then(|| format!("{}.{end} == {{{values}}}", ip(family)))
+    };
+    let in_sets = network.families().filter_map(|family| {
+        let sets = groups
+            .iter()
+            .map(|group| format!("${}", network.address_set(*group, family)));
+        among(family, joined(sets, ", "))
+    });
+    let in_cidrs = Family::ALL.into_iter().filter_map(|family| {
+        among(
+            family,
+            joined(cidrs.iter().filter(|cidr| cidr.family() == family), ", "),
+        )
+    });
+    either(in_sets.chain(in_cidrs))
+}
+
+/// The rows that a match from [`peers`] names.
+pub(crate) fn address_sets(network: &Network, groups: &[Group]) -> impl Iterator<Item = RowKey> {
+    network.families().flat_map(move |family| {
+        let names = groups
+            .iter()
+            .map(move |group| network.address_set(*group, family));
+        names.map(|name| AddressSet::TABLE.key(name))
+    })
+}
+
+/// The ports of a rule that one ACL can match.
+#[derive(Clone)]
+pub(crate) enum Ports {
+    Any,
+    Numbered(Protocol, Vec<RangeInclusive<u16>>),
+    /// Its number is that of the destination's group.
+    Named(PortName),
+}
+
+impl Ports {
+    /// One for each protocol that has numbered ports, and one for each named port.
+    pub fn of(ports: Option<&[Port]>) -> Vec<Self> {
+        let Some(ports) = ports else {
+            return vec![Self::Any];
+        };
+        let (mut numbered, mut named) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
+        for port in ports.iter().cloned() {
+            match port {
+                Port::Numbered(protocol, range) => {
+                    numbered.entry(protocol).or_default().push(range)
+                }
+                Port::Named(name) => drop(named.insert(name)),
+            }
+        }
+        let numbered =
+            (numbered.into_iter()).map(|(protocol, ranges)| Self::Numbered(protocol, ranges));
+        numbered.chain(named.into_iter().map(Self::Named)).collect()
+    }
+
+    /// As in the external id `port-policy-protocol`.
+    pub fn protocol_name(&self) -> &'static str {
+        match self {
+            Self::Any => "None",
+            Self::Numbered(protocol, _) | Self::Named(PortName { protocol, .. }) => {
+                protocol.as_str()
+            }
+        }
+    }
+
+    /// `number` is what a named port stands for. `None` matches every packet.
+    pub fn to_match(&self, number: Option<u16>) -> Option<String> {
+        let ranges = match self {
+            Self::Any => return None,
+            Self::Numbered(_, ranges) => ranges.clone(),
+            Self::Named(_) => Vec::from_iter(number.map(|n| n..=n)),
+        };
+        let protocol = self.protocol_name();
+        if ranges.contains(&Port::EVERY_NUMBER) {
+            return Some(protocol.to_owned());
+        }
+        let terms = ranges.into_iter().map(|range| match range.into_inner() {
+            (first, last) if first == last => format!("{protocol}.dst=={first}"),
+            (first, last) => format!("{first}<={protocol}.dst<={last}"),
+        });
+        Some(format!("{protocol} && {}", either(terms)))
+    }
+}
