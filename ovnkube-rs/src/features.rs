@@ -17,7 +17,7 @@ macro_rules! all_of {
     ($first:ty, $($rest:ty),+ $(,)?) => { ($first, all_of!($($rest),+)) };
 }
 
-/// The list of features. Admin policies come last, because they can withhold a pod's whole plan.
+/// The list of features.
 type Features = all_of![
     services::Services,
     network_policy::NetworkPolicies,

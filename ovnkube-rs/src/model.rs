@@ -276,6 +276,11 @@ impl<F: Feature> Model<F> {
             }
             ClusterDelta::Pod(delta) => drop(self.changed_pods.insert(delta.key)),
             ClusterDelta::Namespace(delta) => {
+                if delta.old.is_some() != state.cluster.namespaces.get(&delta.key).is_some() {
+                    let pods = state.cluster.pods.in_namespace(&delta.key.name);
+                    let new = pods.filter(|pod| pod.proven_ips().is_empty());
+                    self.changed_pods.extend(new.map(|pod| pod.key.clone()));
+                }
                 (state.selections).note_namespace(&delta, &state.cluster, &state.config);
             }
             _ => {}
@@ -322,10 +327,7 @@ impl<F: Feature> Model<F> {
         {
             let pod = gateway.interface_id.rsplit_once('_');
             let pod = pod.map(|(namespace, name)| ObjectKey::new(namespace, name));
-            stale.extend(
-                pod.filter(|pod| cluster.pods.get(pod).is_some())
-                    .map(Subject::Pod),
-            );
+            (self.changed_pods).extend(pod.filter(|pod| cluster.pods.get(pod).is_some()));
         }
         stale.insert(Subject::Node(key.name.clone()));
         self.changed_nodes.insert(key.name);

@@ -73,7 +73,7 @@ impl<'a> Inputs<'a> {
     /// A pod that has been given addresses and is not refused a port.
     pub fn addressed_pod(self, key: &ObjectKey) -> Option<(&'a Pod, &'a Assignment)> {
         let (pod, assignment) = (self.cluster.pods.get(key)?, self.pods.get(key)?);
-        (!pod::is_named_like_a_gateway_port(self, pod)).then_some((pod, assignment))
+        pod::has_usable_name(self, pod).then_some((pod, assignment))
     }
 
     /// What the southbound database should hold for `subject`, if subjects of its kind have rows there.

@@ -12,13 +12,13 @@ mod unknown_peers;
 use std::collections::BTreeSet;
 use std::ops::Deref;
 
-use smol_str::format_smolstr;
+use smol_str::{SmolStr, format_smolstr};
 
 use crate::model::status::{EntryFormat, Report, StatusFormat};
 use crate::model::{CommitStates, Feature, Marks};
 use crate::networks::{Network, Subject, SubjectKind};
 use crate::objects::admin_policy::{AdminKind, AdminPolicy, MOST_RULES_IN_A_TIER, Tier};
-use crate::objects::cluster::{Cluster, ClusterDelta};
+use crate::objects::cluster::ClusterDelta;
 use crate::objects::network_policy::Direction;
 use crate::objects::patch::Patch;
 use crate::objects::store::{Delta, Store};
@@ -53,23 +53,19 @@ fn tier_of(of: &Subject) -> Option<Tier> {
     Tier::ALL.into_iter().find(|&tier| subject(tier) == *of)
 }
 
-/// An empty port group that is committed with the tier's ACLs, so that a pod's plan can name them all.
-fn marker(network: &Network, tier: Tier) -> PortGroup {
-    let name = match tier {
+/// Names an empty port group that is committed with the tier's ACLs, so that a pod's plan can wait
+/// for them all.
+fn marker_name(network: &Network, tier: Tier) -> SmolStr {
+    network.scoped(match tier {
         Tier::Admin => "admin_tier",
         Tier::Baseline => "baseline_tier",
-    };
-    PortGroup {
-        name: network.scoped(name),
-        external_ids: network.identity("AdminPolicyTier", name).external_ids(),
-    }
+    })
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct AdminPolicies {
     /// The tiers whose selections must be declared again. That is done once for a batch of changes.
     changed: BTreeSet<Tier>,
-    has_policies: bool,
     /// Each policy that has rules past the limit of its tier.
     over_limit: BTreeSet<(AdminKind, ObjectKey)>,
 }
@@ -121,32 +117,18 @@ impl Feature for AdminPolicies {
         self.over_limit = over_limit
             .map(|it| (it.policy.kind, it.policy.key.clone()))
             .collect();
-
-        let has_policies =
-            inputs.ovn.has_acl_tiers() && cluster.all_admin_policies().next().is_some();
-        if std::mem::replace(&mut self.has_policies, has_policies) != has_policies {
-            let unknown = cluster
-                .pods
-                .namespaces()
-                .filter(|it| cluster.namespace(it).is_none());
-            let pods = unknown.flat_map(|namespace| cluster.pods.in_namespace(namespace));
-            marks
-                .stale
-                .extend(pods.map(|pod| Subject::Pod(pod.key.clone())));
-        }
     }
 
     fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
         if let Some(tier) = tier_of(subject) {
             *plan = self.plan_tier(tier, inputs);
-        } else if let Subject::Pod(key) = subject {
-            if self.has_policies && awaits_its_namespace(key, inputs.cluster) {
-                *plan = Plan::default();
-            } else if inputs.config.features.admin_network_policy && !plan.rows.is_empty() {
-                let markers = Tier::ALL.map(|tier| marker(inputs.network, tier).name);
-                plan.guards
-                    .extend(markers.map(|name| PortGroup::TABLE.key(name)));
-            }
+        } else if let Subject::Pod(_) = subject
+            && inputs.config.features.admin_network_policy
+            && !plan.rows.is_empty()
+        {
+            let markers = Tier::ALL.map(|tier| marker_name(inputs.network, tier));
+            plan.guards
+                .extend(markers.map(|name| PortGroup::TABLE.key(name)));
         }
     }
 
@@ -178,13 +160,6 @@ fn mark_status(policy: &AdminPolicy, marks: &mut Marks) {
         kind: policy.kind.as_str(),
         key: policy.key.clone(),
     });
-}
-
-/// A new pod can be seen before its namespace, whose labels decide which policies select it. It
-/// gets no port until then.
-fn awaits_its_namespace(pod: &ObjectKey, cluster: &Cluster) -> bool {
-    cluster.namespace(&pod.namespace).is_none()
-        && (cluster.pods.get(pod)).is_some_and(|pod| pod.proven_ips().is_empty())
 }
 
 impl AdminPolicies {
@@ -264,7 +239,9 @@ impl AdminPolicies {
             }
         }
         if !policies.is_empty() && inputs.ovn.has_acl_tiers() {
-            plan.add(marker(inputs.network, tier));
+            let name = marker_name(inputs.network, tier);
+            let external_ids = (inputs.network.identity("AdminPolicyTier", &name)).external_ids();
+            plan.add(PortGroup { name, external_ids });
             rules::add_acls(&mut plan, inputs, tier);
             unknown_peers::add_acls(&mut plan, inputs, tier);
         }

@@ -36,6 +36,10 @@ pub(crate) enum PodProblem {
     NodeNotReady,
     #[error("its annotation cannot be read")]
     Unreadable,
+    #[error("its namespace has not been seen yet")]
+    NamespaceUnknown,
+    #[error("its port would have the name of a node's gateway port; rename the pod")]
+    ReservedName,
     #[error(
         "no address is free in {0}, its node's subnet; it gets one as soon as another pod there ends"
     )]
@@ -85,6 +89,7 @@ impl Holder {
 #[derive(Debug)]
 pub(crate) struct PodAllocator {
     config: Arc<Config>,
+    network: Network,
     families: Vec<Family>,
     addresses: PerFamily<Ledger<Holder>>,
     pods: HashMap<ObjectKey, TrackedPod>,
@@ -135,6 +140,7 @@ fn pod_addresses(subnet: IpNetwork) -> Span {
 impl PodAllocator {
     pub fn new(config: Arc<Config>, network: &Network) -> Self {
         Self {
+            network: network.clone(),
             families: network.families().collect(),
             config,
             addresses: PerFamily::default(),
@@ -289,7 +295,10 @@ impl PodAllocator {
             if let Some((precedence, assignment)) = evidence.record() {
                 recorded.push((precedence, pod, assignment));
             } else if self.allocates_for_pods_of(cluster.node(&pod.node)) {
-                unrecorded.push((pod, evidence));
+                match self.reason_to_withhold(pod, cluster) {
+                    Some(problem) => self.set_outcome(pod, Err(problem)),
+                    None => unrecorded.push((pod, evidence)),
+                }
             }
         }
 
@@ -332,6 +341,20 @@ impl PodAllocator {
         for (pod, _) in unrecorded {
             let outcome = self.choose_free_addresses(pod, &context);
             self.offer(pod, outcome);
+        }
+    }
+
+    /// Why a new pod can have no port now, and so must not take an address from one that can.
+    fn reason_to_withhold(&self, pod: &Pod, cluster: &Cluster) -> Option<PodProblem> {
+        // A namespace's labels decide which admin policies guard its pods.
+        let awaits_namespace = self.config.features.admin_network_policy
+            && cluster.namespace(&pod.key.namespace).is_none();
+        match pod.running_ips.is_empty() {
+            true if self.network.is_gateway_port_name(&pod.key, cluster) => {
+                Some(PodProblem::ReservedName)
+            }
+            true if awaits_namespace => Some(PodProblem::NamespaceUnknown),
+            _ => None,
         }
     }
 

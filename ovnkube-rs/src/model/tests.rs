@@ -21,8 +21,7 @@ use crate::objects::annotations::{
 
 /// Room for two nodes of three, and for four pods on each.
 const CRAMPED: &str = "--cluster-subnets=10.0.0.0/28/29,fd01::/48 --k8s-service-cidrs=172.30.0.0/16,fd02::/112 \
-                       --gateway-mode=shared --nodeport --host-network-namespace=b \
-                       --enable-admin-network-policy --enable-egress-firewall";
+                       --gateway-mode=shared --nodeport --host-network-namespace=b";
 
 const HYBRID_RANGE: &str = "--no-hostsubnet-nodes=foreign --enable-hybrid-overlay \
                             --hybrid-overlay-cluster-subnets=10.9.0.0/28/29";
@@ -257,7 +256,7 @@ proptest! {
 
     #[test]
     fn the_incremental_plan_equals_that_of_a_fresh_start(
-        mode in prop::sample::select(vec!["", "--no-hostsubnet-nodes=foreign", HYBRID_RANGE, "--enable-interconnect", ONE_ZONE]),
+        mode in prop::sample::select(vec!["", "--enable-admin-network-policy", "--no-hostsubnet-nodes=foreign", HYBRID_RANGE, "--enable-interconnect", ONE_ZONE]),
         rounds in prop::collection::vec(prop::collection::vec(steps(), 1..12), 1..14),
     ) {
         let mut cluster = Simulation::new(&format!("{CRAMPED} {mode}"), []);

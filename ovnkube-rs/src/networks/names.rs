@@ -4,7 +4,8 @@ use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::{Identity, Network};
 use crate::net::Family;
-use crate::objects::ObjectKey;
+use crate::objects::cluster::Cluster;
+use crate::objects::{Node, ObjectKey};
 use crate::ovn::group::Group;
 use crate::ovn::names;
 
@@ -90,6 +91,12 @@ impl Network {
 
     pub fn pod_port(&self, pod: &ObjectKey) -> SmolStr {
         self.scoped(names::pod_port(pod))
+    }
+
+    /// Whether a pod's port would be named like a node's localnet port, which is `<bridge>_<node>`.
+    pub fn is_gateway_port_name(&self, pod: &ObjectKey, cluster: &Cluster) -> bool {
+        let gateway = cluster.node(&pod.name).and_then(Node::gateway_config);
+        gateway.is_some_and(|gateway| gateway.interface_id == self.pod_port(pod))
     }
 
     pub fn port_group(&self, group: Group) -> SmolStr {

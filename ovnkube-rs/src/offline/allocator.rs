@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::ipam::{Assignment, NodeProblem, PodProblem};
 use crate::objects::cluster::Cluster;
 use crate::objects::store::Change;
-use crate::objects::{Node, ObjectKey, Pod, PodAddresses};
+use crate::objects::{Namespace, Node, ObjectKey, Pod, PodAddresses};
 
 const NAMESPACE: &str = "default";
 
@@ -96,7 +96,9 @@ impl AllocationError {
             PodProblem::Taken(..) => AllocationErrorKind::Taken,
             PodProblem::OutsideSubnet(_) => AllocationErrorKind::OutOfRange,
             PodProblem::NodeNotReady => AllocationErrorKind::UnknownNode,
-            PodProblem::Unreadable => AllocationErrorKind::Invalid,
+            PodProblem::Unreadable | PodProblem::NamespaceUnknown | PodProblem::ReservedName => {
+                AllocationErrorKind::Invalid
+            }
         };
         let message = format!("pod {name}: {problem}");
         Self { kind, message }
@@ -106,7 +108,10 @@ impl AllocationError {
 impl Allocator {
     /// Starts with everything free.
     pub fn new(config: &Config) -> Result<Self, AllocationError> {
-        let planner = Planner::of(config, Cluster::default());
+        let mut cluster = Cluster::default();
+        let namespace = Namespace::deserialize(json!({"metadata": {"name": NAMESPACE}}));
+        cluster.apply(Change::Applied(namespace.map_err(AllocationError::invalid)?).into());
+        let planner = Planner::of(config, cluster);
         planner.map(Self).map_err(AllocationError::invalid)
     }
 

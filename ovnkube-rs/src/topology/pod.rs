@@ -14,8 +14,6 @@ use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::{Map, RowKey};
 use crate::ovn::tables::{Switch, SwitchPort};
 
-const RESERVED_NAME: &str = "its port would have the name of a node's gateway port; rename the pod";
-
 pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
     // A deleted pod keeps this stage, since its address is not free until its port is removed.
     let mut plan = Plan::at(Stage::Pod);
@@ -33,11 +31,10 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
             .warnings
             .push(Warning::about(pod, "MalformedAnnotation", malformed)),
     }
+    let reserved_name = || Warning::about(pod, "ReservedPodName", PodProblem::ReservedName);
     match outcome {
-        Ok(_) if is_named_like_a_gateway_port(inputs, pod) => {
-            plan.warnings
-                .push(Warning::about(pod, "ReservedPodName", RESERVED_NAME));
-        }
+        Ok(_) if !has_usable_name(inputs, pod) => plan.warnings.push(reserved_name()),
+        Err(PodProblem::ReservedName) => plan.warnings.push(reserved_name()),
         Ok(assignment) => {
             let port = add_port(&mut plan, inputs, pod, assignment);
             groups::add_memberships(&mut plan, inputs, pod, port);
@@ -50,7 +47,7 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
             plan.warnings
                 .push(Warning::about(pod, "InvalidPodAddress", problem));
         }
-        Err(PodProblem::NodeNotReady | PodProblem::Unreadable) => {}
+        Err(PodProblem::NodeNotReady | PodProblem::NamespaceUnknown | PodProblem::Unreadable) => {}
     }
     plan
 }
@@ -58,19 +55,17 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
 /// Why `pod` gets no port, where the cause is its own and its node's agent cannot see it.
 pub(crate) fn pod_refusal(inputs: Inputs, pod: &Pod) -> Option<String> {
     match inputs.pods.outcome_of(pod)? {
-        Ok(_) => is_named_like_a_gateway_port(inputs, pod).then(|| RESERVED_NAME.to_owned()),
-        Err(PodProblem::NodeNotReady | PodProblem::Unreadable) => None,
+        Ok(_) => (!has_usable_name(inputs, pod)).then(|| PodProblem::ReservedName.to_string()),
+        Err(PodProblem::NodeNotReady | PodProblem::NamespaceUnknown | PodProblem::Unreadable) => {
+            None
+        }
         Err(problem) => Some(problem.to_string()),
     }
 }
 
-/// `<bridge>_<node>` has the same form as `<namespace>_<pod>`.
-pub(super) fn is_named_like_a_gateway_port(inputs: Inputs, pod: &Pod) -> bool {
-    let gateway = inputs
-        .cluster
-        .node(&pod.key.name)
-        .and_then(|node| node.gateway_config());
-    gateway.is_some_and(|gateway| gateway.interface_id == inputs.network.pod_port(&pod.key))
+/// A pod that already has addresses can lose its port to a node that joins later.
+pub(super) fn has_usable_name(inputs: Inputs, pod: &Pod) -> bool {
+    !(inputs.network).is_gateway_port_name(&pod.key, inputs.cluster)
 }
 
 fn add_port(plan: &mut Plan, inputs: Inputs, pod: &Pod, assignment: &Assignment) -> Option<RowKey> {

@@ -69,7 +69,15 @@ async fn a_kind_that_cannot_be_listed_is_named_with_the_cause() {
         watches.describe_loading(&cluster)[0],
         "pods (GET /api/v1/pods failed at the API server: no (HTTP 404))"
     );
-    watches.drain(|change| panic!("a required kind was given as {change:?}"));
+    watches.drain(|change| drop(cluster.apply(change)));
+    let required = [
+        "pods",
+        "services",
+        "endpointslices",
+        "namespaces",
+        "networkpolicies",
+    ];
+    assert_eq!(Vec::from_iter(cluster.loading_kinds()), required);
 }
 
 #[tokio::test]

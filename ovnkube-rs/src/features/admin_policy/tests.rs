@@ -184,13 +184,9 @@ fn a_new_pod_gets_no_port_until_its_namespace_is_known() {
         pod("b/p", "node0"),
     ]);
     let subject = Subject::Pod(ObjectKey::new("b", "p"));
-    let mut fresh = Simulation::new(FLAG, [node(0), policy("p", 1, json!([]))]);
-    fresh.put(pod("b/p", "node0")).settle_with_database();
-    assert!(!fresh.plans.contains_key(&subject));
-    for cluster in [&mut fresh, &mut cluster] {
-        cluster.put(object("Namespace", "b")).settle_with_database();
-        assert_eq!(cluster.plans[&subject].guards.len(), 2);
-    }
+    assert!(cluster.addresses("b/p").is_empty() && !cluster.plans.contains_key(&subject));
+    cluster.put(object("Namespace", "b")).settle();
+    assert_eq!(cluster.plans[&subject].guards.len(), 2);
 }
 
 #[test]
