@@ -1,6 +1,6 @@
 //! The node agent: joins a host to OVN, and its pods to the host's network.
 //!
-//! `cni`, `own_node` and `pods` know no platform. `linux` or `windows` does the work on the host.
+//! `linux` or `windows` does the work on the host. The other modules serve both platforms.
 
 mod cni;
 #[cfg(target_os = "linux")]
@@ -9,6 +9,7 @@ mod own_node;
 mod pods;
 mod prerequisites;
 mod proxy_health;
+mod reconcile;
 #[cfg(windows)]
 mod windows;
 #[cfg(any(windows, test))]

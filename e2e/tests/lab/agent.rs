@@ -19,12 +19,6 @@ fn annotation(lab: &Lab, key: &str) -> Result<Value> {
     Ok(node["metadata"]["annotations"][format!("k8s.ovn.org/{key}")].take())
 }
 
-pub fn wait_until_ready(node: &Host) -> Result<()> {
-    eventually("STATUS to succeed", || {
-        call_node(node, "STATUS", json!({}))?.result().map(drop)
-    })
-}
-
 fn wait_for_log(node: &Host, words: &str) -> Result<()> {
     eventually(words, || {
         let log = node.daemon(OVNKUBE).log()?;
@@ -108,7 +102,7 @@ fn what_the_agent_set_up_is_put_back() -> Result<()> {
         call_node(&node, "STATUS", json!({}))?.fails(51, "Open vSwitch")
     })?;
     node.daemon("ovsdb-server").restart()?;
-    wait_until_ready(&node)?;
+    node.wait_for_agent()?;
 
     let api = lab.api()?;
     api.annotate(Kind::NODE, "n1", "k8s.ovn.org/host-cidrs", None)?;

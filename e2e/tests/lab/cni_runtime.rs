@@ -13,8 +13,6 @@ use ovnkube_e2e::objects::With;
 use ovnkube_e2e::{eventually, eventually_eq, members};
 use serde_json::{Value, json};
 
-use crate::agent::wait_until_ready;
-
 pub fn bare_options(nodes: u8) -> Options {
     Options {
         nodes,
@@ -42,7 +40,7 @@ pub fn idle_bare_lab() -> Result<Turn> {
 
 /// The test before may have restarted the agents.
 fn once_ready(lab: Turn) -> Result<Turn> {
-    lab.nodes().iter().try_for_each(wait_until_ready)?;
+    lab.nodes().iter().try_for_each(Host::wait_for_agent)?;
     Ok(lab)
 }
 

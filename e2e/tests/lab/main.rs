@@ -2,6 +2,7 @@
 
 mod agent;
 mod agent_bandwidth;
+mod agent_services;
 mod agent_watches;
 mod cluster_ip;
 mod cni;

@@ -3,7 +3,6 @@
 use anyhow::Result;
 use ovnkube_e2e::lab::OVNKUBE;
 
-use crate::agent::wait_until_ready;
 use crate::cni_runtime::idle_bare_lab;
 use crate::pods::assert_full_mesh;
 
@@ -14,7 +13,7 @@ fn one_process_can_be_master_and_node_central_only() -> Result<()> {
     lab.host("n1")
         .daemon(OVNKUBE)
         .restart_with(&["--init-master=n1"])?;
-    wait_until_ready(&lab.host("n1"))?;
+    lab.host("n1").wait_for_agent()?;
 
     let ns = lab.namespace("both-roles")?;
     assert_full_mesh(&ns.run([ns.pod("a", "n1"), ns.pod("b", "n2")])?)

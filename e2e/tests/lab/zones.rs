@@ -6,7 +6,6 @@ use std::net::IpAddr;
 use anyhow::Result;
 use ovnkube_e2e::lab::{Host, Lab, OVNKUBE, Options, Ping, Pod, Protocol, Role};
 
-use crate::agent::wait_until_ready;
 use crate::pods::assert_full_mesh;
 
 const STACK: [&str; 3] = ["ovn-northd", "nb", "sb"];
@@ -15,7 +14,7 @@ fn change_role(lab: &Lab, host: &Host, role: Role) -> Result<()> {
     host.daemon(OVNKUBE).stop()?;
     lab.start_product(host, role, &["--enable-interconnect"])?;
     match role {
-        Role::Node | Role::Zone => wait_until_ready(host),
+        Role::Node | Role::Zone => host.wait_for_agent(),
         Role::Master | Role::ClusterManager => Ok(()),
     }
 }

@@ -13,7 +13,6 @@ mod nftables;
 mod ovs;
 mod prerequisites;
 mod program;
-mod retry;
 mod sandbox;
 mod southbound;
 mod tunnel;
@@ -108,8 +107,8 @@ pub(super) async fn run(
             .clone()
             .serve(agent.config.clone(), agent.node.clone()),
     );
-    let (openings, wanted_openings) = watch::channel(None);
-    let _firewall = spawn(firewall::keep_open(agent.node.clone(), wanted_openings));
+    let (allowed_forwarding, receiver) = watch::channel(None);
+    let _firewall = spawn(firewall::run(agent.node.clone(), receiver));
 
     let server = CniServer::new(Sandboxes::new(agent.clone()), metrics);
     let serve = async {
@@ -129,9 +128,9 @@ pub(super) async fn run(
         Ok(())
     };
     tokio::try_join!(
-        host::keep(agent.clone(), report),
-        gateway::keep(agent.clone(), proxy_health, openings),
-        hybrid::keep(agent.clone()),
+        host::run(agent.clone(), report),
+        gateway::run(agent.clone(), proxy_health, allowed_forwarding),
+        hybrid::run(agent.clone()),
         serve,
         encap_port
     )

@@ -1,5 +1,6 @@
 //! kube-proxy's `/healthz` and `/livez`, by which cloud load balancers choose their nodes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,10 +19,11 @@ use crate::http_server;
 /// For how long rules may be out of date before the node counts as broken, as with kube-proxy.
 const MAX_STALENESS: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Progress {
     last_updated: Timestamp,
-    behind_since: Option<Instant>,
+    /// For each part of the Service rules that is out of date, when its update first began.
+    behind_since: BTreeMap<&'static str, Instant>,
 }
 
 /// Tracks whether the node's Service rules are up to date. At start, the rules that an earlier
@@ -30,20 +32,26 @@ struct Progress {
 pub(super) struct ProxyHealth(watch::Sender<Progress>);
 
 impl ProxyHealth {
-    pub fn update_begins(&self) {
-        self.0
-            .send_modify(|it| it.behind_since = it.behind_since.or(Some(Instant::now())));
-    }
-
-    pub fn update_succeeded(&self) {
-        self.0.send_replace(Progress {
-            last_updated: Timestamp::now(),
-            behind_since: None,
+    /// Runs `update`. The rules named `part` count as out of date from its start until this or a
+    /// later update of them succeeds.
+    pub async fn track<E>(
+        &self,
+        part: &'static str,
+        update: impl Future<Output = Result<(), E>>,
+    ) -> Result<(), E> {
+        self.0.send_modify(|progress| {
+            progress.behind_since.entry(part).or_insert(Instant::now());
         });
+        update.await?;
+        self.0.send_modify(|progress| {
+            progress.behind_since.remove(part);
+            progress.last_updated = Timestamp::now();
+        });
+        Ok(())
     }
 
     pub fn is_healthy(&self) -> bool {
-        (self.0.borrow().behind_since).is_none_or(|since| since.elapsed() < MAX_STALENESS)
+        (self.0.borrow().behind_since.values()).all(|since| since.elapsed() < MAX_STALENESS)
     }
 
     /// Serves the endpoints. If the port is in use, as by a kube-proxy that is not removed yet,
@@ -100,6 +108,8 @@ impl ProxyHealth {
 
 #[cfg(test)]
 mod tests {
+    use futures::FutureExt;
+
     use super::*;
 
     #[test]
@@ -108,14 +118,20 @@ mod tests {
         let statuses = |is_leaving| {
             ["/healthz", "/livez"].map(|path| health.answer(path, is_leaving).status().as_u16())
         };
-        health.update_begins();
+        let update = |part, outcome: Result<(), ()>| {
+            let tracked = health.track(part, async move { outcome });
+            assert_eq!(tracked.now_or_never(), Some(outcome));
+        };
+        update("flows", Err(()));
         assert_eq!([statuses(false), statuses(true)], [[200, 200], [503, 200]]);
-        health
-            .0
-            .send_modify(|it| it.behind_since = it.behind_since.map(|since| since - MAX_STALENESS));
-        health.update_begins();
+        health.0.send_modify(|progress| {
+            (progress.behind_since.values_mut()).for_each(|since| *since -= MAX_STALENESS);
+        });
+        update("flows", Err(()));
         assert_eq!(statuses(false), [503, 503]);
-        health.update_succeeded();
+        update("rules", Ok(()));
+        assert_eq!(statuses(false), [503, 503]);
+        update("flows", Ok(()));
         assert_eq!(statuses(false), [200, 200]);
     }
 }

@@ -119,12 +119,11 @@ pub(super) async fn run(
     };
 
     let server = CniServer::new(Sandboxes(agent.clone()), metrics);
-    tokio::join!(
-        reconciler::run(agent, report),
-        listener.serve(&server),
-        sandbox::collect_orphans(&server)
-    );
-    Ok(())
+    let serve = async {
+        tokio::join!(listener.serve(&server), sandbox::collect_orphans(&server));
+        Ok(())
+    };
+    tokio::try_join!(reconciler::run(agent, report), serve).map(drop)
 }
 
 async fn report_health(mut readiness: watch::Receiver<Readiness>, health: RoleHealth) {

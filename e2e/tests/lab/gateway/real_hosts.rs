@@ -21,6 +21,11 @@ const FIREWALL: &str = "nft '
     add chain inet site forward { type filter hook forward priority 10; }
     add rule inet site forward counter reject'";
 
+/// The same two kinds of firewall in iptables' legacy back end.
+const LEGACY_FIREWALL: &str = "
+    iptables-legacy --wait --policy FORWARD DROP
+    ip6tables-legacy --wait --append FORWARD --jump REJECT";
+
 pub fn a_firewall_lets_our_traffic_through_and_no_other(scene: &Scene) -> Result<()> {
     let Scene {
         ns,
@@ -67,20 +72,34 @@ pub fn a_firewall_lets_our_traffic_through_and_no_other(scene: &Scene) -> Result
         ]
         .concat(),
     );
+    let ensure_only_ours_passes = || {
+        for caller in [ext, client, far, n2] {
+            caller.reaches(&backend, &ways)?;
+        }
+        client.reaches_as(Some(&n1.ips), ext, &ext.at(PORT))?;
+        cp.is_denied(&beyond.at(PORT))
+    };
     // The second round is a reload of the firewall.
     for script in [
         FIREWALL,
         "nft 'flush chain ip filter FORWARD; flush chain ip6 filter FORWARD'",
     ] {
         n1.netns.sh(script)?;
-        for caller in [ext, client, far, n2] {
-            caller.reaches(&backend, &ways)?;
-        }
-        client.reaches_as(Some(&n1.ips), ext, &ext.at(PORT))?;
-        cp.is_denied(&beyond.at(PORT))?;
+        ensure_only_ours_passes()?;
     }
-    n1.netns
-        .sh("nft 'delete table ip filter; delete table ip6 filter; delete table inet site'")?;
+
+    // Removing the nftables firewall makes the agent look again, and so find the legacy tables.
+    let node = scene.host(n1);
+    node.sh(LEGACY_FIREWALL)?;
+    node.sh("nft 'delete table ip filter; delete table ip6 filter; delete table inet site'")?;
+    ensure_only_ours_passes().context("behind iptables-legacy")?;
+    node.sh("iptables-legacy --wait --flush FORWARD")?;
+    ensure_only_ours_passes().context("after a reload of iptables-legacy")?;
+    node.sh("iptables-legacy --wait --policy FORWARD ACCEPT
+         ip6tables-legacy --wait --delete FORWARD --jump REJECT")?;
+    let listing = "iptables-legacy --wait -S FORWARD; ip6tables-legacy --wait -S FORWARD";
+    let empty = "-P FORWARD ACCEPT\n-P FORWARD ACCEPT";
+    eventually_eq("the agent to remove its rules", empty, || node.sh(listing))?;
     ns.delete(&pod)
 }
 

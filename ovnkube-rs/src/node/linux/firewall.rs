@@ -4,6 +4,8 @@
 //! go at its end, after the operator's own, and use only what iptables can read back: Docker and
 //! ufw refuse to touch a table that holds anything else.
 
+mod legacy;
+
 use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
@@ -14,9 +16,9 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
+use super::management;
 use super::netlink::Notifications;
 use super::nftables::nft;
-use super::{management, program};
 use crate::net::Subnet;
 use crate::node::changed;
 use crate::node::own_node::OwnNode;
@@ -27,7 +29,7 @@ const MARK: &str = "ovnkube-rs: ";
 /// The prefix of our own tables' names.
 const OWN_TABLES: &str = "ovnkube-rs-";
 /// A firewall that is loaded rule by rule gets time to finish.
-const PAUSE: Duration = Duration::from_millis(500);
+const RELOAD_DELAY: Duration = Duration::from_millis(500);
 const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
 
 /// What the host forwards for us, besides the management port's traffic.
@@ -37,38 +39,63 @@ pub(super) struct AllowedForwarding {
     pub gateway: Option<(String, Vec<IpNetwork>)>,
 }
 
+/// A rule that accepts forwarded packets.
+struct AcceptRule<'a> {
+    comment: String,
+    /// Whether `interface` and `range` are where a packet comes from, not where it goes.
+    is_source: bool,
+    interface: &'a str,
+    range: Option<IpNetwork>,
+}
+
 impl AllowedForwarding {
-    /// Each rule's comment and matches, for a table of `family`.
-    fn rules(&self, family: &str) -> Vec<(String, Vec<Value>)> {
-        let equal = |left, right| json!({"match": {"op": "==", "left": left, "right": right}});
-        let interface = |key, name: &str| equal(json!({"meta": {"key": key}}), json!(name));
+    /// The rules for a table of the nftables `family`: `ip`, `ip6` or `inet`.
+    fn rules(&self, family: &str) -> Vec<AcceptRule<'_>> {
         let mut rules = Vec::new();
-        for (word, key, field) in [("from", "iifname", "saddr"), ("to", "oifname", "daddr")] {
+        for (word, is_source) in [("from", true), ("to", false)] {
             // The management port's own table drops what must not reach a pod.
-            rules.push((
-                format!("{MARK}{word} pods"),
-                vec![interface(key, management::NAME)],
-            ));
-            let Some((name, ranges)) = &self.gateway else {
+            rules.push(AcceptRule {
+                comment: format!("{MARK}{word} pods"),
+                is_source,
+                interface: management::NAME,
+                range: None,
+            });
+            let Some((interface, ranges)) = &self.gateway else {
                 continue;
             };
             for range in ranges {
-                let protocol = range.family().pick("ip", "ip6");
-                if family == protocol || family == "inet" {
-                    let prefix =
-                        json!({"prefix": {"addr": range.network(), "len": range.prefix()}});
-                    let address = equal(
-                        json!({"payload": {"protocol": protocol, "field": field}}),
-                        prefix,
-                    );
-                    rules.push((
-                        format!("{MARK}{word} {range} on {name}"),
-                        vec![interface(key, name), address],
-                    ));
+                if family == range.family().pick("ip", "ip6") || family == "inet" {
+                    rules.push(AcceptRule {
+                        comment: format!("{MARK}{word} {range} on {interface}"),
+                        is_source,
+                        interface,
+                        range: Some(*range),
+                    });
                 }
             }
         }
         rules
+    }
+}
+
+impl AcceptRule<'_> {
+    /// The rule's matches and verdict, in nft's JSON.
+    fn statements(&self) -> Vec<Value> {
+        let equal = |left, right| json!({"match": {"op": "==", "left": left, "right": right}});
+        let (key, field) = match self.is_source {
+            true => ("iifname", "saddr"),
+            false => ("oifname", "daddr"),
+        };
+        let mut statements = vec![equal(json!({"meta": {"key": key}}), json!(self.interface))];
+        statements.extend(self.range.map(|range| {
+            let protocol = range.family().pick("ip", "ip6");
+            equal(
+                json!({"payload": {"protocol": protocol, "field": field}}),
+                json!({"prefix": {"addr": range.network(), "len": range.prefix()}}),
+            )
+        }));
+        statements.push(json!({"accept": null}));
+        statements
     }
 }
 
@@ -131,11 +158,11 @@ impl Chain {
         commented.filter(|(comment, _)| comment.starts_with(MARK))
     }
 
-    /// The commands after which the chain has exactly our rules for `openings`, or none if it
+    /// The commands after which the chain has exactly our rules for `allowed`, or none if it
     /// blocks nothing.
-    fn changes(&self, openings: Option<&AllowedForwarding>) -> Vec<Value> {
+    fn changes(&self, allowed: Option<&AllowedForwarding>) -> Vec<Value> {
         let family = self.head["family"].as_str().unwrap_or_default();
-        let wanted = openings.filter(|_| self.obstacle().is_some());
+        let wanted = allowed.filter(|_| self.obstacle().is_some());
         let mut wanted = wanted.map(|it| it.rules(family)).unwrap_or_default();
         let place =
             || json!({"family": family, "table": self.head["table"], "chain": self.head["name"]});
@@ -144,7 +171,10 @@ impl Chain {
         let mut commands = Vec::new();
         for (comment, rule) in self.our_rules() {
             let is_reached = catch_all.is_none_or(|end| position(rule) < position(end));
-            match wanted.iter().position(|it| it.0 == comment && is_reached) {
+            match wanted
+                .iter()
+                .position(|it| it.comment == comment && is_reached)
+            {
                 Some(index) => drop(wanted.remove(index)),
                 None => {
                     let mut old = place();
@@ -153,10 +183,9 @@ impl Chain {
                 }
             }
         }
-        for (comment, mut steps) in wanted {
-            steps.push(json!({"accept": null}));
+        for rule in wanted {
             let mut new = place();
-            (new["comment"], new["expr"]) = (comment.into(), steps.into());
+            (new["expr"], new["comment"]) = (rule.statements().into(), rule.comment.into());
             commands.push(match catch_all {
                 Some(end) => {
                     new["handle"] = end["handle"].clone();
@@ -170,7 +199,7 @@ impl Chain {
 }
 
 /// Runs nft with JSON input, so that another program's table or chain name cannot inject syntax.
-async fn run(commands: Vec<Value>) -> io::Result<Vec<u8>> {
+async fn nft_json(commands: Vec<Value>) -> io::Result<Vec<u8>> {
     nft(
         &["--json", "-f", "-"],
         &json!({"nftables": commands}).to_string(),
@@ -179,46 +208,25 @@ async fn run(commands: Vec<Value>) -> io::Result<Vec<u8>> {
 }
 
 async fn list(what: Value, kind: &str) -> io::Result<Vec<Value>> {
-    let mut listing: Value = serde_json::from_slice(&run(vec![json!({"list": what})]).await?)?;
+    let mut listing: Value = serde_json::from_slice(&nft_json(vec![json!({"list": what})]).await?)?;
     let items = listing["nftables"].as_array_mut().into_iter().flatten();
     Ok(items
         .filter_map(|item| Some(item.get_mut(kind)?.take()))
         .collect())
 }
 
-/// The DROP policies in iptables-legacy, whose tables are outside nftables and send no
-/// notifications.
-async fn legacy_obstacles() -> Vec<String> {
-    let mut obstacles = Vec::new();
-    for (tables, tool) in [
-        ("ip_tables_names", "iptables-legacy"),
-        ("ip6_tables_names", "ip6tables-legacy"),
-    ] {
-        let tables = std::fs::read_to_string(format!("/proc/net/{tables}")).unwrap_or_default();
-        if tables.lines().any(|table| table == "filter")
-            && let Ok(rules) = program::run(tool, &["--wait", "--list-rules", "FORWARD"], "").await
-        {
-            let rules = String::from_utf8_lossy(&rules);
-            if rules.contains("-P FORWARD DROP") && !rules.contains(management::NAME) {
-                obstacles.push(format!("the DROP policy of {tool}'s FORWARD chain"));
-            }
-        }
-    }
-    obstacles
-}
-
-/// Gives each chain the rules for `openings`, or removes ours. Returns what still blocks
+/// Gives each chain the rules for `allowed`, or removes ours. Returns what still blocks
 /// forwarding.
-pub(super) async fn apply(openings: Option<&AllowedForwarding>) -> io::Result<BTreeSet<String>> {
-    let mut obstacles = BTreeSet::from_iter(legacy_obstacles().await);
+pub(super) async fn apply(allowed: Option<&AllowedForwarding>) -> io::Result<BTreeSet<String>> {
+    let mut obstacles = legacy::apply(allowed).await;
     for chain in Chain::all().await? {
-        let changes = chain.changes(openings);
+        let changes = chain.changes(allowed);
         if changes.is_empty() {
             continue;
         }
         match (
-            run(changes).await,
-            chain.obstacle().filter(|_| openings.is_some()),
+            nft_json(changes).await,
+            chain.obstacle().filter(|_| allowed.is_some()),
         ) {
             (Ok(_), Some(obstacle)) => info!("letting pods and Services past {obstacle}"),
             (Err(error), Some(obstacle)) => drop(obstacles.insert(format!("{obstacle} ({error})"))),
@@ -236,7 +244,7 @@ pub(super) async fn obstacles() -> io::Result<Vec<String>> {
         .filter(|chain| chain.our_rules().next().is_none());
     Ok(closed
         .filter_map(Chain::obstacle)
-        .chain(legacy_obstacles().await)
+        .chain(legacy::obstacles().await)
         .collect())
 }
 
@@ -249,10 +257,7 @@ pub(super) fn advice(obstacle: &str) -> String {
 }
 
 /// Runs for as long as the agent does. It leaves the rules alone while `wanted` is `None`.
-pub(super) async fn keep_open(
-    node: OwnNode,
-    mut wanted: watch::Receiver<Option<AllowedForwarding>>,
-) {
+pub(super) async fn run(node: OwnNode, mut wanted: watch::Receiver<Option<AllowedForwarding>>) {
     let groups = [libc::NFNLGRP_NFTABLES as u32];
     let mut notifications = match Notifications::subscribe(NETLINK_NETFILTER, &groups) {
         Ok(notifications) => notifications,
@@ -264,9 +269,9 @@ pub(super) async fn keep_open(
     };
     let mut reported = BTreeSet::new();
     loop {
-        let openings = wanted.borrow_and_update().clone();
-        if let Some(openings) = openings {
-            match apply(Some(&openings)).await {
+        let allowed = wanted.borrow_and_update().clone();
+        if let Some(allowed) = allowed {
+            match apply(Some(&allowed)).await {
                 Ok(obstacles) => {
                     for obstacle in obstacles.difference(&reported) {
                         node.warn("FirewallBlocksForwarding", &advice(obstacle))
@@ -281,7 +286,8 @@ pub(super) async fn keep_open(
         }
         tokio::select! {
             () = changed(&mut wanted) => {}
-            () = notifications.changed_where(is_foreign) => tokio::time::sleep(PAUSE).await,
+            () = notifications.changed_where(is_foreign) => tokio::time::sleep(RELOAD_DELAY).await,
+            () = legacy::next_poll() => {}
         }
         notifications.discard();
     }

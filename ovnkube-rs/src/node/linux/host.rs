@@ -11,15 +11,15 @@ use tokio::sync::watch;
 use tracing::info;
 
 use super::management::{self, ManagementPort};
-use super::netlink::{Address, KernelError, Link, Netlink};
+use super::netlink::{Address, KernelError, Link, Netlink, Notifications};
 use super::nftables::Table;
-use super::retry::Retry;
 use super::tunnel::{self, TunnelEndpoint};
 use super::userspace::{self, UplinkFilter};
 use super::{Agent, AgentError, chassis};
 use crate::config::{GatewayMode, Network};
 use crate::net::{Mac, Subnet};
 use crate::node::cni::config_file;
+use crate::node::reconcile::{self, Reconciler};
 use crate::objects::annotations::{
     CHASSIS_ID, ENCAP_IPS, GATEWAY_CONFIG, GatewayConfig, HOST_CIDRS, MASQUERADE_SUBNET, ZONE_NAME,
     by_family,
@@ -32,7 +32,7 @@ const POD_MTU: &str = "k8s.ovn.org/node-pod-mtu";
 const PRIMARY_ADDRESS: &str = "k8s.ovn.org/node-primary-ifaddr";
 
 /// The least time between passes, since every pod that starts or stops triggers one.
-const PAUSE: Duration = Duration::from_millis(250);
+const MIN_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Whether pods can be connected. Once they can, later trouble with the host does not stop them.
 #[derive(Debug, Clone, PartialEq)]
@@ -41,60 +41,82 @@ pub(super) enum Readiness {
     Ready { pod_mtu: u32 },
 }
 
-struct Host {
+struct HostReconciler {
     agent: Agent,
-    snat: Table,
+    readiness: watch::Sender<Readiness>,
+    kernel: Notifications,
+    management_table: Table,
     uplink_filter: UplinkFilter,
+    /// The tunnel peers whose MAC the kernel has been asked to resolve.
     resolved_peers: HashSet<IpAddr>,
     warned_of_no_bridge: bool,
-    told_of_mtu: HashSet<ObjectKey>,
+    pods_warned_of_mtu: HashSet<ObjectKey>,
+    min_interval: Duration,
 }
 
-pub(super) async fn keep(agent: Agent, report: watch::Sender<Readiness>) -> Result<(), AgentError> {
-    let mut kernel = Netlink::notifications()?;
-    let mut host = Host {
+pub(super) async fn run(
+    agent: Agent,
+    readiness: watch::Sender<Readiness>,
+) -> Result<(), AgentError> {
+    let node = agent.node.clone();
+    let host = HostReconciler {
         agent,
-        snat: Table::new("inet", management::NFT_TABLE)?,
+        readiness,
+        kernel: Netlink::notifications()?,
+        management_table: Table::new("inet", management::NFT_TABLE)?,
         uplink_filter: UplinkFilter::new()?,
         resolved_peers: HashSet::new(),
         warned_of_no_bridge: false,
-        told_of_mtu: HashSet::new(),
+        pods_warned_of_mtu: HashSet::new(),
+        min_interval: Duration::ZERO,
     };
-    let mut retry = Retry::new("NetworkSetupFailed");
-    loop {
-        let starting = matches!(*report.borrow(), Readiness::NotReady(_));
-        match host.pass().await {
-            Ok(pod_mtu) => {
-                let ready = Readiness::Ready { pod_mtu };
-                if *report.borrow() != ready {
-                    report.send_replace(ready);
-                    config_file::write(&host.agent.config.node)?;
-                    info!(
-                        "node {} is ready; the pod MTU is {pod_mtu}",
-                        host.agent.name
-                    );
-                }
-                retry.succeeded();
-            }
-            Err(error) => {
-                retry.failed(&error, &host.agent.node).await;
-                if starting && matches!(error, AgentError::Mtu(_)) {
-                    return Err(error);
-                } else if starting {
-                    report.send_replace(Readiness::NotReady(Report(&error).to_string()));
-                }
-            }
+    reconcile::run(host, &node).await
+}
+
+impl Reconciler for HostReconciler {
+    const EVENT_REASON: &'static str = "NetworkSetupFailed";
+
+    async fn reconcile(&mut self) -> Result<(), AgentError> {
+        let is_starting = self.is_starting();
+        let outcome = self.set_up().await;
+        // While the node starts, each step follows the one that it waited for without a delay.
+        self.min_interval = match outcome {
+            Ok(_) | Err(AgentError::Waiting(_)) if is_starting => Duration::ZERO,
+            _ => MIN_INTERVAL,
+        };
+        if let (Err(error), true) = (&outcome, is_starting) {
+            (self.readiness).send_replace(Readiness::NotReady(Report(error).to_string()));
         }
-        if !starting || retry.is_scheduled() {
-            tokio::time::sleep(PAUSE).await;
+        let pod_mtu = outcome?;
+        let ready = Readiness::Ready { pod_mtu };
+        if *self.readiness.borrow() != ready {
+            self.readiness.send_replace(ready);
+            config_file::write(&self.agent.config.node)?;
+            let name = &self.agent.name;
+            info!("node {name} is ready; the pod MTU is {pod_mtu}");
         }
+        Ok(())
+    }
+
+    async fn changed(&mut self) {
         tokio::select! {
-            () = host.agent.node.changed() => {}
-            () = host.agent.ovs.changed() => {}
-            () = kernel.changed() => {}
-            () = host.snat.touched() => {}
-            () = host.uplink_filter.0.touched() => {}
-            () = retry.due() => {}
+            () = self.agent.node.changed() => {}
+            () = self.agent.ovs.changed() => {}
+            () = self.kernel.changed() => {}
+            () = self.management_table.touched() => {}
+            () = self.uplink_filter.0.touched() => {}
+        }
+    }
+
+    fn min_interval(&self) -> Duration {
+        self.min_interval
+    }
+
+    fn is_fatal(&self, error: &AgentError) -> bool {
+        match error {
+            AgentError::CniConfig(_) => true,
+            AgentError::Mtu(_) => self.is_starting(),
+            _ => false,
         }
     }
 }
@@ -103,9 +125,13 @@ pub(super) fn waiting(what: impl Into<String>) -> AgentError {
     AgentError::Waiting(what.into())
 }
 
-impl Host {
-    /// Returns the pod MTU.
-    async fn pass(&mut self) -> Result<u32, AgentError> {
+impl HostReconciler {
+    fn is_starting(&self) -> bool {
+        matches!(*self.readiness.borrow(), Readiness::NotReady(_))
+    }
+
+    /// Configures ovn-controller, the tunnel and the management port. Returns the pod MTU.
+    async fn set_up(&mut self) -> Result<u32, AgentError> {
         let Agent {
             name, config, ovs, ..
         } = self.agent.clone();
@@ -132,7 +158,7 @@ impl Host {
                 return Err(error.into());
             }
         };
-        self.told_of_mtu.clear();
+        self.pods_warned_of_mtu.clear();
         let encap_ips: Vec<_> = endpoints.iter().map(|it| it.address.to_string()).collect();
         let set_encap_ip = ovs.change("set the tunnel address", |rows, changes| {
             changes.set_settings(rows, &[("ovn-encap-ip", Some(encap_ips.join(",")))]);
@@ -175,7 +201,7 @@ impl Host {
     /// Raises an Event on each running pod whose MTU no longer fits into the tunnel.
     async fn warn_pods_of(&mut self, error: &tunnel::MtuError) {
         for pod in self.agent.pods.confirmed() {
-            if self.told_of_mtu.insert(pod.key.clone()) {
+            if self.pods_warned_of_mtu.insert(pod.key.clone()) {
                 let warning = Warning::about(&*pod, "MtuDoesNotFit", error);
                 crate::node::publish(&self.agent.api, warning).await;
             }
@@ -214,7 +240,7 @@ impl Host {
         });
         add.await?;
         let table = port.nft_table(&ovs.read(tunnel::peers), config.node.encap_port);
-        self.snat.ensure(&table).await?;
+        self.management_table.ensure(&table).await?;
         // A change of MAC flushes the neighbours, so that comes first.
         let mut links = seen.links.iter();
         let link = links.find(|link| link.name == management::NAME && link.mac == Some(port.mac));

@@ -7,23 +7,19 @@ mod bridge;
 mod flows;
 
 use std::net::IpAddr;
-use std::time::Duration;
 
-use tokio::time::sleep;
+use futures::future::OptionFuture;
 
 pub(super) use self::bridge::{BridgeError, remove};
 use self::flows::{LocalEndpoint, Peer};
 use super::gateway::Switch;
 use super::host::waiting;
-use super::retry::Retry;
 use super::{Agent, AgentError};
 use crate::api_server::watch::{Scope, Watch};
 use crate::net::Subnet;
+use crate::node::reconcile::{self, Reconciler};
 use crate::objects::Node;
 use crate::objects::store::{Change, Store};
-
-/// The least time between passes, since every pod that starts or stops triggers one.
-const PAUSE: Duration = Duration::from_millis(100);
 
 struct Overlay {
     switch: Switch,
@@ -32,34 +28,37 @@ struct Overlay {
     peers: Store<Node>,
 }
 
-/// Never ends: trouble here must not take the node's own pods off the network.
-pub(super) async fn keep(mut agent: Agent) -> Result<(), AgentError> {
-    let mut overlay = None;
-    let mut retry = Retry::new("HybridOverlayFailed");
-    loop {
-        match pass(&agent, &mut overlay).await {
-            Ok(()) => retry.succeeded(),
-            Err(error) => retry.failed(&error, &agent.node).await,
-        }
-        sleep(PAUSE).await;
-        let disturbed = async {
-            match &mut overlay {
-                Some(overlay) => overlay.needs_pass().await,
-                None => std::future::pending().await,
-            }
-        };
+struct OverlayReconciler {
+    agent: Agent,
+    /// `None` while the node has no overlay address.
+    overlay: Option<Overlay>,
+}
+
+/// No error is fatal here, since trouble with the overlay must not stop the node's own pods.
+pub(super) async fn run(agent: Agent) -> Result<(), AgentError> {
+    let (node, overlay) = (agent.node.clone(), None);
+    reconcile::run(OverlayReconciler { agent, overlay }, &node).await
+}
+
+impl Reconciler for OverlayReconciler {
+    const EVENT_REASON: &'static str = "HybridOverlayFailed";
+
+    async fn reconcile(&mut self) -> Result<(), AgentError> {
+        reconcile_bridge(&self.agent, &mut self.overlay).await
+    }
+
+    async fn changed(&mut self) {
         tokio::select! {
-            () = agent.node.changed() => {}
-            () = agent.ovs.changed() => {}
-            () = disturbed => {}
-            () = retry.due() => {}
+            () = self.agent.node.changed() => {}
+            () = self.agent.ovs.changed() => {}
+            Some(()) = OptionFuture::from(self.overlay.as_mut().map(Overlay::changed)) => {}
         }
     }
 }
 
 /// Leaves the bridge alone until the Node and OVS are known, so that a restart interrupts no
 /// traffic.
-async fn pass(agent: &Agent, overlay: &mut Option<Overlay>) -> Result<(), AgentError> {
+async fn reconcile_bridge(agent: &Agent, overlay: &mut Option<Overlay>) -> Result<(), AgentError> {
     let Some(node) = agent.node.get().filter(|_| agent.ovs.is_connected()) else {
         return Ok(());
     };
@@ -105,7 +104,7 @@ fn own_end(agent: &Agent, node: &Node, address: IpAddr) -> Result<LocalEndpoint,
 
 impl Overlay {
     /// Waits until a hybrid node changes or the flows may have been lost. Cancel safe.
-    async fn needs_pass(&mut self) {
+    async fn changed(&mut self) {
         loop {
             let change = tokio::select! {
                 () = self.switch.disturbed() => return,

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{Agent, AgentError, Readiness, hcn};
 use crate::api_server::api::Api;
 use crate::api_server::watch::{Scope, Watch};
 use crate::node::cni::config_file;
+use crate::node::reconcile::{self, Reconciler};
 use crate::node::windows_plan::Overlay;
 use crate::node::windows_plan::network::{self, Peers};
 use crate::node::windows_plan::sandbox::Record;
@@ -22,13 +23,10 @@ use crate::report::Report;
 
 /// The longest time between passes. It bounds how late a lost HCN object or a failure is repaired.
 const RECHECK: Duration = Duration::from_secs(5);
-/// The least time between passes. Each plans every Service, so a busy cluster must not run them
-/// back to back.
-const PAUSE: Duration = Duration::from_millis(100);
 
-pub(super) async fn run(agent: Agent, report: watch::Sender<Readiness>) {
-    let serves = !agent.config.has_kube_proxy;
-    let mut reconciler = HostReconciler {
+pub(super) async fn run(agent: Agent, report: watch::Sender<Readiness>) -> Result<(), AgentError> {
+    let (node, serves) = (agent.node.clone(), !agent.config.has_kube_proxy);
+    let reconciler = HostReconciler {
         nodes: WatchedStore::new(&agent.api, true),
         services: WatchedStore::new(&agent.api, serves),
         slices: WatchedStore::new(&agent.api, serves),
@@ -36,41 +34,7 @@ pub(super) async fn run(agent: Agent, report: watch::Sender<Readiness>) {
         report,
         problems: BTreeSet::new(),
     };
-    let mut known_problems = BTreeSet::new();
-    loop {
-        tokio::select! {
-            () = reconciler.nodes.changed() => {}
-            () = reconciler.services.changed() => {}
-            () = reconciler.slices.changed() => {}
-            () = reconciler.agent.recheck.notified() => {}
-            () = tokio::time::sleep(RECHECK) => {}
-        }
-        reconciler.nodes.apply_pending();
-        reconciler.services.apply_pending();
-        reconciler.slices.apply_pending();
-        reconciler.agent.proxy_health.update_begins();
-        let outcome = reconciler.pass().await;
-        if let Err(error) = outcome.map(|()| reconciler.agent.proxy_health.update_succeeded()) {
-            reconciler.fail(&error);
-            // Waiting is normal, and gets no Event.
-            if matches!(error, AgentError::Waiting(_)) && known_problems.insert(error.to_string()) {
-                info!("{error}");
-            }
-        }
-        // Only the first new problem gets an Event, since a broken host may fail for thousands of
-        // objects.
-        let mut new_problems = reconciler.problems.difference(&known_problems);
-        if let Some(first) = new_problems.next() {
-            reconciler
-                .agent
-                .node
-                .warn("HostNetworkProblem", first)
-                .await;
-        }
-        new_problems.for_each(|problem| warn!("{problem}"));
-        known_problems = std::mem::take(&mut reconciler.problems);
-        tokio::time::sleep(PAUSE).await;
-    }
+    reconcile::run(reconciler, &node).await
 }
 
 struct HostReconciler {
@@ -83,8 +47,35 @@ struct HostReconciler {
     problems: BTreeSet<String>,
 }
 
+impl Reconciler for HostReconciler {
+    const EVENT_REASON: &'static str = "HostNetworkProblem";
+
+    async fn reconcile(&mut self) -> Result<(), AgentError> {
+        self.nodes.apply_pending();
+        self.services.apply_pending();
+        self.slices.apply_pending();
+        let health = self.agent.proxy_health.clone();
+        let outcome = health.track("HCN objects", self.sync_host()).await;
+        outcome.inspect_err(|error| self.report_not_ready(error))
+    }
+
+    async fn changed(&mut self) {
+        tokio::select! {
+            () = self.nodes.changed() => {}
+            () = self.services.changed() => {}
+            () = self.slices.changed() => {}
+            () = self.agent.recheck.notified() => {}
+            () = tokio::time::sleep(RECHECK) => {}
+        }
+    }
+
+    fn take_problems(&mut self) -> BTreeSet<String> {
+        std::mem::take(&mut self.problems)
+    }
+}
+
 impl HostReconciler {
-    async fn pass(&mut self) -> Result<(), AgentError> {
+    async fn sync_host(&mut self) -> Result<(), AgentError> {
         let waiting = |what: String| AgentError::Waiting(what);
         let Agent { name, host, .. } = self.agent.clone();
         if !self.nodes.store.is_listed() {
@@ -189,15 +180,14 @@ impl HostReconciler {
         (self.problems).extend(failures.map(|error| Report(&error).to_string()));
     }
 
-    /// Records a failed pass. A ready node stays ready, because ADD detects a lost network by
-    /// itself.
-    fn fail(&mut self, error: &AgentError) {
+    /// Publishes why the node is not ready yet. A ready node stays ready, because ADD detects a
+    /// lost network by itself.
+    fn report_not_ready(&self, error: &AgentError) {
         let message = Report(error).to_string();
         self.report.send_if_modified(|readiness| match readiness {
             Err(reason) => std::mem::replace(reason, message.clone()) != message,
             Ok(_) => false,
         });
-        self.problems.insert(message);
     }
 }
 

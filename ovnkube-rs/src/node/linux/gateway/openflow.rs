@@ -1,16 +1,21 @@
 //! Writes a bridge's flows, and notices when they are lost.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::warn;
 
 use crate::node::linux::netlink::{IoContext, KernelError};
 use crate::node::linux::program;
+use crate::report::Report;
 
 /// A timeout is needed because a suspended ovs-vswitchd accepts connections but never answers.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -20,6 +25,9 @@ const ECHO_REQUEST: u8 = 2;
 const ECHO_REPLY: u8 = 3;
 const STATS_REPLY: u8 = 17;
 const HEADER_LENGTH: usize = 8;
+/// The length of the headers that precede the updates in a flow monitor's message.
+const MONITOR_HEADER_LENGTH: usize = 24;
+const NXFME_DELETED: u16 = 1;
 /// An OpenFlow 1.0 hello, then Nicira's request to be told of every flow that is deleted or modified.
 #[rustfmt::skip]
 const SUBSCRIPTION: &[u8] = &[
@@ -34,9 +42,12 @@ const SUBSCRIPTION: &[u8] = &[
 pub(in crate::node::linux) struct Switch {
     name: String,
     socket: PathBuf,
+    /// The flows that were last written. `None` while it is not known what the table holds.
     installed: Option<String>,
-    /// A task that ends when a flow is deleted or ovs-vswitchd exits.
-    monitor: Option<AbortOnDropHandle<io::Result<u8>>>,
+    /// A task that ends when ovs-vswitchd exits, or another program deletes or modifies a flow.
+    monitor: Option<AbortOnDropHandle<io::Result<()>>>,
+    /// How many of our own deletions the monitor has yet to see.
+    own_deletions: Arc<AtomicUsize>,
 }
 
 impl Switch {
@@ -46,23 +57,45 @@ impl Switch {
             socket: run_dir.join(format!("{bridge}.mgmt")),
             installed: None,
             monitor: None,
+            own_deletions: Arc::default(),
         }
     }
 
-    /// Makes `flows` the whole table, in one bundle that touches only those that differ. Starts no
-    /// process if neither they nor the table have changed.
+    /// Makes `flows`, one a line, the whole table, in one atomic bundle. While the table is known,
+    /// only the differences are sent; otherwise ovs-ofctl reads it and compares every flow.
     pub async fn ensure(&mut self, flows: &str) -> Result<(), KernelError> {
-        if self.installed.as_deref() != Some(flows) {
-            // Watching before writing leaves no moment in which a loss goes unseen. The price is
-            // one more pass, which changes nothing, after a write that deletes a flow.
-            self.watch().await?;
-            self.installed = None;
-            self.replace(flows).await?;
-            self.installed = Some(flows.to_owned());
+        if self.installed.as_deref() == Some(flows) {
+            return Ok(());
         }
+        // Without a monitor, the table may have changed unseen.
+        if let Some(installed) = self.installed.take().filter(|_| self.monitor.is_some()) {
+            match self.apply(&FlowMods::between(&installed, flows)).await {
+                Ok(()) => {
+                    self.installed = Some(flows.to_owned());
+                    return Ok(());
+                }
+                Err(error) => warn!("{}; replacing them all", Report(&error)),
+            }
+        }
+        // The monitor starts before the write, so that no loss goes unseen. If the write deletes a
+        // flow, that causes one more pass, which changes nothing.
+        self.watch().await?;
+        self.own_deletions.store(0, Ordering::Relaxed);
+        self.replace(flows).await?;
+        self.installed = Some(flows.to_owned());
         Ok(())
     }
 
+    async fn apply(&self, mods: &FlowMods) -> Result<(), KernelError> {
+        if mods.script.is_empty() {
+            return Ok(());
+        }
+        (self.own_deletions).fetch_add(mods.deletions, Ordering::Relaxed);
+        let applied = self.ofctl(&["--bundle", "add-flows"], &["-"], &mods.script);
+        (applied.await.map(drop)).attempt(|| format!("change the flows of bridge {}", self.name))
+    }
+
+    /// Makes `flows` the whole table, whatever it holds now.
     pub async fn replace(&self, flows: &str) -> Result<(), KernelError> {
         let replaced = self
             .ofctl(&["--bundle", "replace-flows"], &["-"], flows)
@@ -128,18 +161,80 @@ impl Switch {
             }
             let mut stream =
                 stream.attempt(|| format!("reach bridge {} in ovs-vswitchd", self.name))?;
-            let monitor = tokio::spawn(async move { next_message(&mut stream).await });
+            let own_deletions = self.own_deletions.clone();
+            let monitor = tokio::spawn(async move {
+                while is_own_change(&next_message(&mut stream).await?, &own_deletions) {}
+                Ok(())
+            });
             self.monitor = Some(AbortOnDropHandle::new(monitor));
         }
         Ok(())
     }
 }
 
+/// The commands for `ovs-ofctl add-flows` that turn one flow table into another.
+#[derive(Debug, PartialEq)]
+struct FlowMods {
+    script: String,
+    deletions: usize,
+}
+
+impl FlowMods {
+    fn between(old: &str, new: &str) -> Self {
+        let (old, new) = (flows_by_match(old), flows_by_match(new));
+        let removed = old.keys().filter(|key| !new.contains_key(*key));
+        let removed = Vec::from_iter(removed.map(|key| format!("delete_strict {key}\n")));
+        // An added flow replaces one with the same table, priority and match.
+        let added = new.iter().filter(|(key, flow)| old.get(*key) != Some(flow));
+        let added = added.map(|(_, flow)| format!("add {flow}\n"));
+        Self {
+            deletions: removed.len(),
+            script: removed.into_iter().chain(added).collect(),
+        }
+    }
+}
+
+/// Each flow under its table, priority and match. Of two with the same, the later one counts, as
+/// in the switch. The key has no cookie, since ovs-ofctl refuses one in a deletion.
+fn flows_by_match(flows: &str) -> BTreeMap<&str, &str> {
+    let mut by_match = BTreeMap::new();
+    for flow in flows.lines() {
+        let key = flow.split_once(" actions=").map_or(flow, |(key, _)| key);
+        let after_cookie = key
+            .strip_prefix("cookie=")
+            .and_then(|it| it.split_once(','));
+        by_match.insert(after_cookie.map_or(key, |(_, rest)| rest), flow);
+    }
+    by_match
+}
+
+/// Whether a flow monitor's `message` reports only deletions that we made, which it counts off.
+/// If another program deletes a flow at the same time, there is one deletion too many.
+fn is_own_change(message: &[u8], own_deletions: &AtomicUsize) -> bool {
+    let updates = message.get(MONITOR_HEADER_LENGTH..);
+    let Some(mut updates) = updates.filter(|_| message[1] == STATS_REPLY) else {
+        return false;
+    };
+    // Each update starts with its length and its kind of event.
+    while let Some(&[a, b, c, d]) = updates.first_chunk() {
+        let (length, event) = (u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d]));
+        let count_off = |left: usize| left.checked_sub(1);
+        let is_own = event == NXFME_DELETED
+            && (own_deletions.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count_off))
+                .is_ok();
+        match updates.get(usize::from(length)..) {
+            Some(rest) if is_own && length > 0 => updates = rest,
+            _ => return false,
+        }
+    }
+    true
+}
+
 async fn subscribe(socket: &Path) -> io::Result<UnixStream> {
     let mut stream = UnixStream::connect(socket).await?;
     stream.write_all(SUBSCRIPTION).await?;
     loop {
-        match next_message(&mut stream).await? {
+        match next_message(&mut stream).await?[1] {
             STATS_REPLY => return Ok(stream),
             ERROR => return Err(io::ErrorKind::Unsupported.into()),
             _ => {}
@@ -147,8 +242,8 @@ async fn subscribe(socket: &Path) -> io::Result<UnixStream> {
     }
 }
 
-/// The type of the next message that is not an echo request.
-async fn next_message(stream: &mut UnixStream) -> io::Result<u8> {
+/// The next message that is not an echo request. Its second byte is its type.
+async fn next_message(stream: &mut UnixStream) -> io::Result<Vec<u8>> {
     loop {
         let mut message = vec![0; HEADER_LENGTH];
         stream.read_exact(&mut message).await?;
@@ -156,9 +251,47 @@ async fn next_message(stream: &mut UnixStream) -> io::Result<u8> {
         message.resize(length.max(HEADER_LENGTH), 0);
         stream.read_exact(&mut message[HEADER_LENGTH..]).await?;
         if message[1] != ECHO_REQUEST {
-            return Ok(message[1]);
+            return Ok(message);
         }
         message[1] = ECHO_REPLY;
         stream.write_all(&message).await?;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_flows_that_differ_are_sent() {
+        let table = |flows: &[(u16, &str)]| {
+            let line = |(port, actions): &(u16, &str)| {
+                format!("cookie=0x1,table=5,priority=9,udp,tp_dst={port} actions={actions}\n")
+            };
+            String::from_iter(flows.iter().map(line))
+        };
+        let old = table(&[(1, "drop"), (2, "drop"), (3, "drop"), (3, "drop")]);
+        let new = table(&[(4, "drop"), (2, "drop"), (2, "NORMAL"), (1, "drop")]);
+        let script = "delete_strict table=5,priority=9,udp,tp_dst=3\n\
+                      add cookie=0x1,table=5,priority=9,udp,tp_dst=2 actions=NORMAL\n\
+                      add cookie=0x1,table=5,priority=9,udp,tp_dst=4 actions=drop\n";
+        let mods = FlowMods::between(&old, &new);
+        assert_eq!((mods.script.as_str(), mods.deletions), (script, 1));
+        assert_eq!(FlowMods::between(&new, &new).script, "");
+    }
+
+    #[test]
+    fn a_deletion_beyond_our_own_or_a_modification_is_another_programs() {
+        let is_own = |events: &[u8], own_deletions| {
+            let mut message = vec![0; MONITOR_HEADER_LENGTH];
+            message[1] = STATS_REPLY;
+            message.extend(events.iter().flat_map(|&it| [0, 8, 0, it, 0, 0, 0, 0]));
+            is_own_change(&message, &AtomicUsize::new(own_deletions))
+        };
+        let (deleted, modified) = (1, 2);
+        assert!(is_own(&[deleted, deleted], 2));
+        assert!(!is_own(&[deleted, deleted], 1));
+        assert!(!is_own(&[modified], 1));
+        assert!(!is_own_change(&[1, ERROR], &AtomicUsize::new(1)));
     }
 }

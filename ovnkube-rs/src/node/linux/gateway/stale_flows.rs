@@ -35,9 +35,16 @@ const PAUSE: Duration = Duration::from_millis(500);
 /// Frontends that have changed, each with whether it gained a backend.
 pub(super) type Changes = BTreeMap<Frontend, bool>;
 
+/// Adds `later` to `changes`. A frontend has gained a backend if it did in either.
+pub(super) fn merge(changes: &mut Changes, later: Changes) {
+    for (frontend, has_gained) in later {
+        *changes.entry(frontend).or_default() |= has_gained;
+    }
+}
+
 /// Receives each snapshot once its rules are installed, and deletes the entries that it makes
 /// stale. The first comes with no changes.
-pub(super) async fn sweep(
+pub(super) async fn run(
     agent: Agent,
     mut updates: mpsc::UnboundedReceiver<(Arc<ServiceSnapshot>, Changes)>,
 ) {
@@ -62,11 +69,8 @@ pub(super) async fn sweep(
             else => return,
         }
         let mut changes = Changes::new();
-        for (frontend, has_gained) in due
-            .extract_if(..=Instant::now(), |_, _| true)
-            .flat_map(|(_, it)| it)
-        {
-            *changes.entry(frontend).or_default() |= has_gained;
+        for (_, later) in due.extract_if(..=Instant::now(), |_, _| true) {
+            merge(&mut changes, later);
         }
         let staleness = StalenessCheck {
             config: agent.config.clone(),

@@ -67,7 +67,7 @@ impl Uplink {
     }
 
     /// `served` is `None` until every kind has been listed.
-    pub async fn pass(
+    pub async fn reconcile(
         &mut self,
         agent: &Agent,
         served: Option<&ServiceSnapshot>,
@@ -168,7 +168,7 @@ impl Uplink {
     }
 
     /// Waits until the flows may need writing, and keeps the next hops known meanwhile. Cancel safe.
-    pub async fn needs_pass(&mut self) {
+    pub async fn changed(&mut self) {
         let Some(switch) = &mut self.switch else {
             return std::future::pending().await;
         };
