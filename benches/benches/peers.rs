@@ -21,8 +21,8 @@ use tokio::time::timeout;
 use ports::{DATABASE, SNAPSHOT_ROWS, TABLE, port, switch_with};
 
 const ROUND_TRIPS: usize = 1000;
-/// A client that needs longer for one iteration is left out.
-const PATIENCE: Duration = Duration::from_secs(8);
+/// A client whose single iteration takes longer than this is left out of the benchmark.
+const TIMEOUT: Duration = Duration::from_secs(8);
 
 struct Bench {
     criterion: Criterion,
@@ -51,7 +51,7 @@ async fn ours(address: &str) -> Client {
     Client::connect(&endpoint, &options).await.unwrap().0
 }
 
-/// It cannot connect without loading a table.
+/// Connects a `rovs-ovsdb` client, which cannot connect without loading a table.
 async fn rovs(address: &str, table: &str) -> rovs_ovsdb::Client {
     let config = rovs_ovsdb::ClientConfig::default().database(DATABASE);
     let connecting =
@@ -59,7 +59,7 @@ async fn rovs(address: &str, table: &str) -> rovs_ovsdb::Client {
     connecting.await.unwrap()
 }
 
-/// Times `work`, less the dropping of what it returns, and says how busy the server was meanwhile.
+/// Times `work`, without the time to drop its result, and prints how busy the server was meanwhile.
 fn time<T>(
     group: &mut BenchmarkGroup<WallTime>,
     (runtime, server): (&Runtime, &Usage),
@@ -67,10 +67,10 @@ fn time<T>(
     mut work: impl AsyncFnMut() -> T,
 ) {
     if runtime
-        .block_on(async { timeout(PATIENCE, work()).await })
+        .block_on(async { timeout(TIMEOUT, work()).await })
         .is_err()
     {
-        return println!("{name}: not done after {PATIENCE:?}\n");
+        return println!("{name}: not done after {TIMEOUT:?}\n");
     }
     let (mut total, cpu) = (Duration::ZERO, server.cpu().unwrap());
     group.sampling_mode(SamplingMode::Flat);
@@ -179,7 +179,8 @@ fn snapshots(bench: &mut Bench, rows: usize) {
         assert_eq!(replica.records(ports).len(), rows);
         replica
     });
-    // Its `monitor` never exits, and its `dump` sorts and lays out a table: this does least.
+    // With Open vSwitch's `ovsdb-client`, `monitor` never exits and `dump` sorts and formats a
+    // table, so use the command that does the least extra work.
     let select =
         json!([DATABASE, {"op": "select", "table": TABLE, "where": [], "columns": columns}]);
     let mut command = Command::new(program("ovsdb-client").unwrap());

@@ -14,9 +14,10 @@ use serde_json::json;
 use crate::figures::{Column, Figure};
 
 const UDP_BACKENDS: u32 = 1000;
-const TRACKED: u32 = 100_000;
-/// The agent looks for stale flows again after 1 and 3 seconds.
-const AFTERMATH: Duration = Duration::from_secs(4);
+const CONNTRACK_ENTRIES: u32 = 100_000;
+/// How long to keep measuring after a clean-up. The agent scans conntrack again after 1 and 3
+/// seconds.
+const FOLLOW_UP_TIME: Duration = Duration::from_secs(4);
 
 pub fn measure(lab: &Lab, pods: &[&Sandbox], column: &mut Column) -> Result<()> {
     let (api, node) = (lab.api()?, lab.host("n1"));
@@ -34,7 +35,7 @@ pub fn measure(lab: &Lab, pods: &[&Sandbox], column: &mut Column) -> Result<()> 
     api.create(&slice.with(json!({"ports": [{"name": "dns", "protocol": "UDP", "port": 53}]})))?;
     track_connections(&node)?;
     probes.wait_for_rule(30_953)?;
-    sleep(AFTERMATH);
+    sleep(FOLLOW_UP_TIME);
 
     let [rule, health] = probes.longest_during(|| api.delete(Kind::SERVICE, key))?;
     column.record_time(
@@ -46,7 +47,7 @@ pub fn measure(lab: &Lab, pods: &[&Sandbox], column: &mut Column) -> Result<()> 
         health,
     );
     let [rule, health] = probes.longest_during(|| {
-        // As many at once as kubelet's workers get to on a small node.
+        // Delete ten pods at a time, about as many as a kubelet does on a small node.
         (pods.chunks(10)).try_for_each(|pods| side_by_side(pods, |pod| pod.cni("DEL").map(drop)))
     })?;
     column.record_time(Figure("Draining 100 pods: slowest new rule", "ms"), rule);
@@ -62,7 +63,7 @@ fn track_connections(node: &Host) -> Result<()> {
     node.sh("sysctl -qw net.netfilter.nf_conntrack_udp_timeout=600")?;
     node.netns()?.enter(|| {
         let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
-        for index in 0..TRACKED {
+        for index in 0..CONNTRACK_ENTRIES {
             socket.send_to(b"?", (Ipv4Addr::from(0x7f01_0000 + index), 9))?;
         }
         Ok(())
@@ -71,7 +72,7 @@ fn track_connections(node: &Host) -> Result<()> {
         .sh("sysctl -n net.netfilter.nf_conntrack_count")?
         .parse()?;
     ensure!(
-        tracked >= TRACKED,
+        tracked >= CONNTRACK_ENTRIES,
         "the kernel tracks only {tracked} connections"
     );
     Ok(())
@@ -84,7 +85,8 @@ struct Probes<'a> {
 }
 
 impl Probes<'_> {
-    /// The longest waits for a new node port's rule and for `/healthz`, from `work` until its aftermath.
+    /// The longest waits for a new node port's rule and for `/healthz`, while `work` runs and for
+    /// `FOLLOW_UP_TIME` afterwards.
     fn longest_during(
         &mut self,
         work: impl FnOnce() -> Result<()> + Send,
@@ -106,7 +108,7 @@ impl Probes<'_> {
             let health = scope
                 .spawn(|| netns.enter(|| longest(&mut || http_get(healthz, "/healthz").map(drop))));
             let worked = work();
-            sleep(AFTERMATH);
+            sleep(FOLLOW_UP_TIME);
             done.store(true, Ordering::Relaxed);
             let [rule, health] =
                 [rule, health].map(|it| it.join().map_err(|_| anyhow!("a probe panicked")));

@@ -12,20 +12,22 @@ use ovnkube_e2e::workload::Workload;
 use ovnkube_e2e::{ApiServer, Databases, Kind, Relay, Usage, within};
 use ovnkube_ovsdb::{Client, Options, Outcome, Transaction};
 
-use crate::observer::{Mark, Observer};
+use crate::observer::{Milestone, Observer};
 use crate::requests::{Sender, progress};
 
-/// For one step. A step that takes this long will never end.
-const PATIENCE: Duration = Duration::from_secs(600);
-const GLANCE: Duration = Duration::from_millis(500);
+/// The timeout of one step of a run. A step that takes this long is stuck.
+const TIMEOUT: Duration = Duration::from_secs(600);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Cluster {
     pub workload: Workload,
     pub sender: Sender,
     pub observer: Arc<Observer>,
-    /// The controller's way to the northbound database, which counts its transactions.
+    /// The relay through which the controller reaches the northbound database. It counts
+    /// transactions.
     pub relay: Relay,
-    /// Go ovnkube takes no path of a socket.
+    /// A TCP relay to the southbound database, since Go ovnkube does not accept a Unix socket's
+    /// path.
     pub southbound_relay: Relay,
     pub databases: Databases,
     pub server: ApiServer,
@@ -41,16 +43,17 @@ impl Cluster {
             Kind::ENDPOINT_SLICE,
             Kind::NETWORK_POLICY,
         ] {
-            // The server refuses this until it has filled its cache.
+            // The API server refuses this list until it has filled its watch cache, so wait for it
+            // to succeed.
             let path = format!(
                 "{}?resourceVersion=0&labelSelector=none",
                 kind.collection(None)
             );
-            within(PATIENCE, &path, || {
+            within(TIMEOUT, &path, || {
                 server.api.request(Method::GET, &path, None)
             })?;
         }
-        // Go ovnkube does not make it.
+        // Go ovnkube needs this namespace, and does not create it.
         server.api.create(&namespace("ovn-kubernetes"))?;
         wait_until_idle(&Usage::of(&server.process))?;
         let databases = Databases::start()?;
@@ -76,26 +79,27 @@ impl Cluster {
         Ok(())
     }
 
-    /// When the last of `marks` showed. `check` may end the wait.
+    /// Waits for all of `milestones`, and returns when the last was reached. An error from `check`
+    /// ends the wait.
     pub fn wait_for(
         &self,
-        marks: &[Mark],
+        milestones: &[Milestone],
         mut check: impl FnMut() -> Result<()>,
     ) -> Result<Instant> {
-        let bar = (marks.len() > 100)
-            .then(|| progress("Waiting", marks.len()))
+        let bar = (milestones.len() > 100)
+            .then(|| progress("Waiting", milestones.len()))
             .transpose()?;
         let mut last = None;
-        for mark in marks {
+        for milestone in milestones {
             let started = Instant::now();
             let shown = loop {
-                if let Some(shown) = self.observer.wait(mark, GLANCE) {
+                if let Some(shown) = self.observer.wait(milestone, POLL_INTERVAL) {
                     break shown;
                 }
                 check()?;
                 ensure!(
-                    started.elapsed() < PATIENCE,
-                    "waited {PATIENCE:?} for {mark:?}"
+                    started.elapsed() < TIMEOUT,
+                    "waited {TIMEOUT:?} for {milestone:?}"
                 );
             };
             last = last.max(Some(shown));
@@ -131,10 +135,10 @@ impl Cluster {
 
 /// Waits for half a second in which a process uses at most a tenth of a core.
 pub fn wait_until_idle(process: &Usage) -> Result<()> {
-    within(PATIENCE, "a process to fall idle", || {
+    within(TIMEOUT, "a process to fall idle", || {
         let before = process.cpu()?;
-        sleep(GLANCE);
-        ensure!(process.cpu()? - before <= GLANCE / 10, "it is busy");
+        sleep(POLL_INTERVAL);
+        ensure!(process.cpu()? - before <= POLL_INTERVAL / 10, "it is busy");
         Ok(())
     })
 }

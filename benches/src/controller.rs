@@ -10,10 +10,10 @@ use tempfile::TempDir;
 
 use crate::cluster::{Cluster, wait_until_idle};
 use crate::figures::*;
-use crate::observer::Mark;
+use crate::observer::Milestone;
 use crate::requests::create;
 
-/// How many times a latency is taken.
+/// How many samples make up each latency figure.
 pub const SAMPLES: usize = 200;
 
 pub struct Controller {
@@ -41,7 +41,7 @@ impl Controller {
             let names = [format!("name={zone}"), format!("options:name={zone}")];
             (cluster.databases.ovn()).nbctl(&["set", "NB_Global", ".", &names[0], &names[1]])?;
         }
-        let marks = all_marks(workload);
+        let milestones = all_milestones(workload);
         let servers = [&cluster.server.process, &cluster.databases.nb].map(Usage::of);
         let api_cpu = servers[0].cpu()?;
         let started = Instant::now();
@@ -55,8 +55,8 @@ impl Controller {
             last_pod: workload.pods + 10,
             _logs: logs,
         };
-        column.record_time(COLD, controller.wait_for(&marks)? - started);
-        let cost = controller.settle()?;
+        column.record_time(COLD, controller.wait_for(&milestones)? - started);
+        let cost = controller.wait_until_settled()?;
         column.record_time(COLD_CPU, cost.cpu);
         column.record_time(API_CPU, servers[0].cpu()? - api_cpu);
         column.record_time(Figure("NB server CPU, cold", "s"), servers[1].cpu()?);
@@ -77,7 +77,7 @@ impl Controller {
         Ok(controller)
     }
 
-    /// What the rows of the cold start have cost ovn-northd, if it runs.
+    /// Records the CPU time that ovn-northd needs for the rows of the cold start, if it runs.
     pub fn measure_northd(&mut self, column: &mut Column) -> Result<()> {
         let ovn = self.cluster.databases.ovn();
         let Some(northd) = &mut self.cluster.databases.northd else {
@@ -89,7 +89,8 @@ impl Controller {
             Usage::of(northd).cpu()
         };
         column.record_time(Figure("northd CPU, cold", "s"), cpu_once_idle(northd)?);
-        // That figure also depends on how long the controller took. This one, on its rows alone.
+        // ovn-northd's CPU during the cold start also depends on how long the controller took. Its
+        // CPU for a restart depends only on the rows.
         northd.restart()?;
         column.record_time(
             Figure("northd CPU, its own restart", "s"),
@@ -114,18 +115,18 @@ impl Controller {
         ] {
             self.cluster.sender.send(create(object))?;
         }
-        let [annotation, port] = pod_marks(workload, pod);
-        let marks = [
+        let [annotation, port] = pod_milestones(workload, pod);
+        let milestones = [
             annotation,
             port,
-            Mark::Balancer(workload.app_key(app)),
-            Mark::Rule(app),
+            Milestone::Balancer(workload.app_key(app)),
+            Milestone::Rule(app),
         ];
 
         let (transactions, started) = (self.cluster.relay.transactions(), Instant::now());
         self.daemon.restart()?;
-        column.record_time(WARM, self.wait_for(&marks)? - started);
-        let cost = self.settle()?;
+        column.record_time(WARM, self.wait_for(&milestones)? - started);
+        let cost = self.wait_until_settled()?;
         column.record_time(Figure("Controller CPU, warm", "s"), cost.cpu);
         column.record_count(WARM_TRANSACTIONS, cost.transactions - transactions);
         column.record(PEAK_MEMORY, self.usage().peak_mebibytes()?.max(cold_peak));
@@ -149,7 +150,7 @@ impl Controller {
         let (workload, pod) = (self.cluster.workload, self.next_pod());
         self.cluster.sender.send(create(workload.pod(pod)))?;
         let created = Instant::now();
-        Ok(self.wait_for(&pod_marks(workload, pod))? - created)
+        Ok(self.wait_for(&pod_milestones(workload, pod))? - created)
     }
 
     fn next_pod(&mut self) -> usize {
@@ -160,9 +161,9 @@ impl Controller {
         self.last_pod
     }
 
-    pub fn wait_for(&mut self, marks: &[Mark]) -> Result<Instant> {
+    pub fn wait_for(&mut self, milestones: &[Milestone]) -> Result<Instant> {
         self.cluster
-            .wait_for(marks, || self.daemon.ensure_running())
+            .wait_for(milestones, || self.daemon.ensure_running())
     }
 
     pub fn ensure_running(&mut self) -> Result<()> {
@@ -181,15 +182,15 @@ impl Controller {
     }
 
     pub fn cost_since(&self, before: Cost) -> Result<Cost> {
-        let after = self.settle()?;
+        let after = self.wait_until_settled()?;
         Ok(Cost {
             cpu: after.cpu - before.cpu,
             transactions: after.transactions - before.transactions,
         })
     }
 
-    /// Waits until it has nothing left to do.
-    pub fn settle(&self) -> Result<Cost> {
+    /// Waits until the controller is idle, and returns what it has used so far.
+    pub fn wait_until_settled(&self) -> Result<Cost> {
         eventually("the controller to fall silent", || {
             let before = self.cluster.relay.transactions();
             wait_until_idle(&self.usage())?;
@@ -223,20 +224,23 @@ fn flags(cluster: &Cluster) -> Vec<String> {
     flags
 }
 
-fn pod_marks(workload: Workload, pod: usize) -> [Mark; 2] {
+fn pod_milestones(workload: Workload, pod: usize) -> [Milestone; 2] {
     let key = workload.pod_key(pod);
-    [Mark::Port(key.replace('/', "_")), Mark::Annotation(key)]
+    [
+        Milestone::PortRow(key.replace('/', "_")),
+        Milestone::Annotation(key),
+    ]
 }
 
-/// The signs that the whole workload is in place.
-pub fn all_marks(workload: Workload) -> Vec<Mark> {
+/// The milestones that show that the whole workload is in place.
+pub fn all_milestones(workload: Workload) -> Vec<Milestone> {
     let local_pods = || (0..workload.pods).filter(|&pod| workload.is_local(pod));
     // A zone needs no rule for an app that has no pod in it.
     let guarded = local_pods()
         .map(Workload::app_of)
         .filter(|&app| app < workload.policies);
-    (local_pods().flat_map(|pod| pod_marks(workload, pod)))
-        .chain((0..workload.services).map(|app| Mark::Balancer(workload.app_key(app))))
-        .chain(guarded.map(Mark::Rule))
+    (local_pods().flat_map(|pod| pod_milestones(workload, pod)))
+        .chain((0..workload.services).map(|app| Milestone::Balancer(workload.app_key(app))))
+        .chain(guarded.map(Milestone::Rule))
         .collect()
 }

@@ -16,7 +16,7 @@ pub const WARM_TRANSACTIONS: Figure = Figure("NB transactions, warm", "");
 pub const PEAK_MEMORY: Figure = Figure("Peak RSS, cold or warm", "MiB");
 pub const LATENCY: Figure = Figure("Added latency", "ms");
 
-/// The values of one controller, or of the floors.
+/// One column of the table: the values of one controller, or of the API server alone.
 pub struct Column {
     pub name: String,
     values: Vec<(Figure, f64)>,

@@ -1,4 +1,5 @@
-//! What the API server alone needs for the writes that no controller can avoid.
+//! The floors, or lower bounds: the time that the API server alone needs for the writes that every
+//! controller must make.
 
 use std::time::Instant;
 
@@ -10,7 +11,7 @@ use serde_json::json;
 use crate::cluster::Cluster;
 use crate::controller::SAMPLES;
 use crate::figures::{API_CPU, COLD, Column, LATENCY, percentile};
-use crate::observer::Mark;
+use crate::observer::Milestone;
 use crate::requests::{create, patch_status, progress};
 
 pub fn measure(cluster: &Cluster) -> Result<Column> {
@@ -18,7 +19,7 @@ pub fn measure(cluster: &Cluster) -> Result<Column> {
         workload, sender, ..
     } = cluster;
     let annotate = |pod| {
-        // As long as what the controller writes.
+        // Pad the message to the length of the one that the controller writes.
         let message = format!("{:17} {}; pod UID {:36}", "", workload.pod_address(pod), "");
         let assigned =
             json!({"type": "k8s.ovn.org/AddressesAssigned", "status": "True", "message": message});
@@ -28,15 +29,15 @@ pub fn measure(cluster: &Cluster) -> Result<Column> {
         });
         patch_status(Kind::POD, &workload.pod_key(pod), &patch)
     };
-    let mark = |pod| Mark::Annotation(workload.pod_key(pod));
+    let milestone = |pod| Milestone::Annotation(workload.pod_key(pod));
     let mut column = Column::new("API server alone");
 
     let patches: Vec<_> = (0..workload.pods).map(annotate).collect();
-    let marks: Vec<_> = (0..workload.pods).map(mark).collect();
+    let milestones: Vec<_> = (0..workload.pods).map(milestone).collect();
     let server = Usage::of(&cluster.server.process);
     let (cpu, started) = (server.cpu()?, Instant::now());
     sender.send_all(patches, &progress("Patching", workload.pods)?)?;
-    column.record_time(COLD, cluster.wait_for(&marks, || Ok(()))? - started);
+    column.record_time(COLD, cluster.wait_for(&milestones, || Ok(()))? - started);
     column.record_time(API_CPU, server.cpu()? - cpu);
 
     let mut times = Vec::new();

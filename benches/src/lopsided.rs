@@ -1,4 +1,5 @@
-//! Single events that touch much, and floods of events that should touch nothing.
+//! Lopsided cases: single events that change many rows, and floods of events that should change
+//! none.
 
 use std::time::{Duration, Instant};
 
@@ -9,9 +10,9 @@ use ovnkube_e2e::{Kind, eventually};
 use ovnkube_ovsdb::{Condition, Outcome, Transaction};
 use serde_json::json;
 
-use crate::controller::{Controller, all_marks};
+use crate::controller::{Controller, all_milestones};
 use crate::figures::{Column, Figure, percentile};
-use crate::observer::Mark;
+use crate::observer::Milestone;
 use crate::requests::{create, patch_status, progress};
 
 pub fn measure(controller: &mut Controller, column: &mut Column) -> Result<()> {
@@ -31,7 +32,7 @@ fn join_nodes(controller: &mut Controller, column: &mut Column) -> Result<()> {
             .sender
             .send(create(workload.node(node)))?;
         let created = Instant::now();
-        let gateway = Mark::Port(format!("jtor-GR_{}", Workload::node_name(node)));
+        let gateway = Milestone::PortRow(format!("jtor-GR_{}", Workload::node_name(node)));
         times.push(controller.wait_for(&[gateway])? - created);
     }
     let cpu = controller.cost_since(before)?.cpu / NODES as u32;
@@ -80,7 +81,7 @@ fn roll_endpoints(controller: &mut Controller, column: &mut Column) -> Result<()
     const PER_SLICE: usize = 100;
     const PER_STEP: usize = 10;
     let workload = controller.cluster.workload;
-    // An app of no pods, whose Service is not a NodePort.
+    // Choose an app that has no pods, and whose Service is not a NodePort.
     let app = (Workload::app_of(workload.pods) + 100).next_multiple_of(10);
     let slice = |first: usize, replaced: usize| {
         let pod = |place| first + place + if place < replaced { ENDPOINTS } else { 0 };
@@ -95,7 +96,7 @@ fn roll_endpoints(controller: &mut Controller, column: &mut Column) -> Result<()
         .send_all(objects.map(create), &progress("Loading", slices.len())?)?;
     wait_for_backend(controller, app, ENDPOINTS - 1)?;
 
-    let before = controller.settle()?;
+    let before = controller.wait_until_settled()?;
     for first in slices {
         for replaced in (PER_STEP..=PER_SLICE).step_by(PER_STEP) {
             let slice = slice(first, replaced);
@@ -117,7 +118,8 @@ fn roll_endpoints(controller: &mut Controller, column: &mut Column) -> Result<()
     Ok(())
 }
 
-/// Asks rather than monitors, which would have the server send every version of the list twice.
+/// Polls the load balancer. A monitor would make the server send every version of its backend list
+/// a second time.
 fn wait_for_backend(controller: &Controller, app: usize, pod: usize) -> Result<Duration> {
     let (cluster, started) = (&controller.cluster, Instant::now());
     let client = cluster.connect(&cluster.databases.ovn().nb)?;
@@ -142,7 +144,7 @@ fn wait_for_backend(controller: &Controller, app: usize, pod: usize) -> Result<D
 
 /// Empties the database, and creates pods for as long as the controller is filling it again.
 fn resync(controller: &mut Controller, column: &mut Column) -> Result<()> {
-    let mut missing = all_marks(controller.cluster.workload);
+    let mut missing = all_milestones(controller.cluster.workload);
     let all = missing.clone();
     controller.cluster.relay.cut();
     controller.cluster.databases.replace_nb(None)?;
@@ -155,8 +157,8 @@ fn resync(controller: &mut Controller, column: &mut Column) -> Result<()> {
     }
 
     let (started, mut times) = (Instant::now(), Vec::new());
-    while let Some(mark) = missing.last() {
-        match controller.cluster.observer.wait(mark, Duration::ZERO) {
+    while let Some(milestone) = missing.last() {
+        match controller.cluster.observer.wait(milestone, Duration::ZERO) {
             Some(_) => drop(missing.pop()),
             None => times.push(controller.add_pod()?),
         }

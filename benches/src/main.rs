@@ -56,15 +56,15 @@ struct Settings {
     #[arg(long)]
     zone: bool,
     /// Another controller to measure: its command line, less the flags that name the cluster
-    #[arg(long, value_name = "NAME=COMMAND", value_parser = Contender::parse)]
-    peer: Vec<Contender>,
+    #[arg(long, value_name = "NAME=COMMAND", value_parser = OtherController::parse)]
+    peer: Vec<OtherController>,
     /// Run ovn-northd, and measure it too
     #[arg(long)]
     northd: bool,
     /// Go on to a node's joining, status updates, a large rolling update and a resync
     #[arg(long)]
     lopsided: bool,
-    /// Leave out the floors
+    /// Do not measure the API server alone
     #[arg(long)]
     no_floors: bool,
     /// Load the workload, and measure nothing
@@ -91,12 +91,12 @@ enum Size {
 }
 
 #[derive(Clone)]
-struct Contender {
+struct OtherController {
     name: String,
     command: Vec<String>,
 }
 
-impl Contender {
+impl OtherController {
     fn parse(text: &str) -> Result<Self> {
         let (name, command) = text.split_once('=').unwrap_or_default();
         let command: Vec<_> = command.split_whitespace().map(String::from).collect();
@@ -168,7 +168,7 @@ fn compare(settings: &Settings) -> Result<()> {
         .then(|| floors::measure(&cluster()?))
         .transpose()?;
 
-    let ours = Contender {
+    let ours = OtherController {
         name: "ovnkube-rs".into(),
         command: vec![product("ovnkube-rs")?.display().to_string()],
     };

@@ -19,7 +19,7 @@ const SERVICES: usize = 1000;
 const BURST: usize = 50;
 const IDLE_TIME: Duration = Duration::from_secs(20);
 
-/// Our share and OVN's, each at p50 and p99.
+/// The names of the figures: our share of an ADD's time and OVN's, each at p50 and p99.
 const ALONE: [&str; 4] = [
     "ADD alone: our share, p50",
     "ADD alone: our share, p99",
@@ -54,7 +54,7 @@ pub fn measure() -> Result<Column> {
 
     let agent = Usage(node.daemon(OVNKUBE).proc_dir()?);
     wait_until_idle(&agent)?;
-    // Threads that served the burst end by themselves in this time.
+    // Wait for the agent's blocking threads from the burst of ADDs to exit.
     sleep(IDLE_TIME / 2);
     let (cpu, sleeps) = (agent.cpu()?, agent.sleeps()?);
     sleep(IDLE_TIME);
@@ -184,7 +184,7 @@ fn add_services(lab: &Lab) -> Result<()> {
     sender.send_all(workload.namespace_objects().map(create), &bar)?;
     let objects = (0..SERVICES).flat_map(|app| {
         let mut service = workload.service(app);
-        // Or the lab's own controller would add a slice.
+        // Remove the selector, or kube-controller-manager would add an EndpointSlice of its own.
         service["spec"]["selector"].take();
         [service, workload.slice(app)]
     });

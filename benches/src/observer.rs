@@ -1,4 +1,5 @@
-//! Notes when things first show in the API server and in the northbound database.
+//! Records when a controller's results first appear in the API server and in the northbound
+//! database.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -18,42 +19,43 @@ use tokio::runtime::Runtime;
 
 use crate::requests::METADATA_ONLY;
 
-/// A sign that a controller has done some part of its work. Go ovnkube leaves the same ones.
+/// A visible result of a controller's work. Go ovnkube produces the same ones.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Mark {
-    /// On the pod with this key.
+pub enum Milestone {
+    /// The annotation of the pod with this key.
     Annotation(String),
     /// A logical switch port of this name.
-    Port(String),
-    /// For the Service with this key.
+    PortRow(String),
+    /// The load balancer of the Service with this key.
     Balancer(String),
-    /// For the policy that guards this app.
+    /// The ACL of the NetworkPolicy that selects this app.
     Rule(usize),
 }
 
-type ReadMark = fn(&str) -> Option<Mark>;
+type ReadMilestone = fn(&str) -> Option<Milestone>;
 
-const COLUMNS: [(&str, &str, ReadMark); 3] = [
+const COLUMNS: [(&str, &str, ReadMilestone); 3] = [
     ("Logical_Switch_Port", "name", |name| {
-        Some(Mark::Port(name.to_owned()))
+        Some(Milestone::PortRow(name.to_owned()))
     }),
     ("Load_Balancer", "name", |name| {
         let (key, _) = name.strip_prefix("Service_")?.split_once('_')?;
-        Some(Mark::Balancer(key.to_owned()))
+        Some(Milestone::Balancer(key.to_owned()))
     }),
     ("ACL", "match", |text| {
         let (_, after) = text.split_once("tcp.dst")?;
         let mut numbers = after.split(|c: char| !c.is_ascii_digit());
         let port: usize = numbers.find_map(|number| number.parse().ok())?;
-        port.checked_sub(FIRST_POLICY_PORT).map(Mark::Rule)
+        port.checked_sub(FIRST_POLICY_PORT).map(Milestone::Rule)
     }),
 ];
 
 #[derive(Default)]
 struct Seen {
-    marks: HashMap<Mark, Instant>,
-    /// Waking the waiting thread for any other would take CPU from what is being measured.
-    awaited: Option<Mark>,
+    milestones: HashMap<Milestone, Instant>,
+    /// The only milestone that wakes the waiting thread. Waking it for others would take CPU from
+    /// what is being measured.
+    awaited: Option<Milestone>,
 }
 
 #[derive(Default)]
@@ -63,7 +65,7 @@ pub struct Observer {
 }
 
 impl Observer {
-    /// It observes for as long as `runtime` lasts.
+    /// Starts observing, for as long as `runtime` lasts.
     pub fn start(runtime: &Runtime, api: &Api, northbound: &str) -> Result<Arc<Self>> {
         let observer = Arc::<Self>::default();
         let list = api.request(Method::GET, "/api/v1/pods?limit=1", None)?;
@@ -84,32 +86,34 @@ impl Observer {
         Ok(observer)
     }
 
-    /// When `mark` first showed, unless it has still not after `patience`.
-    pub fn wait(&self, mark: &Mark, patience: Duration) -> Option<Instant> {
+    /// Waits for `milestone`, and returns when it was first seen; `None` after `timeout`.
+    pub fn wait(&self, milestone: &Milestone, timeout: Duration) -> Option<Instant> {
         let mut seen = self.seen();
-        seen.awaited = Some(mark.clone());
-        let absent = |seen: &mut Seen| !seen.marks.contains_key(mark);
-        let waited = self.arrived.wait_timeout_while(seen, patience, absent);
+        seen.awaited = Some(milestone.clone());
+        let absent = |seen: &mut Seen| !seen.milestones.contains_key(milestone);
+        let waited = self.arrived.wait_timeout_while(seen, timeout, absent);
         let (seen, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        seen.marks.get(mark).copied()
+        seen.milestones.get(milestone).copied()
     }
 
-    /// For when the database has been emptied.
+    /// Forgets the milestones that are rows. Call it after emptying the database.
     pub fn forget_rows(&self) {
-        let marks = &mut self.seen().marks;
-        marks.retain(|mark, _| matches!(mark, Mark::Annotation(_)));
+        let milestones = &mut self.seen().milestones;
+        milestones.retain(|milestone, _| matches!(milestone, Milestone::Annotation(_)));
     }
 
     fn seen(&self) -> MutexGuard<'_, Seen> {
         self.seen.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn note(&self, mark: Mark) {
+    fn note(&self, milestone: Milestone) {
         let mut seen = self.seen();
-        if seen.awaited.as_ref() == Some(&mark) {
+        if seen.awaited.as_ref() == Some(&milestone) {
             self.arrived.notify_all();
         }
-        seen.marks.entry(mark).or_insert_with(Instant::now);
+        seen.milestones
+            .entry(milestone)
+            .or_insert_with(Instant::now);
     }
 
     async fn follow_pods(&self, api: &Api, version: &mut String) -> Result<()> {
@@ -143,7 +147,10 @@ impl Observer {
                 .inspect_err(|_| eprintln!("the watch on pods has ended: {line}"))?;
             let pod = event.object.metadata;
             if pod.annotations.contains_key(POD_NETWORKS) {
-                self.note(Mark::Annotation(format!("{}/{}", pod.namespace, pod.name)));
+                self.note(Milestone::Annotation(format!(
+                    "{}/{}",
+                    pod.namespace, pod.name
+                )));
             }
             *version = pod.resource_version;
         }
@@ -162,7 +169,7 @@ impl Observer {
                     let text = change.row::<Record>().and_then(|row| row[0].as_str());
                     text.and_then(read)
                         .into_iter()
-                        .for_each(|mark| self.note(mark));
+                        .for_each(|milestone| self.note(milestone));
                 })?;
             }
         }

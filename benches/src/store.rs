@@ -33,13 +33,15 @@ pub fn loaded(stores: &Path, workload: Workload) -> Result<PathBuf> {
     if store.exists() {
         return Ok(store);
     }
-    // Nothing watches yet, and the cache would decode every object once more.
+    // Turn off the watch cache while loading: nothing watches yet, and it would decode every object
+    // once more.
     let server = ApiServer::start(&["--watch-cache=false"])?;
     let sender = Sender::new(&server.api)?;
     let bar = progress("Loading", workload.namespaces + workload.objects().count())?;
     sender.send_all(workload.namespace_objects().map(create), &bar)?;
     sender.send_all(workload.objects().map(create), &bar)?;
-    // A zone believes the addresses of another's pods only once their status has them.
+    // A zone's controller trusts the addresses of another zone's pods only once they are in the
+    // pods' status.
     let remote = (0..workload.pods).filter(|&pod| !workload.is_local(pod));
     let report = |pod| {
         let status = json!({"status": {"podIP": workload.pod_address(pod)}});
@@ -47,7 +49,8 @@ pub fn loaded(stores: &Path, workload: Workload) -> Result<PathBuf> {
     };
     sender.send_all(remote.map(report), &ProgressBar::hidden())?;
 
-    // A copy that was interrupted must not pass for a store.
+    // The store gets its final name last, so that an interrupted copy is never taken for a complete
+    // one.
     let partial = store.with_extension(std::process::id().to_string());
     fs::create_dir_all(stores)?;
     server.save(&partial)?;

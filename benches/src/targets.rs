@@ -1,11 +1,13 @@
-//! What ovnkube-rs aims for. Times move from run to run, so each is held against another of its run.
+//! The performance targets. Times vary from run to run, so each is compared with another figure of
+//! the same run.
 
 use ovnkube_e2e::workload::Workload;
 
 use crate::figures::*;
 
-/// The leader's epoch, and one each for the pod, the Service and the policy that are new.
-const MOST_WARM_TRANSACTIONS: f64 = 4.0;
+/// A warm start may need one transaction for the leader's epoch, and one each for the new pod,
+/// Service and policy.
+const MAX_WARM_TRANSACTIONS: f64 = 4.0;
 
 pub fn table(ours: &Column, floors: &Column, peer: Option<&Column>, workload: Workload) -> String {
     let mut rows = Vec::new();
@@ -31,7 +33,7 @@ pub fn table(ours: &Column, floors: &Column, peer: Option<&Column>, workload: Wo
     at_most(LATENCY, scaled(floors, LATENCY, 1.75), "1.75 x one patch");
     at_most(
         WARM_TRANSACTIONS,
-        Some(MOST_WARM_TRANSACTIONS),
+        Some(MAX_WARM_TRANSACTIONS),
         "the epoch and the new objects",
     );
     if workload == Workload::of_nodes(250) {

@@ -1,4 +1,4 @@
-//! A request, checked and typed.
+//! Validates a runtime's request, and turns it into a typed call.
 
 use std::fmt;
 use std::time::Duration;
@@ -131,7 +131,7 @@ pub struct PortMapping {
     /// The port in the sandbox.
     #[serde(rename = "containerPort", alias = "ContainerPort")]
     pub container_port: u16,
-    /// Its name, in either case; empty for TCP.
+    /// The protocol's name, in upper or lower case; empty for TCP.
     #[serde(default, alias = "Protocol")]
     pub protocol: String,
     /// Empty for every address of the host.
@@ -246,7 +246,8 @@ impl Request {
             return Err(Error::new(Code::INCOMPATIBLE_VERSION, message));
         }
         match command {
-            // Whatever made ADD refuse a configuration must not keep DEL from succeeding.
+            // DEL and GC read only the common fields, so that they succeed with a configuration
+            // that ADD refused.
             "DEL" => return Ok(Call::Del(common.network(), self.attachment()?)),
             "STATUS" => return Ok(Call::Status),
             _ => {}

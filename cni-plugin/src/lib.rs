@@ -1,4 +1,4 @@
-//! What the CNI plugin `ovn-k8s-cni-overlay` and the node agent say to each other.
+//! The protocol between the CNI plugin `ovn-k8s-cni-overlay` and the node agent.
 //!
 //! The plugin posts a [`Request`] to `/` over HTTP on [`SOCKET`]. The agent answers 200 with a
 //! [`Reply`], or 400 with an [`Error`]. These are Go ovnkube's formats, so that either side can be

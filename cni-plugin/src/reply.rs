@@ -12,7 +12,7 @@ use crate::Sandbox;
 #[derive(Debug, Clone, Default, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Reply {
-    /// Never null, or Go ovnkube's plugin would do the work itself.
+    /// This is never null, since Go ovnkube's plugin would then set up the interface itself.
     result: CniResult,
     /// Go ovnkube's plugin reads this without checking for null.
     kube_auth: Empty,

@@ -1,4 +1,4 @@
-//! A runtime's call as it travels to the agent.
+//! A runtime's call, in the form in which the plugin sends it to the agent.
 
 use std::collections::BTreeMap;
 

@@ -44,7 +44,7 @@ pub use options::{Datapath, Options, Uplink};
 pub use ping::{Loss, Ping};
 pub use pods::{Namespace, Pod};
 pub use product::{OVNKUBE, Role};
-pub use shared::Turn;
+pub use shared::SharedLab;
 pub use state::{DIR_VARIABLE, down};
 
 use crate::daemon::fail_test;
@@ -62,7 +62,7 @@ pub struct Lab {
     pub ovn: Ovn,
     dir: PathBuf,
     api: OnceLock<(Api, Relay, TempDir)>,
-    janitor: Option<state::Janitor>,
+    cleanup_process: Option<state::CleanupProcess>,
 }
 
 impl Lab {
@@ -75,11 +75,11 @@ impl Lab {
     /// Starts a lab whose state is in `dir`, which must not exist yet.
     pub fn start_in(dir: &Path, mut options: Options) -> Result<Self> {
         options.validate()?;
-        // The server is a pod, and reaches the API server through its node's gateway.
+        // The DNS server is a pod, and reaches the API server through its node's gateway.
         options.dns &= options.kubelets && !options.gateway_mode.is_empty();
-        let janitor = state::create(dir, &options)?;
+        let cleanup_process = state::create(dir, &options)?;
         let mut lab = Self::attach(dir)?;
-        lab.janitor = Some(janitor);
+        lab.cleanup_process = Some(cleanup_process);
         if let Err(error) = lab.bring_up() {
             return Err(match lab.take_down() {
                 Ok(()) => error,
@@ -99,14 +99,14 @@ impl Lab {
             ovn,
             dir,
             api: OnceLock::new(),
-            janitor: None,
+            cleanup_process: None,
         })
     }
 
     /// Leaves the lab running until [`down`] is called.
     pub fn keep(mut self) {
-        if let Some(janitor) = self.janitor.take() {
-            janitor.dismiss();
+        if let Some(cleanup_process) = self.cleanup_process.take() {
+            cleanup_process.cancel();
         }
     }
 
@@ -131,7 +131,7 @@ impl Lab {
         if let Some((api, ..)) = self.api.get() {
             return Ok(api);
         }
-        // No route leads into the lab, so the way in is a unix socket.
+        // No route leads into the lab, so the API server is reached through a Unix socket.
         let socket = kubernetes::api_socket(self);
         let relay = Relay::before(&format!("unix:{}", socket.display()))?;
         let dir = scratch_dir()?;
@@ -186,14 +186,14 @@ impl Lab {
     }
 
     fn end(&mut self) -> Result<()> {
-        let Some(janitor) = self.janitor.take() else {
+        let Some(cleanup_process) = self.cleanup_process.take() else {
             return Ok(());
         };
         let verdict = self.ensure_no_crash_since(&[]);
         if let Err(error) = down(&self.dir) {
             eprintln!("taking the lab down: {error:#}");
         }
-        janitor.dismiss();
+        cleanup_process.cancel();
         verdict
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-const FIRST: Duration = Duration::from_millis(50);
-const LONGEST: Duration = Duration::from_secs(5);
+const INITIAL_DELAY: Duration = Duration::from_millis(50);
+const MAX_DELAY: Duration = Duration::from_secs(5);
 
 /// Doubling delays, with jitter so that a cluster's agents do not retry in step.
 #[derive(Debug, Default, Clone, Copy)]
@@ -13,9 +13,9 @@ pub(crate) struct Backoff {
 
 impl Backoff {
     pub fn next_delay(&mut self) -> Duration {
-        let delay = FIRST
+        let delay = INITIAL_DELAY
             .saturating_mul(2u32.saturating_pow(self.failures))
-            .min(LONGEST);
+            .min(MAX_DELAY);
         self.failures = self.failures.saturating_add(1);
         delay.mul_f64(0.5 + fastrand::f64() / 2.0)
     }

@@ -49,7 +49,7 @@ pub(crate) async fn run(
     outcome.await.unwrap_or(Ok(()))
 }
 
-/// Undoes what the agent did to this host.
+/// `--cleanup-node`: undoes what the agent did to this host.
 pub(crate) async fn clean_up(config: &Config) -> Result<(), AgentError> {
     platform::clean_up(config).await
 }

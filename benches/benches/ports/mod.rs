@@ -6,9 +6,9 @@ pub const DATABASE: &str = "OVN_Northbound";
 pub const TABLE: &str = "Logical_Switch_Port";
 pub const SNAPSHOT_ROWS: usize = 100_000;
 
-pub type Port = [(&'static str, Datum); 5];
+pub type PortRow = [(&'static str, Datum); 5];
 
-pub fn port(index: usize) -> Port {
+pub fn port(index: usize) -> PortRow {
     let [.., a, b, c] = index.to_be_bytes();
     let address = format!("0a:58:0a:{a:02x}:{b:02x}:{c:02x} 10.{a}.{b}.{c}");
     let uuid = format!("00000000-0000-4000-8000-{index:012x}");
@@ -28,9 +28,9 @@ pub fn port(index: usize) -> Port {
 }
 
 /// Inserts `ports`, and a switch that holds them.
-pub fn switch_with(ports: &[Port]) -> Transaction {
+pub fn switch_with(ports: &[PortRow]) -> Transaction {
     let mut transaction = Transaction::new(DATABASE);
-    let insert = |(index, port): (usize, &Port)| {
+    let insert = |(index, port): (usize, &PortRow)| {
         let name = format!("p{index}");
         transaction.insert_named(
             TABLE,

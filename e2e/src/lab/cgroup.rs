@@ -11,15 +11,16 @@ use super::filesystem::mount_new;
 use crate::eventually;
 
 const ROOT: &str = "/sys/fs/cgroup";
-/// In a host's folder. It is written before the groups are made, so none can be forgotten.
-const RECORD: &str = "cgroups.json";
+/// The file in a host's folder that lists its cgroups. It is written before they are created, so
+/// that clean-up misses none.
+const CGROUPS_FILE: &str = "cgroups.json";
 /// The child group of a node's daemons, since in v2 a group has processes or children, not both.
 const DAEMONS: &str = "system";
 
 /// A node's group in each hierarchy.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Cgroups {
-    /// With the controllers of its hierarchy, such as `cpu,cpuacct` or `name=systemd`.
+    /// Each group, with the controllers of its hierarchy, such as `cpu,cpuacct` or `name=systemd`.
     V1(Vec<(String, PathBuf)>),
     V2(PathBuf),
 }
@@ -28,7 +29,8 @@ pub(super) enum Cgroups {
 pub(super) fn create(host: &Path) -> Result<()> {
     let name = format!("ovnkube-lab-{:08x}", fastrand::u32(..));
     let cgroups = if Path::new(ROOT).join("cgroup.controllers").exists() {
-        // Our own group has processes, so it can pass no controller down.
+        // Create the group under the root: our own cgroup has processes, so in v2 it cannot enable
+        // controllers for children.
         Cgroups::V2(Path::new(ROOT).join(name))
     } else {
         // These go below our own groups, so that the limits on us hold for the lab too.
@@ -41,7 +43,7 @@ pub(super) fn create(host: &Path) -> Result<()> {
         });
         Cgroups::V1(groups.collect())
     };
-    fs::write(host.join(RECORD), serde_json::to_vec(&cgroups)?)?;
+    fs::write(host.join(CGROUPS_FILE), serde_json::to_vec(&cgroups)?)?;
     if let Cgroups::V2(_) = cgroups {
         delegate_controllers()?;
     }
@@ -77,7 +79,7 @@ pub(super) fn remove(host: &Path) -> Result<()> {
 }
 
 impl Cgroups {
-    /// Mounts them in the usual place, on a fresh `/sys`.
+    /// Mounts the hierarchies under `/sys/fs/cgroup`, on a fresh `/sys`.
     pub fn mount(&self) -> Result<()> {
         match self {
             Self::V1(groups) => {
@@ -111,7 +113,7 @@ impl Cgroups {
 }
 
 fn recorded(host: &Path) -> Result<Option<Cgroups>> {
-    let record = host.join(RECORD);
+    let record = host.join(CGROUPS_FILE);
     record
         .exists()
         .then(|| Ok(serde_json::from_slice(&fs::read(record)?)?))
@@ -145,7 +147,8 @@ fn delegate_controllers() -> Result<()> {
         .with_context(|| format!("writing {}", file.display()))
 }
 
-/// A group's files cannot be unlinked: they go with their folder.
+/// Removes a cgroup and its children. Only folders are removed, since a cgroup's files cannot be
+/// unlinked.
 fn remove_tree(group: &Path) -> Result<()> {
     if !group.exists() {
         return Ok(());

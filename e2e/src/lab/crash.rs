@@ -13,7 +13,7 @@ use super::init::{self, Request};
 use super::{Host, Lab};
 use crate::daemon::tail;
 
-/// In a host's folder, with one file for each crash.
+/// The subfolder of a host's folder that has one file for each crash.
 pub(super) const FOLDER: &str = "crashes";
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -27,7 +27,7 @@ pub(super) struct Crash {
 }
 
 impl Crash {
-    /// Writes one down in `host`, the folder of the daemon's host.
+    /// Records a crash in `host`, the folder of the daemon's host.
     pub fn record(host: &Path, daemon: &str, status: ExitStatus) -> Result<()> {
         let name = host.file_name().unwrap_or_default().display();
         let log = tail(&host.join(format!("log/{daemon}.log")));
@@ -50,7 +50,7 @@ impl Crash {
 }
 
 impl Host {
-    /// Oldest first.
+    /// The host's recorded crashes, oldest first.
     pub(super) fn crashes(&self) -> Result<Vec<Crash>> {
         // Init records every daemon that has ended before it answers.
         self.ask(&Request::List)?;
@@ -71,7 +71,8 @@ impl Lab {
         Ok(crashes)
     }
 
-    /// Crashes from before a host's last boot do not count: its daemons may just not have started yet.
+    /// Fails if a daemon has crashed and is still down. Crashes from before a host's last boot do
+    /// not count, since its daemons may not have started yet.
     pub(super) fn ensure_no_daemon_is_down_after_a_crash(&self) -> Result<()> {
         let written = |file: &Path| file.metadata()?.modified();
         for host in self.hosts()? {

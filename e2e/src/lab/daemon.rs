@@ -119,8 +119,8 @@ impl HostDaemon {
         tail(&self.log_file())
     }
 
-    /// Ends a run with extra flags, and a pause.
-    pub(super) fn end_experiment(&self) -> Result<()> {
+    /// Resumes the daemon if a test paused it, and stops it if a test started it with extra flags.
+    pub(super) fn undo_test_changes(&self) -> Result<()> {
         self.resume()?;
         match self.process()? {
             Some(process) if process.argv != self.usual_argv()? => self.stop(),

@@ -12,7 +12,7 @@ use crate::Families;
 const SERVER: &str = "dnsmasq";
 pub(super) const CLIENT: &str = "dhcpcd";
 const LEASES: &str = "/var/lib/dnsmasq.leases";
-/// In the folder of a node that has been renumbered.
+/// The file in a renumbered node's folder that holds the last number of its addresses.
 const NUMBER: &str = "number";
 /// dnsmasq grants no shorter lease, in seconds.
 const SHORTEST_LEASE: u32 = 120;
@@ -145,7 +145,7 @@ fn restart_server(lab: &Lab) -> Result<()> {
     server.kill()?;
     let before = server.log().unwrap_or_default().len();
     server.create([SERVER, "--conf-file=/etc/dnsmasq.conf"])?;
-    // A client whose first request is lost waits four seconds.
+    // Wait until the server listens, since a client whose first request is lost waits four seconds.
     lab.wait_until("the DHCP server", || {
         ensure!(server.log()?.split_off(before).contains("started"));
         Ok(())

@@ -21,7 +21,7 @@ pub(super) fn addresses(lab: &Lab) -> Result<Vec<IpAddr>> {
     kubernetes::service_addresses(lab, 10)
 }
 
-/// Its labels are those of CoreDNS, so that the usual network policies for DNS apply.
+/// Deploys the DNS server with CoreDNS's labels, so that the usual network policies for DNS apply.
 pub(super) fn deploy(lab: &Lab) -> Result<()> {
     let labels = json!({"k8s-app": "kube-dns"});
     let objects = [

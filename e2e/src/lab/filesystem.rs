@@ -13,12 +13,13 @@ use crate::Run;
 /// The folders in which a host's writes are its own.
 pub(super) const PRIVATE: [&str; 5] = ["/etc", "/opt", "/run", "/var/lib", "/var/log"];
 
-/// In the folder of a host that has been powered off: its changes to `/etc` and `/opt`.
+/// The archive, in a powered-off host's folder, of its changes to `/etc` and `/opt`.
 const SAVED: &str = "overlays.tar";
 /// overlayfs marks a replaced folder with an extended attribute.
 const TAR_FLAGS: [&str; 3] = ["--xattrs", "--xattrs-include=*", "--directory"];
 
-/// No namespace holds these, and kubelet sets them: it would make the machine reboot on an oops.
+/// kubelet sets these sysctls, which are not namespaced, and would make the machine reboot on an
+/// oops. Each host therefore gets plain files in their place.
 const MACHINE_SYSCTLS: [&str; 6] = [
     "vm/overcommit_memory",
     "vm/panic_on_oom",

@@ -131,7 +131,7 @@ impl Host {
         cgroup::remove(&self.dir())
     }
 
-    /// Ends it, and keeps what a disk would for the next [`Host::boot`].
+    /// Kills the host, and keeps its persistent files for the next [`Host::boot`].
     pub(super) fn power_off(&self) -> Result<()> {
         // Init records the daemons that have crashed before it answers.
         self.ask(&Request::List)?;
@@ -145,7 +145,8 @@ impl Host {
         init::ask(self.connect()?, request).with_context(|| format!("on {}", self.name))
     }
 
-    /// The kernel says who listens on the socket, so this is never a stale or reused id.
+    /// The process id of the host's init. It comes from the socket's peer credentials, so it is
+    /// never stale or reused.
     fn pid(&self) -> Result<Pid> {
         let pid = getsockopt(&self.connect()?, PeerCredentials)?.pid();
         ensure!(

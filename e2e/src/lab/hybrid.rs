@@ -13,7 +13,7 @@ use crate::{Kind, eventually};
 
 const NAME: &str = "win";
 const VNI: u32 = 4097;
-/// As Windows writes it.
+/// The router MAC, in the format that Windows uses.
 const MAC: &str = "00-15-5D-00-00-01";
 const SUBNET: &str = "k8s.ovn.org/hybrid-overlay-node-subnet";
 const ROUTER_MAC: &str = "k8s.ovn.org/hybrid-overlay-distributed-router-gateway-mac";

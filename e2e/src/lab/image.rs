@@ -42,7 +42,8 @@ pub(super) fn build(lab: &Lab) -> Result<()> {
     for applet in applets.lines().filter(|&applet| applet != "busybox") {
         symlink("busybox", dir.join("root/bin").join(applet))?;
     }
-    // The image has the libraries of these. The DNS pod mounts `lab` itself.
+    // The image gets the shared libraries of these programs. The DNS pod mounts the `lab` binary
+    // from the host.
     let mut programs = vec![whoami(lab)];
     if lab.options.dns {
         programs.push(built("lab")?);

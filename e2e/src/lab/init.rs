@@ -43,7 +43,8 @@ pub(super) struct Process {
 }
 
 impl Process {
-    /// After SIGTERM, some servers exit with a code other than 0.
+    /// Whether the exit followed a requested signal. After SIGTERM, some servers exit with a code
+    /// other than 0.
     fn ended_as_asked(&self, status: ExitStatus) -> bool {
         let asked = status.signal().is_some() || self.sent.contains(&(Signal::SIGTERM as i32));
         asked && !is_crash(status, &self.sent)
@@ -58,7 +59,8 @@ pub(super) fn ask(mut socket: UnixStream, request: &Request) -> Result<Processes
     answer.map_err(|error| anyhow!(error))
 }
 
-/// Is the host whose folder is `dir`, until it is killed. The caller has made the namespaces.
+/// Runs as PID 1 of the host whose folder is `dir`, until it is killed. The caller has created the
+/// namespaces.
 pub fn be_init(dir: &Path) -> Result<()> {
     ensure!(
         std::process::id() == 1,
@@ -91,7 +93,8 @@ async fn serve(dir: &Path, listener: UnixListener) -> Result<()> {
             _ = exits.recv() => reap(dir, &mut processes)?,
             client = listener.accept() => {
                 reap(dir, &mut processes)?;
-                // A client that only wanted our process id has left without a word.
+                // Errors are ignored, since a client that only wanted our process id disconnects
+                // without a request.
                 answer(dir, client?.0.into_std()?, &mut processes).ok();
             }
         }
@@ -119,11 +122,11 @@ fn reap(dir: &Path, processes: &mut Processes) -> Result<()> {
 fn answer(dir: &Path, mut client: UnixStream, processes: &mut Processes) -> Result<()> {
     client.set_nonblocking(false)?;
     let request = serde_json::from_str(&std::io::read_to_string(&client)?)?;
-    let outcome = obey(dir, request, processes).map_err(|error| format!("{error:#}"));
+    let outcome = handle_request(dir, request, processes).map_err(|error| format!("{error:#}"));
     Ok(client.write_all(&serde_json::to_vec(&outcome.map(|()| processes))?)?)
 }
 
-fn obey(dir: &Path, request: Request, processes: &mut Processes) -> Result<()> {
+fn handle_request(dir: &Path, request: Request, processes: &mut Processes) -> Result<()> {
     match request {
         Request::List => {}
         Request::Spawn { name, argv } => {

@@ -12,7 +12,7 @@ use super::{CLUSTER_DOMAIN, Host, IMAGE, Lab, dns, image};
 use crate::objects::{With, named};
 use crate::{Kind, members};
 
-/// Each controller costs CPU at start and when idle, so only these run.
+/// The controllers that kube-controller-manager runs. Others are left out to save CPU.
 const CONTROLLERS: &str = "endpointslice,endpointslicemirroring,garbagecollector,namespace,\
     serviceaccount,root-ca-cert-publisher";
 const WORKLOAD_CONTROLLERS: &str = "daemonset,deployment,job,nodelifecycle,replicaset,statefulset";
@@ -131,7 +131,8 @@ pub(super) fn wait_for_containerd(lab: &Lab, node: &Host) -> Result<()> {
     lab.wait_until("containerd", || Ok(socket.metadata().map(drop)?))
 }
 
-/// Gives the node its Node object: through its kubelet, or else as that would have.
+/// Registers the Node: by starting its kubelet, or without kubelets by creating the object
+/// directly.
 pub(super) fn register(lab: &Lab, node: &Host) -> Result<()> {
     let (api, name, addresses) = (lab.api()?, node.name(), lab.addresses(node)?);
     if lab.options.kubelets {
@@ -179,14 +180,14 @@ fn start_kubelet(lab: &Lab, node: &Host, addresses: &[IpAddr]) -> Result<()> {
         "tlsCertFile": pki.file(&format!("{name}.crt")),
         "tlsPrivateKeyFile": pki.file(&format!("{name}.key")),
         "staticPodPath": "/etc/kubernetes/manifests",
-        // That is also how soon a deleted mirror pod is made again.
+        // This interval also decides how soon a deleted mirror pod is recreated.
         "syncFrequency": "15s",
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
         "cgroupDriver": "cgroupfs",
         "failCgroupV1": false,
         "failSwapOn": false,
         "makeIPTablesUtilChains": false,
-        // Neither of these asks for more than we already have.
+        // These two values need no privilege that the lab may lack.
         "oomScoreAdj": 0,
         "maxOpenFiles": node.sh("ulimit -Hn")?.parse::<u64>()?,
         // The disk is the machine's, and there is no registry to fetch a collected image from.

@@ -21,8 +21,8 @@ use crate::{Run, eventually, program};
 /// How long one probe waits. It outlasts the first two retransmissions of a SYN.
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a probe that should be denied waits. It outlasts the first retransmission of a SYN.
-const SILENCE: Duration = Duration::from_secs(2);
-/// Above every server of the lab, and below the node ports.
+const DENIAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// The source ports of probes: above the ports of the lab's servers, and below the node ports.
 const SOURCE_PORTS: Range<u16> = 11_000..30_000;
 
 /// Every probe that has been answered, by its namespace, protocol and destination.
@@ -102,7 +102,8 @@ impl Netns {
         from: SocketAddr,
         to: SocketAddr,
     ) -> Result<Answer> {
-        // Only what happens once the socket is ready says anything about the network.
+        // A failure to open the socket says nothing about the network, so it must not downcast to
+        // `io::Error`.
         let socket = self.enter(|| Ok(bound_to(protocol, from)?));
         let socket = socket.map_err(|error| anyhow!("opening a probe's socket: {error:#}"))?;
         let reply = match protocol {
@@ -134,7 +135,7 @@ impl Netns {
             answered().contains(&(self.0.clone(), protocol, to)),
             "{protocol:?} to {to} has never been answered, so its failure would show nothing"
         );
-        match self.ask_within(SILENCE, protocol, new_source(to), to) {
+        match self.ask_within(DENIAL_TIMEOUT, protocol, new_source(to), to) {
             Ok(answer) => bail!("{} answered {protocol:?} at {to}", answer.server),
             Err(error) if is_timeout(&error) || is_refusal(&error) => Ok(()),
             Err(error) => Err(error),
@@ -171,8 +172,8 @@ fn answered() -> MutexGuard<'static, BTreeSet<(PathBuf, Protocol, SocketAddr)>> 
     ANSWERED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The kernel's random ports repeat, and a probe that met the tracked connection of an earlier one
-/// would get that one's backend and verdict.
+/// Chooses the next source port in sequence. The kernel's random ports repeat, and a probe that
+/// matched an earlier one's conntrack entry would get that one's backend and verdict.
 fn new_source(to: SocketAddr) -> SocketAddr {
     static USED: AtomicUsize = AtomicUsize::new(0);
     let turn = USED.fetch_add(1, Ordering::Relaxed) + std::process::id() as usize * 1000;
@@ -193,7 +194,8 @@ fn bound_to(protocol: Protocol, from: SocketAddr) -> io::Result<Socket> {
     };
     let socket = Socket::new(Domain::for_address(from), kind, Some(number))?;
     if protocol == Protocol::Tcp {
-        // Or a connection that a new policy cuts would go on sending until it had expired.
+        // Without this timeout, a connection that a new policy cuts would keep retransmitting for
+        // minutes.
         socket.set_tcp_user_timeout(Some(TIMEOUT))?;
     }
     socket.bind(&from.into())?;
@@ -207,7 +209,7 @@ fn over_stream(socket: Socket, to: SocketAddr, limit: Duration) -> Result<String
     let reply = stream
         .write_all(b"GET / HTTP/1.0\r\n\r\n")
         .and_then(|()| io::read_to_string(stream));
-    // The handshake got through, so whatever follows is neither silence nor a refusal.
+    // The handshake succeeded, so a later error must not count as a timeout or a refusal.
     reply.map_err(|error| anyhow!("connected, and then: {error}"))
 }
 

@@ -15,7 +15,7 @@ use super::{Host, HostDaemon, IMAGE, Lab, Netns, PORT, Protocol, Sandbox};
 use crate::objects::{self, With, key_of};
 use crate::{Kind, eventually, members};
 
-/// Starts the name of the daemon of each pod that runs with no kubelet.
+/// The prefix of the daemon names of pods that run without a kubelet.
 pub(super) const BARE_POD_PREFIX: &str = "pod-";
 
 /// A running pod.
@@ -228,7 +228,8 @@ impl Namespace<'_> {
 
     fn stop_bare(&self, chosen: impl Fn(&str) -> bool) -> Result<()> {
         for (_, sandbox, server) in self.bare().extract_if(.., |(key, ..)| chosen(key)) {
-            // A reboot has removed both, and the agent collects what the sandbox left.
+            // After a reboot the server and the sandbox are gone, and the agent removes the port by
+            // itself.
             if !server.exists() {
                 continue;
             }

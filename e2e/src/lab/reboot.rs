@@ -46,7 +46,8 @@ impl Lab {
     }
 }
 
-/// In this order. The others need these, and some give up without them.
+/// The daemons that start first after a reboot, in this order. The others need them, and some exit
+/// without them.
 const START_FIRST: [&str; 7] = [
     "ovsdb-server",
     "ovs-vswitchd",

@@ -21,8 +21,8 @@ static SHARED: LazyLock<Result<Lab>> = LazyLock::new(|| {
     Ok(lab)
 });
 
-/// A test's use of the shared lab. Dropping it panics if a daemon has crashed meanwhile.
-pub struct Turn {
+/// A test's lock on the shared lab. Dropping it panics if a daemon has crashed meanwhile.
+pub struct SharedLab {
     lab: &'static Lab,
     alone: bool,
     earlier_crashes: Vec<Crash>,
@@ -32,21 +32,21 @@ pub struct Turn {
 impl Lab {
     /// The shared lab, beside other tests: the kept one that `$OVNKUBE_LAB` names, else a new one
     /// with the default options.
-    pub fn shared() -> Result<Turn> {
-        Turn::take(&SHARED, false)
+    pub fn shared() -> Result<SharedLab> {
+        SharedLab::take(&SHARED, false)
     }
 
     /// The shared lab with no other test on it, for a test that stops daemons.
     /// Afterwards every daemon runs with its usual command line again.
-    pub fn alone() -> Result<Turn> {
-        Turn::take(&SHARED, true)
+    pub fn alone() -> Result<SharedLab> {
+        SharedLab::take(&SHARED, true)
     }
 
     fn restore(&self) -> Result<()> {
         let daemons = self.daemons()?;
         daemons
             .iter()
-            .try_for_each(|daemon| daemon.end_experiment())?;
+            .try_for_each(|daemon| daemon.undo_test_changes())?;
         let mut ended = daemons
             .iter()
             .filter(|daemon| daemon.ensure_running().is_err());
@@ -54,7 +54,7 @@ impl Lab {
     }
 }
 
-impl Turn {
+impl SharedLab {
     /// Like [`Lab::shared`] or [`Lab::alone`], on a lab that the caller keeps for its own tests.
     pub fn take(lab: &'static Result<Lab>, alone: bool) -> Result<Self> {
         let lab = lab
@@ -72,7 +72,7 @@ impl Turn {
     }
 }
 
-impl Deref for Turn {
+impl Deref for SharedLab {
     type Target = Lab;
 
     fn deref(&self) -> &Lab {
@@ -80,7 +80,7 @@ impl Deref for Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for SharedLab {
     fn drop(&mut self) {
         // The test runner shows this only for a test that failed.
         product::show_logs(self.lab);
@@ -95,7 +95,7 @@ impl Drop for Turn {
     }
 }
 
-/// A file lock also holds between the processes that share a kept lab.
+/// Locks the lab with a file lock, which also works between the processes that share a kept lab.
 fn lock(lab: &Lab, alone: bool) -> Result<File> {
     let file = File::create(lab.dir.join("turn.lock"))?;
     if alone {

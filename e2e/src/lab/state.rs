@@ -1,4 +1,4 @@
-//! A lab's folder: claiming it, and removing it with all that runs in it.
+//! Creates a lab's folder, and removes it together with everything that runs in it.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -16,19 +16,20 @@ use crate::programs::built;
 pub const DIR_VARIABLE: &str = "OVNKUBE_LAB";
 
 const OPTIONS: &str = "lab.json";
-/// Stops a host that was just being started from outliving its lab.
+/// A file that marks a lab as being taken down, so that a host that is still starting does not
+/// outlive it.
 pub(super) const CLOSING: &str = "closing";
 
 /// A process that takes the lab down when its standard input closes, as it does when we die.
-pub(super) struct Janitor(Child);
+pub(super) struct CleanupProcess(Child);
 
-impl Janitor {
-    pub fn dismiss(mut self) {
+impl CleanupProcess {
+    pub fn cancel(mut self) {
         self.0.kill().and_then(|()| self.0.wait()).ok();
     }
 }
 
-pub(super) fn create(dir: &Path, options: &Options) -> Result<Janitor> {
+pub(super) fn create(dir: &Path, options: &Options) -> Result<CleanupProcess> {
     ensure_root()?;
     let dir = std::path::absolute(dir)?;
     for hidden in filesystem::PRIVATE {
@@ -48,7 +49,7 @@ pub(super) fn create(dir: &Path, options: &Options) -> Result<Janitor> {
             )
         })?;
     fs::write(dir.join(OPTIONS), serde_json::to_vec_pretty(options)?)?;
-    let janitor = Command::new("sh")
+    let cleanup_process = Command::new("sh")
         .args(["-c", r#"read -r _; exec "$0" down"#])
         .arg(lab)
         .env(DIR_VARIABLE, dir)
@@ -56,13 +57,14 @@ pub(super) fn create(dir: &Path, options: &Options) -> Result<Janitor> {
         .stdout(Stdio::null())
         .process_group(0)
         .spawn()?;
-    Ok(Janitor(janitor))
+    Ok(CleanupProcess(cleanup_process))
 }
 
 pub(super) fn read_options(dir: &Path) -> Result<Options> {
     ensure_root()?;
     let no_lab = || format!("{} holds no lab (`make lab-up` starts one)", dir.display());
-    // Root acts on what this folder says, and its usual place is open to every user.
+    // Check the owner: root acts on this folder's contents, and any user can create a folder in its
+    // default place.
     let owner = fs::symlink_metadata(dir).with_context(no_lab)?.uid();
     ensure!(
         owner == 0,
@@ -76,7 +78,7 @@ pub(super) fn read_options(dir: &Path) -> Result<Options> {
 
 /// Ends every process of the lab in `dir`, and removes its cgroups and files. No lab is no error.
 pub fn down(dir: &Path) -> Result<()> {
-    // The janitor may be at the same job.
+    // Lock the folder, since the clean-up process may be taking the lab down at the same time.
     let _lock = File::open(dir).and_then(|folder| folder.lock().map(|()| folder));
     if !dir.try_exists()? {
         return Ok(());

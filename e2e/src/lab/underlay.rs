@@ -90,13 +90,15 @@ pub(super) fn plug_in(lab: &Lab, host: &Host) -> Result<()> {
         sysctl -qw net.ipv6.conf.default.accept_dad=0 net.ipv6.conf.all.accept_dad=0
         ip link set lo up")?;
     if host.name() == "ext" {
-        // `ext` is everyone's router and a dead end. These off-link addresses stand for the internet.
+        // `ext` is every host's default gateway, and forwards nowhere. These off-link addresses
+        // stand for the internet.
         host.sh("ip address add 198.51.100.1/32 dev lo; ip address add 2001:db8::1/128 dev lo")?;
     }
     for &nic in nics(lab) {
         let (port, mac, mtu) = (nic.switch_port(host), nic.mac(host)?, lab.options.mtu);
         let (bridge, device) = (format!("br{}", nic.0), nic.device());
-        // Only out here are both namespaces in sight.
+        // Create the veth from the machine's mount namespace, where both hosts' namespace files are
+        // visible.
         lab.host("underlay").netns()?.sh(&format!(
             "ip link add {port} up mtu {mtu} master {bridge} type veth \
                 peer name {device} mtu {mtu} address {mac} netns {}",
@@ -111,7 +113,8 @@ pub(super) fn plug_in(lab: &Lab, host: &Host) -> Result<()> {
     filter_sources(lab, host)
 }
 
-/// Removes the host's NICs. The kernel would, but only once nothing holds its namespace open.
+/// Removes the host's NICs. The kernel would do so only once nothing holds the host's namespace
+/// open.
 pub(super) fn unplug(lab: &Lab, host: &Host) -> Result<()> {
     for nic in nics(lab) {
         let port = nic.switch_port(host);

@@ -209,7 +209,8 @@ fn a_stuck_add_names_the_missing_stage_central_only() -> Result<()> {
     ] {
         let stopped = lab.host(host).daemon(daemon);
         let create = || BarePod::create(&lab, &namespace, daemon, "n1");
-        // The node's way to the API server leads through ovs-vswitchd, so its pod must come first.
+        // The node reaches the API server through ovs-vswitchd, so the agent must see the pod
+        // before that is stopped.
         let early = (daemon == "ovs-vswitchd").then(create).transpose()?;
         if let Some(pod) = &early {
             pod.add()?;
@@ -270,7 +271,7 @@ fn the_pod_mtu_follows_the_tunnel_interface_and_a_misfit_is_refused() -> Result<
         near.netns.sh("ip link show eth0 | grep 'mtu 1300'")
     })?;
 
-    // An MTU that was given cannot follow the interface, so each pod is told.
+    // An explicit `--mtu` cannot follow the interface, so each pod gets an Event instead.
     node.sh("ovs-vsctl set Interface br-ex mtu_request=1350")?;
     eventually("an Event on the pod", || {
         let events = json!(lab.api()?.events(Kind::POD, &namespace.key("a"))?);

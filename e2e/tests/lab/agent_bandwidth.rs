@@ -10,7 +10,7 @@ use ovnkube_e2e::lab::{Lab, PORT, Pod, Protocol};
 use ovnkube_e2e::objects::With;
 use serde_json::json;
 
-/// Four seconds' worth at the limit of 1 Mbit/s.
+/// This many bytes take four seconds at the limit of 1 Mbit/s.
 const BYTES: usize = 500_000;
 
 fn transfer(from: &Pod, to: &Pod) -> Result<Duration> {

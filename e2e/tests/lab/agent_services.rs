@@ -1,7 +1,7 @@
 //! What a change of one Service costs a node in shared gateway mode.
 
 use anyhow::{Result, ensure};
-use ovnkube_e2e::lab::{Lab, OVNKUBE, Options};
+use ovnkube_e2e::lab::{Lab, OVNKUBE, Options, Uplink};
 use ovnkube_e2e::objects::{self, With};
 use ovnkube_e2e::{Families, Kind, eventually_eq};
 use serde_json::json;
@@ -11,10 +11,20 @@ const MARKER_FLOW: &str = "table=99,priority=1,udp,tp_dst=31999";
 
 #[test]
 fn a_service_change_sends_only_its_flows_and_no_rule_waits_for_them_central_only() -> Result<()> {
+    // The gateway is on the second NIC, so that the agent still reaches the API server while
+    // ovs-vswitchd is paused.
+    let flags = [
+        "--gateway-interface=br-tunnel",
+        "--gateway-nexthop=172.19.0.1",
+    ];
     let lab = Lab::start(Options {
         families: Families::V4,
         nodes: 1,
         kubelets: false,
+        uplink: Uplink::Nic,
+        second_nic: true,
+        tunnel_bridge: true,
+        flags: flags.map(|flag| format!("n1:{flag}")).into(),
         ..Options::default()
     })?;
     let (api, node) = (lab.api()?, lab.host("n1"));
@@ -28,12 +38,12 @@ fn a_service_change_sends_only_its_flows_and_no_rule_waits_for_them_central_only
         eventually_eq(listing, ports, || node.sh(&script))
     };
     let rules = "nft list map inet ovnkube-rs-gateway ports4";
-    let flows = "ovs-ofctl -O OpenFlow13 --no-stats dump-flows br-ex";
+    let flows = "ovs-ofctl -O OpenFlow13 --no-stats dump-flows br-tunnel";
 
     create(31_001)?;
     expect_ports(flows, "31001")?;
     node.sh(&format!(
-        "ovs-ofctl add-flow br-ex {MARKER_FLOW},actions=drop"
+        "ovs-ofctl add-flow br-tunnel {MARKER_FLOW},actions=drop"
     ))?;
 
     let vswitchd = node.daemon("ovs-vswitchd");
@@ -54,6 +64,6 @@ fn a_service_change_sends_only_its_flows_and_no_rule_waits_for_them_central_only
     ensure!(!log.contains("the flows of bridge"), "{log}");
 
     // Another program's deletion does.
-    node.sh("ovs-ofctl del-flows br-ex tcp,tp_dst=31002")?;
+    node.sh("ovs-ofctl del-flows br-tunnel tcp,tp_dst=31002")?;
     expect_ports(flows, "31002 31003 31004")
 }

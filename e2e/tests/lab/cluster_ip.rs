@@ -7,18 +7,18 @@ use anyhow::Result;
 use ovnkube_e2e::lab::{Lab, Pod, Protocol};
 use ovnkube_e2e::{eventually, eventually_eq};
 
-/// Every way to call a Service.
-fn routes(cluster_ips: &[IpAddr]) -> impl Iterator<Item = (Protocol, (IpAddr, u16))> {
+/// Each protocol, cluster IP and port at which a Service can be called.
+fn frontends(cluster_ips: &[IpAddr]) -> impl Iterator<Item = (Protocol, (IpAddr, u16))> {
     assert!(!cluster_ips.is_empty());
     cluster_ips
         .iter()
         .flat_map(|&ip| [(Protocol::Tcp, (ip, 80)), (Protocol::Udp, (ip, 80))])
 }
 
-/// Waits until a run of 32 calls is answered by exactly `backends`, on every route.
+/// Waits until 32 calls in a row are answered by exactly `backends`, at every frontend.
 fn wait_for_backends(client: &Pod, cluster_ips: &[IpAddr], backends: &[&str]) -> Result<()> {
     let backends: BTreeSet<_> = backends.iter().map(|&name| name.to_owned()).collect();
-    routes(cluster_ips).try_for_each(|(protocol, to)| {
+    frontends(cluster_ips).try_for_each(|(protocol, to)| {
         eventually_eq("the backends to answer", backends.clone(), || {
             (0..32)
                 .map(|_| Ok(client.netns.ask(protocol, to)?.server))
@@ -39,7 +39,7 @@ fn calls_spread_over_the_backends_and_keep_the_clients_address() -> Result<()> {
     ])?;
     assert_eq!(cluster_ips.len(), client.ips.len());
     wait_for_backends(&client, &cluster_ips, &["web-near", "web-far"])?;
-    for (protocol, to) in routes(&cluster_ips) {
+    for (protocol, to) in frontends(&cluster_ips) {
         assert!(
             client
                 .ips
@@ -56,10 +56,11 @@ fn a_pod_reaches_itself_through_its_service() -> Result<()> {
     let lab = Lab::shared()?;
     let ns = lab.namespace("hairpin")?;
     for pod in ns.run([ns.pod("one", "n1"), ns.pod("two", "n2")])? {
-        for (protocol, to) in routes(&ns.expose(&ns.service(&pod.name))?) {
+        for (protocol, to) in frontends(&ns.expose(&ns.service(&pod.name))?) {
             let answer = pod.netns.reach(protocol, to)?;
             assert_eq!(answer.server, pod.name);
-            // From its own address, the answer would never leave the pod to be translated back.
+            // The source must be translated: a pod would answer its own address directly, and the
+            // reply would miss the reverse NAT.
             assert!(!pod.ips.contains(&answer.client), "{answer:?}");
         }
     }
@@ -73,7 +74,7 @@ fn a_service_with_no_backend_refuses_until_it_has_one() -> Result<()> {
     let cluster_ips = ns.expose(&ns.service("web"))?;
     let [client] = ns.run([ns.pod("client", "n1")])?;
     let wait_for_refusals = || {
-        routes(&cluster_ips).try_for_each(|(protocol, to)| {
+        frontends(&cluster_ips).try_for_each(|(protocol, to)| {
             eventually("a refusal", || client.netns.ensure_refused(protocol, to))
         })
     };

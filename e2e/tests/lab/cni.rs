@@ -73,7 +73,7 @@ fn a_chained_add_keeps_the_earlier_result_and_check_finds_each_fault() -> Result
 
     let check = || pod.call("CHECK", json!({"prevResult": result}));
     assert_eq!(check()?.result()?, Value::Null);
-    // Each fault is found before those that came earlier.
+    // The faults accumulate, so they are in the reverse of the order in which CHECK looks for them.
     for (damage, words) in [
         ("ip route del default", "lacks its route to 0.0.0.0/0"),
         ("ip -6 address flush dev eth0", "lacks address fd00:"),

@@ -145,7 +145,7 @@ fn fifty_adds_overlap() -> Result<()> {
     let create = |index| BarePod::create(&lab, &namespace, &format!("p{index}"), "n1");
     let pods: Vec<_> = (0..50).map(create).collect::<Result<_>>()?;
 
-    // None can finish, so all fifty ports exist only if none waits for another.
+    // No ADD can finish here, so all fifty ports exist only if no ADD waits for another.
     node.daemon("ovn-controller").pause()?;
     let add = |pod: &BarePod| pod.call("ADD", json!({"addTimeoutSeconds": 600}));
     let adds: Vec<_> = pods.iter().map(add).collect::<Result<_>>()?;

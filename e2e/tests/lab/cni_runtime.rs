@@ -1,4 +1,4 @@
-//! The part of a container runtime, played by hand on labs that have no kubelet.
+//! Calls the CNI plugin as a container runtime would, on labs that have no kubelet.
 
 use std::io::Write;
 use std::net::{IpAddr, UdpSocket};
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ipnetwork::IpNetwork;
-use ovnkube_e2e::lab::{Host, Lab, Namespace, Netns, Options, Sandbox, Turn};
+use ovnkube_e2e::lab::{Host, Lab, Namespace, Netns, Options, Sandbox, SharedLab};
 use ovnkube_e2e::objects::With;
 use ovnkube_e2e::{eventually, eventually_eq, members};
 use serde_json::{Value, json};
@@ -25,21 +25,21 @@ pub fn bare_options(nodes: u8) -> Options {
 static LAB: LazyLock<Result<Lab>> = LazyLock::new(|| Lab::start(bare_options(2)));
 
 /// Tests share `n1`. `n2` is for the one test that collects all of a node's sandboxes.
-pub fn shared_bare_lab() -> Result<Turn> {
-    once_ready(Turn::take(&LAB, false)?)
+pub fn shared_bare_lab() -> Result<SharedLab> {
+    once_ready(SharedLab::take(&LAB, false)?)
 }
 
 /// The same lab with no other test and no sandbox on it, for a test that stops daemons.
-pub fn idle_bare_lab() -> Result<Turn> {
-    let lab = once_ready(Turn::take(&LAB, true)?)?;
+pub fn idle_bare_lab() -> Result<SharedLab> {
+    let lab = once_ready(SharedLab::take(&LAB, true)?)?;
     for node in lab.nodes() {
         call_node(&node, "GC", json!({"cni.dev/valid-attachments": []}))?.result()?;
     }
     Ok(lab)
 }
 
-/// The test before may have restarted the agents.
-fn once_ready(lab: Turn) -> Result<Turn> {
+/// Waits for every agent, since the previous test may have restarted them.
+fn once_ready(lab: SharedLab) -> Result<SharedLab> {
     lab.nodes().iter().try_for_each(Host::wait_for_agent)?;
     Ok(lab)
 }
@@ -58,7 +58,7 @@ impl Call {
         Ok(Self(child))
     }
 
-    /// What it printed, or null.
+    /// Waits for success, and returns the JSON that the plugin printed, or null.
     pub fn result(self) -> Result<Value> {
         self.finish(true)
     }
@@ -89,7 +89,7 @@ impl Call {
     }
 }
 
-/// A verb that is about no sandbox.
+/// Runs a CNI command that needs no sandbox, such as STATUS or GC.
 pub fn call_node(node: &Host, verb: &str, config: Value) -> Result<Call> {
     let base = json!({"cniVersion": "1.1.0", "name": "ovn-kubernetes"});
     Call::start(node.cni_command(verb)?, &base.with(config))
@@ -116,7 +116,7 @@ impl BarePod {
         })
     }
 
-    /// `config` is laid over the node's own.
+    /// Starts a CNI command, with `config` merged into the node's network configuration.
     pub fn call(&self, verb: &str, config: Value) -> Result<Call> {
         let config = self.node.cni_config()?.with(config);
         Call::start(self.sandbox.cni_command(verb)?, &config)

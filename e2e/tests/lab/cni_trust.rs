@@ -17,7 +17,7 @@ fn only_the_addresses_of_the_pods_own_port_are_set_up_central_only() -> Result<(
         namespace.key("a"),
     );
     let own = api.wait_for_annotation(Kind::POD, &key, POD_NETWORKS)?;
-    // It would undo each of the changes below.
+    // Stop the controller, which would undo each of the changes below.
     lab.host("cp").daemon(OVNKUBE).stop()?;
     let fails = |words: &str, seconds: u8| {
         eventually(words, || {
@@ -36,7 +36,7 @@ fn only_the_addresses_of_the_pods_own_port_are_set_up_central_only() -> Result<(
     api.patch_status(Kind::POD, &key, &json!({"conditions": null}))?;
     fails("are unconfirmed: its logical port has others", 60)?;
 
-    // As Go ovnkube's controller leaves it.
+    // Go ovnkube's controller leaves a pod like this: correctly annotated, but not confirmed.
     api.annotate(Kind::POD, &key, POD_NETWORKS, Some(&own.to_string()))?;
     reach(&pod, &eventually("ADD to succeed", || pod.add())?)?;
 

@@ -12,8 +12,9 @@ use serde_json::{Value, json};
 
 const NODE_PORT: u16 = 30_080;
 
-/// A pod on each Linux node, which ran before the Windows node came, and two on that.
-struct Mixed<'a> {
+/// A cluster with one pod on each Linux node, started before the Windows node joined, and two pods
+/// on the Windows node.
+struct MixedCluster<'a> {
     lab: &'a Lab,
     ns: Namespace<'a>,
     node: HybridNode<'a>,
@@ -26,7 +27,7 @@ struct Mixed<'a> {
 fn a_windows_node_joins_a_running_cluster_with_no_flag_and_leaves_it() -> Result<()> {
     let lab = start("shared", &[])?;
     let n1 = lab.host("n1");
-    let mixed = Mixed::start(&lab, 4789)?;
+    let mixed = MixedCluster::start(&lab, 4789)?;
     mixed.check_pods_and_hosts()?;
     mixed.check_services()?;
     mixed.check_sources()?;
@@ -54,7 +55,7 @@ fn go_ovnkubes_flags_give_it_a_range_and_a_port_of_its_own() -> Result<()> {
         "ovs-vsctl add-br br-ext -- set bridge br-ext datapath_type=netdev \
            -- add-port br-ext theirs -- set interface theirs type=internal",
     )?;
-    let mixed = Mixed::start(&lab, 9898)?;
+    let mixed = MixedCluster::start(&lab, 9898)?;
     assert_eq!(mixed.node.subnet.to_string(), "10.132.0.0/23");
     wait_for_event(&lab, Kind::NODE, "n1", "HybridOverlayFailed")?;
     assert_eq!(n1.sh("ovs-vsctl list-ports br-ext")?.trim(), "theirs");
@@ -80,7 +81,7 @@ fn start(gateway_mode: &str, flags: &[&str]) -> Result<Lab> {
     })
 }
 
-impl<'a> Mixed<'a> {
+impl<'a> MixedCluster<'a> {
     fn start(lab: &'a Lab, vxlan_port: u16) -> Result<Self> {
         let ns = lab.namespace("hybrid")?;
         let linux = ns.run([ns.pod("linux-a", "n1"), ns.pod("linux-b", "n2")])?;
@@ -126,7 +127,7 @@ impl<'a> Mixed<'a> {
         let cluster_ip = (self.ns.expose(&service)?[0], 80);
         let outside = self.lab.host("ext").netns()?;
         for (pod, host) in self.linux.iter().zip(self.lab.nodes()) {
-            // The pod has the third address.
+            // The pod has the subnet's third address, so the overlay gets the fourth.
             let overlay = in_subnet_of(pod, 4);
             let node_port = (self.lab.addresses(&host)?[0], NODE_PORT);
             expect(&pod.netns, cluster_ip, "web", pod.ips[0])?;

@@ -38,7 +38,7 @@ fn wait_for_log(daemon: &HostDaemon, text: &str) -> Result<()> {
 
 /// Plain HTTP before the API server, and databases that obey their `Connection` tables, as
 /// `ovn-ctl` starts them.
-fn furnish(lab: &Lab) -> Result<()> {
+fn set_up_legacy_endpoints(lab: &Lab) -> Result<()> {
     let cp = lab.host("cp");
     let kubeconfig = format!("--kubeconfig={}", lab.kubeconfig());
     let listen = ["--address=172.18.0.2", "--port=8080", "--accept-hosts=.*"];
@@ -65,7 +65,7 @@ fn the_two_linux_lines_make_a_working_cluster_central_only() -> Result<()> {
         uplink: Uplink::Nic,
         ..Options::default()
     })?;
-    furnish(&lab)?;
+    set_up_legacy_endpoints(&lab)?;
     let cp = lab.host("cp");
     let listeners = || {
         let list = ["--bare", "--columns=target", "list", "Connection"];
@@ -74,7 +74,8 @@ fn the_two_linux_lines_make_a_working_cluster_central_only() -> Result<()> {
         })
     };
 
-    // Not without the flag, not for another host, and not where something answers.
+    // The controller must not make the database listen without `-net-controller`, for another
+    // host's address, or where something already answers.
     let master = start(&cp, &MASTER.replace("-net-controller", ""))?;
     wait_for_log(&master, "no connection to the northbound database")?;
     master.stop()?;
@@ -110,7 +111,7 @@ fn the_two_linux_lines_make_a_working_cluster_central_only() -> Result<()> {
     let outside = lab.host("ext").netns()?;
     let by_node_port = outside.reach(Protocol::Tcp, ([172, 18, 0, 11], node_port))?;
     assert_eq!(by_node_port.server, "web");
-    // As the documentation says of a master with no agent.
+    // A master that runs no agent cannot reach pods, as the documentation says.
     let silence = cp.netns()?.ask(Protocol::Tcp, (pods[1].ips[0], PORT));
     assert!(silence.as_ref().is_err_and(is_timeout), "{silence:?}");
 

@@ -46,7 +46,7 @@ fn a_sound_cluster_passes_and_a_broken_host_is_told_what_it_lacks() -> Result<()
     let (status, report) = ask(&lab, &node, "check")?;
     assert_eq!(status, Some(0), "{report:#}");
 
-    // Any program of that name will do, and the real one would take the node's Services over.
+    // Use `sleep` under kube-proxy's name, since the real one would take over the node's Services.
     let impostor = node.dir().join("kube-proxy");
     fs::copy(program("sleep")?, &impostor)?;
     let proxy = node.daemon("kube-proxy");

@@ -38,8 +38,8 @@ impl Probe<'_> {
 }
 
 /// A pod of the matrix: the letter of its namespace, and its name.
-type Place = (char, char);
-type Truth = fn(Place, Place, Protocol) -> bool;
+type MatrixPod = (char, char);
+type IsAllowed = fn(MatrixPod, MatrixPod, Protocol) -> bool;
 
 #[test]
 fn the_classic_cases_hold_among_three_pods_in_each_of_three_namespaces() -> Result<()> {
@@ -65,9 +65,10 @@ fn the_classic_cases_hold_among_three_pods_in_each_of_three_namespaces() -> Resu
     let blocks = z_b
         .iter()
         .map(|&ip| all_but(if ip.is_ipv4() { "0.0.0.0/0" } else { "::/0" }, ip));
-    const A: Place = ('x', 'a');
-    let cases: [(&str, Value, Truth); 9] = [
-        // This comes first, so that every probe has been answered before any is denied.
+    const A: MatrixPod = ('x', 'a');
+    let cases: [(&str, Value, IsAllowed); 9] = [
+        // The case that allows everything comes first, since a probe must have been answered before
+        // it can count as denied.
         ("allow all", json!({"ingress": [{}]}), |_, _, _| true),
         (
             "deny all ingress",

@@ -69,7 +69,7 @@ fn wait_for_traffic(flows: &[Flow]) -> Result<()> {
 
 #[test]
 fn killing_and_restarting_the_controller_and_every_agent_loses_no_packet() -> Result<()> {
-    // On the shared lab, other tests' pods would still be going.
+    // Use a lab of its own, since on the shared one other tests' pods would still be terminating.
     let lab = Lab::start(Options {
         kubelets: false,
         ..Options::default()

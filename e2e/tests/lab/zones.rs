@@ -44,7 +44,7 @@ fn a_cluster_moves_into_zones_node_by_node_and_then_survives_the_loss_of_one() -
     let pods = ns.run([ns.pod("a", "n1"), ns.pod("b", "n2"), ns.pod("c", "n3")])?;
     let service = ns.expose(&ns.service("c"))?;
     assert_all_works(&pods, &service)?;
-    // Between the two pods that are not on node `index`.
+    // Pings between the two pods that are not on node `index`.
     let ping_without =
         |index: usize| Ping::start(&pods[(index + 1) % 3].netns, pods[(index + 2) % 3].ips[0]);
 

@@ -25,13 +25,13 @@ impl Cluster {
         Ok(Self { plane })
     }
 
-    /// The administrator's, with its files as Wine names them.
+    /// The administrator's kubeconfig, with its paths as Wine names them.
     pub fn kubeconfig(&self) -> Result<Value> {
         let text = fs::read_to_string(self.plane.api.kubeconfig())?;
         Ok(serde_json::from_str(&text.replace("\"/", "\"Z:/"))?)
     }
 
-    /// As kubelet registers it.
+    /// Creates a Windows Node as kubelet would, with no annotations.
     pub fn register_windows_node(&self, name: &str, address: &str) -> Result<Value> {
         self.plane
             .api

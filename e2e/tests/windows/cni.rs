@@ -8,7 +8,7 @@ use crate::cluster::{ADDRESS, NODE};
 use crate::machine::{Machine, namespace, policies};
 use crate::wine::INSTALLED;
 
-/// With containerd's capitals.
+/// A `runtimeConfig` with the capitalised keys that containerd sends.
 pub fn runtime_config(host_port: u16) -> Value {
     json!({"runtimeConfig": {
         "dns": {"Servers": ["172.30.0.10"], "Searches": ["default.svc.cluster.local"], "Options": ["ndots:5"]},

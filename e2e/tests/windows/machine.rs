@@ -16,7 +16,8 @@ pub const BASE: &str = "BaseOVNKubernetesHybridOverlayNetwork";
 pub const FILES: &str = r"C:\host\my files";
 pub const CNI_CONFIG: &str = r"C:\host\my files\net d\10-ovn-kubernetes.conf";
 
-/// Bind it before the agents that run on it, so that they end before the next test's turn.
+/// A simulated Windows host. Declare it before its agents, so that they are dropped before it
+/// releases the Wine prefix.
 pub struct Machine {
     pub wine: MutexGuard<'static, Wine>,
     pub cluster: Cluster,
@@ -31,7 +32,7 @@ impl Machine {
     }
 
     pub fn unregistered() -> Result<Self> {
-        let wine = Wine::turn()?;
+        let wine = Wine::lock()?;
         for folder in [r"C:\host", r"C:\etc"] {
             fs::remove_dir_all(wine.path(folder)).ok();
         }
@@ -86,7 +87,7 @@ impl Machine {
         self.spawn(&[], &Self::agent_argv(flags))
     }
 
-    /// Returns once it takes pods.
+    /// Starts the agent, and waits until it accepts pods.
     pub fn start_agent(&self, flags: &[&str]) -> Result<Daemon> {
         ready(self.spawn_agent(flags)?)
     }

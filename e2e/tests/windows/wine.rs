@@ -16,12 +16,12 @@ static WINE: LazyLock<Result<Mutex<Wine>>> = LazyLock::new(|| Wine::start().map(
 
 pub struct Wine {
     prefix: PathBuf,
-    /// Every Windows process ends with it.
+    /// The Wine server. Every Windows process ends when it does.
     server: Option<Daemon>,
 }
 
 impl Wine {
-    pub fn turn() -> Result<MutexGuard<'static, Self>> {
+    pub fn lock() -> Result<MutexGuard<'static, Self>> {
         let wine = WINE.as_ref().map_err(|error| anyhow!("{error:#}"))?;
         Ok(wine.lock().unwrap_or_else(PoisonError::into_inner))
     }
@@ -124,7 +124,7 @@ impl Wine {
             "PATH=/usr/bin:/bin".to_owned(),
             "LC_ALL=C.UTF-8".to_owned(),
             "WINEDEBUG=-all,err+module".to_owned(),
-            // Without the first three, Wine would offer to download them.
+            // Disable the first three components, which Wine would otherwise offer to download.
             "WINEDLLOVERRIDES=mscoree,mshtml,winemenubuilder.exe=d;iphlpapi=n,b".to_owned(),
             program(name)?.display().to_string(),
         ])

@@ -1,4 +1,4 @@
-//! The made-up host, and its file.
+//! The state of the simulated Windows host, and the file that stores it.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -57,7 +57,7 @@ pub struct Route {
 }
 
 impl Host {
-    /// Runs `work` on the stored host, alone.
+    /// Loads the host, runs `work` on it under a lock, and saves it.
     pub fn with<T>(work: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
         let lock = File::create(r"C:\host\lock")?;
         lock.lock()?;

@@ -118,7 +118,7 @@ fn socket(address: Ipv4Addr) -> SOCKADDR_INET {
     socket
 }
 
-/// A count, and then the rows at their own alignment.
+/// Allocates an IP Helper table: a count, and then the rows at their own alignment.
 unsafe fn allocated<Row>(rows: &[Row]) -> *mut u32 {
     let table: *mut u32 = CoTaskMemAlloc(align_of::<Row>() + size_of_val(rows)).cast();
     *table = rows.len() as u32;

@@ -1,4 +1,4 @@
-//! The agent's side of CNI on any platform: one call at a time for each attachment.
+//! The agent's CNI server on any platform. It runs one call at a time for each attachment.
 
 pub(super) mod config_file;
 mod http;
@@ -14,16 +14,18 @@ use tracing::{info, warn};
 
 use crate::telemetry::NodeMetrics;
 
-/// A platform's way of connecting sandboxes. Its futures are never dropped before they finish.
+/// The platform-specific part of each CNI command. Its futures are never dropped before they
+/// finish.
 pub(super) trait Backend: Send + Sync + 'static {
-    /// Leaves nothing behind if it fails, and fails soon after `abandoned` is cancelled.
+    /// Connects a sandbox. It leaves nothing behind if it fails, and fails soon after `abandoned`
+    /// is cancelled.
     fn add(
         &self,
         sandbox: &Sandbox,
         abandoned: &CancellationToken,
     ) -> impl Future<Output = Result<Reply, Error>> + Send;
 
-    /// Succeeds if there is nothing to remove.
+    /// Disconnects an attachment. It succeeds if there is nothing to remove.
     fn del(
         &self,
         network: &Network,
@@ -36,7 +38,7 @@ pub(super) trait Backend: Send + Sync + 'static {
         expected: &Expected,
     ) -> impl Future<Output = Result<(), Error>> + Send;
 
-    /// Empty for a network that this host does not serve.
+    /// Lists the attachments of `network`. The list is empty if this host does not serve it.
     fn attachments(
         &self,
         network: &Network,

@@ -114,17 +114,17 @@ pub(super) async fn run(
     let serve = async {
         // Remove veths that have no OVS port before serving CNI, since an ADD in progress has such
         // a veth.
-        server.backend().sweep().await;
+        server.backend().remove_leftovers().await;
         tokio::join!(
             listener.serve(&server),
             sandbox::collect_orphans(&server),
-            sandbox::follow_mirror_pods(&agent),
-            sandbox::follow_mtu(agent.clone())
+            sandbox::rebind_static_pods(&agent),
+            sandbox::sync_pod_mtu(agent.clone())
         );
         Ok(())
     };
     let encap_port = async {
-        southbound::keep_encap_port(&agent).await;
+        southbound::publish_encap_port(&agent).await;
         Ok(())
     };
     tokio::try_join!(

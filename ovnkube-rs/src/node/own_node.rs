@@ -19,7 +19,7 @@ use crate::objects::{Meta, Node, ObjectKey, Revision, kind};
 use crate::report::Report;
 
 /// The annotations that the Node should have. `None` means that the annotation must be absent.
-type WantedAnnotations = BTreeMap<&'static str, Option<String>>;
+type DesiredAnnotations = BTreeMap<&'static str, Option<String>>;
 
 /// A Node with its annotations as text, to compare with those that are wanted.
 #[derive(Deserialize)]
@@ -51,22 +51,22 @@ impl TryFrom<Value> for AnnotatedNode {
 pub(super) struct OwnNode {
     api: Api,
     current: watch::Receiver<Option<Arc<Node>>>,
-    wanted: watch::Sender<WantedAnnotations>,
+    desired: watch::Sender<DesiredAnnotations>,
 }
 
 impl OwnNode {
     /// A handle, and the task that follows the Node and keeps its annotations right.
     pub fn new(name: &SmolStr, api: &Api) -> (Self, impl Future<Output = ()> + use<>) {
         let (publisher, current) = watch::channel(None);
-        let (wanted, wanted_receiver) = watch::channel(WantedAnnotations::new());
+        let (desired, desired_receiver) = watch::channel(DesiredAnnotations::new());
         let changes = Watch::start(api, Scope::Named(ObjectKey::cluster_scoped(name.clone())));
-        let task = follow(api.clone(), changes, publisher, wanted_receiver);
+        let task = sync_node(api.clone(), changes, publisher, desired_receiver);
         let api = api.clone();
         (
             Self {
                 api,
                 current,
-                wanted,
+                desired,
             },
             task,
         )
@@ -85,10 +85,10 @@ impl OwnNode {
 
     /// Keeps these annotations at these values from now on; `None` keeps one absent.
     pub fn publish(&self, annotations: impl IntoIterator<Item = (&'static str, Option<String>)>) {
-        self.wanted.send_if_modified(|wanted| {
-            let before = wanted.clone();
-            wanted.extend(annotations);
-            *wanted != before
+        self.desired.send_if_modified(|desired| {
+            let before = desired.clone();
+            desired.extend(annotations);
+            *desired != before
         });
     }
 
@@ -101,11 +101,11 @@ impl OwnNode {
     }
 }
 
-async fn follow(
+async fn sync_node(
     api: Api,
     mut changes: Watch<AnnotatedNode>,
     current: watch::Sender<Option<Arc<Node>>>,
-    mut wanted: watch::Receiver<WantedAnnotations>,
+    mut desired: watch::Receiver<DesiredAnnotations>,
 ) {
     let (publisher, mut seen) = watch::channel(None);
     let read = async {
@@ -124,7 +124,7 @@ async fn follow(
         let mut backoff = Backoff::default();
         loop {
             let patch = (seen.borrow_and_update().as_ref())
-                .and_then(|object| annotation_patch(object, &wanted.borrow_and_update()));
+                .and_then(|object| annotation_patch(object, &desired.borrow_and_update()));
             if let Some((key, patch)) = patch {
                 if let Err(error) = api.patch_status::<Node>(&key, &patch).await {
                     warn!("cannot annotate node {key}, will retry: {}", Report(&error));
@@ -137,7 +137,7 @@ async fn follow(
             backoff.reset();
             tokio::select! {
                 () = changed(&mut seen) => {}
-                () = changed(&mut wanted) => {}
+                () = changed(&mut desired) => {}
             }
         }
     };
@@ -146,9 +146,9 @@ async fn follow(
 
 fn annotation_patch(
     object: &AnnotatedNode,
-    wanted: &WantedAnnotations,
+    desired: &DesiredAnnotations,
 ) -> Option<(ObjectKey, Value)> {
-    let mut patch = wanted.clone();
+    let mut patch = desired.clone();
     patch.retain(|key, value| object.annotations.get(*key) != value.as_ref());
     let patch = (!patch.is_empty()).then(|| json!({"metadata": {"annotations": patch}}))?;
     Some((object.key.clone(), patch))

@@ -1,4 +1,4 @@
-//! What `check` looks at on a node of any platform.
+//! The checks that `ovnkube-rs check` makes on a node of any platform.
 
 use std::env::consts::EXE_SUFFIX;
 use std::fs;
@@ -10,7 +10,7 @@ use super::cni::config_file::FILE_NAME;
 use super::platform;
 use crate::config::{self, Config};
 
-const USUAL_PLUGIN_FOLDER: &str = "/opt/cni/bin";
+const DEFAULT_CNI_BIN_DIR: &str = "/opt/cni/bin";
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -59,7 +59,7 @@ pub(crate) async fn prerequisites(config: &Config) -> Vec<Check> {
 fn plugin(node: &config::Node) -> Check {
     let folder = node.cni_bin_dir.as_deref();
     let file = format!("{}{EXE_SUFFIX}", node.cni_plugin);
-    let path = folder.unwrap_or(Path::new(USUAL_PLUGIN_FOLDER)).join(file);
+    let path = folder.unwrap_or(Path::new(DEFAULT_CNI_BIN_DIR)).join(file);
     let shown = path.display().to_string();
     if path.is_file() {
         return Check::new("CNI plugin", Ok::<_, String>(shown));

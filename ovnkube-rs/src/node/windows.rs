@@ -56,12 +56,12 @@ pub(crate) enum AgentError {
     Waiting(String),
 }
 
-trait IoContext<T> {
+trait ActionContext<T> {
     /// Adds to an error the action that failed.
     fn attempt(self, action: impl FnOnce() -> String) -> Result<T, AgentError>;
 }
 
-impl<T> IoContext<T> for io::Result<T> {
+impl<T> ActionContext<T> for io::Result<T> {
     fn attempt(self, action: impl FnOnce() -> String) -> Result<T, AgentError> {
         self.map_err(|cause| AgentError::System {
             action: action(),
@@ -156,7 +156,7 @@ pub(super) async fn clean_up(config: &Config) -> Result<(), AgentError> {
 
 fn remove_everything(host: &mut Host) -> Result<(), AgentError> {
     if let Some((network, _)) = networks::find(OVERLAY)? {
-        host.empty(network)?;
+        host.remove_endpoints_of(network)?;
     }
     host.networks.remove()
 }

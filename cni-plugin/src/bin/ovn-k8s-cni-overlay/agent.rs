@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ovnkube_cni::{Call, Code, Error, Request, SOCKET};
 
-/// How much longer than its own deadline the agent may take.
+/// How long the plugin waits beyond the agent's own deadline for ADD.
 const GRACE_PERIOD: Duration = Duration::from_secs(60);
 
 /// Sends the request to the agent, and returns the body of its answer.

@@ -23,7 +23,8 @@ fn main() -> ExitCode {
     }
 
     let mut config = Vec::new();
-    // A few bytes past the limit are enough to be refused, even behind a byte order mark.
+    // Read only a few bytes past the limit. That is enough to refuse the input, even after a byte
+    // order mark is stripped.
     let read = (io::stdin().take(CONFIG_LIMIT as u64 + 4)).read_to_end(&mut config);
     let request = Request::new(variable, config);
     let config: Value = request.config().unwrap_or_default();

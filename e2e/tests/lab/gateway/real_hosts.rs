@@ -11,7 +11,8 @@ use super::scene::{Party, Scene};
 
 const HOST_PORT: u16 = 7200;
 
-/// As Docker and ufw set it, and as a hand-written one ends.
+/// Two firewalls: a drop policy, as Docker and ufw set, and a final reject rule, as is often
+/// written by hand.
 const FIREWALL: &str = "nft '
     add table ip filter
     add chain ip filter FORWARD { type filter hook forward priority 0; policy drop; }
@@ -51,11 +52,11 @@ pub fn a_firewall_lets_our_traffic_through_and_no_other(scene: &Scene) -> Result
             .pick("192.0.2.200".parse()?, "2001:db8:2::1".parse()?),
         ..ext.clone()
     };
-    let onward = scene.on_second_network(ext)?.ips;
-    for ((ip, via), onward) in beyond.ips.iter().zip(&n1.ips).zip(&onward) {
+    let next_hops = scene.on_second_network(ext)?.ips;
+    for ((ip, via), next_hops) in beyond.ips.iter().zip(&n1.ips).zip(&next_hops) {
         ext.netns
             .sh(&format!("ip address add {ip} dev lo preferred_lft 0"))?;
-        n1.netns.sh(&format!("ip route add {ip} via {onward}"))?;
+        n1.netns.sh(&format!("ip route add {ip} via {next_hops}"))?;
         cp.netns.sh(&format!("ip route add {ip} via {via}"))?;
     }
     scene
@@ -63,8 +64,8 @@ pub fn a_firewall_lets_our_traffic_through_and_no_other(scene: &Scene) -> Result
         .serve_at(&scene.host(ext), "beyond", &beyond.at(PORT))?;
     cp.reaches(ext, &beyond.at(PORT))?;
 
-    let mut ways = service.entrances(scene)?;
-    ways.extend(
+    let mut frontends = service.entrances(scene)?;
+    frontends.extend(
         [
             service.node_port(&second)?,
             n1.at(HOST_PORT),
@@ -74,7 +75,7 @@ pub fn a_firewall_lets_our_traffic_through_and_no_other(scene: &Scene) -> Result
     );
     let ensure_only_ours_passes = || {
         for caller in [ext, client, far, n2] {
-            caller.reaches(&backend, &ways)?;
+            caller.reaches(&backend, &frontends)?;
         }
         client.reaches_as(Some(&n1.ips), ext, &ext.at(PORT))?;
         cp.is_denied(&beyond.at(PORT))
@@ -198,7 +199,7 @@ pub fn node_ports_follow_keepalived(scene: &Scene) -> Result<()> {
     Ok(())
 }
 
-/// Ends the scene's use of n1: its pods do not outlast the reboot.
+/// This check must come last, since the pods on n1 do not survive the reboot.
 pub fn a_renumbering_and_a_reboot_are_followed(scene: &Scene) -> Result<()> {
     let Scene {
         lab,

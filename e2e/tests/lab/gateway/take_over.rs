@@ -1,11 +1,11 @@
-//! Making a bridge of the NIC that the host depends on.
+//! Shared mode's move of the host's only NIC into an OVS bridge.
 
 use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::lab::{Datapath, Host, Lab, OVNKUBE};
 use ovnkube_e2e::{Run, eventually, eventually_eq, product};
 
 /// A second address in each family, a link-local one that no MAC gives, and routes of several kinds.
-const FURNISH: &str = "
+const ADD_ADDRESSES_AND_ROUTES: &str = "
     ip address add 172.18.0.211/24 dev eth0 label eth0:extra
     ip address add 192.0.2.11/28 dev eth0
     ip address add fd00:18::211/64 dev eth0 nodad
@@ -21,7 +21,8 @@ const FURNISH: &str = "
 
 const MOVING: &str = "172.18.0.11/24,172.18.0.211/24,192.0.2.11/28,fd00:18::11/64,fd00:18::211/64";
 
-/// How to make a manager of `eth0`, how to undo that, and what the refusal says.
+/// For each network manager: a script that imitates it on `eth0`, one that undoes that, and the
+/// words of the agent's refusal.
 const MANAGERS: [[&str; 3]; 4] = [
     [
         "ip address add fd00:18::99/64 dev eth0 valid_lft 9000 preferred_lft 9000",
@@ -99,7 +100,7 @@ pub fn from_every_state(lab: &Lab) -> Result<()> {
     let node = lab.host("n1");
     let (agent, vswitchd) = (node.daemon(OVNKUBE), node.daemon("ovs-vswitchd"));
     clean_up(lab, &node)?;
-    node.sh(FURNISH)?;
+    node.sh(ADD_ADDRESSES_AND_ROUTES)?;
     let original = describe(&node, "eth0")?;
     let expect_on = |device| {
         eventually_eq(
@@ -158,7 +159,7 @@ pub fn from_every_state(lab: &Lab) -> Result<()> {
         expect_on("eth0")?;
     }
 
-    // A bridge from before Open vSwitch was told its datapath.
+    // This bridge was created before Open vSwitch had its datapath type set.
     node.sh("ovs-vsctl --no-wait add-br breth0 -- set Bridge breth0 datapath_type=other external_ids:bridge-uplink=eth0")?;
     agent.restart()?;
     expect_taken_over()?;
@@ -191,7 +192,7 @@ pub fn from_every_state(lab: &Lab) -> Result<()> {
     node.sh("ip address delete 172.18.0.99/32 dev eth0")?;
     expect_taken_over()?;
 
-    // IPv6 cannot live on so small an interface, so the move fails half way.
+    // IPv6 needs an MTU of 1280, so with this one the move fails half way.
     clean_up(lab, &node)?;
     node.sh(&format!(
         "{} -- set Interface breth0 mtu_request=1000",

@@ -58,7 +58,8 @@ impl Flow {
     }
 }
 
-/// Every flow keeps sending meanwhile, so none can get there by timing out.
+/// Waits until `server` answers every flow. Each keeps sending, so none can recover just because
+/// its conntrack entry expired.
 pub fn wait_for(flows: &[Flow], server: &Party) -> Result<()> {
     flows.iter().try_for_each(|flow| {
         let what = format!("{} to reach {}", flow.name, server.name);
@@ -91,10 +92,10 @@ pub fn flows_follow_a_replaced_backend(scene: &Scene) -> Result<()> {
         ext,
         &[service.entrances(scene)?, service.node_port(n2)?].concat(),
     )?);
-    // The old backends stay alive, so a flow that stuck would be seen to.
+    // The old backends keep running, so a flow that stayed with one would get its answer.
     for backend in [near, far, n1, near] {
         if backend.name == n1.name && ovn_version()? < (24, 9) {
-            renew_neighbour(scene)?;
+            refresh_mac_binding(scene)?;
         }
         scene.set_backends(&service, &[backend])?;
         wait_for(&flows, backend)?;
@@ -102,9 +103,9 @@ pub fn flows_follow_a_replaced_backend(scene: &Scene) -> Result<()> {
     Ok(())
 }
 
-/// Before 24.09, OVN spoils a flow whose first packet has to wait for a neighbour, as n1 is to n2's router.
-/// Traffic does not keep one from expiring, so this gives it a whole lifetime.
-fn renew_neighbour(scene: &Scene) -> Result<()> {
+/// Renews the `MAC_Binding` that n2's gateway router has for n1. Before 24.09, OVN breaks a flow
+/// whose first packet waits for ARP or ND, and traffic does not keep a binding from expiring.
+fn refresh_mac_binding(scene: &Scene) -> Result<()> {
     let Scene { lab, n1, n2, .. } = scene;
     let to_n1 = scene.service("dns-neighbour", json!({}), &[n1])?;
     let (ovn, port) = (
@@ -130,7 +131,7 @@ fn renew_neighbour(scene: &Scene) -> Result<()> {
     })
 }
 
-/// As a resolver does that starts before the cluster's DNS.
+/// This happens to a resolver that starts before the cluster's DNS.
 pub fn flows_that_began_before_their_service_are_served(scene: &Scene) -> Result<()> {
     let Scene {
         client, far, ext, ..

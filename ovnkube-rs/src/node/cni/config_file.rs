@@ -1,5 +1,5 @@
-//! The network configuration, whose presence tells the runtime that the node is ready, and the
-//! plugin that it names.
+//! Installs the CNI plugin and its network configuration. Once that file exists, the runtime
+//! reports the node's network as ready.
 
 use std::env::{self, consts::EXE_SUFFIX};
 use std::fs::{self, Permissions};
@@ -10,7 +10,8 @@ use serde_json::json;
 
 use crate::config;
 
-/// Go ovnkube's name, so that each replaces the other's, and Multus keeps finding it.
+/// Go ovnkube uses the same file name, so either agent replaces the other's file, and Multus keeps
+/// finding it.
 pub(in crate::node) const FILE_NAME: &str = "10-ovn-kubernetes.conf";
 const PLUGIN: &str = "ovn-k8s-cni-overlay";
 

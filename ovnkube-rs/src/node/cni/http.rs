@@ -1,4 +1,4 @@
-//! The plugin's HTTP requests, on any kind of stream.
+//! Serves the CNI plugin's HTTP requests, on a Unix socket or a named pipe.
 
 use std::convert::Infallible;
 use std::sync::Arc;

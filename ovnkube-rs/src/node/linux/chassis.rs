@@ -1,4 +1,5 @@
-//! What ovn-controller reads from Open vSwitch: where the southbound database is, and who we are.
+//! The settings that ovn-controller reads from Open vSwitch: the southbound database's address, and
+//! this chassis's identity.
 
 use ovnkube_ovsdb::Datum;
 
@@ -15,7 +16,8 @@ pub(super) fn plan(node: &str, config: &Config, rows: Rows, changes: &mut Change
         plan_tls(tls, rows, changes);
     }
     changes.set_settings(rows, &settings(node, config));
-    // The wait also applies at ovn-controller's first start, where it would only hold pods up.
+    // Set `ovn-ofctrl-wait-before-clear` only once the node has flows. ovn-controller also waits at
+    // its first start, where that would only delay pods.
     let has_flows = rows
         .interface(management::NAME)
         .is_some_and(Interface::is_installed);
@@ -37,7 +39,7 @@ pub(super) fn plan(node: &str, config: &Config, rows: Rows, changes: &mut Change
     }
 }
 
-/// Leaves ovn-controller with no database to connect to.
+/// Removes our `ovn-*` settings, which disconnects ovn-controller from the southbound database.
 pub(super) fn undo(config: &Config, rows: Rows, changes: &mut Changes) {
     let keys = settings("", config).into_iter().map(|(key, _)| key);
     let keys = keys

@@ -3,7 +3,7 @@
 use tracing::info;
 
 use super::listener::Listener;
-use super::netlink::IoContext;
+use super::netlink::ActionContext;
 use super::ovs::Ovs;
 use super::userspace::UplinkFilter;
 use super::{AgentError, chassis, firewall, gateway, hybrid, management, nftables, spawn};
@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::node::cni::config_file;
 
 pub(in crate::node) async fn clean_up(config: &Config) -> Result<(), AgentError> {
-    // A running agent would put everything back.
+    // Binding the CNI socket fails while an agent runs, which would undo the clean-up.
     let _no_agent = Listener::bind()?;
     let (ovs, task) = Ovs::new(&config.node.ovs_run_dir);
     let _task = spawn(task);
@@ -21,7 +21,7 @@ pub(in crate::node) async fn clean_up(config: &Config) -> Result<(), AgentError>
     nftables::remove("inet", management::NFT_TABLE).await?;
     UplinkFilter::remove().await?;
     (firewall::apply(None).await).attempt(|| "remove our rules from the host's firewall".into())?;
-    gateway::dismantle(config, &ovs).await?;
+    gateway::remove_gateway(config, &ovs).await?;
     let leave = ovs.change("disconnect from OVN", |rows, changes| {
         if let Some((port, _)) = rows.port(management::NAME) {
             changes.remove_port(port);

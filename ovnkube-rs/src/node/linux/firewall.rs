@@ -25,10 +25,10 @@ use crate::node::own_node::OwnNode;
 use crate::report::Report;
 
 /// The prefix of the comments that mark our rules.
-const MARK: &str = "ovnkube-rs: ";
+const COMMENT_PREFIX: &str = "ovnkube-rs: ";
 /// The prefix of our own tables' names.
 const OWN_TABLES: &str = "ovnkube-rs-";
-/// A firewall that is loaded rule by rule gets time to finish.
+/// How long to wait after a change, so that a firewall that is loaded rule by rule can finish.
 const RELOAD_DELAY: Duration = Duration::from_millis(500);
 const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
 
@@ -55,7 +55,7 @@ impl AllowedForwarding {
         for (word, is_source) in [("from", true), ("to", false)] {
             // The management port's own table drops what must not reach a pod.
             rules.push(AcceptRule {
-                comment: format!("{MARK}{word} pods"),
+                comment: format!("{COMMENT_PREFIX}{word} pods"),
                 is_source,
                 interface: management::NAME,
                 range: None,
@@ -66,7 +66,7 @@ impl AllowedForwarding {
             for range in ranges {
                 if family == range.family().pick("ip", "ip6") || family == "inet" {
                     rules.push(AcceptRule {
-                        comment: format!("{MARK}{word} {range} on {interface}"),
+                        comment: format!("{COMMENT_PREFIX}{word} {range} on {interface}"),
                         is_source,
                         interface,
                         range: Some(*range),
@@ -100,24 +100,26 @@ impl AcceptRule<'_> {
 }
 
 /// Another program's chain on the forward hook.
-struct Chain {
-    head: Value,
+struct ForwardChain {
+    header: Value,
     rules: Vec<Value>,
 }
 
-impl Chain {
+impl ForwardChain {
     async fn all() -> io::Result<Vec<Self>> {
         let mut chains = Vec::new();
-        for head in list(json!({"chains": null}), "chain").await? {
-            let is_ours = head["table"]
+        for header in list(json!({"chains": null}), "chain").await? {
+            let is_ours = header["table"]
                 .as_str()
                 .is_some_and(|it| it.starts_with(OWN_TABLES));
-            let is_ip = ["ip", "ip6", "inet"].iter().any(|it| head["family"] == *it);
-            if head["hook"] == "forward" && head["type"] == "filter" && is_ip && !is_ours {
-                let name =
-                    json!({"family": head["family"], "table": head["table"], "name": head["name"]});
+            let is_ip = ["ip", "ip6", "inet"]
+                .iter()
+                .any(|it| header["family"] == *it);
+            if header["hook"] == "forward" && header["type"] == "filter" && is_ip && !is_ours {
+                let [family, table, name] = ["family", "table", "name"].map(|key| &header[key]);
+                let name = json!({"family": family, "table": table, "name": name});
                 let rules = list(json!({"chain": name}), "rule").await?;
-                chains.push(Self { head, rules });
+                chains.push(Self { header, rules });
             }
         }
         Ok(chains)
@@ -131,22 +133,26 @@ impl Chain {
         };
         let only_counts = |it: &Value| ["counter", "log"].iter().any(|key| it.get(key).is_some());
         self.rules.iter().find(|rule| {
-            let steps = rule["expr"].as_array().and_then(|steps| steps.split_last());
-            steps.is_some_and(|(last, before)| refuses(last) && before.iter().all(only_counts))
+            let statements = rule["expr"]
+                .as_array()
+                .and_then(|statements| statements.split_last());
+            statements.is_some_and(|(last, before)| refuses(last) && before.iter().all(only_counts))
         })
     }
 
     /// Describes the rule or policy that blocks forwarding, so that an operator can find it.
-    fn obstacle(&self) -> Option<String> {
+    fn blocking_rule(&self) -> Option<String> {
         let [family, table, name] =
-            ["family", "table", "name"].map(|key| self.head[key].as_str().unwrap_or_default());
+            ["family", "table", "name"].map(|key| self.header[key].as_str().unwrap_or_default());
         let chain = format!("nftables chain `{family} {table} {name}`");
         match self.catch_all() {
             Some(rule) => Some(format!(
                 "the rule with handle {} of {chain}",
                 rule["handle"]
             )),
-            None => (self.head["policy"] == "drop").then(|| format!("the drop policy of {chain}")),
+            None => {
+                (self.header["policy"] == "drop").then(|| format!("the drop policy of {chain}"))
+            }
         }
     }
 
@@ -155,17 +161,17 @@ impl Chain {
             .rules
             .iter()
             .filter_map(|rule| Some((rule["comment"].as_str()?, rule)));
-        commented.filter(|(comment, _)| comment.starts_with(MARK))
+        commented.filter(|(comment, _)| comment.starts_with(COMMENT_PREFIX))
     }
 
     /// The commands after which the chain has exactly our rules for `allowed`, or none if it
     /// blocks nothing.
     fn changes(&self, allowed: Option<&AllowedForwarding>) -> Vec<Value> {
-        let family = self.head["family"].as_str().unwrap_or_default();
-        let wanted = allowed.filter(|_| self.obstacle().is_some());
+        let family = self.header["family"].as_str().unwrap_or_default();
+        let wanted = allowed.filter(|_| self.blocking_rule().is_some());
         let mut wanted = wanted.map(|it| it.rules(family)).unwrap_or_default();
-        let place =
-            || json!({"family": family, "table": self.head["table"], "chain": self.head["name"]});
+        let (table, chain) = (&self.header["table"], &self.header["name"]);
+        let place = || json!({"family": family, "table": table, "chain": chain});
         let catch_all = self.catch_all();
         let position = |rule: &Value| self.rules.iter().position(|other| other == rule);
         let mut commands = Vec::new();
@@ -218,45 +224,48 @@ async fn list(what: Value, kind: &str) -> io::Result<Vec<Value>> {
 /// Gives each chain the rules for `allowed`, or removes ours. Returns what still blocks
 /// forwarding.
 pub(super) async fn apply(allowed: Option<&AllowedForwarding>) -> io::Result<BTreeSet<String>> {
-    let mut obstacles = legacy::apply(allowed).await;
-    for chain in Chain::all().await? {
+    let mut blocking_rules = legacy::apply(allowed).await;
+    for chain in ForwardChain::all().await? {
         let changes = chain.changes(allowed);
         if changes.is_empty() {
             continue;
         }
         match (
             nft_json(changes).await,
-            chain.obstacle().filter(|_| allowed.is_some()),
+            chain.blocking_rule().filter(|_| allowed.is_some()),
         ) {
-            (Ok(_), Some(obstacle)) => info!("letting pods and Services past {obstacle}"),
-            (Err(error), Some(obstacle)) => drop(obstacles.insert(format!("{obstacle} ({error})"))),
+            (Ok(_), Some(blocking_rule)) => info!("letting pods and Services past {blocking_rule}"),
+            (Err(error), Some(blocking_rule)) => {
+                blocking_rules.insert(format!("{blocking_rule} ({error})"));
+            }
             (outcome, None) => drop(outcome?),
         }
     }
-    Ok(obstacles)
+    Ok(blocking_rules)
 }
 
-/// For `check`: what blocks forwarding now.
-pub(super) async fn obstacles() -> io::Result<Vec<String>> {
-    let chains = Chain::all().await?;
+/// Describes each rule or policy that blocks our forwarding now, for `ovnkube-rs check`.
+pub(super) async fn blocking_rules() -> io::Result<Vec<String>> {
+    let chains = ForwardChain::all().await?;
     let closed = chains
         .iter()
         .filter(|chain| chain.our_rules().next().is_none());
     Ok(closed
-        .filter_map(Chain::obstacle)
-        .chain(legacy::obstacles().await)
+        .filter_map(ForwardChain::blocking_rule)
+        .chain(legacy::blocking_rules().await)
         .collect())
 }
 
-pub(super) fn advice(obstacle: &str) -> String {
+pub(super) fn advice(blocking_rule: &str) -> String {
     format!(
-        "{obstacle} drops what this node forwards for pods and Services; allow forwarding to and \
-         from {} and the gateway bridge there",
+        "{blocking_rule} drops what this node forwards for pods and Services; allow \
+         forwarding to and from {} and the gateway bridge there",
         management::NAME
     )
 }
 
-/// Runs for as long as the agent does. It leaves the rules alone while `wanted` is `None`.
+/// Keeps our rules in the host's firewall for as long as the agent runs. It changes nothing while
+/// `wanted` is `None`.
 pub(super) async fn run(node: OwnNode, mut wanted: watch::Receiver<Option<AllowedForwarding>>) {
     let groups = [libc::NFNLGRP_NFTABLES as u32];
     let mut notifications = match Notifications::subscribe(NETLINK_NETFILTER, &groups) {
@@ -272,12 +281,12 @@ pub(super) async fn run(node: OwnNode, mut wanted: watch::Receiver<Option<Allowe
         let allowed = wanted.borrow_and_update().clone();
         if let Some(allowed) = allowed {
             match apply(Some(&allowed)).await {
-                Ok(obstacles) => {
-                    for obstacle in obstacles.difference(&reported) {
-                        node.warn("FirewallBlocksForwarding", &advice(obstacle))
+                Ok(blocking_rules) => {
+                    for blocking_rule in blocking_rules.difference(&reported) {
+                        node.warn("FirewallBlocksForwarding", &advice(blocking_rule))
                             .await;
                     }
-                    reported = obstacles;
+                    reported = blocking_rules;
                 }
                 // This happens if a chain is deleted between two listings. That sends a
                 // notification, so another pass follows.
@@ -286,7 +295,9 @@ pub(super) async fn run(node: OwnNode, mut wanted: watch::Receiver<Option<Allowe
         }
         tokio::select! {
             () = changed(&mut wanted) => {}
-            () = notifications.changed_where(is_foreign) => tokio::time::sleep(RELOAD_DELAY).await,
+            () = notifications.changed_matching(is_foreign) => {
+                tokio::time::sleep(RELOAD_DELAY).await;
+            }
             () = legacy::next_poll() => {}
         }
         notifications.discard();

@@ -37,7 +37,7 @@ use self::relays::Relays;
 use self::service_proxy::ServiceProxy;
 use self::service_rules::{ServiceRules, UdpBackends};
 use self::service_state::ServiceCache;
-pub(super) use self::uplink::dismantle;
+pub(super) use self::uplink::remove_gateway;
 use super::firewall::AllowedForwarding;
 use super::{Agent, AgentError};
 use crate::config::Config;
@@ -112,7 +112,7 @@ struct BridgeInput {
     /// The Service ranges, and whether the cluster's ServiceCIDRs have been listed.
     service_ranges: (Vec<IpNetwork>, bool),
     /// The UDP frontends that have changed since `BridgeSync` last took them.
-    udp_changes: stale_flows::Changes,
+    udp_changes: stale_flows::UdpChanges,
 }
 
 /// Reconciles the gateway. It returns only if a NIC could not be moved into the bridge, because

@@ -1,5 +1,6 @@
-//! Keeps the host set up. Any change to the Node, OVS, the kernel's network or our nftables tables
-//! leads to one more pass, and a pass that finds everything right writes nothing.
+//! Reconciles the host's basic set-up: ovn-controller's settings, the tunnel, the Node's
+//! annotations and the management port. Any change to the Node, OVS, the kernel's network or our
+//! nftables tables leads to another pass.
 
 use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
@@ -34,7 +35,8 @@ const PRIMARY_ADDRESS: &str = "k8s.ovn.org/node-primary-ifaddr";
 /// The least time between passes, since every pod that starts or stops triggers one.
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Whether pods can be connected. Once they can, later trouble with the host does not stop them.
+/// Whether pods can be connected. A node that has become ready stays ready, even if a later pass
+/// fails.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum Readiness {
     NotReady(String),
@@ -103,8 +105,8 @@ impl Reconciler for HostReconciler {
             () = self.agent.node.changed() => {}
             () = self.agent.ovs.changed() => {}
             () = self.kernel.changed() => {}
-            () = self.management_table.touched() => {}
-            () = self.uplink_filter.0.touched() => {}
+            () = self.management_table.changed_externally() => {}
+            () = self.uplink_filter.0.changed_externally() => {}
         }
     }
 
@@ -138,10 +140,10 @@ impl HostReconciler {
         if !ovs.is_connected() || ovs.read(|rows| rows.root().is_none()) {
             return Err(waiting("Open vSwitch"));
         }
-        let point_at_ovn = ovs.change("configure ovn-controller", |rows, changes| {
+        let configure_chassis = ovs.change("configure ovn-controller", |rows, changes| {
             chassis::plan(&name, &config, rows, changes);
         });
-        point_at_ovn.await?;
+        configure_chassis.await?;
         let chassis = ovs.read(|rows| rows.setting("system-id").map(str::to_owned));
         let chassis = chassis.ok_or_else(|| {
             waiting("Open vSwitch to have external_ids:system-id, as `ovs-ctl --system-id` sets it")
@@ -149,8 +151,8 @@ impl HostReconciler {
 
         let node = self.agent.node.get();
         let node = node.ok_or_else(|| waiting(format!("the API server to show node {name}")))?;
-        let seen = Netlink::run(Interfaces::read).await?;
-        let endpoints = seen.endpoints(tunnel::addresses(&config, &node.internal_ips))?;
+        let interfaces = Netlink::run(Interfaces::read).await?;
+        let endpoints = interfaces.endpoints(tunnel::addresses(&config, &node.internal_ips))?;
         let pod_mtu = match tunnel::pod_mtu(&config.network, &endpoints) {
             Ok(pod_mtu) => pod_mtu,
             Err(error) => {
@@ -166,7 +168,7 @@ impl HostReconciler {
         set_encap_ip.await?;
 
         let network = &config.network;
-        let narrowed = network.mtu.is_none() && pod_mtu < Network::DEFAULT_MTU;
+        let is_below_default = network.mtu.is_none() && pod_mtu < Network::DEFAULT_MTU;
         let masquerade = network.families().map(|family| network.masquerade[family]);
         let encap_ips = BTreeSet::from_iter(encap_ips);
         self.agent.node.publish([
@@ -175,14 +177,14 @@ impl HostReconciler {
             (ENCAP_IPS, Some(json!(encap_ips).to_string())),
             (
                 HOST_CIDRS,
-                Some(json!(seen.host_cidrs(network)).to_string()),
+                Some(json!(interfaces.host_cidrs(network)).to_string()),
             ),
             (
                 PRIMARY_ADDRESS,
-                Some(by_family(seen.cidrs_of(&node.internal_ips))),
+                Some(by_family(interfaces.cidrs_of(&node.internal_ips))),
             ),
             (MASQUERADE_SUBNET, Some(by_family(masquerade))),
-            (POD_MTU, narrowed.then(|| pod_mtu.to_string())),
+            (POD_MTU, is_below_default.then(|| pod_mtu.to_string())),
         ]);
         if config.gateway.mode.is_none() {
             let no_gateway = GatewayConfig::to_annotation(None);
@@ -192,9 +194,10 @@ impl HostReconciler {
         }
 
         if ovs.read(|rows| rows.is_userspace()) {
-            self.assist_userspace(&endpoints, &seen).await?;
+            self.set_up_userspace_datapath(&endpoints, &interfaces)
+                .await?;
         }
-        self.management_port(&node, pod_mtu, &seen).await?;
+        self.management_port(&node, pod_mtu, &interfaces).await?;
         Ok(pod_mtu)
     }
 
@@ -212,7 +215,7 @@ impl HostReconciler {
         &mut self,
         node: &Node,
         mtu: u32,
-        seen: &Interfaces,
+        interfaces: &Interfaces,
     ) -> Result<(), AgentError> {
         let Agent {
             name, config, ovs, ..
@@ -241,18 +244,19 @@ impl HostReconciler {
         add.await?;
         let table = port.nft_table(&ovs.read(tunnel::peers), config.node.encap_port);
         self.management_table.ensure(&table).await?;
-        // A change of MAC flushes the neighbours, so that comes first.
-        let mut links = seen.links.iter();
+        // Wait until the interface has its final MAC, since a change of MAC flushes the neighbour
+        // entries that are added next.
+        let mut links = interfaces.links.iter();
         let link = links.find(|link| link.name == management::NAME && link.mac == Some(port.mac));
         let link = (link.cloned())
             .ok_or_else(|| waiting(format!("ovs-vswitchd to make {}", management::NAME)))?;
         Ok(Netlink::run(move |netlink| port.configure(netlink, &link)).await?)
     }
 
-    async fn assist_userspace(
+    async fn set_up_userspace_datapath(
         &mut self,
         endpoints: &[TunnelEndpoint],
-        seen: &Interfaces,
+        interfaces: &Interfaces,
     ) -> Result<(), AgentError> {
         let Agent { ovs, node, .. } = &self.agent;
         let (mut uplinks, mode) = (Vec::new(), self.agent.config.gateway.mode);
@@ -279,7 +283,12 @@ impl HostReconciler {
         // answer to the host's own ARP or ND.
         let peers = ovs.read(tunnel::peers);
         let new: Vec<_> = (peers.difference(&self.resolved_peers))
-            .filter_map(|peer| Some((*peer, seen.link_where(|it| it.contains(*peer))?.clone())))
+            .filter_map(|peer| {
+                Some((
+                    *peer,
+                    interfaces.link_where(|it| it.contains(*peer))?.clone(),
+                ))
+            })
             .collect();
         self.resolved_peers = peers;
         if !new.is_empty() {
@@ -340,8 +349,8 @@ impl Interfaces {
             .filter_map(move |ip| cidrs.clone().find(|cidr| cidr.ip() == *ip))
     }
 
-    /// The addresses at which others can reach this host. It answers for those of a link that is
-    /// down too, such as the dummy of a node-local DNS cache.
+    /// The addresses for the `host-cidrs` annotation. Those of a link that is down count too, such
+    /// as a node-local DNS cache's dummy interface, since the host still answers for them.
     fn host_cidrs(&self, network: &Network) -> BTreeSet<String> {
         let is_public = |address: &&Address| {
             let family = address.cidr.family();

@@ -75,9 +75,9 @@ async fn reconcile_bridge(agent: &Agent, overlay: &mut Option<Overlay>) -> Resul
         peers: Store::default(),
     });
     for change in overlay.nodes.waiting() {
-        overlay.peers.apply(of_peers(change));
+        overlay.peers.apply(only_hybrid_nodes(change));
     }
-    let own = own_end(agent, &node, address)?;
+    let own = local_endpoint(agent, &node, address)?;
     let ports = bridge::ensure(agent).await?;
     if overlay.peers.is_listed() {
         let flows = flows::table(&own, ports, &Peer::all(overlay.peers.iter()));
@@ -86,7 +86,11 @@ async fn reconcile_bridge(agent: &Agent, overlay: &mut Option<Overlay>) -> Resul
     Ok(())
 }
 
-fn own_end(agent: &Agent, node: &Node, address: IpAddr) -> Result<LocalEndpoint, AgentError> {
+fn local_endpoint(
+    agent: &Agent,
+    node: &Node,
+    address: IpAddr,
+) -> Result<LocalEndpoint, AgentError> {
     let mut subnets = node.subnets.clone()?.into_iter();
     let subnet = subnets.find(|subnet| subnet.is_ipv4() && subnet.contains(address));
     let subnet = subnet.ok_or_else(|| {
@@ -107,11 +111,11 @@ impl Overlay {
     async fn changed(&mut self) {
         loop {
             let change = tokio::select! {
-                () = self.switch.disturbed() => return,
+                () = self.switch.flows_lost() => return,
                 change = self.nodes.next() => change,
             };
             let is_list = matches!(change, Change::Listed(_));
-            if !self.peers.apply(of_peers(change)).is_empty() || is_list {
+            if !self.peers.apply(only_hybrid_nodes(change)).is_empty() || is_list {
                 return;
             }
         }
@@ -119,7 +123,7 @@ impl Overlay {
 }
 
 /// Filters a change of Nodes down to the hybrid nodes.
-fn of_peers(change: Change<Node>) -> Change<Node> {
+fn only_hybrid_nodes(change: Change<Node>) -> Change<Node> {
     let is_peer = |node: &Node| node.hybrid_subnet != Ok(None);
     match change {
         Change::Listed(nodes) => Change::Listed(nodes.into_iter().filter(is_peer).collect()),

@@ -1,4 +1,4 @@
-//! The CNI socket, which only its owner can reach.
+//! The CNI socket, which only root can open. A lock on its directory keeps out a second agent.
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io;
@@ -11,7 +11,7 @@ use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use super::netlink::{IoContext, KernelError};
+use super::netlink::{ActionContext, KernelError};
 use crate::backoff::Backoff;
 use crate::node::cni::{Backend, CniServer};
 

@@ -40,13 +40,13 @@ impl KernelError {
     }
 }
 
-/// Names what was being done when a system call failed.
-pub(super) trait IoContext<T> {
+/// Adds to a system call's error the action that failed.
+pub(super) trait ActionContext<T> {
     /// `action` completes "cannot ...".
     fn attempt(self, action: impl FnOnce() -> String) -> Result<T, KernelError>;
 }
 
-impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
+impl<T, E: Into<io::Error>> ActionContext<T> for Result<T, E> {
     fn attempt(self, action: impl FnOnce() -> String) -> Result<T, KernelError> {
         self.map_err(|cause| KernelError {
             action: action(),
@@ -64,8 +64,8 @@ impl Netlink {
         Ok(Self(socket))
     }
 
-    /// Does `work` in the host's namespace, on a thread that may block. It runs to its end even if
-    /// the future is dropped.
+    /// Runs `work` in the host's network namespace, on a thread that may block. It runs to its end
+    /// even if the future is dropped.
     pub async fn run<T, E>(
         work: impl FnOnce(&mut Self) -> Result<T, E> + Send + 'static,
     ) -> Result<T, E>
@@ -77,7 +77,7 @@ impl Netlink {
         thread.await.attempt(|| "finish a netlink request".into())?
     }
 
-    /// Tells of each change to the host's links, addresses and routes.
+    /// Subscribes to changes of the host's links, addresses and routes.
     pub fn notifications() -> Result<Notifications, KernelError> {
         let groups = [
             libc::RTNLGRP_LINK,
@@ -89,7 +89,7 @@ impl Netlink {
         Notifications::subscribe(NETLINK_ROUTE, &groups)
     }
 
-    /// Tells of changes to links only.
+    /// Subscribes to changes of links only.
     pub fn link_notifications() -> Result<Notifications, KernelError> {
         Notifications::subscribe(NETLINK_ROUTE, &[libc::RTNLGRP_LINK])
     }
@@ -137,8 +137,8 @@ impl Netlink {
     }
 }
 
-pub(super) fn is_link_deletion(announcement: &[u8]) -> bool {
-    NetlinkBuffer::new_checked(announcement).is_ok_and(|it| it.message_type() == libc::RTM_DELLINK)
+pub(super) fn is_link_deletion(notification: &[u8]) -> bool {
+    NetlinkBuffer::new_checked(notification).is_ok_and(|it| it.message_type() == libc::RTM_DELLINK)
 }
 
 fn is_absent(error: &io::Error) -> bool {

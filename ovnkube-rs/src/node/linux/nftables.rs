@@ -9,7 +9,7 @@ use ipnetwork::IpNetwork;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 use tokio::task::unconstrained;
 
-use super::netlink::{IoContext, KernelError, Notifications, ruleset};
+use super::netlink::{ActionContext, KernelError, Notifications, ruleset};
 use super::program;
 
 const ATTEMPTS: usize = 4;
@@ -17,11 +17,13 @@ const ATTEMPTS: usize = 4;
 /// All that a table holds, in nft's syntax. Text from users must go through [`quoted`].
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct Content {
-    /// Sets, maps and chains that seldom change. If they do, the whole table is written again.
+    /// The declarations of sets, maps and base chains. They seldom change; if they do, the whole
+    /// table is written again.
     pub frame: String,
-    /// The rules of further chains, by name. Only `elements` may lead to them.
+    /// The rules of the other chains, by chain name. Only verdicts in `elements` may refer to them.
     pub chains: BTreeMap<String, String>,
-    /// By the name of their set or map, and their key. The value is a map's verdict.
+    /// The elements of sets and maps, by the set's name and the element's key. The value is a map's
+    /// verdict.
     pub elements: BTreeMap<(&'static str, String), Option<String>>,
 }
 
@@ -67,7 +69,7 @@ impl Content {
         script
     }
 
-    /// The commands that make the table anew.
+    /// The commands that delete and recreate the whole table.
     pub fn commands(&self, table: &str) -> String {
         // Declaring the table first lets the deletion succeed where there is none.
         let (frame, rest) = (&self.frame, self.commands_since(&Self::default(), table));
@@ -99,7 +101,7 @@ impl Table {
     pub async fn ensure(&mut self, content: &Content) -> Result<(), KernelError> {
         // Check for outside changes first: an incremental update is right only if the table is as
         // we left it.
-        unconstrained(self.touched()).now_or_never();
+        unconstrained(self.changed_externally()).now_or_never();
         if self.installed.as_ref() == Some(content) {
             return Ok(());
         }
@@ -120,13 +122,13 @@ impl Table {
             self.notifications.discard();
             // Use the ruleset's generation to detect another writer during our write. Notifications
             // cannot show one, since those for a large table overflow their socket.
-            let mut is_right = ruleset::generation()? == generation.wrapping_add(1);
-            if !is_right {
+            let mut is_verified = ruleset::generation()? == generation.wrapping_add(1);
+            if !is_verified {
                 let listing = self.list().await.ok();
-                is_right = listing.is_some() && listing == earlier_listing;
+                is_verified = listing.is_some() && listing == earlier_listing;
                 earlier_listing = listing;
             }
-            if is_right {
+            if is_verified {
                 self.installed = Some(content.clone());
                 return Ok(());
             }
@@ -136,10 +138,10 @@ impl Table {
 
     /// Waits until someone may have changed the table; [`Self::ensure`] then repairs it.
     /// Cancel safe.
-    pub async fn touched(&mut self) {
+    pub async fn changed_externally(&mut self) {
         let name = self.name.as_bytes();
-        let names_it = |bytes: &[u8]| bytes.windows(name.len()).any(|window| window == name);
-        self.notifications.changed_where(names_it).await;
+        let mentions_table = |bytes: &[u8]| bytes.windows(name.len()).any(|window| window == name);
+        self.notifications.changed_matching(mentions_table).await;
         self.installed = None;
     }
 
@@ -164,7 +166,8 @@ pub(super) fn chain(name: &str, rules: &[String]) -> String {
     format!("chain {name} {{\n{}}}\n", rule_lines(rules))
 }
 
-/// An anonymous set. It leaves out the ranges that another holds, since nft refuses an overlap.
+/// Formats an anonymous set. It leaves out any range that another contains, since nft refuses an
+/// overlap.
 pub(super) fn ranges(ranges: impl IntoIterator<Item = IpNetwork>) -> impl Display {
     let mut ranges = Vec::from_iter(ranges);
     ranges.sort_unstable_by_key(|range| (range.network(), range.prefix()));

@@ -10,12 +10,12 @@ use ovnkube_ovsdb::{Endpoint, Event, Options, Replica, Session, Transaction, Tra
 use tokio::sync::{mpsc, oneshot, watch};
 use tracing::{info, warn};
 
-pub(super) use self::rows::{Changes, Interface, Port, Qos, Rows, Ssl};
+pub(super) use self::rows::{Changes, Interface, OvsPort, Qos, Rows, Ssl};
 use crate::report::Report;
 
 pub(super) const INTEGRATION_BRIDGE: &str = "br-int";
 const DATABASE: &str = "Open_vSwitch";
-/// Long enough for ovsdb-server to restart.
+/// How long to wait for the database. It is long enough for ovsdb-server to restart.
 const TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
@@ -30,7 +30,7 @@ pub(crate) enum OvsError {
     },
 }
 
-struct State {
+struct ReplicaState {
     replica: Replica,
     connected: bool,
 }
@@ -39,44 +39,47 @@ type Submission = (Transaction, oneshot::Sender<Result<(), TransactionError>>);
 
 #[derive(Clone)]
 pub(super) struct Ovs {
-    state: watch::Receiver<State>,
+    state: watch::Receiver<ReplicaState>,
     submissions: mpsc::UnboundedSender<Submission>,
 }
 
 impl Ovs {
     /// A handle, and the task that serves it.
     pub fn new(run_dir: &Path) -> (Self, impl Future<Output = ()> + use<>) {
-        let (publisher, state) = watch::channel(State {
+        let (publisher, state) = watch::channel(ReplicaState {
             replica: Replica::new(&rows::monitor()),
             connected: false,
         });
         let (submissions, queue) = mpsc::unbounded_channel();
         let endpoint = Endpoint::Unix(run_dir.join("db.sock"));
-        (Self { state, submissions }, own(endpoint, publisher, queue))
+        (
+            Self { state, submissions },
+            run_session(endpoint, publisher, queue),
+        )
     }
 
     pub fn is_connected(&self) -> bool {
         self.state.borrow().connected
     }
 
-    /// Looks at the rows as they were last seen.
-    pub fn read<T>(&self, look: impl FnOnce(Rows) -> T) -> T {
-        look(Rows::new(&self.state.borrow().replica))
+    /// Queries the replica, which may be out of date if the database is disconnected.
+    pub fn read<T>(&self, query: impl FnOnce(Rows) -> T) -> T {
+        query(Rows::new(&self.state.borrow().replica))
     }
 
-    /// Looks at current rows, waiting a while for the database if it is away.
-    pub async fn current<T>(&self, mut look: impl FnMut(Rows) -> T) -> Result<T, OvsError> {
-        let found = tokio::time::timeout(TIMEOUT, self.until(|rows| Some(look(rows))));
+    /// Queries the replica once it is connected. Fails if the database stays unreachable.
+    pub async fn current<T>(&self, mut query: impl FnMut(Rows) -> T) -> Result<T, OvsError> {
+        let found = tokio::time::timeout(TIMEOUT, self.until(|rows| Some(query(rows))));
         found.await.map_err(|_| OvsError::Unreachable)
     }
 
-    /// Waits until `look` finds something in current rows. Cancel safe.
-    pub async fn until<T>(&self, mut look: impl FnMut(Rows) -> Option<T>) -> T {
+    /// Waits until the replica is connected and `query` returns `Some`. Cancel safe.
+    pub async fn until<T>(&self, mut query: impl FnMut(Rows) -> Option<T>) -> T {
         let mut ovs = self.clone();
         loop {
             let found = {
                 let state = ovs.state.borrow_and_update();
-                state.connected.then(|| look(Rows::new(&state.replica)))
+                state.connected.then(|| query(Rows::new(&state.replica)))
             };
             match found.flatten() {
                 Some(found) => return found,
@@ -90,8 +93,8 @@ impl Ovs {
         crate::node::changed(&mut self.state).await;
     }
 
-    /// Commits what `plan` makes of current rows, if anything. Once this has succeeded, the
-    /// replica shows the changes. `action` completes "cannot ...".
+    /// Commits the changes that `plan` derives from the current rows, if any. Once this has
+    /// succeeded, the replica shows them. `action` completes "cannot ...".
     pub async fn change(
         &self,
         action: &str,
@@ -119,9 +122,9 @@ impl Ovs {
     }
 }
 
-async fn own(
+async fn run_session(
     endpoint: Endpoint,
-    state: watch::Sender<State>,
+    state: watch::Sender<ReplicaState>,
     mut queue: mpsc::UnboundedReceiver<Submission>,
 ) {
     let mut options = Options::default();
@@ -131,7 +134,7 @@ async fn own(
         return;
     };
     let mut replies = HashMap::new();
-    let mut complained = false;
+    let mut has_logged_disconnect = false;
     loop {
         let event = tokio::select! {
             event = session.next() => event,
@@ -142,10 +145,11 @@ async fn own(
         };
         match event {
             Event::Connected { update, .. } | Event::Update(update) => {
-                if std::mem::take(&mut complained) {
+                if std::mem::take(&mut has_logged_disconnect) {
                     info!("connected to Open vSwitch");
                 }
-                // After a failure the session disconnects, says why, and starts afresh.
+                // If the update cannot be applied, the session reports why, reconnects and loads
+                // everything again.
                 state.send_modify(|it| it.connected = it.replica.apply(update, |_| {}).is_ok());
             }
             Event::Reply { id, result, .. } => {
@@ -155,8 +159,8 @@ async fn own(
             }
             Event::Disconnected {
                 endpoint, reason, ..
-            } if !complained => {
-                complained = true;
+            } if !has_logged_disconnect => {
+                has_logged_disconnect = true;
                 warn!(
                     "waiting for Open vSwitch at {endpoint}: {}",
                     Report(&reason)

@@ -1,4 +1,4 @@
-//! What the agent needs of a Linux host.
+//! The checks that `ovnkube-rs check` makes on a Linux node.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -29,11 +29,11 @@ pub(in crate::node) async fn prerequisites(config: &Config) -> Vec<Check> {
         runs("ovn-controller"),
     ];
     checks.extend(open_vswitch(&config.node.ovs_run_dir).await);
-    let firewall = match firewall::obstacles().await {
-        Ok(obstacles) => match obstacles.first() {
-            Some(obstacle) => Err(format!(
+    let firewall = match firewall::blocking_rules().await {
+        Ok(blocking_rules) => match blocking_rules.first() {
+            Some(blocking_rule) => Err(format!(
                 "{}. A running agent tries that itself",
-                firewall::advice(obstacle)
+                firewall::advice(blocking_rule)
             )),
             None => Ok("nothing is in the way".to_owned()),
         },

@@ -1,5 +1,5 @@
-//! Pods' interfaces. The only record of one is its OVS port, in Go ovnkube's format, so a new agent
-//! has nothing to load and serves the pods of any earlier one.
+//! The CNI commands on Linux. The only record of a pod's interface is its OVS port, in Go ovnkube's
+//! format, so a new agent has no state to load and serves the pods of any earlier one.
 
 mod add;
 mod mirrors;
@@ -16,8 +16,8 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-pub(super) use self::mirrors::follow_mirror_pods;
-pub(super) use self::mtu::follow_mtu;
+pub(super) use self::mirrors::rebind_static_pods;
+pub(super) use self::mtu::sync_pod_mtu;
 pub(super) use self::orphans::collect_orphans;
 use self::port::PodPort;
 use super::Agent;
@@ -67,8 +67,8 @@ impl Sandboxes {
         self.agent.ovs.current(PodPort::all).await
     }
 
-    /// Removes ports with their connections, and veths.
-    /// Tries every step before it reports a failure.
+    /// Removes OVS ports, their conntrack entries, and veths. It tries every step before it reports
+    /// a failure.
     async fn remove(&self, ports: &[PodPort], veths: Vec<String>) -> Result<(), Error> {
         let ovs = &self.agent.ovs;
         let unplug = ovs.change("remove a pod's port", |_, changes| {
@@ -85,19 +85,19 @@ impl Sandboxes {
             (veths.iter()).try_for_each(|name| veth::delete(netlink, name))
         };
         let deleted = Netlink::run(delete).await;
-        self.forget_connections(freed).await;
+        self.flush_conntrack(freed).await;
         deleted?;
         Ok(unplugged?)
     }
 
     /// Deletes the conntrack entries of freed addresses, so that the next pod does not inherit
     /// their NAT. That scans the whole table, so concurrent callers share one scan.
-    async fn forget_connections(&self, ips: Vec<IpAddr>) {
+    async fn flush_conntrack(&self, ips: Vec<IpAddr>) {
         if ips.is_empty() {
             return;
         }
         self.freed.lock().await.extend(ips);
-        let _turn = self.flushing.lock().await;
+        let _one_scan_at_a_time = self.flushing.lock().await;
         let ips = HashSet::<_>::from_iter(self.freed.lock().await.drain(..));
         if ips.is_empty() {
             return;
@@ -145,7 +145,8 @@ impl Backend for Sandboxes {
         }
         let namespace = open_namespace(sandbox)?;
         let expected = expected.clone();
-        let inspect = move |host: &mut Netlink| veth::fault(host, &namespace, &port, &expected);
+        let inspect =
+            move |host: &mut Netlink| veth::find_fault(host, &namespace, &port, &expected);
         // The port binding is not checked: it disappears while ovn-controller restarts, and comes
         // back by itself.
         let fault = Netlink::run(inspect).await?;

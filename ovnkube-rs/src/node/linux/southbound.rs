@@ -14,14 +14,15 @@ use crate::report::Report;
 const DATABASE: &str = "OVN_Southbound";
 const DEFAULT_ENCAP_PORT: u16 = 6081;
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// ovn-controller may make its Encap rows anew at any time, without the port.
+/// How often the port is written again. ovn-controller may recreate its Encap rows at any time,
+/// without it.
 const ENCAP_RECHECK: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 #[error("the southbound database does not answer at {0}")]
 pub(super) struct Unreachable(String);
 
-/// The addresses of this incarnation of a pod's port, if ovn-northd has made its binding.
+/// The addresses in the `Port_Binding` of the pod with this UID, if ovn-northd has created it.
 pub(super) async fn bound_addresses(
     database: &Database,
     port: &str,
@@ -45,7 +46,7 @@ pub(super) async fn bound_addresses(
 }
 
 /// ovn-controller has no setting for the tunnel's UDP port: peers read it from our Encap rows.
-pub(super) async fn keep_encap_port(agent: &Agent) {
+pub(super) async fn publish_encap_port(agent: &Agent) {
     let port = agent.config.node.encap_port;
     if port == DEFAULT_ENCAP_PORT {
         return;

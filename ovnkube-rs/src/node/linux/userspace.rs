@@ -8,7 +8,7 @@ use super::ovs::Rows;
 
 const FILTER_TABLE: &str = "ovnkube-rs-uplinks";
 
-/// Keeps the host from answering a pod on its veth, which would take traffic around OVN.
+/// Stops the host's stack from answering a pod directly on its veth, which would bypass OVN.
 pub(super) fn ignore_on_host(netlink: &mut Netlink, veth: &Link) -> Result<(), KernelError> {
     // No source passes the reverse path check on an interface that has no address.
     set_sysctl(&format!("ipv4/conf/{}/rp_filter", veth.name), "1")?;
@@ -43,7 +43,7 @@ impl UplinkFilter {
     }
 }
 
-/// The devices through which the bridge `name` reaches the wire; `None` if it is no bridge.
+/// The physical ports of the bridge `name`; `None` if there is no such bridge.
 pub(super) fn uplinks(rows: Rows, name: &str) -> Option<Vec<String>> {
     let devices = (rows.interfaces_of(rows.bridge(name)?))
         .filter(|interface| matches!(interface.kind.as_str(), "" | "system"))

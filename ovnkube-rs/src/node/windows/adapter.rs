@@ -40,7 +40,8 @@ impl Adapter {
         // SAFETY: `table` is a place for a pointer.
         checked(unsafe { GetUnicastIpAddressTable(AF_INET, &mut table) })?;
         // SAFETY: the table holds that many rows, and is ours to free.
-        let rows = unsafe { take(table, &raw const (*table).Table, (*table).NumEntries) };
+        let rows =
+            unsafe { copy_rows_and_free(table, &raw const (*table).Table, (*table).NumEntries) };
         let Some(row) = rows.iter().find(|row| ipv4(&row.Address) == address) else {
             return Ok(None);
         };
@@ -60,13 +61,14 @@ impl Adapter {
         }))
     }
 
-    /// Leaves out the routes that Windows derives from the adapter's addresses.
+    /// The adapter's routes, except those that Windows derives from its addresses.
     pub fn routes(&self) -> io::Result<Vec<Route>> {
         let mut table = null_mut();
         // SAFETY: `table` is a place for a pointer.
         checked(unsafe { GetIpForwardTable2(AF_INET, &mut table) })?;
         // SAFETY: the table holds that many rows, and is ours to free.
-        let mut rows = unsafe { take(table, &raw const (*table).Table, (*table).NumEntries) };
+        let mut rows =
+            unsafe { copy_rows_and_free(table, &raw const (*table).Table, (*table).NumEntries) };
         rows.retain(|row| row.InterfaceIndex == self.index && row.Protocol != MIB_IPPROTO_LOCAL);
         let route = |row: &MIB_IPFORWARD_ROW2| {
             let prefix = &row.DestinationPrefix;
@@ -101,7 +103,11 @@ impl Adapter {
 ///
 /// # Safety
 /// `first` starts `count` rows inside `table`, which is not used again.
-unsafe fn take<T, Row: Copy>(table: *mut T, first: *const [Row; 1], count: u32) -> Vec<Row> {
+unsafe fn copy_rows_and_free<T, Row: Copy>(
+    table: *mut T,
+    first: *const [Row; 1],
+    count: u32,
+) -> Vec<Row> {
     // SAFETY: the caller's promise.
     unsafe {
         let rows = std::slice::from_raw_parts(first.cast::<Row>(), count as usize).to_vec();

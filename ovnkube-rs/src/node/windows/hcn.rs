@@ -1,4 +1,5 @@
-//! The calls into `computenetwork.dll`. Each blocks, and some for many seconds.
+//! Safe wrappers for the Host Compute Network (HCN) API in `computenetwork.dll`. Each call blocks,
+//! some for many seconds.
 #![expect(unsafe_code, reason = "the boundary to Windows")]
 
 use std::ffi::c_void;
@@ -13,8 +14,8 @@ use windows_sys::Win32::System::Com::CoTaskMemFree;
 use windows_sys::Win32::System::HostComputeNetwork as dll;
 use windows_sys::core::{GUID, HRESULT, PCWSTR, PWSTR};
 
-use crate::node::windows_plan::network::PolicyStep;
-use crate::node::windows_plan::schema::{Endpoint, Guid, LoadBalancer, Network};
+use crate::node::windows_plan::network::PolicyChange;
+use crate::node::windows_plan::schema::{Guid, HcnEndpoint, LoadBalancer, Network};
 
 /// `ERROR_NOT_FOUND`, which stands in where a kind has no code of its own.
 const ELEMENT_NOT_FOUND: HRESULT = 0x8007_0490_u32.cast_signed();
@@ -70,10 +71,10 @@ pub(super) trait Object: Serialize + DeserializeOwned {
     const KIND: &str;
     const FUNCTIONS: Functions;
 
-    /// What a message calls this one.
+    /// The object's name in logs and errors.
     fn label(&self) -> String;
 
-    /// The network that it is made in.
+    /// The network in which the object is created, if its kind needs one.
     fn parent(&self) -> Option<Guid> {
         None
     }
@@ -108,7 +109,7 @@ impl Object for Network {
     }
 }
 
-impl Object for Endpoint {
+impl Object for HcnEndpoint {
     const KIND: &str = "endpoint";
     const FUNCTIONS: Functions = Functions {
         enumerate: dll::HcnEnumerateEndpoints,
@@ -155,7 +156,7 @@ impl Object for LoadBalancer {
 
 pub(super) fn ids<T: Object>() -> Result<Vec<Guid>, HcnError> {
     attempt(format!("list each {}", T::KIND), || {
-        let (query, mut ids) = (versioned(json!({})), Returned::default());
+        let (query, mut ids) = (versioned(json!({})), ReturnedString::default());
         // SAFETY: the query ends in a zero, and the other two are places for a string.
         call(|record| unsafe { (T::FUNCTIONS.enumerate)(query.as_ptr(), &mut ids.0, record) })?;
         Ok(match ids.text().as_str() {
@@ -196,10 +197,10 @@ pub(super) fn delete<T: Object>(id: Guid) -> Result<(), HcnError> {
     unless_absent(deleted).map(drop)
 }
 
-pub(super) fn change_policy(network: Guid, step: &PolicyStep) -> Result<(), HcnError> {
-    let (verb, policy) = match step {
-        PolicyStep::Add(policy) => ("Add", policy),
-        PolicyStep::Remove(policy) => ("Remove", policy),
+pub(super) fn change_policy(network: Guid, change: &PolicyChange) -> Result<(), HcnError> {
+    let (verb, policy) = match change {
+        PolicyChange::Add(policy) => ("Add", policy),
+        PolicyChange::Remove(policy) => ("Remove", policy),
     };
     let (kind, settings) = (&policy.r#type, &policy.settings);
     attempt(format!("{} {kind} {settings}", verb.to_lowercase()), || {
@@ -244,9 +245,10 @@ fn unless_absent<T>(outcome: Result<T, HcnError>) -> Result<Option<T>, HcnError>
     }
 }
 
-/// Gives `function` the place for its error record, which means failure even beside `S_OK`.
+/// Calls `function` with a pointer for its error record. A record means failure, even if the result
+/// is `S_OK`.
 fn call(function: impl FnOnce(&mut PWSTR) -> HRESULT) -> Result<(), Cause> {
-    let mut record = Returned::default();
+    let mut record = ReturnedString::default();
     let code = function(&mut record.0);
     match (code, record.text()) {
         (0.., record) if record.is_empty() => Ok(()),
@@ -273,7 +275,7 @@ impl Handle {
     }
 
     fn properties<T: Object>(&self) -> Result<Value, Cause> {
-        let (query, mut text) = (versioned(json!({})), Returned::default());
+        let (query, mut text) = (versioned(json!({})), ReturnedString::default());
         // SAFETY: the handle is open, and the query ends in a zero.
         call(|record| unsafe {
             (T::FUNCTIONS.query)(self.raw, query.as_ptr(), &mut text.0, record)
@@ -300,9 +302,9 @@ impl Drop for Handle {
 
 /// A string that the library allocated, or null.
 #[derive(Default)]
-struct Returned(PWSTR);
+struct ReturnedString(PWSTR);
 
-impl Returned {
+impl ReturnedString {
     fn text(&self) -> String {
         if self.0.is_null() {
             return String::new();
@@ -313,7 +315,7 @@ impl Returned {
     }
 }
 
-impl Drop for Returned {
+impl Drop for ReturnedString {
     fn drop(&mut self) {
         // SAFETY: the library allocates with `CoTaskMemAlloc`, and null is ignored.
         unsafe { CoTaskMemFree(self.0.cast()) };

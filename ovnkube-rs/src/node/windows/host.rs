@@ -9,13 +9,13 @@ use tracing::{info, warn};
 
 use super::cache::ObjectCache;
 use super::networks::Networks;
-use super::stored::Stored;
+use super::stored::StateFile;
 use super::{AgentError, hcn};
 use crate::config::Config;
 use crate::node::windows_plan::Overlay;
-use crate::node::windows_plan::sandbox::{self, Record};
-use crate::node::windows_plan::schema::{Endpoint, Guid, LoadBalancer};
-use crate::node::windows_plan::services::Step;
+use crate::node::windows_plan::sandbox::{self, SandboxRecord};
+use crate::node::windows_plan::schema::{Guid, HcnEndpoint, LoadBalancer};
+use crate::node::windows_plan::services::HcnChange;
 use crate::report::Report;
 
 /// The host behind a first-in, first-out lock, so that a long pass over the Services does not
@@ -30,7 +30,7 @@ impl SharedHost {
             networks: Networks::new(config),
             endpoints: ObjectCache::default(),
             balancers: ObjectCache::default(),
-            records: Stored::load(config, "sandboxes.json"),
+            records: StateFile::load(config, "sandboxes.json"),
         })))
     }
 
@@ -47,14 +47,14 @@ impl SharedHost {
 pub(super) struct Host {
     config: Arc<Config>,
     pub networks: Networks,
-    pub endpoints: ObjectCache<Endpoint>,
+    pub endpoints: ObjectCache<HcnEndpoint>,
     pub balancers: ObjectCache<LoadBalancer>,
     /// The record of each pod's endpoint, by the endpoint's name.
-    records: Stored<BTreeMap<String, Record>>,
+    records: StateFile<BTreeMap<String, SandboxRecord>>,
 }
 
 impl Host {
-    pub fn records(&self) -> impl Iterator<Item = &Record> {
+    pub fn records(&self) -> impl Iterator<Item = &SandboxRecord> {
         self.records.get().values()
     }
 
@@ -63,11 +63,18 @@ impl Host {
         let unrecorded = (self.endpoints.objects.values())
             .filter(|endpoint| !self.records.get().contains_key(&endpoint.name))
             .filter_map(sandbox::attachment_of);
-        Ok((self.records().map(Record::attachment).chain(unrecorded)).collect())
+        Ok((self
+            .records()
+            .map(SandboxRecord::attachment)
+            .chain(unrecorded))
+        .collect())
     }
 
     /// The attachment's endpoint as Windows shows it now.
-    pub fn endpoint_of(&mut self, attachment: &Attachment) -> Result<Option<Endpoint>, AgentError> {
+    pub fn endpoint_of(
+        &mut self,
+        attachment: &Attachment,
+    ) -> Result<Option<HcnEndpoint>, AgentError> {
         self.endpoints.refresh()?;
         let id = self.ids_named(&sandbox::endpoint_name(attachment)).pop();
         Ok(id.map(hcn::get).transpose()?.flatten())
@@ -75,19 +82,19 @@ impl Host {
 
     /// Creates and attaches the pod's endpoint, after removing any older endpoint with the same
     /// address. A failure is rolled back.
-    pub fn connect(&mut self, record: &Record, overlay: &Overlay) -> Result<(), AgentError> {
+    pub fn connect(&mut self, record: &SandboxRecord, overlay: &Overlay) -> Result<(), AgentError> {
         self.endpoints.refresh()?;
         let wanted = record.endpoint(overlay, &self.config);
         let name = wanted.name.clone();
-        let rivals = self.endpoints.objects.iter().filter(|(_, it)| {
+        let conflicting = self.endpoints.objects.iter().filter(|(_, it)| {
             let is_here = it.host_compute_network == wanted.host_compute_network;
             it.name == name || (is_here && it.address() == wanted.address())
         });
-        let rivals: Vec<_> = rivals.map(|(id, _)| *id).collect();
+        let conflicting: Vec<_> = conflicting.map(|(id, _)| *id).collect();
         let mut records = self.records.get().clone();
         records.retain(|key, other| *key != name && other.address != record.address);
         self.records.set(records.clone())?;
-        (rivals.into_iter()).try_for_each(|id| self.remove_endpoint(id))?;
+        (conflicting.into_iter()).try_for_each(|id| self.remove_endpoint(id))?;
 
         records.insert(name, record.clone());
         let id = self.endpoints.create(wanted)?;
@@ -116,10 +123,10 @@ impl Host {
     pub fn restore(
         &mut self,
         overlay: &Overlay,
-        is_current: impl Fn(&Record) -> bool,
+        is_current: impl Fn(&SandboxRecord) -> bool,
     ) -> Vec<AgentError> {
         let records = self.records.get().clone();
-        let restore = |(name, record): (String, Record)| {
+        let restore = |(name, record): (String, SandboxRecord)| {
             let endpoints = self.endpoints.objects.iter();
             let mut here = endpoints.filter(|(_, it)| it.host_compute_network == Some(overlay.id));
             match here.find(|(_, endpoint)| endpoint.name == name) {
@@ -142,17 +149,17 @@ impl Host {
         outcomes.filter_map(Result::err).collect()
     }
 
-    pub fn take(&mut self, step: Step) -> Result<(), AgentError> {
-        Ok(match step {
-            Step::CreateEndpoint(endpoint) => self.endpoints.create(*endpoint).map(drop),
-            Step::DeleteEndpoint(id) => self.endpoints.delete(id),
-            Step::CreateBalancer(balancer) => self.balancers.create(balancer).map(drop),
-            Step::DeleteBalancer(id) => self.balancers.delete(id),
+    pub fn apply(&mut self, change: HcnChange) -> Result<(), AgentError> {
+        Ok(match change {
+            HcnChange::CreateEndpoint(endpoint) => self.endpoints.create(*endpoint).map(drop),
+            HcnChange::DeleteEndpoint(id) => self.endpoints.delete(id),
+            HcnChange::CreateBalancer(balancer) => self.balancers.create(balancer).map(drop),
+            HcnChange::DeleteBalancer(id) => self.balancers.delete(id),
         }?)
     }
 
     /// Removes the endpoints of `network`, and the load balancers that lead to them.
-    pub fn empty(&mut self, network: Guid) -> Result<(), AgentError> {
+    pub fn remove_endpoints_of(&mut self, network: Guid) -> Result<(), AgentError> {
         self.endpoints.refresh()?;
         self.balancers.refresh()?;
         let mut endpoints = self.endpoints.objects.clone();

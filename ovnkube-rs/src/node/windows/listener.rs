@@ -16,7 +16,7 @@ use windows_sys::Win32::Security::Authorization::{
 use windows_sys::Win32::Security::SECURITY_ATTRIBUTES;
 use windows_sys::core::w;
 
-use super::{AgentError, IoContext};
+use super::{ActionContext, AgentError};
 use crate::backoff::Backoff;
 use crate::node::cni::{Backend, CniServer};
 

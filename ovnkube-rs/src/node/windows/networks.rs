@@ -8,8 +8,8 @@ use ipnetwork::IpNetwork;
 use tracing::{info, warn};
 
 use super::adapter::{Adapter, Route};
-use super::stored::Stored;
-use super::{AgentError, IoContext, hcn};
+use super::stored::StateFile;
+use super::{ActionContext, AgentError, hcn};
 use crate::config::Config;
 use crate::node::windows_plan::Overlay;
 use crate::node::windows_plan::network::{self, BASE, OVERLAY};
@@ -22,16 +22,16 @@ pub(super) struct Networks {
     port: u16,
     /// The host's routes, by the address of their adapter. They are saved to disk because routes
     /// added through the IP Helper API are lost at a reboot.
-    routes: Stored<BTreeMap<IpAddr, Vec<Route>>>,
-    routes_are_due: bool,
+    routes: StateFile<BTreeMap<IpAddr, Vec<Route>>>,
+    must_restore_routes: bool,
 }
 
 impl Networks {
     pub fn new(config: &Config) -> Self {
         Self {
             port: config.hybrid.vxlan_port,
-            routes: Stored::load(config, "host-routes.json"),
-            routes_are_due: true,
+            routes: StateFile::load(config, "host-routes.json"),
+            must_restore_routes: true,
         }
     }
 
@@ -101,38 +101,38 @@ impl Networks {
 
     fn save_routes(&mut self, address: IpAddr, adapter: &Adapter) -> Result<(), AgentError> {
         let mut routes = routes_of(adapter)?;
-        if self.routes_are_due {
+        if self.must_restore_routes {
             routes.extend(self.lost_routes(address, &routes));
         }
         self.routes.set([(address, routes)].into())?;
-        self.routes_are_due = true;
+        self.must_restore_routes = true;
         Ok(())
     }
 
     fn lost_routes(&self, address: IpAddr, present: &[Route]) -> Vec<Route> {
         let saved = self.routes.get().get(&address).into_iter().flatten();
-        let is_lost =
+        let is_missing =
             |route: &Route| !(present.iter()).any(|it| it.destination == route.destination);
-        saved.copied().filter(is_lost).collect()
+        saved.copied().filter(is_missing).collect()
     }
 
     /// A route that cannot be added is tried again in the next pass, and stops nothing else.
     fn restore_routes(&mut self, address: IpAddr) {
-        if !self.routes_are_due {
+        if !self.must_restore_routes {
             return;
         }
         let Ok((present, adapter)) = adapter(address).and_then(|it| Ok((routes_of(&it)?, it)))
         else {
             return;
         };
-        self.routes_are_due = false;
+        self.must_restore_routes = false;
         for route in self.lost_routes(address, &present) {
             let (destination, name) = (route.destination, &adapter.name);
             match adapter.add_route(&route) {
                 Ok(()) => info!("restored the route to {destination} on {name}"),
                 Err(error) => {
                     warn!("cannot restore the route to {destination} on {name}: {error}");
-                    self.routes_are_due = true;
+                    self.must_restore_routes = true;
                 }
             }
         }

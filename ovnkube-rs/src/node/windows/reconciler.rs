@@ -14,8 +14,8 @@ use crate::node::cni::config_file;
 use crate::node::reconcile::{self, Reconciler};
 use crate::node::windows_plan::Overlay;
 use crate::node::windows_plan::network::{self, Peers};
-use crate::node::windows_plan::sandbox::Record;
-use crate::node::windows_plan::services::{self, LocalNode, ServicePlan, Step};
+use crate::node::windows_plan::sandbox::SandboxRecord;
+use crate::node::windows_plan::services::{self, HcnChange, LocalNode, ServicePlan};
 use crate::objects::annotations::{HYBRID_ROUTER_MAC, HYBRID_SUBNET};
 use crate::objects::store::Store;
 use crate::objects::{EndpointSlice, Kind, Node, ObjectKey, Service};
@@ -24,14 +24,17 @@ use crate::report::Report;
 /// The longest time between passes. It bounds how late a lost HCN object or a failure is repaired.
 const RECHECK: Duration = Duration::from_secs(5);
 
-pub(super) async fn run(agent: Agent, report: watch::Sender<Readiness>) -> Result<(), AgentError> {
+pub(super) async fn run(
+    agent: Agent,
+    readiness_sender: watch::Sender<Readiness>,
+) -> Result<(), AgentError> {
     let (node, serves) = (agent.node.clone(), !agent.config.has_kube_proxy);
     let reconciler = HostReconciler {
         nodes: WatchedStore::new(&agent.api, true),
         services: WatchedStore::new(&agent.api, serves),
         slices: WatchedStore::new(&agent.api, serves),
         agent,
-        report,
+        readiness_sender,
         problems: BTreeSet::new(),
     };
     reconcile::run(reconciler, &node).await
@@ -42,7 +45,7 @@ struct HostReconciler {
     nodes: WatchedStore<Node>,
     services: WatchedStore<Service>,
     slices: WatchedStore<EndpointSlice>,
-    report: watch::Sender<Readiness>,
+    readiness_sender: watch::Sender<Readiness>,
     /// What went wrong in this pass.
     problems: BTreeSet<String>,
 }
@@ -101,13 +104,13 @@ impl HostReconciler {
         (self.agent.node).publish([(HYBRID_ROUTER_MAC, Some(mac.to_string()))]);
 
         let peers = Peers::new(self.nodes.store.iter(), subnet);
-        for step in peers.steps(&network) {
-            let changed = host.with(move |_| Ok(hcn::change_policy(overlay.id, &step)?));
+        for change in peers.changes(&network) {
+            let changed = host.with(move |_| Ok(hcn::change_policy(overlay.id, &change)?));
             self.record_problems(changed.await.err());
         }
         self.restore_pods(overlay).await?;
         config_file::write(&self.agent.config.node)?;
-        if self.report.send_replace(Ok(overlay)) != Ok(overlay) {
+        if self.readiness_sender.send_replace(Ok(overlay)) != Ok(overlay) {
             info!("node {name} is ready with subnet {subnet} and router MAC {mac}");
         }
         self.sync_services(overlay, &node, &peers).await
@@ -117,7 +120,7 @@ impl HostReconciler {
         let pods = self.agent.pods.clone();
         // Until the pods are known, every one would seem to be gone.
         pods.all().await;
-        let is_current = move |record: &Record| {
+        let is_current = move |record: &SandboxRecord| {
             let pod = pods.get(&ObjectKey::new(&record.pod_namespace, &record.pod_name));
             let network = pod.and_then(|pod| pod.network.clone().ok()?);
             overlay.subnet.contains(record.address.ip())
@@ -140,38 +143,41 @@ impl HostReconciler {
     ) -> Result<(), AgentError> {
         let Agent { config, host, .. } = self.agent.clone();
         let (services, slices) = (&self.services.store, &self.slices.store);
-        let wanted = if config.has_kube_proxy {
-            let are_ours = host.with(|host| Ok(services::are_ours(&host.endpoints.objects)));
-            are_ours.await?.then(|| ServicePlan::nothing(overlay))
+        let service_plan = if config.has_kube_proxy {
+            let are_programmed_by_us =
+                host.with(|host| Ok(services::are_programmed_by_us(&host.endpoints.objects)));
+            are_programmed_by_us
+                .await?
+                .then(|| ServicePlan::empty(overlay))
         } else {
-            let here = LocalNode {
+            let local_node = LocalNode {
                 node,
                 peers,
                 node_ports: config.gateway.node_port,
             };
             (services.is_listed() && slices.is_listed())
-                .then(|| ServicePlan::new(overlay, &here, services.iter(), slices.iter()))
+                .then(|| ServicePlan::new(overlay, &local_node, services.iter(), slices.iter()))
         };
-        let Some(wanted) = wanted.map(Arc::new) else {
+        let Some(service_plan) = service_plan.map(Arc::new) else {
             return Ok(());
         };
-        self.problems.extend(wanted.problems.iter().cloned());
+        self.problems.extend(service_plan.problems.iter().cloned());
 
-        let plan = wanted.clone();
-        let steps = host.with(move |host| Ok(plan.endpoint_steps(&host.endpoints.objects)));
-        self.take(steps.await?).await;
-        let steps = host.with(move |host| {
+        let plan = service_plan.clone();
+        let changes = host.with(move |host| Ok(plan.endpoint_changes(&host.endpoints.objects)));
+        self.apply(changes.await?).await;
+        let changes = host.with(move |host| {
             host.balancers.refresh()?;
-            Ok(wanted.balancer_steps(&host.endpoints.objects, &host.balancers.objects))
+            Ok(service_plan.balancer_changes(&host.endpoints.objects, &host.balancers.objects))
         });
-        self.take(steps.await?).await;
+        self.apply(changes.await?).await;
         Ok(())
     }
 
-    async fn take(&mut self, steps: Vec<Step>) {
-        for step in steps {
-            let taken = self.agent.host.with(|host| host.take(step)).await;
-            self.record_problems(taken.err());
+    async fn apply(&mut self, changes: Vec<HcnChange>) {
+        for change in changes {
+            let applied = self.agent.host.with(|host| host.apply(change)).await;
+            self.record_problems(applied.err());
         }
     }
 
@@ -184,10 +190,11 @@ impl HostReconciler {
     /// lost network by itself.
     fn report_not_ready(&self, error: &AgentError) {
         let message = Report(error).to_string();
-        self.report.send_if_modified(|readiness| match readiness {
-            Err(reason) => std::mem::replace(reason, message.clone()) != message,
-            Ok(_) => false,
-        });
+        self.readiness_sender
+            .send_if_modified(|readiness| match readiness {
+                Err(reason) => std::mem::replace(reason, message.clone()) != message,
+                Ok(_) => false,
+            });
     }
 }
 

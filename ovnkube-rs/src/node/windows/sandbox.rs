@@ -1,4 +1,4 @@
-//! The CNI commands.
+//! The CNI commands on Windows.
 
 use std::collections::HashSet;
 use std::net::Ipv4Addr;
@@ -14,7 +14,7 @@ use crate::net::Subnet;
 use crate::node::changed;
 use crate::node::cni::{Backend, CniServer};
 use crate::node::windows_plan::Overlay;
-use crate::node::windows_plan::sandbox::{Record, namespace_of};
+use crate::node::windows_plan::sandbox::{SandboxRecord, namespace_of};
 use crate::node::windows_plan::schema::Network;
 use crate::objects::ObjectKey;
 use crate::objects::annotations::POD_NETWORKS;
@@ -29,11 +29,11 @@ impl Backend for Sandboxes {
     async fn add(&self, sandbox: &Sandbox, abandoned: &CancellationToken) -> Result<Reply, Error> {
         namespace_of(sandbox)?;
         let deadline = tokio::time::Instant::now() + sandbox.timeout;
-        let mut is_lost = false;
+        let mut is_missing = false;
         loop {
             let (overlay, record) = tokio::select! {
-                prepared = self.prepare(sandbox, is_lost) => prepared?,
-                () = tokio::time::sleep_until(deadline) => return Err(self.late(sandbox, is_lost)),
+                prepared = self.prepare(sandbox, is_missing) => prepared?,
+                () = tokio::time::sleep_until(deadline) => return Err(self.timeout_error(sandbox, is_missing)),
                 () = abandoned.cancelled() => {
                     return Err(Error::new(Code::TRY_AGAIN, "the runtime gave up this ADD"));
                 }
@@ -47,7 +47,7 @@ impl Backend for Sandboxes {
                 info!("connected pod {}/{}", sandbox.namespace, sandbox.name);
                 return Ok(reply);
             }
-            is_lost = true;
+            is_missing = true;
         }
     }
 
@@ -102,8 +102,12 @@ impl Backend for Sandboxes {
 
 impl Sandboxes {
     /// Waits for the network, and for the pod's address.
-    async fn prepare(&self, sandbox: &Sandbox, is_lost: bool) -> Result<(Overlay, Record), Error> {
-        if is_lost {
+    async fn prepare(
+        &self,
+        sandbox: &Sandbox,
+        is_missing: bool,
+    ) -> Result<(Overlay, SandboxRecord), Error> {
+        if is_missing {
             tokio::time::sleep(REPAIR_PAUSE).await;
         }
         let mut readiness = self.0.readiness.clone();
@@ -115,7 +119,7 @@ impl Sandboxes {
             }
         };
         let (pod, network) = self.0.pods.addressed(sandbox).await?;
-        let record = Record::new(sandbox, &network)?;
+        let record = SandboxRecord::new(sandbox, &network)?;
         if !overlay.subnet.contains(record.address.ip()) {
             let message = format!(
                 "pod {} has {}, outside this node's subnet {}; delete the pod",
@@ -127,7 +131,7 @@ impl Sandboxes {
     }
 
     /// Creates the pod's endpoint. Returns false if the overlay network no longer exists.
-    async fn connect(&self, record: Record, overlay: Overlay) -> Result<bool, Error> {
+    async fn connect(&self, record: SandboxRecord, overlay: Overlay) -> Result<bool, Error> {
         let connected = self.0.host.with(move |host| {
             let attachment = record.attachment();
             let is_sibling = |other: &Attachment| {
@@ -149,10 +153,10 @@ impl Sandboxes {
         connected.await?
     }
 
-    fn late(&self, sandbox: &Sandbox, is_lost: bool) -> Error {
+    fn timeout_error(&self, sandbox: &Sandbox, is_missing: bool) -> Error {
         let reason = match self.0.readiness.borrow().clone() {
             Err(reason) => reason,
-            Ok(_) if is_lost => {
+            Ok(_) if is_missing => {
                 "the overlay network is gone and is not back yet; see the Node's Events".to_owned()
             }
             Ok(_) => self.0.pods.refusal(sandbox).unwrap_or_else(|| {
@@ -164,7 +168,7 @@ impl Sandboxes {
     }
 }
 
-fn reply(sandbox: &Sandbox, record: &Record, overlay: &Overlay) -> Reply {
+fn reply(sandbox: &Sandbox, record: &SandboxRecord, overlay: &Overlay) -> Reply {
     let gateway = Some(overlay.subnet.router_address());
     let mut reply = Reply::default();
     let mac = record.mac.to_string();
@@ -187,7 +191,7 @@ pub(super) async fn collect_orphans(server: &CniServer<Sandboxes>) {
         .collect();
     let orphans: HashSet<_> = (records.iter())
         .filter(|it| !alive.contains(&ObjectKey::new(&it.pod_namespace, &it.pod_name)))
-        .map(Record::attachment)
+        .map(SandboxRecord::attachment)
         .collect();
     if let Err(error) = server
         .collect(&CniNetwork::Default, |it| orphans.contains(it))

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tracing::warn;
 
-use super::{AgentError, IoContext};
+use super::{ActionContext, AgentError};
 use crate::config::Config;
 use crate::node::cni::config_file;
 
@@ -18,12 +18,12 @@ pub(super) fn directory(config: &Config) -> PathBuf {
     config.node.cni_conf_dir.join("ovnkube-rs-state")
 }
 
-pub(super) struct Stored<T> {
+pub(super) struct StateFile<T> {
     path: PathBuf,
     value: T,
 }
 
-impl<T: Default + PartialEq + Serialize + DeserializeOwned> Stored<T> {
+impl<T: Default + PartialEq + Serialize + DeserializeOwned> StateFile<T> {
     /// A damaged file counts as empty: the agent then only cannot restore what the file described.
     pub fn load(config: &Config, name: &str) -> Self {
         let path = directory(config).join(name);

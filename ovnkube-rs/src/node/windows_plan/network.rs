@@ -12,11 +12,12 @@ use crate::config::Hybrid;
 use crate::net::{Mac, Subnet};
 use crate::objects::Node;
 
-/// Go ovnkube's names, so that its networks are taken over and kube-proxy's settings stay right.
+/// These are Go ovnkube's network names, so that its networks are taken over and kube-proxy's
+/// settings stay valid.
 pub(in crate::node) const OVERLAY: &str = "OVNKubernetesHybridOverlayNetwork";
 pub(in crate::node) const BASE: &str = "BaseOVNKubernetesHybridOverlayNetwork";
 
-const USUAL_PORT: u16 = 4789;
+const DEFAULT_VXLAN_PORT: u16 = 4789;
 const REMOTE_ROUTE: &str = "RemoteSubnetRoute";
 const HOST_ROUTE: &str = "HostRoute";
 
@@ -48,7 +49,7 @@ fn network(name: &str, subnet: schema::Subnet, adapter: &str, port: u16) -> Netw
     let adapter = json!({"NetworkAdapterName": adapter});
     let mut policies = vec![Policy::new("NetAdapterName", adapter)];
     // Older versions of Windows do not know this policy.
-    if port != USUAL_PORT {
+    if port != DEFAULT_VXLAN_PORT {
         policies.push(Policy::new("VxlanPort", json!({"Port": port})));
     }
     Network {
@@ -63,7 +64,8 @@ fn network(name: &str, subnet: schema::Subnet, adapter: &str, port: u16) -> Netw
     }
 }
 
-/// Whether `actual` can stay. Replacing it cuts off every pod, so only what matters is compared.
+/// Whether the existing network can be kept. Replacing it cuts off every pod, so only the type,
+/// subnets and VXLAN port are compared.
 pub(in crate::node) fn is_compatible(actual: &Network, wanted: &Network) -> bool {
     fn subnets(network: &Network) -> Vec<(&str, Option<&str>)> {
         let subnets = network.ipams.iter().flat_map(|ipam| &ipam.subnets);
@@ -75,7 +77,8 @@ pub(in crate::node) fn is_compatible(actual: &Network, wanted: &Network) -> bool
     }
     let port = |network: &Network| {
         let port = Policy::setting(&network.policies, "VxlanPort", "Port");
-        port.and_then(Value::as_u64).unwrap_or(USUAL_PORT.into())
+        port.and_then(Value::as_u64)
+            .unwrap_or(DEFAULT_VXLAN_PORT.into())
     };
     actual.r#type.eq_ignore_ascii_case(&wanted.r#type)
         && subnets(actual) == subnets(wanted)
@@ -106,8 +109,8 @@ struct Peer {
 
 impl Peer {
     fn of(node: &Node) -> Option<Self> {
-        let mut switched = node.subnets.iter().flatten().copied();
-        let subnet = switched.find(IpNetwork::is_ipv4);
+        let mut ovn_subnets = node.subnets.iter().flatten().copied();
+        let subnet = ovn_subnets.find(IpNetwork::is_ipv4);
         Some(Self {
             destination_prefix: node.hybrid_subnet.clone().ok()?.or(subnet)?,
             isolation_id: Hybrid::VNI,
@@ -122,7 +125,7 @@ impl Peer {
 pub(in crate::node) struct Peers(BTreeMap<IpAddr, Peer>);
 
 #[derive(Debug, Clone, PartialEq)]
-pub(in crate::node) enum PolicyStep {
+pub(in crate::node) enum PolicyChange {
     Remove(Policy),
     Add(Policy),
 }
@@ -143,23 +146,23 @@ impl Peers {
     }
 
     /// Gives the overlay network one route for each peer, and lets the host reach its own pods.
-    pub fn steps(&self, actual: &Network) -> Vec<PolicyStep> {
+    pub fn changes(&self, actual: &Network) -> Vec<PolicyChange> {
         let mut missing = self.0.clone();
-        let mut steps = Vec::new();
+        let mut changes = Vec::new();
         let policies = actual.policies.iter();
         for route in policies.clone().filter(|it| it.r#type == REMOTE_ROUTE) {
             let peer = Peer::deserialize(&route.settings).ok();
             let key = |peer: &Peer| peer.destination_prefix.network();
             match peer.filter(|peer| missing.get(&key(peer)) == Some(peer)) {
                 Some(peer) => drop(missing.remove(&key(&peer))),
-                None => steps.push(PolicyStep::Remove(route.clone())),
+                None => changes.push(PolicyChange::Remove(route.clone())),
             }
         }
         if !policies.clone().any(|it| it.r#type == HOST_ROUTE) {
-            steps.push(PolicyStep::Add(Policy::new(HOST_ROUTE, json!({}))));
+            changes.push(PolicyChange::Add(Policy::new(HOST_ROUTE, json!({}))));
         }
-        let add = |peer| PolicyStep::Add(Policy::new(REMOTE_ROUTE, json!(peer)));
-        steps.extend(missing.into_values().map(add));
-        steps
+        let add = |peer| PolicyChange::Add(Policy::new(REMOTE_ROUTE, json!(peer)));
+        changes.extend(missing.into_values().map(add));
+        changes
     }
 }

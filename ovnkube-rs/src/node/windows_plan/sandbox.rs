@@ -6,18 +6,19 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::Overlay;
-use super::schema::{self, Dns, Endpoint, Guid, IpConfig, Policy, Route};
+use super::schema::{self, Dns, Guid, HcnEndpoint, IpConfig, Policy, Route};
 use crate::config::Config;
 use crate::net::{Family, Mac, Protocol, Subnet};
 use crate::objects::annotations::{POD_NETWORKS, PodNetwork};
 
-/// Tells our pods' endpoints from those of other programs on the same network.
+/// The suffix of our pods' endpoint names. It distinguishes them from other programs' endpoints on
+/// the same network.
 const SUFFIX: &str = "_ovnkube";
 
 /// The arguments of a pod's ADD, saved on the host so that its endpoint can be recreated.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(in crate::node) struct Record {
+pub(in crate::node) struct SandboxRecord {
     container: String,
     interface: String,
     pub pod_namespace: String,
@@ -29,7 +30,7 @@ pub(in crate::node) struct Record {
     port_mappings: Vec<Policy>,
 }
 
-impl Record {
+impl SandboxRecord {
     pub fn new(sandbox: &Sandbox, network: &PodNetwork) -> Result<Self, Error> {
         let address = network.addresses.iter().copied().find(IpNetwork::is_ipv4);
         let address = address.ok_or_else(|| {
@@ -58,7 +59,7 @@ impl Record {
         Attachment::new(&self.container, &self.interface)
     }
 
-    pub fn endpoint(&self, overlay: &Overlay, config: &Config) -> Endpoint {
+    pub fn endpoint(&self, overlay: &Overlay, config: &Config) -> HcnEndpoint {
         let services = config.network.service_cidr(Family::V4);
         let mut inside: Vec<_> = config.network.pod_ranges(Family::V4).collect();
         if !(inside.iter()).any(|range| range.contains(overlay.subnet.ip())) {
@@ -78,7 +79,7 @@ impl Record {
         let route = |range| json!({"DestinationPrefix": range, "NeedEncap": true});
         policies.extend(services.map(|range| Policy::new("SDNRoute", route(range))));
         policies.extend(self.port_mappings.iter().cloned());
-        Endpoint {
+        HcnEndpoint {
             name: endpoint_name(&self.attachment()),
             host_compute_network: Some(overlay.id),
             ip_configurations: vec![IpConfig {
@@ -89,7 +90,7 @@ impl Record {
             routes: vec![Route::default_via(overlay.subnet.router_address())],
             dns: self.dns.clone(),
             policies,
-            ..Endpoint::default()
+            ..HcnEndpoint::default()
         }
     }
 }
@@ -99,7 +100,7 @@ pub(in crate::node) fn endpoint_name(attachment: &Attachment) -> String {
 }
 
 /// Recovers the attachment from an endpoint's name, in case its record is lost.
-pub(in crate::node) fn attachment_of(endpoint: &Endpoint) -> Option<Attachment> {
+pub(in crate::node) fn attachment_of(endpoint: &HcnEndpoint) -> Option<Attachment> {
     let (container, interface) = endpoint.name.strip_suffix(SUFFIX)?.rsplit_once('_')?;
     Some(Attachment::new(container, interface))
 }

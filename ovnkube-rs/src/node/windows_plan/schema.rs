@@ -79,7 +79,7 @@ impl Policy {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-pub(in crate::node) struct Endpoint {
+pub(in crate::node) struct HcnEndpoint {
     pub name: String,
     pub host_compute_network: Option<Guid>,
     /// Set by attaching the endpoint, not by creating it.
@@ -95,7 +95,7 @@ pub(in crate::node) struct Endpoint {
     pub policies: Vec<Policy>,
 }
 
-impl Endpoint {
+impl HcnEndpoint {
     /// A flag: the endpoint stands for an address on another host, so that a load balancer can use
     /// it as a backend.
     pub const REMOTE: u32 = 1;

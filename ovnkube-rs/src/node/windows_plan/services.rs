@@ -8,16 +8,16 @@ use serde_json::json;
 
 use super::Overlay;
 use super::network::Peers;
-use super::schema::{self, Endpoint, Guid, IpConfig, LoadBalancer, Policy, PortMapping};
+use super::schema::{self, Guid, HcnEndpoint, IpConfig, LoadBalancer, Policy, PortMapping};
 use crate::net::{Family, Mac, Subnet, numeric};
 use crate::objects::{Backends, EndpointSlice, Node, Service, ServicePort};
 
-/// Starts the names of the remote endpoints that we make.
-const NAME: &str = "ovnkube-remote-";
+/// The prefix of the names of the remote endpoints that we create.
+const REMOTE_NAME_PREFIX: &str = "ovnkube-remote-";
 
 #[derive(Debug, Clone, PartialEq)]
-pub(in crate::node) enum Step {
-    CreateEndpoint(Box<Endpoint>),
+pub(in crate::node) enum HcnChange {
+    CreateEndpoint(Box<HcnEndpoint>),
     DeleteEndpoint(Guid),
     CreateBalancer(LoadBalancer),
     DeleteBalancer(Guid),
@@ -28,11 +28,11 @@ type Frontend = (Vec<String>, u32, u16);
 
 pub(in crate::node) struct ServicePlan {
     overlay: Overlay,
-    remotes: BTreeMap<IpAddr, Endpoint>,
+    remotes: BTreeMap<IpAddr, HcnEndpoint>,
     /// Each load balancer with its backends' addresses. Endpoint ids are filled in once the
     /// endpoints exist.
     balancers: BTreeMap<Frontend, (LoadBalancer, Vec<IpAddr>)>,
-    /// What is left out, and why.
+    /// The Services and ports that get no load balancer, each with the reason.
     pub problems: Vec<String>,
 }
 
@@ -44,7 +44,7 @@ pub(in crate::node) struct LocalNode<'a> {
 }
 
 impl ServicePlan {
-    pub fn nothing(overlay: Overlay) -> Self {
+    pub fn empty(overlay: Overlay) -> Self {
         Self {
             overlay,
             remotes: BTreeMap::new(),
@@ -55,7 +55,7 @@ impl ServicePlan {
 
     pub fn new<'a>(
         overlay: Overlay,
-        here: &LocalNode,
+        local_node: &LocalNode,
         services: impl IntoIterator<Item = &'a Service>,
         slices: impl IntoIterator<Item = &'a EndpointSlice>,
     ) -> Self {
@@ -63,7 +63,7 @@ impl ServicePlan {
         for slice in slices.into_iter().filter(|it| !it.endpoints.is_empty()) {
             slices_of.entry(&slice.service).or_default().push(slice);
         }
-        let mut wanted = Self::nothing(overlay);
+        let mut wanted = Self::empty(overlay);
         wanted.add_remote(wanted.source_vip(), overlay.host_mac, overlay.address);
         for service in services {
             let slices = slices_of.get(&Some(service.key.clone()));
@@ -79,20 +79,20 @@ impl ServicePlan {
             }
             for port in &service.ports {
                 let backends = Backends::new(slices.iter().copied(), port, Family::V4);
-                wanted.add_port(here, service, port, &backends);
+                wanted.add_port(local_node, service, port, &backends);
             }
         }
         wanted
     }
 
-    /// The source of connections that are translated, so that replies come back through this node.
+    /// The address to which load balancers SNAT, so that replies come back through this node.
     fn source_vip(&self) -> IpAddr {
         self.overlay.subnet.management_address()
     }
 
     fn add_port(
         &mut self,
-        here: &LocalNode,
+        local_node: &LocalNode,
         service: &Service,
         port: &ServicePort,
         all: &Backends,
@@ -105,12 +105,16 @@ impl ServicePlan {
             let problem = format!("Service {key}, port {port}: Windows cannot balance SCTP");
             return self.problems.push(problem);
         };
-        // Another Service may have named this address as its endpoint.
+        // Another Service may list this cluster IP as an endpoint. The entry for a cluster IP
+        // replaces that one.
         self.remotes.remove(&cluster_ip);
         self.add_remote(cluster_ip, self.overlay.host_mac, self.overlay.address);
         let backends = |local| match local {
-            true => all.on(here.node.name()),
-            false => all.near(here.node.name(), here.node.topology_zone.as_deref()),
+            true => all.on(local_node.node.name()),
+            false => all.near(
+                local_node.node.name(),
+                local_node.node.topology_zone.as_deref(),
+            ),
         };
         let mapping = PortMapping {
             protocol,
@@ -120,30 +124,40 @@ impl ServicePlan {
         };
         // Keep the client's source address, so that NetworkPolicies on Linux backends see the real
         // client.
-        let inner = LoadBalancer {
+        let cluster_ip_balancer = LoadBalancer {
             frontend_vips: vec![cluster_ip.to_string()],
             flags: LoadBalancer::DIRECT_RETURN,
             ..LoadBalancer::default()
         };
-        self.add_balancer(here, inner, mapping, &backends(service.internal_local));
+        self.add_balancer(
+            local_node,
+            cluster_ip_balancer,
+            mapping,
+            &backends(service.internal_local),
+        );
 
-        if let Some(node_port) = port.node_port.filter(|_| here.node_ports) {
-            let mut outer = LoadBalancer::default();
+        if let Some(node_port) = port.node_port.filter(|_| local_node.node_ports) {
+            let mut node_port_balancer = LoadBalancer::default();
             if service.external_local {
-                outer.flags = LoadBalancer::DIRECT_RETURN;
+                node_port_balancer.flags = LoadBalancer::DIRECT_RETURN;
             }
             let mapping = PortMapping {
                 external_port: node_port,
                 flags: PortMapping::LOCAL_ROUTED_VIP,
                 ..mapping
             };
-            self.add_balancer(here, outer, mapping, &backends(service.external_local));
+            self.add_balancer(
+                local_node,
+                node_port_balancer,
+                mapping,
+                &backends(service.external_local),
+            );
         }
     }
 
     fn add_balancer(
         &mut self,
-        here: &LocalNode,
+        local_node: &LocalNode,
         mut balancer: LoadBalancer,
         mut mapping: PortMapping,
         backends: &BTreeSet<SocketAddr>,
@@ -162,7 +176,7 @@ impl ServicePlan {
             if self.overlay.subnet.contains(address) {
                 continue;
             }
-            let host = here.peers.host_of(address);
+            let host = local_node.peers.host_of(address);
             if host.is_none() {
                 // A backend that is not a pod has no route back into the overlay, so use the host's
                 // address as the source.
@@ -180,46 +194,46 @@ impl ServicePlan {
 
     fn add_remote(&mut self, address: IpAddr, mac: Mac, host: IpAddr) {
         let provider = json!({"ProviderAddress": host});
-        self.remotes.entry(address).or_insert_with(|| Endpoint {
-            name: format!("{NAME}{address}"),
+        self.remotes.entry(address).or_insert_with(|| HcnEndpoint {
+            name: format!("{REMOTE_NAME_PREFIX}{address}"),
             host_compute_network: Some(self.overlay.id),
             ip_configurations: vec![IpConfig {
                 ip_address: address.to_string(),
                 prefix_length: 0,
             }],
             mac_address: schema::dashed(mac),
-            flags: Endpoint::REMOTE,
+            flags: HcnEndpoint::REMOTE,
             policies: vec![Policy::new("ProviderAddress", provider)],
-            ..Endpoint::default()
+            ..HcnEndpoint::default()
         });
     }
 
     /// The first of two phases: the steps after which each wanted remote endpoint exists exactly
     /// once.
-    pub fn endpoint_steps(&self, endpoints: &BTreeMap<Guid, Endpoint>) -> Vec<Step> {
+    pub fn endpoint_changes(&self, endpoints: &BTreeMap<Guid, HcnEndpoint>) -> Vec<HcnChange> {
         let mut missing: BTreeMap<_, _> = self.remotes.iter().collect();
-        let mut steps = Vec::new();
+        let mut changes = Vec::new();
         for (id, address, actual) in self.on_overlay(endpoints) {
             if !actual.is_remote() || !self.remotes.contains_key(&address) {
                 continue;
             }
             match missing.get(&address) {
                 Some(wanted) if host(wanted) == host(actual) => drop(missing.remove(&address)),
-                _ => steps.push(Step::DeleteEndpoint(id)),
+                _ => changes.push(HcnChange::DeleteEndpoint(id)),
             }
         }
-        let create = |endpoint: &Endpoint| Step::CreateEndpoint(Box::new(endpoint.clone()));
-        steps.extend(missing.into_values().map(create));
-        steps
+        let create = |endpoint: &HcnEndpoint| HcnChange::CreateEndpoint(Box::new(endpoint.clone()));
+        changes.extend(missing.into_values().map(create));
+        changes
     }
 
     /// The second phase: updates the load balancers, and then deletes the remote endpoints that
     /// none uses.
-    pub fn balancer_steps(
+    pub fn balancer_changes(
         &self,
-        endpoints: &BTreeMap<Guid, Endpoint>,
+        endpoints: &BTreeMap<Guid, HcnEndpoint>,
         balancers: &BTreeMap<Guid, LoadBalancer>,
-    ) -> Vec<Step> {
+    ) -> Vec<HcnChange> {
         let ids = self.on_overlay(endpoints).map(|(id, ip, _)| (ip, id));
         let ids: HashMap<_, _> = ids.collect();
         let mut present: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -227,7 +241,7 @@ impl ServicePlan {
             (present.entry(frontend(actual)).or_default()).push((*id, actual));
         }
 
-        let mut steps = Vec::new();
+        let mut changes = Vec::new();
         for (frontend, (balancer, addresses)) in &self.balancers {
             let backends = addresses.iter().filter_map(|ip| ids.get(ip)).copied();
             let wanted = LoadBalancer {
@@ -238,23 +252,23 @@ impl ServicePlan {
             for (id, actual) in present.remove(frontend).into_iter().flatten() {
                 match is_missing && *actual == wanted {
                     true => is_missing = false,
-                    false => steps.push(Step::DeleteBalancer(id)),
+                    false => changes.push(HcnChange::DeleteBalancer(id)),
                 }
             }
-            steps.extend(is_missing.then_some(Step::CreateBalancer(wanted)));
+            changes.extend(is_missing.then_some(HcnChange::CreateBalancer(wanted)));
         }
         let unwanted = present.into_values().flatten();
         let unwanted = unwanted.filter(|(_, balancer)| self.owns(balancer, endpoints));
-        steps.extend(unwanted.map(|(id, _)| Step::DeleteBalancer(id)));
+        changes.extend(unwanted.map(|(id, _)| HcnChange::DeleteBalancer(id)));
         let unused = (self.on_overlay(endpoints))
             .filter(|(_, ip, endpoint)| endpoint.is_remote() && !self.remotes.contains_key(ip));
-        steps.extend(unused.map(|(id, ..)| Step::DeleteEndpoint(id)));
-        steps
+        changes.extend(unused.map(|(id, ..)| HcnChange::DeleteEndpoint(id)));
+        changes
     }
 
     /// Whether a load balancer is ours. HCN does not tie one to a network, and other programs
     /// create them too.
-    fn owns(&self, balancer: &LoadBalancer, endpoints: &BTreeMap<Guid, Endpoint>) -> bool {
+    fn owns(&self, balancer: &LoadBalancer, endpoints: &BTreeMap<Guid, HcnEndpoint>) -> bool {
         let backends = balancer.host_compute_endpoints.iter();
         let mut backends = backends.filter_map(|id| endpoints.get(id)).peekable();
         let is_dead = backends.peek().is_none() && !balancer.host_compute_endpoints.is_empty();
@@ -265,8 +279,8 @@ impl ServicePlan {
 
     fn on_overlay<'a>(
         &self,
-        endpoints: &'a BTreeMap<Guid, Endpoint>,
-    ) -> impl Iterator<Item = (Guid, IpAddr, &'a Endpoint)> {
+        endpoints: &'a BTreeMap<Guid, HcnEndpoint>,
+    ) -> impl Iterator<Item = (Guid, IpAddr, &'a HcnEndpoint)> {
         (endpoints.iter())
             .filter(|(_, endpoint)| endpoint.host_compute_network == Some(self.overlay.id))
             .filter_map(|(id, endpoint)| Some((*id, endpoint.address()?, endpoint)))
@@ -274,8 +288,10 @@ impl ServicePlan {
 }
 
 /// Whether the Services on this host were last programmed by us rather than by kube-proxy.
-pub(in crate::node) fn are_ours(endpoints: &BTreeMap<Guid, Endpoint>) -> bool {
-    endpoints.values().any(|it| it.name.starts_with(NAME))
+pub(in crate::node) fn are_programmed_by_us(endpoints: &BTreeMap<Guid, HcnEndpoint>) -> bool {
+    endpoints
+        .values()
+        .any(|it| it.name.starts_with(REMOTE_NAME_PREFIX))
 }
 
 fn frontend(balancer: &LoadBalancer) -> Frontend {
@@ -284,6 +300,6 @@ fn frontend(balancer: &LoadBalancer) -> Frontend {
     (addresses, mapping.protocol, mapping.external_port)
 }
 
-fn host(endpoint: &Endpoint) -> Option<&serde_json::Value> {
+fn host(endpoint: &HcnEndpoint) -> Option<&serde_json::Value> {
     Policy::setting(&endpoint.policies, "ProviderAddress", "ProviderAddress")
 }

@@ -6,10 +6,10 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, from_value, json};
 
 use super::Overlay;
-use super::network::{self, Peers, PolicyStep};
-use super::sandbox::{self, Record};
-use super::schema::{Endpoint, Guid, LoadBalancer, Policy};
-use super::services::{self, LocalNode, ServicePlan, Step};
+use super::network::{self, Peers, PolicyChange};
+use super::sandbox::{self, SandboxRecord};
+use super::schema::{Guid, HcnEndpoint, LoadBalancer, Policy};
+use super::services::{self, HcnChange, LocalNode, ServicePlan};
 use crate::config::Config;
 use crate::net::Mac;
 use crate::objects::annotations::{HYBRID_ROUTER_MAC, HYBRID_SUBNET};
@@ -34,7 +34,7 @@ fn node(name: &str, subnet: &str, address: &str) -> Node {
     from_value(json!({"metadata": metadata, "status": {"addresses": addresses}})).unwrap()
 }
 
-fn record(netns: &str, runtime: Value) -> Result<Record, ovnkube_cni::Error> {
+fn record(netns: &str, runtime: Value) -> Result<SandboxRecord, ovnkube_cni::Error> {
     let variable = |name: &str| {
         Some(String::from(match name {
             "CNI_COMMAND" => "ADD",
@@ -50,29 +50,29 @@ fn record(netns: &str, runtime: Value) -> Result<Record, ovnkube_cni::Error> {
         other => panic!("{other:?}"),
     };
     let network = json!({"ip_addresses": ["fd00::4/64", "10.128.2.4/23"], "mac_address": "0a:58:0a:80:02:04"});
-    Record::new(&sandbox, &from_value(network).unwrap())
+    SandboxRecord::new(&sandbox, &from_value(network).unwrap())
 }
 
-fn pod_endpoint() -> Endpoint {
+fn pod_endpoint() -> HcnEndpoint {
     let record = record(NAMESPACE, Value::Null).unwrap();
     record.endpoint(&overlay(), &Config::for_test(""))
 }
 
-/// The objects of a host that takes every step.
+/// The HCN objects of a simulated host, on which every change succeeds.
 #[derive(Default)]
 struct Host {
-    endpoints: BTreeMap<Guid, Endpoint>,
+    endpoints: BTreeMap<Guid, HcnEndpoint>,
     balancers: BTreeMap<Guid, LoadBalancer>,
-    steps: u128,
+    changes: u128,
 }
 
 impl Host {
-    fn take(&mut self, steps: Vec<Step>) {
-        for step in steps {
-            self.steps += 1;
-            let id = Guid::from_u128(self.steps);
-            match step {
-                Step::CreateEndpoint(new) => {
+    fn apply(&mut self, changes: Vec<HcnChange>) {
+        for change in changes {
+            self.changes += 1;
+            let id = Guid::from_u128(self.changes);
+            match change {
+                HcnChange::CreateEndpoint(new) => {
                     assert!(
                         self.endpoints
                             .values()
@@ -80,22 +80,22 @@ impl Host {
                     );
                     self.endpoints.insert(id, *new);
                 }
-                Step::CreateBalancer(new) => drop(self.balancers.insert(id, new)),
-                Step::DeleteEndpoint(id) => drop(self.endpoints.remove(&id).unwrap()),
-                Step::DeleteBalancer(id) => drop(self.balancers.remove(&id).unwrap()),
+                HcnChange::CreateBalancer(new) => drop(self.balancers.insert(id, new)),
+                HcnChange::DeleteEndpoint(id) => drop(self.endpoints.remove(&id).unwrap()),
+                HcnChange::DeleteBalancer(id) => drop(self.balancers.remove(&id).unwrap()),
             }
         }
     }
 
     fn with_pod() -> Self {
         let mut host = Self::default();
-        host.take(vec![Step::CreateEndpoint(Box::new(pod_endpoint()))]);
+        host.apply(vec![HcnChange::CreateEndpoint(Box::new(pod_endpoint()))]);
         host
     }
 
-    fn follow(&mut self, wanted: &ServicePlan) {
-        self.take(wanted.endpoint_steps(&self.endpoints));
-        self.take(wanted.balancer_steps(&self.endpoints, &self.balancers));
+    fn reconcile(&mut self, service_plan: &ServicePlan) {
+        self.apply(service_plan.endpoint_changes(&self.endpoints));
+        self.apply(service_plan.balancer_changes(&self.endpoints, &self.balancers));
     }
 
     /// Every object, with addresses in place of ids, sorted.
@@ -125,7 +125,7 @@ impl Host {
 }
 
 /// One NodePort Service, whose backends are `(address, port)`. The peer has 10.129.0.0/23.
-fn wanted(extra: Value, backends: &[(&str, u16)], peer: &str) -> ServicePlan {
+fn service_plan(extra: Value, backends: &[(&str, u16)], peer: &str) -> ServicePlan {
     let mut spec = json!({"clusterIPs": ["fd02::1", "172.16.1.9"], "ports": [{"port": 80, "nodePort": 30080}]});
     for (key, value) in extra.as_object().into_iter().flatten() {
         spec[key] = value.clone();
@@ -155,22 +155,25 @@ fn wanted(extra: Value, backends: &[(&str, u16)], peer: &str) -> ServicePlan {
 
 fn balancers(extra: Value, backends: &[(&str, u16)]) -> Vec<String> {
     let mut host = Host::with_pod();
-    host.follow(&wanted(extra, backends, "172.18.0.11"));
+    host.reconcile(&service_plan(extra, backends, "172.18.0.11"));
     host.contents().0
 }
 
 #[test]
 fn only_a_difference_that_matters_replaces_a_network() {
     let subnet = overlay().subnet;
-    let wanted = network::overlay(subnet, "Ethernet", 4789);
-    assert_eq!(Policy::setting(&wanted.policies, "VxlanPort", "Port"), None);
+    let service_plan = network::overlay(subnet, "Ethernet", 4789);
+    assert_eq!(
+        Policy::setting(&service_plan.policies, "VxlanPort", "Port"),
+        None
+    );
     let mut shown = network::overlay(subnet, "vEthernet (Ethernet)", 4789);
     shown.r#type = "overlay".to_owned();
     shown.policies.extend([
         Policy::new("VxlanPort", json!({"Port": 4789})),
         Policy::new("DrMacAddress", json!({"Address": "00-15-5D-00-00-01"})),
     ]);
-    assert!(network::is_compatible(&shown, &wanted));
+    assert!(network::is_compatible(&shown, &service_plan));
     assert_eq!(
         network::router_mac(&shown),
         Some(Mac([0, 0x15, 0x5d, 0, 0, 1]))
@@ -180,7 +183,7 @@ fn only_a_difference_that_matters_replaces_a_network() {
         network::overlay("10.128.4.0/23".parse().unwrap(), "Ethernet", 4789),
         network::base("Ethernet", 4789),
     ] {
-        assert!(!network::is_compatible(&other, &wanted));
+        assert!(!network::is_compatible(&other, &service_plan));
     }
 }
 
@@ -205,11 +208,11 @@ fn routes_are_compared_by_meaning_and_no_node_takes_our_subnet() {
     actual
         .policies
         .extend([route("172.18.0.99"), route("172.18.0.11")]);
-    let steps = [
-        PolicyStep::Remove(route("172.18.0.99")),
-        PolicyStep::Add(Policy::new("HostRoute", json!({}))),
+    let changes = [
+        PolicyChange::Remove(route("172.18.0.99")),
+        PolicyChange::Add(Policy::new("HostRoute", json!({}))),
     ];
-    assert_eq!(peers.steps(&actual), steps);
+    assert_eq!(peers.changes(&actual), changes);
 }
 
 #[test]
@@ -219,7 +222,7 @@ fn a_pod_has_outbound_nat_and_services_too() {
         "portMappings": [{"hostPort": 8080, "containerPort": 80, "hostIP": "172.18.0.50"}],
     });
     let record = record(NAMESPACE, runtime).unwrap();
-    assert_eq!(from_value::<Record>(json!(record)).unwrap(), record);
+    assert_eq!(from_value::<SandboxRecord>(json!(record)).unwrap(), record);
     // Its own subnet is never translated, even if the agent was given the wrong range.
     let config = Config::for_test("--cluster-subnets=10.0.0.0/16");
     let endpoint = record.endpoint(&overlay(), &config);
@@ -249,7 +252,7 @@ fn what_windows_cannot_do_is_refused() {
         );
     }
     let sctp = json!({"ports": [{"port": 80, "protocol": "SCTP"}]});
-    let problems = wanted(sctp, &[], "172.18.0.11").problems;
+    let problems = service_plan(sctp, &[], "172.18.0.11").problems;
     assert_eq!(
         problems,
         ["Service web, port 80: Windows cannot balance SCTP"]
@@ -260,28 +263,28 @@ fn what_windows_cannot_do_is_refused() {
 fn traffic_policies_and_affinity_shape_the_load_balancers() {
     let both = [("10.128.2.4", 81), ("10.129.1.5", 81)];
     let external = json!({"externalTrafficPolicy": "Local", "sessionAffinity": "ClientIP"});
-    let wanted = [
+    let service_plan = [
         "[172.16.1.9]:80 -> [10.128.2.4, 10.129.1.5]:81 from 10.128.2.2 [1, 0, 2]",
         "[]:30080 -> [10.128.2.4]:81 from 10.128.2.2 [1, 2, 2]",
     ];
-    assert_eq!(balancers(external, &both), wanted);
+    assert_eq!(balancers(external, &both), service_plan);
     let internal = json!({"internalTrafficPolicy": "Local"});
-    let wanted = ["[]:30080 -> [10.129.1.5]:81 from 10.128.2.2 [0, 2, 0]"];
-    assert_eq!(balancers(internal, &both[1..]), wanted);
+    let service_plan = ["[]:30080 -> [10.129.1.5]:81 from 10.128.2.2 [0, 2, 0]"];
+    assert_eq!(balancers(internal, &both[1..]), service_plan);
 }
 
 #[test]
 fn the_commonest_target_port_wins_and_a_host_is_reached_from_the_nodes_address() {
     let backends = [("10.128.2.4", 81), ("10.129.2.5", 81), ("10.129.1.5", 82)];
-    let wanted = "[172.16.1.9]:80 -> [10.128.2.4, 10.129.2.5]:81 from 172.18.0.50 [1, 0, 0]";
-    assert_eq!(balancers(Value::Null, &backends)[0], wanted);
+    let service_plan = "[172.16.1.9]:80 -> [10.128.2.4, 10.129.2.5]:81 from 172.18.0.50 [1, 0, 0]";
+    assert_eq!(balancers(Value::Null, &backends)[0], service_plan);
 }
 
 #[test]
 fn other_programs_objects_are_left_alone() {
-    let foreign = Endpoint {
+    let foreign = HcnEndpoint {
         host_compute_network: Some(Guid::from_u128(2)),
-        flags: Endpoint::REMOTE,
+        flags: HcnEndpoint::REMOTE,
         ..pod_endpoint()
     };
     let theirs = LoadBalancer {
@@ -289,18 +292,22 @@ fn other_programs_objects_are_left_alone() {
         ..LoadBalancer::default()
     };
     let mut host = Host::default();
-    host.take(vec![
-        Step::CreateEndpoint(Box::new(foreign)),
-        Step::CreateBalancer(theirs),
+    host.apply(vec![
+        HcnChange::CreateEndpoint(Box::new(foreign)),
+        HcnChange::CreateBalancer(theirs),
     ]);
-    host.follow(&wanted(Value::Null, &[("10.129.1.5", 81)], "172.18.0.11"));
-    assert!(services::are_ours(&host.endpoints));
-    host.follow(&ServicePlan::nothing(overlay()));
-    assert!(!services::are_ours(&host.endpoints));
+    host.reconcile(&service_plan(
+        Value::Null,
+        &[("10.129.1.5", 81)],
+        "172.18.0.11",
+    ));
+    assert!(services::are_programmed_by_us(&host.endpoints));
+    host.reconcile(&ServicePlan::empty(overlay()));
+    assert!(!services::are_programmed_by_us(&host.endpoints));
     assert_eq!((host.endpoints.len(), host.balancers.len()), (1, 1));
 }
 
-fn any_wanted() -> impl Strategy<Value = (bool, Vec<(&'static str, u16)>, &'static str)> {
+fn any_service() -> impl Strategy<Value = (bool, Vec<(&'static str, u16)>, &'static str)> {
     let addresses = [
         "10.128.2.4",
         "10.128.2.5",
@@ -318,18 +325,18 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(7), ..Default::default() })]
 
     #[test]
-    fn one_pass_from_any_past_gives_what_a_fresh_host_gets(past in prop::collection::vec(any_wanted(), 1..4)) {
+    fn one_pass_from_any_past_gives_what_a_fresh_host_gets(past in prop::collection::vec(any_service(), 1..4)) {
         let mut host = Host::with_pod();
         for (is_local, backends, peer) in past {
             let policy = if is_local { "Local" } else { "Cluster" };
-            let wanted = wanted(json!({"externalTrafficPolicy": policy}), &backends, peer);
+            let service_plan = service_plan(json!({"externalTrafficPolicy": policy}), &backends, peer);
             let mut fresh = Host::with_pod();
-            fresh.follow(&wanted);
-            host.follow(&wanted);
+            fresh.reconcile(&service_plan);
+            host.reconcile(&service_plan);
             prop_assert_eq!(host.contents(), fresh.contents());
-            let steps = host.steps;
-            host.follow(&wanted);
-            prop_assert_eq!(host.steps, steps);
+            let changes = host.changes;
+            host.reconcile(&service_plan);
+            prop_assert_eq!(host.changes, changes);
         }
     }
 }
@@ -339,6 +346,6 @@ fn a_service_that_is_too_large_gets_no_balancer() {
     let ips = Value::from_iter((0..25_000).map(|n| format!("198.18.{}.{}", n / 256, n % 256)));
     let (spec, backends) = (json!({"externalIPs": ips}), [("10.129.0.5", 80)]);
     assert!(balancers(spec.clone(), &backends).is_empty());
-    let problems = wanted(spec, &backends, "172.18.0.11").problems;
+    let problems = service_plan(spec, &backends, "172.18.0.11").problems;
     assert!(problems[0].contains("more than 25000 frontends"));
 }

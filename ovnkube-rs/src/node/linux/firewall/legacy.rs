@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
-use super::{AcceptRule, AllowedForwarding, MARK};
+use super::{AcceptRule, AllowedForwarding, COMMENT_PREFIX};
 use crate::node::linux::program;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(10);
@@ -40,26 +40,31 @@ pub(super) async fn next_poll() {
 
 /// Gives each chain the rules for `allowed`, or removes ours. Returns what still blocks forwarding.
 pub(super) async fn apply(allowed: Option<&AllowedForwarding>) -> BTreeSet<String> {
-    let mut obstacles = BTreeSet::new();
+    let mut blocking_rules = BTreeSet::new();
     for chain in ForwardChain::all().await {
         let outcome = chain.update(allowed).await;
-        match (outcome, chain.obstacle()) {
-            (Ok(true), Some(obstacle)) if allowed.is_some() => {
-                info!("letting pods and Services past {obstacle}");
+        match (outcome, chain.blocking_rule()) {
+            (Ok(true), Some(blocking_rule)) if allowed.is_some() => {
+                info!("letting pods and Services past {blocking_rule}");
             }
             (Ok(_), _) => {}
-            (Err(error), Some(obstacle)) => drop(obstacles.insert(format!("{obstacle} ({error})"))),
+            (Err(error), Some(blocking_rule)) => {
+                blocking_rules.insert(format!("{blocking_rule} ({error})"));
+            }
             (Err(error), None) => warn!("cannot remove our rules with {}: {error}", chain.tool),
         }
     }
-    obstacles
+    blocking_rules
 }
 
 /// What blocks forwarding in the chains that have none of our rules.
-pub(super) async fn obstacles() -> Vec<String> {
+pub(super) async fn blocking_rules() -> Vec<String> {
     let mut chains = ForwardChain::all().await;
     chains.retain(|chain| chain.rules.iter().all(|rule| !rule.is_ours()));
-    chains.iter().filter_map(ForwardChain::obstacle).collect()
+    chains
+        .iter()
+        .filter_map(ForwardChain::blocking_rule)
+        .collect()
 }
 
 /// A rule as `iptables --list-rules` prints it, split into arguments.
@@ -100,7 +105,9 @@ impl Rule {
     }
 
     fn is_ours(&self) -> bool {
-        self.0.iter().any(|argument| argument.starts_with(MARK))
+        self.0
+            .iter()
+            .any(|argument| argument.starts_with(COMMENT_PREFIX))
     }
 
     /// Whether the rule drops or rejects every packet.
@@ -141,7 +148,7 @@ impl ForwardChain {
     }
 
     /// Describes the rule or policy that blocks forwarding, so that an operator can find it.
-    fn obstacle(&self) -> Option<String> {
+    fn blocking_rule(&self) -> Option<String> {
         let chain = format!("{}'s FORWARD chain", self.tool);
         match self.rules.iter().position(Rule::is_catch_all) {
             Some(index) => Some(format!("rule {} of {chain}", index + 1)),
@@ -152,14 +159,14 @@ impl ForwardChain {
     /// The iptables commands after which the chain has exactly our rules for `allowed`, or none of
     /// ours if it blocks nothing.
     fn commands(&self, allowed: Option<&AllowedForwarding>) -> io::Result<Vec<Vec<String>>> {
-        let desired = allowed.filter(|_| self.obstacle().is_some());
+        let desired = allowed.filter(|_| self.blocking_rule().is_some());
         let desired = desired.map(|it| it.rules(self.family)).unwrap_or_default();
         let mut missing: Vec<_> =
             (desired.iter().map(Rule::accepting)).collect::<Result<_, _>>()?;
         let catch_all = self.rules.iter().position(Rule::is_catch_all);
-        let command = |head: &[&str], rule: &Rule| {
-            let head = head.iter().map(|it| (*it).to_owned());
-            Vec::from_iter(head.chain(rule.0.iter().cloned()))
+        let command = |verb: &[&str], rule: &Rule| {
+            let verb = verb.iter().map(|it| (*it).to_owned());
+            Vec::from_iter(verb.chain(rule.0.iter().cloned()))
         };
         // Rules are deleted by their text, since another program may renumber them meanwhile.
         let (mut commands, mut deleted_before_catch_all) = (Vec::new(), 0);
@@ -220,7 +227,7 @@ mod tests {
     fn our_rules_go_before_the_final_drop_and_only_while_there_is_one() {
         let commands =
             |policy, rules| commands(policy, rules, &AllowedForwarding::default()).unwrap();
-        let command = |head: &str, rule: &str| format!("{head} {}", rule.replace('"', ""));
+        let command = |verb: &str, rule: &str| format!("{verb} {}", rule.replace('"', ""));
         assert!(commands("DROP", &[FROM_PODS, TO_PODS]).is_empty());
         assert_eq!(
             commands("DROP", &[FROM_PODS]),

@@ -8,7 +8,7 @@ use tracing::info;
 
 use super::flows::Ports;
 use super::openflow::Switch;
-use super::transfer::transfer;
+use super::transfer::move_addresses_and_routes;
 use super::{GatewayError, managers};
 use crate::config::Config;
 use crate::node::linux::AgentError;
@@ -33,26 +33,26 @@ pub(super) struct BridgeNames {
     /// The internal interface that has the host's addresses.
     pub host: String,
     pub uplink: String,
-    /// Whether an agent makes this bridge, or has made it.
+    /// Whether an agent created this bridge or will, rather than the operator.
     pub ours: bool,
 }
 
 /// The addresses that are still on the bridge's uplink NIC.
 #[derive(Default)]
-pub(super) struct NicAddresses {
+pub(super) struct UplinkAddresses {
     /// The NIC, if it has addresses to move.
     pub nic: Option<Link>,
     moving: Vec<IpNetwork>,
-    /// Whether no move has begun, as after a boot.
-    pub is_untouched: bool,
+    /// Whether the bridge has no address yet, as after a boot.
+    pub is_before_move: bool,
     /// Addresses that were added to the NIC after the move. They stay, since whoever added them
     /// will remove them there.
-    pub later: Vec<IpNetwork>,
+    pub added_later: Vec<IpNetwork>,
 }
 
 impl BridgeNames {
-    /// `interface` is a bridge, one of its ports, or a plain NIC.
-    pub fn around(interface: &str, rows: Rows) -> Result<Self, GatewayError> {
+    /// Derives the names from `interface`, which is a bridge, one of its ports, or a plain NIC.
+    pub fn for_interface(interface: &str, rows: Rows) -> Result<Self, GatewayError> {
         let name = bridge_name(interface);
         let (bridge, is_uplink) = match rows.bridge_of(interface) {
             Some(bridge) => (
@@ -79,18 +79,18 @@ impl BridgeNames {
                 interface: interface.to_owned(),
             });
         }
-        let wired = rows
+        let physical = rows
             .interfaces_of(bridge)
             .filter(|it| matches!(it.kind.as_str(), "" | "system" | "dpdk" | "afxdp"));
-        let wired: Vec<_> = wired.map(|it| it.name.as_str()).collect();
-        let (host, uplink) = match (is_uplink, recorded, wired.as_slice()) {
+        let physical: Vec<_> = physical.map(|it| it.name.as_str()).collect();
+        let (host, uplink) = match (is_uplink, recorded, physical.as_slice()) {
             (true, ..) => (bridge.name.as_str(), interface),
             (false, Some(uplink), _) => (interface, uplink.as_str()),
             (false, None, [only]) => (interface, *only),
             (false, None, _) => {
                 return Err(GatewayError::NoUplink {
                     bridge: bridge.name.clone(),
-                    candidates: wired.len(),
+                    candidates: physical.len(),
                 });
             }
         };
@@ -102,9 +102,9 @@ impl BridgeNames {
         })
     }
 
-    pub async fn nic_addresses(&self, ovs: &Ovs) -> Result<NicAddresses, KernelError> {
+    pub async fn nic_addresses(&self, ovs: &Ovs) -> Result<UplinkAddresses, KernelError> {
         let Some((nic, on_nic)) = addresses_of(&self.uplink).await? else {
-            return Ok(NicAddresses::default());
+            return Ok(UplinkAddresses::default());
         };
         let on_host = addresses_of(&self.host)
             .await?
@@ -122,15 +122,15 @@ impl BridgeNames {
                 .flat_map(|it| it.split(','))
                 .flat_map(str::parse::<IpNetwork>),
         );
-        let is_untouched = on_host.is_empty();
+        let is_before_move = on_host.is_empty();
         let is_moving =
-            |cidr: &IpNetwork| is_untouched || on_host.contains(cidr) || recorded.contains(cidr);
-        let (moving, later): (Vec<_>, _) = on_nic.into_iter().partition(is_moving);
-        Ok(NicAddresses {
+            |cidr: &IpNetwork| is_before_move || on_host.contains(cidr) || recorded.contains(cidr);
+        let (moving, added_later): (Vec<_>, _) = on_nic.into_iter().partition(is_moving);
+        Ok(UplinkAddresses {
             nic: (!moving.is_empty()).then_some(nic),
             moving,
-            is_untouched,
-            later,
+            is_before_move,
+            added_later,
         })
     }
 
@@ -146,7 +146,8 @@ impl BridgeNames {
         }
     }
 
-    /// Does the steps that do not touch the NIC. `nic` is given if it has addresses to move.
+    /// Creates the bridge and waits for ovs-vswitchd to run it, without touching the NIC. `nic` is
+    /// given if it has addresses to move.
     pub async fn prepare(
         &self,
         ovs: &Ovs,
@@ -182,7 +183,8 @@ impl BridgeNames {
     fn plan_bridge(&self, mac: &str, rows: Rows, changes: &mut Changes) {
         if let Some(bridge) = rows.bridge(&self.bridge) {
             let row = [Condition::equal("name", self.bridge.as_str())];
-            // The setting may have come after the bridge, on a node that was just starting.
+            // On a node that is just starting, `ovn-bridge-datapath-type` may have been set after
+            // the bridge was created.
             if bridge.datapath_type != rows.datapath_type() {
                 let datapath = [("datapath_type", Datum::from(rows.datapath_type()))];
                 changes.transaction.update("Bridge", &row, datapath);
@@ -213,7 +215,7 @@ impl BridgeNames {
         &self,
         config: &Config,
         ovs: &Ovs,
-        NicAddresses { nic, moving, .. }: NicAddresses,
+        UplinkAddresses { nic, moving, .. }: UplinkAddresses,
     ) -> Result<(), AgentError> {
         let attach = ovs.change("add the uplink to the gateway bridge", |rows, changes| {
             self.record_moving(&moving, rows, changes);
@@ -254,7 +256,7 @@ impl BridgeNames {
         Netlink::run(move |netlink| {
             netlink
                 .existing_link(&host)
-                .and_then(|host| transfer(netlink, &nic, &host, &moving))
+                .and_then(|host| move_addresses_and_routes(netlink, &nic, &host, &moving))
         })
         .await?;
         ovs.change("finish the take-over", |rows, changes| {
@@ -290,7 +292,7 @@ impl BridgeNames {
             Netlink::run(move |netlink| {
                 netlink
                     .existing_link(&uplink)
-                    .and_then(|nic| transfer(netlink, &host, &nic, &all))
+                    .and_then(|nic| move_addresses_and_routes(netlink, &host, &nic, &all))
             })
             .await?;
         }
@@ -303,7 +305,8 @@ impl BridgeNames {
         Ok(unfiltered?)
     }
 
-    /// `None` until ovs-vswitchd has both ends.
+    /// The OpenFlow port numbers. `None` until ovs-vswitchd has opened the host interface and the
+    /// uplink.
     pub fn ports(&self, node: &str, rows: Rows) -> Option<Ports> {
         Some(Ports {
             host: port_number(&self.host, rows)?,
@@ -360,7 +363,7 @@ pub(super) fn mapped(rows: Rows) -> Option<String> {
         .map(|(_, bridge)| bridge.to_owned())
 }
 
-/// Changes [`mapped`], and leaves the mappings of other networks.
+/// Sets our entry in `ovn-bridge-mappings`, or removes it, and keeps the entries of other networks.
 pub(super) fn map(bridge: Option<&str>, rows: Rows, changes: &mut Changes) {
     if mapped(rows).as_deref() != bridge {
         let others = mappings(rows).filter(|(network, _)| *network != PHYSICAL_NETWORK);

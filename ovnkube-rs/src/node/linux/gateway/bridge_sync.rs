@@ -7,7 +7,7 @@ use futures::future::OptionFuture;
 use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::stale_flows::{self, Changes};
+use super::stale_flows::{self, UdpChanges};
 use super::uplink::Uplink;
 use super::{BridgeInput, GatewayError, ServiceSnapshot};
 use crate::node::linux::firewall::AllowedForwarding;
@@ -26,9 +26,9 @@ pub(super) struct BridgeSync {
     input: watch::Sender<BridgeInput>,
     input_changes: watch::Receiver<BridgeInput>,
     /// The changes that have not been sent to the conntrack task yet.
-    udp_changes: Changes,
+    udp_changes: UdpChanges,
     allowed_forwarding: watch::Sender<Option<AllowedForwarding>>,
-    conntrack: mpsc::UnboundedSender<(Arc<ServiceSnapshot>, Changes)>,
+    conntrack: mpsc::UnboundedSender<(Arc<ServiceSnapshot>, UdpChanges)>,
     _conntrack_task: AbortOnDropHandle<()>,
 }
 
@@ -96,7 +96,7 @@ impl BridgeSync {
             proxy_health,
             input_changes: input.subscribe(),
             input,
-            udp_changes: Changes::new(),
+            udp_changes: UdpChanges::new(),
             allowed_forwarding,
             conntrack,
             _conntrack_task: spawn(stale_flows::run(agent.clone(), updates)),

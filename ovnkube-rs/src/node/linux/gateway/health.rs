@@ -69,7 +69,7 @@ impl HealthServer {
     }
 }
 
-/// On both families, unless the kernel has no IPv6.
+/// Listens on IPv4 and IPv6, or on IPv4 alone if the kernel has no IPv6.
 fn listen(port: u16) -> io::Result<TcpListener> {
     let (socket, address): (_, SocketAddr) = match TcpSocket::new_v6() {
         Ok(socket) => {

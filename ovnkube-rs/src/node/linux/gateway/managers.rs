@@ -10,8 +10,7 @@ use crate::node::linux::netlink::{KernelError, Link, Netlink};
 const DHCP_CLIENT_PORT: u32 = 68;
 const VRRP: u32 = 112;
 
-/// The conflict, if there is one, as the end of the sentence "its addresses cannot move, since
-/// ...".
+/// Returns the conflict, if there is one, worded to follow "not taking over NIC, since".
 pub(super) fn conflict(netlink: &mut Netlink, nic: &Link) -> Result<Option<String>, KernelError> {
     let addresses = netlink.addresses()?;
     let mut own = addresses
@@ -53,7 +52,8 @@ fn conflict_in_files(
             .iter()
             .any(|local| local.ends_with(&format!(":{port:04X}")))
     };
-    // Older DHCP clients add an address that never expires.
+    // Older DHCP clients add an address that never expires, so look for their sockets too: UDP port
+    // 68, and a packet socket on this link.
     let has_dhcp_client =
         has_socket("udp", DHCP_CLIENT_PORT) && columns("packet", 4).contains(&index.to_string());
     let networkd = |key| value("/run/systemd/netif/links", key);

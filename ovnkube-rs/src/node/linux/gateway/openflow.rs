@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
-use crate::node::linux::netlink::{IoContext, KernelError};
+use crate::node::linux::netlink::{ActionContext, KernelError};
 use crate::node::linux::program;
 use crate::report::Report;
 
@@ -120,13 +120,13 @@ impl Switch {
             .any(|word| matches!(word, "flow_count=0" | "flow_count=1")))
     }
 
-    /// Makes the next [`Self::ensure`] compare with the real table.
+    /// Makes the next [`Self::ensure`] read the real table and repair it.
     pub fn invalidate(&mut self) {
         self.installed = None;
     }
 
     /// Waits until flows may have been lost. Cancel safe.
-    pub async fn disturbed(&mut self) {
+    pub async fn flows_lost(&mut self) {
         match &mut self.monitor {
             Some(monitor) => drop(monitor.await),
             None => std::future::pending().await,
@@ -146,7 +146,8 @@ impl Switch {
         timeout(TIMEOUT, program::run("ovs-ofctl", &arguments, input)).await?
     }
 
-    /// Fails unless ovs-vswitchd is running the bridge.
+    /// Starts the flow monitor, unless it runs already. Fails if ovs-vswitchd is not running the
+    /// bridge.
     pub async fn watch(&mut self) -> Result<(), KernelError> {
         if self.monitor.is_none() {
             let stream = timeout(TIMEOUT, subscribe(&self.socket))

@@ -1,4 +1,5 @@
-//! What is kept of a ServiceCIDR: a range from which the API server gives cluster IPs.
+//! The fields that the agent uses of a ServiceCIDR, a range from which the API server allocates
+//! cluster IPs.
 
 use ipnetwork::IpNetwork;
 use serde::Deserialize;
@@ -7,7 +8,7 @@ use crate::net::Subnet;
 use crate::objects::{Meta, ObjectKey, Revision, kind};
 
 #[derive(Debug, PartialEq, Deserialize)]
-#[serde(from = "Wire")]
+#[serde(from = "ServiceCidrJson")]
 pub(super) struct ServiceCidr {
     key: ObjectKey,
     revision: Revision,
@@ -26,7 +27,7 @@ kind!(
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Wire {
+struct ServiceCidrJson {
     metadata: Meta,
     spec: Spec,
 }
@@ -37,8 +38,8 @@ struct Spec {
     cidrs: Vec<String>,
 }
 
-impl From<Wire> for ServiceCidr {
-    fn from(Wire { metadata, spec }: Wire) -> Self {
+impl From<ServiceCidrJson> for ServiceCidr {
+    fn from(ServiceCidrJson { metadata, spec }: ServiceCidrJson) -> Self {
         let ranges = spec
             .cidrs
             .iter()

@@ -11,7 +11,7 @@ use tracing::warn;
 use super::health::HealthServers;
 use super::service_rules::ServiceRules;
 use super::service_state::ServiceWatcher;
-use super::stale_flows::{self, Changes};
+use super::stale_flows::{self, UdpChanges};
 use super::{BridgeInput, NFT_TABLE, ServiceSnapshot, routing, rules};
 use crate::net::Protocol;
 use crate::node::linux::netlink::{Netlink, Notifications, set_sysctl};
@@ -63,7 +63,7 @@ impl Reconciler for ServiceProxy {
         tokio::select! {
             () = self.watcher.changed() => {}
             () = self.kernel.changed() => {}
-            () = self.table.touched() => {}
+            () = self.table.changed_externally() => {}
         }
     }
 
@@ -81,7 +81,7 @@ impl ServiceProxy {
         let (events, mut queue) = mpsc::unbounded_channel();
         let api = agent.api.clone();
         let watcher = ServiceWatcher::start(&agent);
-        bridge_input.send_modify(|input| input.service_ranges = watcher.known.service_ranges());
+        bridge_input.send_modify(|input| input.service_ranges = watcher.cache.service_ranges());
         Ok(Self {
             watcher,
             kernel: Netlink::notifications()?,
@@ -104,17 +104,17 @@ impl ServiceProxy {
     }
 
     /// Takes a new snapshot if the cache has changed. Returns the UDP frontends that differ in it.
-    fn update_snapshot(&mut self) -> Changes {
-        let (known, config) = (&mut self.watcher.known, &self.agent.config);
-        if !known.is_complete() || version(&self.snapshot) == Some(known.version) {
-            return Changes::new();
+    fn update_snapshot(&mut self) -> UdpChanges {
+        let (cache, config) = (&mut self.watcher.cache, &self.agent.config);
+        if !cache.is_complete() || version(&self.snapshot) == Some(cache.version) {
+            return UdpChanges::new();
         }
-        let snapshot = Arc::new(ServiceSnapshot::new(known, config));
+        let snapshot = Arc::new(ServiceSnapshot::new(cache, config));
         self.rules = rules::table(config, &snapshot.service_rules, &snapshot.relays);
-        let mut changes = known.take_udp_changes();
+        let mut changes = cache.take_udp_changes();
         let Some(before) = self.snapshot.replace(snapshot.clone()) else {
             // The first list is not a change.
-            return Changes::new();
+            return UdpChanges::new();
         };
         let (old, new) = (&before.service_rules, &snapshot.service_rules);
         let frontends = old.keys().chain(new.keys());
@@ -126,8 +126,8 @@ impl ServiceProxy {
         changes
     }
 
-    fn update_bridge_input(&self, are_rules_installed: bool, udp_changes: Changes) {
-        let service_ranges = self.watcher.known.service_ranges();
+    fn update_bridge_input(&self, are_rules_installed: bool, udp_changes: UdpChanges) {
+        let service_ranges = self.watcher.cache.service_ranges();
         self.bridge_input.send_if_modified(|input| {
             let is_modified = version(&input.snapshot) != version(&self.snapshot)
                 || input.are_rules_installed != are_rules_installed
@@ -166,20 +166,20 @@ impl ServiceProxy {
     }
 
     fn serve_health_checks(&mut self) {
-        let known = &self.watcher.known;
-        let failures = self.health_servers.update(known.health_checks());
+        let cache = &self.watcher.cache;
+        let failures = self.health_servers.update(cache.health_checks());
         self.is_port_in_use = !failures.is_empty();
         let warnings = failures.into_iter().filter_map(|(key, port, error)| {
             let node = &self.agent.name;
             let message = format!("node {node} cannot answer healthCheckNodePort {port}: {error}");
-            let service = known.service(key)?;
+            let service = cache.service(key)?;
             Some(Warning::about(
                 service,
                 "HealthCheckPortUnavailable",
                 message,
             ))
         });
-        let warnings: HashSet<_> = warnings.chain(known.pod_warnings()).collect();
+        let warnings: HashSet<_> = warnings.chain(cache.pod_warnings()).collect();
         for warning in warnings.difference(&self.warned) {
             warn!("{warning}");
             // Sending cannot fail, because the receiving task lives as long as `self`.

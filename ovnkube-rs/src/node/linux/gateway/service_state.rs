@@ -25,17 +25,18 @@ use crate::objects::{AddressClaims, EndpointSlice, Node, ObjectKey, Service};
 
 pub(super) struct ServiceWatcher {
     api: Api,
-    /// A node without a gateway serves only host ports.
+    /// `None` on a node without a gateway, which serves only host ports.
     watches: Option<(Watch<Service>, Watch<EndpointSlice>, Watch<ServiceCidr>)>,
-    /// Started once a Service asks for a port that nodes need, which in most clusters none does.
+    /// The watch on Nodes. It starts only once a Service claims a port that nodes need, which in
+    /// most clusters none does.
     nodes: Option<Watch<Node>>,
     pods: Pods,
-    pub known: ServiceCache,
+    pub cache: ServiceCache,
 }
 
 impl ServiceWatcher {
     pub fn start(agent: &Agent) -> Self {
-        let mut known = ServiceCache::new(agent.name.clone(), agent.config.clone());
+        let mut cache = ServiceCache::new(agent.name.clone(), agent.config.clone());
         let api = agent.api.clone();
         let watches = (agent.config.gateway.mode).map(|_| {
             (
@@ -45,52 +46,52 @@ impl ServiceWatcher {
             )
         });
         if watches.is_none() {
-            known.apply_service(Change::Listed(Vec::new()));
-            known.apply_slice(Change::Listed(Vec::new()));
+            cache.apply_service(Change::Listed(Vec::new()));
+            cache.apply_slice(Change::Listed(Vec::new()));
         }
         Self {
             api,
             watches,
             nodes: None,
             pods: agent.pods.clone(),
-            known,
+            cache,
         }
     }
 
     /// Waits until what this node must serve changes, which few events cause. Cancel safe.
     pub async fn changed(&mut self) {
-        let before = self.known.version;
-        while self.known.version == before {
-            self.follow_one().await;
+        let before = self.cache.version;
+        while self.cache.version == before {
+            self.apply_next_event().await;
         }
     }
 
     /// Applies the queued events, so that a burst costs one pass.
     pub fn apply_pending(&mut self) {
-        while tokio::task::unconstrained(self.follow_one())
+        while tokio::task::unconstrained(self.apply_next_event())
             .now_or_never()
             .is_some()
         {}
     }
 
-    async fn follow_one(&mut self) {
-        let known = &mut self.known;
-        if known.needs_nodes {
+    async fn apply_next_event(&mut self) {
+        let cache = &mut self.cache;
+        if cache.needs_nodes {
             (self.nodes).get_or_insert_with(|| Watch::start(&self.api, Scope::All));
         }
         match &mut self.watches {
             Some((services, slices, cidrs)) => tokio::select! {
-                change = services.next() => return known.apply_service(change),
-                change = slices.next() => return known.apply_slice(change),
-                change = cidrs.next() => return known.apply_service_cidr(change),
+                change = services.next() => return cache.apply_service(change),
+                change = slices.next() => return cache.apply_slice(change),
+                change = cidrs.next() => return cache.apply_service_cidr(change),
                 Some(change) = OptionFuture::from(self.nodes.as_mut().map(Watch::next)) => {
-                    return known.apply_node(change);
+                    return cache.apply_node(change);
                 }
                 () = self.pods.changed() => {}
             },
             None => self.pods.changed().await,
         }
-        known.set_pods(self.pods.with_host_ports());
+        cache.set_pods(self.pods.with_host_ports());
     }
 }
 
@@ -108,7 +109,8 @@ pub(super) struct ServiceCache {
     claims: AddressClaims,
     pods: Option<Vec<Arc<Pod>>>,
     service_state: BTreeMap<ObjectKey, NodeServiceState>,
-    /// Recorded at each event, because OVN may have used a backend that came and went between two
+    /// The UDP frontends whose backends have changed, each with whether it gained one. This is
+    /// recorded at each event, because OVN may have used a backend that came and went between two
     /// passes.
     udp_changes: BTreeMap<Frontend, bool>,
     /// Incremented whenever what this node must serve changes.
@@ -227,7 +229,7 @@ impl ServiceCache {
         if !self.claims.take_changed_ports().is_empty() && !self.needs_nodes {
             self.needs_nodes = self.claims.depends_on_nodes(&self.config);
         }
-        self.reconsider_all(changed);
+        self.update_services(changed);
     }
 
     pub fn apply_node(&mut self, change: Change<Node>) {
@@ -236,7 +238,7 @@ impl ServiceCache {
             (self.claims).update_node([delta.old.as_deref(), self.nodes.get(&delta.key)]);
         }
         self.claims.nodes_are_listed();
-        self.reconsider_all(BTreeSet::new());
+        self.update_services(BTreeSet::new());
     }
 
     pub fn apply_service_cidr(&mut self, change: Change<ServiceCidr>) {
@@ -247,7 +249,7 @@ impl ServiceCache {
 
     pub fn apply_slice(&mut self, change: Change<EndpointSlice>) {
         self.version += u64::from(!self.slices.is_listed());
-        let narrow = |mut slice: EndpointSlice| {
+        let keep_relevant_endpoints = |mut slice: EndpointSlice| {
             let keeps_all = slice.serves(Protocol::Udp) || slice.is_of_api_server();
             slice
                 .endpoints
@@ -263,10 +265,12 @@ impl ServiceCache {
             Change::Listed(slices) => Change::Listed(
                 slices
                     .into_iter()
-                    .filter_map(|slice| narrow(slice).ok())
+                    .filter_map(|slice| keep_relevant_endpoints(slice).ok())
                     .collect(),
             ),
-            Change::Applied(slice) => narrow(slice).map_or_else(Change::Deleted, Change::Applied),
+            Change::Applied(slice) => {
+                keep_relevant_endpoints(slice).map_or_else(Change::Deleted, Change::Applied)
+            }
             deletion @ Change::Deleted(_) => deletion,
         };
         let mut services = BTreeSet::new();
@@ -281,7 +285,7 @@ impl ServiceCache {
             self.slices_by_service.extend(to.clone());
             services.extend([from, to].into_iter().flatten().map(|(service, _)| service));
         }
-        self.reconsider_all(services);
+        self.update_services(services);
     }
 
     pub fn set_pods(&mut self, mut pods: Option<Vec<Arc<Pod>>>) {
@@ -291,13 +295,15 @@ impl ServiceCache {
         self.pods = pods;
     }
 
-    fn reconsider_all(&mut self, mut services: BTreeSet<ObjectKey>) {
+    fn update_services(&mut self, mut services: BTreeSet<ObjectKey>) {
         services.append(&mut self.claims.take_affected());
-        services.into_iter().for_each(|key| self.reconsider(key));
+        services
+            .into_iter()
+            .for_each(|key| self.update_service_state(key));
     }
 
-    fn reconsider(&mut self, key: ObjectKey) {
-        let here = LocalNode {
+    fn update_service_state(&mut self, key: ObjectKey) {
+        let local_node = LocalNode {
             node: &self.node,
             config: &self.config,
             claims: &self.claims,
@@ -308,7 +314,7 @@ impl ServiceCache {
         let own = onward.take_while(|(service, _)| *service == key);
         let slices = Vec::from_iter(own.filter_map(|(_, slice)| self.slices.get(slice)));
         let service_state =
-            (self.services.get(&key)).map(|service| here.state_of(service, &slices));
+            (self.services.get(&key)).map(|service| local_node.state_of(service, &slices));
         let service_state =
             service_state.filter(|service_state| *service_state != NodeServiceState::default());
         let before = self.service_state.remove(&key);

@@ -4,7 +4,7 @@
 //! ovn-controller flushes too, right after it writes its flows. But OVN 23.03 does not for routers,
 //! and a busy client's next packet can restore the entry from a cached datapath flow.
 //!
-//! A task of its own compares the tracked flows with what is served now. So one walk over the table
+//! One task compares the conntrack entries with the current Services. So a single scan of the table
 //! serves any number of changes, delays no rule, and also finds what went stale while no agent ran.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,14 +29,14 @@ use crate::report::Report;
 /// The agent cannot tell when OVN has applied a change, so it scans again after each of these
 /// delays, in seconds.
 const DELAYS: [u64; 6] = [0, 1, 3, 10, 30, 120];
-/// The least time between two walks.
-const PAUSE: Duration = Duration::from_millis(500);
+/// The least time between two scans of the conntrack table.
+const MIN_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Frontends that have changed, each with whether it gained a backend.
-pub(super) type Changes = BTreeMap<Frontend, bool>;
+pub(super) type UdpChanges = BTreeMap<Frontend, bool>;
 
 /// Adds `later` to `changes`. A frontend has gained a backend if it did in either.
-pub(super) fn merge(changes: &mut Changes, later: Changes) {
+pub(super) fn merge(changes: &mut UdpChanges, later: UdpChanges) {
     for (frontend, has_gained) in later {
         *changes.entry(frontend).or_default() |= has_gained;
     }
@@ -46,19 +46,19 @@ pub(super) fn merge(changes: &mut Changes, later: Changes) {
 /// stale. The first comes with no changes.
 pub(super) async fn run(
     agent: Agent,
-    mut updates: mpsc::UnboundedReceiver<(Arc<ServiceSnapshot>, Changes)>,
+    mut updates: mpsc::UnboundedReceiver<(Arc<ServiceSnapshot>, UdpChanges)>,
 ) {
     let Some((mut served, _)) = updates.recv().await else {
         return;
     };
-    let mut due = BTreeMap::from([(Instant::now(), Changes::new())]);
+    let mut due = BTreeMap::from([(Instant::now(), UdpChanges::new())]);
     let mut is_first = true;
     loop {
         let next = due.keys().next().copied();
         tokio::select! {
             biased;
-            Some((now_served, changes)) = updates.recv() => {
-                served = now_served;
+            Some((snapshot, changes)) = updates.recv() => {
+                served = snapshot;
                 if !changes.is_empty() {
                     let times = DELAYS.map(|seconds| Instant::now() + Duration::from_secs(seconds));
                     due.extend(times.map(|time| (time, changes.clone())));
@@ -68,7 +68,7 @@ pub(super) async fn run(
             Some(()) = OptionFuture::from(next.map(sleep_until)) => {}
             else => return,
         }
-        let mut changes = Changes::new();
+        let mut changes = UdpChanges::new();
         for (_, later) in due.extract_if(..=Instant::now(), |_, _| true) {
             merge(&mut changes, later);
         }
@@ -79,15 +79,18 @@ pub(super) async fn run(
             is_first: std::mem::take(&mut is_first),
             host_ips: BTreeSet::new(),
         };
-        // The next walk tries again.
-        if let Err(error) = walk(&agent, staleness).await {
+        // A failure is only logged, since the next scan tries again.
+        if let Err(error) = flush_stale_entries(&agent, staleness).await {
             warn!("{}", Report(&error));
         }
-        sleep(PAUSE).await;
+        sleep(MIN_INTERVAL).await;
     }
 }
 
-async fn walk(agent: &Agent, mut staleness: StalenessCheck) -> Result<(), KernelError> {
+async fn flush_stale_entries(
+    agent: &Agent,
+    mut staleness: StalenessCheck,
+) -> Result<(), KernelError> {
     let in_kernel = Netlink::run(move |netlink| {
         let addresses = netlink.addresses()?;
         staleness.host_ips = addresses.iter().map(|it| it.cidr.ip()).collect();
@@ -106,76 +109,79 @@ async fn walk(agent: &Agent, mut staleness: StalenessCheck) -> Result<(), Kernel
 pub(super) struct StalenessCheck {
     pub config: Arc<Config>,
     pub served: Arc<ServiceSnapshot>,
-    pub changes: Changes,
+    pub changes: UdpChanges,
     /// True for the first scan after start, when anything may have changed while no agent ran.
     pub is_first: bool,
     pub host_ips: BTreeSet<IpAddr>,
 }
 
 impl StalenessCheck {
-    /// `is_hosts` says that the host's own rules translate this connection, if anything does.
-    pub fn is_stale(&self, connection: &Connection, is_hosts: bool) -> bool {
+    /// Whether the entry must be deleted. `is_host_zone` says that it is in the conntrack zone of
+    /// the host's own rules, not in one of OVS's.
+    pub fn is_stale(&self, connection: &Connection, is_host_zone: bool) -> bool {
         let Connection {
             original, reply, ..
         } = connection;
         if i32::from(original.protocol) != libc::IPPROTO_UDP {
             return false;
         }
-        let called = SocketAddr::new(original.destination, original.destination_port);
-        let answering = SocketAddr::new(reply.source, reply.source_port);
+        let destination = SocketAddr::new(original.destination, original.destination_port);
+        let reply_source = SocketAddr::new(reply.source, reply.source_port);
         let ServiceSnapshot {
             service_rules,
             relays,
             udp_backends,
             ..
         } = &*self.served;
-        let frontends = self.frontends_at(called);
+        let frontends = self.frontends_at(destination);
         let service_rule = frontends.clone().find_map(|it| service_rules.get(&it));
         let backends = frontends.clone().find_map(|it| udp_backends.get(&it));
         let change = frontends.filter_map(|it| self.changes.get(&it)).max();
-        if answering == called {
+        if reply_source == destination {
             // An entry that was made before the frontend existed has no NAT, and cannot gain it.
             let is_served = service_rule.is_some() || backends.is_some();
             return change == Some(&true) || self.is_first && is_served && !connection.is_answered;
         }
-        let leads_there = service_rule.is_some_and(|service_rule| {
+        let is_rule_target = service_rule.is_some_and(|service_rule| {
             (service_rule.forwarding.targets())
-                .any(|it| [it, relays.towards(Protocol::Udp, it)].contains(&answering))
+                .any(|it| [it, relays.towards(Protocol::Udp, it)].contains(&reply_source))
         });
-        if is_hosts {
-            // Other programs translate in this zone too.
+        if is_host_zone {
+            // Other programs do NAT in the host's zone too, so delete only entries that must be
+            // ours.
             let network = &self.config.network;
-            let is_ours = network.masquerade[Family::of(answering.ip())].contains(answering.ip());
-            let has_gone = self.is_first && (is_ours || self.is_cluster_ip(answering.ip()));
-            return !leads_there && (service_rule.is_some() || change.is_some() || has_gone);
+            let is_ours =
+                network.masquerade[Family::of(reply_source.ip())].contains(reply_source.ip());
+            let is_left_over = self.is_first && (is_ours || self.is_cluster_ip(reply_source.ip()));
+            return !is_rule_target && (service_rule.is_some() || change.is_some() || is_left_over);
         }
         // OVN SNATs only the first packet of a flow until that is answered. If it was lost, as is
         // likely during a change, the backend cannot answer the others either.
         if change.is_some() && !connection.is_answered {
             return true;
         }
-        let is_right = leads_there
-            || backends.is_some_and(|backends| backends.contains(&answering))
+        let is_current = is_rule_target
+            || backends.is_some_and(|backends| backends.contains(&reply_source))
             || relays
                 .iter()
-                .any(|it| it == (Protocol::Udp, called, answering));
+                .any(|it| it == (Protocol::Udp, destination, reply_source));
         let is_ours = backends.is_some()
             || change.is_some()
-            || self.is_cluster_ip(called.ip())
+            || self.is_cluster_ip(destination.ip())
             || self.config.gateway.mode.is_some()
-                && self.config.network.is_pod_address(answering.ip());
-        !is_right && is_ours
+                && self.config.network.is_pod_address(reply_source.ip());
+        !is_current && is_ours
     }
 
-    /// A node without a gateway does not follow Services.
+    /// Always false on a node without a gateway, which does not watch Services.
     fn is_cluster_ip(&self, ip: IpAddr) -> bool {
         self.config.gateway.mode.is_some()
             && self.served.service_ranges.iter().any(|it| it.contains(ip))
     }
 
     /// The frontends that a call to this address may have been meant for, in their order of precedence.
-    fn frontends_at(&self, called: SocketAddr) -> impl Iterator<Item = Frontend> + Clone {
-        let (ip, family) = (called.ip(), Family::of(called.ip()));
+    fn frontends_at(&self, destination: SocketAddr) -> impl Iterator<Item = Frontend> + Clone {
+        let (ip, family) = (destination.ip(), Family::of(destination.ip()));
         let is_own = self.host_ips.contains(&ip) && !ip.is_loopback()
             || ip
                 == self
@@ -190,7 +196,7 @@ impl StalenessCheck {
                 family,
                 address,
                 protocol: Protocol::Udp,
-                port: called.port(),
+                port: destination.port(),
             })
     }
 }

@@ -14,11 +14,11 @@ use rtnetlink::packet_route::route::{
 };
 
 use crate::node::linux::netlink::{
-    Address, IoContext, KernelError, Link, Netlink, Route, set_sysctl, sysctl,
+    ActionContext, Address, KernelError, Link, Netlink, Route, set_sysctl, sysctl,
 };
 
-/// Of the global addresses, only those in `cidrs` move.
-pub(super) fn transfer(
+/// Moves the global addresses in `cidrs`, and the routes that do not depend on another address.
+pub(super) fn move_addresses_and_routes(
     netlink: &mut Netlink,
     from: &Link,
     to: &Link,
@@ -48,7 +48,8 @@ pub(super) fn transfer(
             copy_address(netlink, address, to)?;
         }
     }
-    // Coming up, the new interface made a link-local address of its own, which no neighbour knows.
+    // When it came up, the new interface generated a link-local address that no neighbour knows.
+    // Keep only the copied one.
     if moving.iter().any(|address| is_link_local(address.cidr)) {
         for address in netlink.addresses()? {
             let known = moving.iter().any(|original| original.cidr == address.cidr);
@@ -60,7 +61,7 @@ pub(super) fn transfer(
 
     move_routes(netlink, from, to, &staying)?;
 
-    // A primary IPv4 address takes the secondary ones with it, so it goes last.
+    // Deleting a primary IPv4 address also deletes its secondary ones, so delete in reverse order.
     for address in moving
         .iter()
         .rev()
@@ -72,7 +73,7 @@ pub(super) fn transfer(
     Ok(())
 }
 
-/// Every interface needs a link-local address, so the old one keeps its own.
+/// Link-local addresses are copied, not moved, since every interface needs one.
 fn is_link_local(cidr: IpNetwork) -> bool {
     matches!(cidr, IpNetwork::V6(cidr) if cidr.ip().is_unicast_link_local())
 }
@@ -105,24 +106,24 @@ fn move_routes(
     let all: Vec<_> = netlink
         .route_messages()?
         .into_iter()
-        .map(requestable)
+        .map(as_request)
         .collect();
     let mut moves = Vec::new();
     for (position, old) in all.iter().enumerate() {
-        let new = redirected(old, from, to);
+        let new = with_link_replaced(old, from, to);
         let stays = Route::read(old).is_some_and(|route| {
             is_link_local(route.destination)
                 || staying.iter().any(|it| route.source == Some(it.cidr.ip()))
         });
         if new != *old && old.header.kind == RouteType::Unicast && !stays {
-            let first_of_its_rank = !all[..position].iter().any(|other| same_rank(other, old));
-            moves.push((old, new, first_of_its_rank));
+            let is_first_with_key = !all[..position].iter().any(|other| has_same_key(other, old));
+            moves.push((old, new, is_first_with_key));
         }
     }
     // A next hop must be reachable before a route can use it.
     moves.sort_by_key(|(old, ..)| Route::read(old).is_none_or(|route| route.gateway.is_some()));
 
-    for (old, new, first_of_its_rank) in moves {
+    for (old, new, is_first_with_key) in moves {
         let (single, name) = (Route::read(&new), &to.name);
         let action = || match single {
             Some(route) => format!("move the {route} to {name}"),
@@ -131,7 +132,7 @@ fn move_routes(
         let present = single.is_some() && all.iter().any(|other| Route::read(other) == single);
         // A replace is atomic and keeps the route's position, but it acts on the first route with
         // the same table, destination and metric.
-        let replace = !present && (first_of_its_rank || single.is_none());
+        let replace = !present && (is_first_with_key || single.is_none());
         if !present {
             let flags = NLM_F_CREATE | if replace { NLM_F_REPLACE } else { NLM_F_APPEND };
             match netlink.request(NewRoute(new), flags) {
@@ -149,7 +150,7 @@ fn move_routes(
 }
 
 /// A dumped route, without the attributes that the kernel reports but does not accept.
-fn requestable(mut route: RouteMessage) -> RouteMessage {
+fn as_request(mut route: RouteMessage) -> RouteMessage {
     route.header.flags &= RouteFlags::Onlink;
     route.attributes.retain_mut(|attribute| match attribute {
         RouteAttribute::CacheInfo(_) | RouteAttribute::Expires(_) | RouteAttribute::NhId(_) => {
@@ -165,7 +166,7 @@ fn requestable(mut route: RouteMessage) -> RouteMessage {
     route
 }
 
-fn redirected(route: &RouteMessage, from: &Link, to: &Link) -> RouteMessage {
+fn with_link_replaced(route: &RouteMessage, from: &Link, to: &Link) -> RouteMessage {
     let mut route = route.clone();
     let redirect = |index: &mut u32| {
         if *index == from.index {
@@ -185,19 +186,19 @@ fn redirected(route: &RouteMessage, from: &Link, to: &Link) -> RouteMessage {
 }
 
 /// Whether two routes have the same table, destination and metric.
-fn same_rank(left: &RouteMessage, right: &RouteMessage) -> bool {
-    fn ranking(route: &RouteMessage) -> impl Iterator<Item = &RouteAttribute> {
+fn has_same_key(left: &RouteMessage, right: &RouteMessage) -> bool {
+    fn key_attributes(route: &RouteMessage) -> impl Iterator<Item = &RouteAttribute> {
         use RouteAttribute::{Destination, Priority, Table};
         route
             .attributes
             .iter()
             .filter(|attribute| matches!(attribute, Table(_) | Destination(_) | Priority(_)))
     }
-    let shape = |route: &RouteMessage| {
+    let key_header = |route: &RouteMessage| {
         (
             route.header.address_family,
             route.header.destination_prefix_length,
         )
     };
-    shape(left) == shape(right) && ranking(left).eq(ranking(right))
+    key_header(left) == key_header(right) && key_attributes(left).eq(key_attributes(right))
 }

@@ -1,5 +1,5 @@
-//! Reconciles the node's uplink: the bridge, its flows, the routes, and the Node's gateway
-//! annotation.
+//! Reconciles the gateway bridge: its uplink port, its flows, the host's routes through it, and the
+//! Node's gateway annotation.
 
 use std::time::Duration;
 
@@ -24,24 +24,25 @@ use crate::report::Report;
 
 /// How often the flows are compared with the real table, for changes that no event announces.
 const CHECK_INTERVAL: Duration = Duration::from_secs(120);
-/// The next hops are probed soon after a change, and then ever less often.
+/// The next hops are probed soon after a change, and then at doubling intervals.
 const FIRST_PROBE_DELAY: Duration = Duration::from_millis(250);
 const LONGEST_PROBE_DELAY: Duration = Duration::from_secs(10);
 
 pub(super) struct Uplink {
     mode: GatewayMode,
-    /// The interface is chosen once, so that the gateway stays put if the default route moves.
+    /// The gateway interface. It is chosen once, so that the gateway does not follow a default
+    /// route that moves.
     interface: Option<String>,
     switch: Option<Switch>,
     connected_once: bool,
     /// The host's interface on the bridge, once there is one.
     pub host_interface: Option<String>,
     /// The addresses that came to the uplink after it was taken over, and have been reported.
-    reported: Vec<IpNetwork>,
-    /// A family of the pods in which the bridge has no address.
-    lacking: Option<Family>,
+    reported_addresses: Vec<IpNetwork>,
+    /// An IP family that pods use but in which the bridge has no address. It has been reported.
+    missing_family: Option<Family>,
     /// The inputs from which `flows` was built, including the version of the `ServiceSnapshot`.
-    source: Option<(HostEnd, Ports, Option<u64>)>,
+    flow_inputs: Option<(HostEnd, Ports, Option<u64>)>,
     flows: String,
     next_check: Instant,
     next_probe: Instant,
@@ -56,9 +57,9 @@ impl Uplink {
             switch: None,
             connected_once: false,
             host_interface: None,
-            reported: Vec::new(),
-            lacking: None,
-            source: None,
+            reported_addresses: Vec::new(),
+            missing_family: None,
+            flow_inputs: None,
             flows: String::new(),
             next_check: Instant::now() + CHECK_INTERVAL,
             next_probe: Instant::now(),
@@ -66,11 +67,11 @@ impl Uplink {
         }
     }
 
-    /// `served` is `None` until every kind has been listed.
+    /// Runs one pass. `snapshot` is `None` until every kind has been listed.
     pub async fn reconcile(
         &mut self,
         agent: &Agent,
-        served: Option<&ServiceSnapshot>,
+        snapshot: Option<&ServiceSnapshot>,
         (service_ranges, has_all_ranges): (Vec<IpNetwork>, bool),
     ) -> Result<(), AgentError> {
         let Agent {
@@ -88,19 +89,19 @@ impl Uplink {
             }),
             Readiness::NotReady(_) => None,
         };
-        let Some(parts) = self.connect(agent).await? else {
+        let Some(bridge_names) = self.connect(agent).await? else {
             let switch = self.switch_for(config, internal_bridge::NAME);
             let gateway = internal_bridge::ensure(agent, switch, &service_ranges, routes).await?;
             self.host_interface = Some(internal_bridge::NAME.to_owned());
             publish(agent, &gateway);
             return Ok(());
         };
-        self.host_interface = Some(parts.host.clone());
-        let ports = ovs.read(|rows| parts.ports(name, rows));
+        self.host_interface = Some(bridge_names.host.clone());
+        let ports = ovs.read(|rows| bridge_names.ports(name, rows));
         let ports = ports.ok_or_else(|| {
             waiting(format!(
                 "ovs-vswitchd to add {} to {}",
-                parts.uplink, parts.bridge
+                bridge_names.uplink, bridge_names.bridge
             ))
         })?;
 
@@ -109,47 +110,49 @@ impl Uplink {
             .as_ref()
             .map(|node| node.internal_ips.clone())
             .unwrap_or_default();
-        let (shared_config, interface) = (config.clone(), parts.host.clone());
-        let end = Netlink::run(move |netlink| {
-            let end = HostEnd::read(netlink, &interface, &shared_config, &node_ips)?;
-            if let Some(routes) = routes.filter(|_| end.link.up) {
-                routes.ensure(netlink, &shared_config, &end.link, &end.shared)?;
+        let (shared_config, interface) = (config.clone(), bridge_names.host.clone());
+        let host_end = Netlink::run(move |netlink| {
+            let host_end = HostEnd::read(netlink, &interface, &shared_config, &node_ips)?;
+            if let Some(routes) = routes.filter(|_| host_end.link.up) {
+                routes.ensure(netlink, &shared_config, &host_end.link, &host_end.shared)?;
             }
-            Ok::<_, AgentError>(end)
+            Ok::<_, AgentError>(host_end)
         });
-        let end = end.await?;
+        let host_end = host_end.await?;
         let no_address = |family| {
             waiting(format!(
                 "gateway interface {} to have an {family} address",
-                parts.host
+                bridge_names.host
             ))
         };
-        let lacking = config
-            .network
-            .families()
-            .find(|family| end.shared.iter().all(|address| address.family() != *family));
-        let Some(mac) = end.link.mac.filter(|_| !end.shared.is_empty()) else {
-            return lacking.map(no_address).map_or(Ok(()), Err);
+        let missing_family = config.network.families().find(|family| {
+            host_end
+                .shared
+                .iter()
+                .all(|address| address.family() != *family)
+        });
+        let Some(mac) = host_end.link.mac.filter(|_| !host_end.shared.is_empty()) else {
+            return missing_family.map(no_address).map_or(Ok(()), Err);
         };
 
         // The shared address depends on the Node's addresses, so the first flows wait for the Node
         // too.
-        let served = served.filter(|_| node.is_some() || self.source.is_some());
-        self.write_flows(config, &end, ports, served, &service_ranges)
+        let snapshot = snapshot.filter(|_| node.is_some() || self.flow_inputs.is_some());
+        self.write_flows(config, &host_end, ports, snapshot, &service_ranges)
             .await?;
         ovs.change("map the gateway bridge", |rows, changes| {
-            bridge::map(Some(&parts.bridge), rows, changes);
+            bridge::map(Some(&bridge_names.bridge), rows, changes);
             changes.remove_bridge(rows, internal_bridge::NAME);
         })
         .await?;
         if node.is_some() {
             let gateway = GatewayConfig {
                 mode: self.mode,
-                bridge: parts.bridge.as_str().into(),
-                interface_id: names::localnet_port(&parts.bridge, name),
+                bridge: bridge_names.bridge.as_str().into(),
+                interface_id: names::localnet_port(&bridge_names.bridge, name),
                 mac,
-                addresses: end.shared,
-                next_hops: end.next_hops,
+                addresses: host_end.shared,
+                next_hops: host_end.next_hops,
                 node_port: config.gateway.node_port,
                 vlan_id: config.gateway.vlan_id,
                 userspace: ovs.read(|rows| rows.is_userspace()),
@@ -157,24 +160,24 @@ impl Uplink {
             publish(agent, &gateway);
         }
         // This is only a warning, because the other family still works.
-        if let Some(family) = lacking.filter(|_| self.lacking != lacking) {
+        if let Some(family) = missing_family.filter(|_| self.missing_family != missing_family) {
             agent
                 .node
                 .warn("GatewayAddressMissing", &no_address(family).to_string())
                 .await;
         }
-        self.lacking = lacking;
+        self.missing_family = missing_family;
         Ok(())
     }
 
-    /// Waits until the flows may need writing, and keeps the next hops known meanwhile. Cancel safe.
+    /// Waits until the flows may need writing, and probes the next hops meanwhile. Cancel safe.
     pub async fn changed(&mut self) {
         let Some(switch) = &mut self.switch else {
             return std::future::pending().await;
         };
         loop {
             tokio::select! {
-                () = switch.disturbed() => return,
+                () = switch.flows_lost() => return,
                 () = sleep_until(self.next_check) => {
                     self.next_check = Instant::now() + CHECK_INTERVAL;
                     return switch.invalidate();
@@ -183,8 +186,8 @@ impl Uplink {
             }
             self.probe_delay = LONGEST_PROBE_DELAY.min(self.probe_delay * 2);
             self.next_probe = Instant::now() + self.probe_delay;
-            if let Some((end, ..)) = &self.source {
-                probe_next_hops(end.clone()).await;
+            if let Some((host_end, ..)) = &self.flow_inputs {
+                probe_next_hops(host_end.clone()).await;
             }
         }
     }
@@ -194,8 +197,9 @@ impl Uplink {
         (self.switch).get_or_insert_with(|| Switch::new(&config.node.ovs_run_dir, bridge))
     }
 
-    /// The bridge with an uplink that the node has, or in shared mode is to get.
-    async fn find_parts(
+    /// Finds the node's bridge with an uplink. In shared mode it may be one that must still be
+    /// created.
+    async fn find_bridge(
         &mut self,
         Agent { config, ovs, .. }: &Agent,
     ) -> Result<Option<BridgeNames>, AgentError> {
@@ -206,71 +210,78 @@ impl Uplink {
         } else if interface.is_none() {
             interface = default_interface(config).await?;
         }
-        let parts = |interface: &str| ovs.read(|rows| BridgeNames::around(interface, rows));
-        let exists = |parts: &BridgeNames| ovs.read(|rows| rows.bridge(&parts.bridge).is_some());
+        let names_for =
+            |interface: &str| ovs.read(|rows| BridgeNames::for_interface(interface, rows));
+        let exists = |bridge_names: &BridgeNames| {
+            ovs.read(|rows| rows.bridge(&bridge_names.bridge).is_some())
+        };
         if !is_local {
             let interface = self
                 .interface
                 .insert(interface.ok_or(GatewayError::NoDefaultRoute)?);
-            return Ok(Some(parts(interface)?));
+            return Ok(Some(names_for(interface)?));
         }
-        // At boot the default route may come later than the agent.
+        // At boot the default route may appear after the agent starts, so also try the bridge that
+        // `ovn-bridge-mappings` already names.
         let earlier =
             mapped.filter(|it| it != internal_bridge::NAME && config.gateway.interface.is_none());
         for interface in interface.into_iter().chain(earlier) {
-            if let Some(parts) = Some(parts(&interface)?).filter(exists) {
+            if let Some(bridge_names) = Some(names_for(&interface)?).filter(exists) {
                 self.interface = Some(interface);
-                return Ok(Some(parts));
+                return Ok(Some(bridge_names));
             }
         }
         Ok(None)
     }
 
-    /// `None` in local mode on a node that has no bridge with an uplink.
+    /// Finds or creates the gateway bridge, and moves the NIC's addresses to it. Returns `None` in
+    /// local mode on a node that has no bridge with an uplink.
     async fn connect(&mut self, agent: &Agent) -> Result<Option<BridgeNames>, AgentError> {
         let Agent { config, ovs, .. } = agent;
-        let Some(parts) = self.find_parts(agent).await? else {
+        let Some(bridge_names) = self.find_bridge(agent).await? else {
             return Ok(None);
         };
-        let addresses = parts.nic_addresses(ovs).await?;
-        if let Some(nic) = addresses.nic.clone().filter(|_| addresses.is_untouched) {
-            // A boot has given the NIC its addresses back. Only the userspace datapath's tunnels
-            // still need them on a bridge.
-            let can_do_without =
+        let addresses = bridge_names.nic_addresses(ovs).await?;
+        if let Some(nic) = addresses.nic.clone().filter(|_| addresses.is_before_move) {
+            // The NIC has all the addresses, as after a reboot. Local mode can then leave it alone,
+            // unless the userspace datapath needs the tunnel address on a bridge.
+            let needs_no_bridge =
                 self.mode == GatewayMode::Local && !ovs.read(|rows| rows.is_userspace());
-            if can_do_without && parts.ours {
-                parts.restore_nic(ovs).await?;
+            if needs_no_bridge && bridge_names.ours {
+                bridge_names.restore_nic(ovs).await?;
                 self.interface = None;
                 return Ok(None);
             }
-            if let Err(refusal) = parts.ensure_unmanaged(nic).await {
-                parts.restore_nic(ovs).await?;
+            if let Err(refusal) = bridge_names.ensure_unmanaged(nic).await {
+                bridge_names.restore_nic(ovs).await?;
                 return Err(refusal);
             }
         }
-        for later in addresses
-            .later
+        for address in addresses
+            .added_later
             .iter()
-            .filter(|it| !self.reported.contains(it))
+            .filter(|it| !self.reported_addresses.contains(it))
         {
-            let BridgeNames { uplink, host, .. } = &parts;
+            let BridgeNames { uplink, host, .. } = &bridge_names;
             let message = format!(
-                "{later} cannot be reached on {uplink}, which is a port of the gateway bridge; \
+                "{address} cannot be reached on {uplink}, which is a port of the gateway bridge; \
                  have its owner put it on {host}"
             );
             agent.node.warn("AddressOnUplink", &message).await;
         }
-        self.reported.clone_from(&addresses.later);
+        self.reported_addresses.clone_from(&addresses.added_later);
 
-        let switch = self.switch_for(config, &parts.bridge);
-        parts.prepare(ovs, switch, addresses.nic.as_ref()).await?;
+        let switch = self.switch_for(config, &bridge_names.bridge);
+        bridge_names
+            .prepare(ovs, switch, addresses.nic.as_ref())
+            .await?;
         let taking_over = addresses.nic.is_some() && !self.connected_once;
-        match parts.connect(config, ovs, addresses).await {
+        match bridge_names.connect(config, ovs, addresses).await {
             Err(cause) if taking_over => {
-                info!("giving {} back: {}", parts.uplink, Report(&cause));
-                parts.restore_nic(ovs).await?;
+                info!("giving {} back: {}", bridge_names.uplink, Report(&cause));
+                bridge_names.restore_nic(ovs).await?;
                 return Err(GatewayError::TakeOverFailed {
-                    nic: parts.uplink,
+                    nic: bridge_names.uplink,
                     cause: Box::new(cause),
                 }
                 .into());
@@ -278,31 +289,31 @@ impl Uplink {
             outcome => outcome?,
         }
         self.connected_once = true;
-        Ok(Some(parts))
+        Ok(Some(bridge_names))
     }
 
     async fn write_flows(
         &mut self,
         config: &Config,
-        end: &HostEnd,
+        host_end: &HostEnd,
         ports: Ports,
-        served: Option<&ServiceSnapshot>,
+        snapshot: Option<&ServiceSnapshot>,
         service_ranges: &[IpNetwork],
     ) -> Result<(), AgentError> {
-        let (Some(switch), Some(mac)) = (&mut self.switch, end.link.mac) else {
+        let (Some(switch), Some(mac)) = (&mut self.switch, host_end.link.mac) else {
             return Ok(());
         };
         // Keep the previous agent's flows until Services are listed, since they may serve some not
         // known yet.
-        if served.is_none() && self.source.is_none() && switch.is_programmed().await? {
+        if snapshot.is_none() && self.flow_inputs.is_none() && switch.is_programmed().await? {
             return Ok(());
         }
-        let source = Some((end.clone(), ports, served.map(|it| it.version)));
-        if self.source != source {
+        let flow_inputs = Some((host_end.clone(), ports, snapshot.map(|it| it.version)));
+        if self.flow_inputs != flow_inputs {
             if self
-                .source
+                .flow_inputs
                 .as_ref()
-                .is_none_or(|(known, known_ports, _)| (known, *known_ports) != (end, ports))
+                .is_none_or(|(known, known_ports, _)| (known, *known_ports) != (host_end, ports))
             {
                 self.probe_delay = FIRST_PROBE_DELAY;
                 self.next_probe = Instant::now();
@@ -311,7 +322,7 @@ impl Uplink {
                 config,
                 ports,
                 mac,
-                end,
+                end: host_end,
                 service_ranges,
             };
             let nothing = ServiceSnapshot::default();
@@ -319,9 +330,9 @@ impl Uplink {
                 service_rules,
                 relays,
                 ..
-            } = served.unwrap_or(&nothing);
+            } = snapshot.unwrap_or(&nothing);
             self.flows = bridge.flows(service_rules, relays);
-            self.source = source;
+            self.flow_inputs = flow_inputs;
         }
         Ok(switch.ensure(&self.flows).await?)
     }
@@ -332,14 +343,15 @@ fn publish(agent: &Agent, gateway: &GatewayConfig) {
     agent.node.publish([(GATEWAY_CONFIG, Some(annotation))]);
 }
 
-/// Sends ARP or ND for the next hops. The bridge copies the replies to the gateway router, which so
-/// follows a changed next hop and seldom has to buffer a packet for its own lookup. Before OVN
+/// Sends ARP or ND for the next hops. The bridge copies the replies to the gateway router, which
+/// therefore learns a changed MAC and seldom has to buffer a packet for its own lookup. Before OVN
 /// 24.09 a buffered packet loses its NAT.
-async fn probe_next_hops(end: HostEnd) {
+async fn probe_next_hops(host_end: HostEnd) {
     let probes = Netlink::run(move |netlink| {
-        end.next_hops
+        host_end
+            .next_hops
             .iter()
-            .try_for_each(|hop| netlink.probe_neighbour(&end.link, *hop))
+            .try_for_each(|hop| netlink.probe_neighbour(&host_end.link, *hop))
     });
     if let Err(error) = probes.await {
         debug!("{}", Report(&error));
@@ -353,14 +365,15 @@ async fn default_interface(config: &Config) -> Result<Option<String>, AgentError
 
 /// Removes the gateway. A bridge that an agent created is deleted, and any other becomes an
 /// ordinary switch again.
-pub(in crate::node::linux) async fn dismantle(
+pub(in crate::node::linux) async fn remove_gateway(
     config: &Config,
     ovs: &Ovs,
 ) -> Result<(), AgentError> {
     let network = config.network.clone();
     Netlink::run(move |netlink| routing::remove_routes(netlink, &network)).await?;
     let mapped = ovs.current(bridge::mapped).await?;
-    // A take-over that was interrupted has mapped nothing yet.
+    // If a take-over was interrupted, `ovn-bridge-mappings` names no bridge yet, so fall back to
+    // the gateway interface.
     let with_uplink = mapped
         .clone()
         .filter(|bridge| bridge != internal_bridge::NAME);
@@ -371,14 +384,17 @@ pub(in crate::node::linux) async fn dismantle(
         Some(interface) => Some(interface),
         None => default_interface(config).await?,
     };
-    let parts =
-        interface.and_then(|interface| ovs.read(|rows| BridgeNames::around(&interface, rows)).ok());
-    if let Some(parts) = parts.filter(|parts| ovs.read(|rows| rows.bridge(&parts.bridge).is_some()))
+    let bridge_names = interface.and_then(|interface| {
+        ovs.read(|rows| BridgeNames::for_interface(&interface, rows))
+            .ok()
+    });
+    if let Some(bridge_names) = bridge_names
+        .filter(|bridge_names| ovs.read(|rows| rows.bridge(&bridge_names.bridge).is_some()))
     {
-        if parts.ours {
-            parts.restore_nic(ovs).await?;
+        if bridge_names.ours {
+            bridge_names.restore_nic(ovs).await?;
         } else if with_uplink.is_some() {
-            Switch::new(&config.node.ovs_run_dir, &parts.bridge)
+            Switch::new(&config.node.ovs_run_dir, &bridge_names.bridge)
                 .replace("priority=0 actions=NORMAL")
                 .await?;
         }

@@ -10,24 +10,24 @@ use serde_json::{Deserializer, json};
 
 use crate::net::Family;
 use crate::node::linux::netlink::conntrack::{Connection, Tuple};
-use crate::node::linux::netlink::{IoContext, KernelError};
+use crate::node::linux::netlink::{ActionContext, KernelError};
 
-/// A UDP flow that has seen no reply is kept for twice as long.
+/// The timeout of a UDP entry that has seen a reply. One that has not gets twice as long.
 const ANSWERED_TIMEOUT_SECONDS: u32 = 30;
 const DATAPATH: &str = "netdev@ovs-netdev";
 /// A timeout is needed because a suspended ovs-vswitchd accepts connections but never answers.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A connection to ovs-vswitchd's control socket, as `ovs-appctl` makes.
-struct Control(BufReader<UnixStream>);
+struct Unixctl(BufReader<UnixStream>);
 
 #[derive(Deserialize)]
-struct Reply {
+struct UnixctlReply {
     result: Option<String>,
     error: Option<String>,
 }
 
-impl Control {
+impl Unixctl {
     fn connect(run_dir: &Path) -> io::Result<Self> {
         let pid = std::fs::read_to_string(run_dir.join("ovs-vswitchd.pid"))?;
         let stream = UnixStream::connect(run_dir.join(format!("ovs-vswitchd.{}.ctl", pid.trim())))?;
@@ -35,10 +35,10 @@ impl Control {
         Ok(Self(BufReader::new(stream)))
     }
 
-    fn call(&mut self, method: &str, params: &[&str]) -> io::Result<Reply> {
+    fn call(&mut self, method: &str, params: &[&str]) -> io::Result<UnixctlReply> {
         let request = json!({"id": 0, "method": method, "params": params});
         self.0.get_mut().write_all(request.to_string().as_bytes())?;
-        Ok(Reply::deserialize(&mut Deserializer::from_reader(
+        Ok(UnixctlReply::deserialize(&mut Deserializer::from_reader(
             &mut self.0,
         ))?)
     }
@@ -50,8 +50,9 @@ pub(super) fn flush(
     stale: impl Fn(&Connection) -> bool,
 ) -> Result<(), KernelError> {
     let flush = || -> io::Result<()> {
-        let mut control = Control::connect(run_dir)?;
-        let Reply { result, error } = control.call("dpctl/dump-conntrack", &["-s", DATAPATH])?;
+        let mut control = Unixctl::connect(run_dir)?;
+        let UnixctlReply { result, error } =
+            control.call("dpctl/dump-conntrack", &["-s", DATAPATH])?;
         let listing = result.ok_or_else(|| io::Error::other(error.unwrap_or_default()))?;
         for Connection { original, zone, .. } in listing.lines().filter_map(parse).filter(stale) {
             let Tuple {

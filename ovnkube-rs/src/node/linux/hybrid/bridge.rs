@@ -2,7 +2,7 @@
 
 use ovnkube_ovsdb::{Condition, Datum};
 
-use super::flows::Ports;
+use super::flows::OverlayPorts;
 use crate::node::linux::host::waiting;
 use crate::node::linux::ovs::{Changes, INTEGRATION_BRIDGE, Rows};
 use crate::node::linux::{Agent, AgentError};
@@ -25,7 +25,7 @@ pub(crate) enum BridgeError {
     Refused { port: &'static str, cause: String },
 }
 
-pub(super) async fn ensure(agent: &Agent) -> Result<Ports, AgentError> {
+pub(super) async fn ensure(agent: &Agent) -> Result<OverlayPorts, AgentError> {
     let Agent {
         name, config, ovs, ..
     } = agent;
@@ -38,14 +38,14 @@ pub(super) async fn ensure(agent: &Agent) -> Result<Ports, AgentError> {
     });
     add.await?;
     ovs.read(|rows| {
-        Ok(Ports {
-            ovn: number(rows, TO_OVN)?,
-            tunnel: number(rows, TUNNEL)?,
+        Ok(OverlayPorts {
+            ovn: ofport(rows, TO_OVN)?,
+            tunnel: ofport(rows, TUNNEL)?,
         })
     })
 }
 
-/// Leaves alone a bridge of that name that has another use.
+/// Removes the overlay's bridge and patch port, unless the bridge has another use.
 pub(in crate::node::linux) fn remove(rows: Rows, changes: &mut Changes) {
     let patched = rows.interface(FROM_OVN).is_some_and(|patch| {
         patch.kind == "patch" && patch.options.get("peer").is_some_and(|peer| peer == TO_OVN)
@@ -59,7 +59,8 @@ pub(in crate::node::linux) fn remove(rows: Rows, changes: &mut Changes) {
     }
 }
 
-/// Writing our flows to somebody's uplink bridge would cut the host off.
+/// Fails if the overlay's bridge or port names have another use. Writing our flows to an operator's
+/// uplink bridge would cut the host off.
 fn check_is_ours(rows: Rows) -> Result<(), BridgeError> {
     let in_use = |bridge: &str, port: &str| BridgeError::InUse {
         bridge: bridge.to_owned(),
@@ -70,12 +71,15 @@ fn check_is_ours(rows: Rows) -> Result<(), BridgeError> {
     if let Some(other) = interfaces.find(|it| ![NAME, TUNNEL, TO_OVN].contains(&it.name.as_str())) {
         return Err(in_use(NAME, &other.name));
     }
-    for (port, home) in [
+    for (port, expected_bridge) in [
         (TUNNEL, NAME),
         (TO_OVN, NAME),
         (FROM_OVN, INTEGRATION_BRIDGE),
     ] {
-        if let Some(bridge) = rows.bridge_of(port).filter(|bridge| bridge.name != home) {
+        if let Some(bridge) = rows
+            .bridge_of(port)
+            .filter(|bridge| bridge.name != expected_bridge)
+        {
             return Err(in_use(&bridge.name, port));
         }
     }
@@ -136,11 +140,11 @@ fn plan(node: &str, vxlan_port: u16, rows: Rows, changes: &mut Changes) {
     port(INTEGRATION_BRIDGE, FROM_OVN, "patch", &peer, &binding);
 }
 
-fn number(rows: Rows, port: &'static str) -> Result<i64, AgentError> {
+fn ofport(rows: Rows, port: &'static str) -> Result<i64, AgentError> {
     let interface = rows.interface(port);
     if let Some(cause) = interface.and_then(|it| it.error.clone()) {
         return Err(BridgeError::Refused { port, cause }.into());
     }
-    let number = interface.and_then(|it| it.ofport).filter(|&it| it > 0);
-    number.ok_or_else(|| waiting(format!("ovs-vswitchd to make {port}")))
+    let ofport = interface.and_then(|it| it.ofport).filter(|&it| it > 0);
+    ofport.ok_or_else(|| waiting(format!("ovs-vswitchd to make {port}")))
 }

@@ -9,14 +9,14 @@ use crate::config::Hybrid;
 use crate::net::{Mac, Subnet};
 use crate::objects::Node;
 
-/// Tables. Whatever matches no flow is dropped.
+/// OpenFlow table numbers. A packet that matches no flow is dropped.
 const CLASSIFY: u8 = 0;
 const OUTBOUND: u8 = 5;
 const INBOUND: u8 = 10;
 
 /// OpenFlow port numbers.
 #[derive(Clone, Copy)]
-pub(super) struct Ports {
+pub(super) struct OverlayPorts {
     pub ovn: i64,
     pub tunnel: i64,
 }
@@ -38,7 +38,8 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    /// Where two claim one subnet, the older node has it, as in the controller.
+    /// The peers among `nodes`. If two claim one subnet, the older node gets it, as in the
+    /// controller.
     pub fn all<'a>(nodes: impl Iterator<Item = &'a Node>) -> Vec<Self> {
         let mut nodes = Vec::from_iter(nodes);
         nodes.sort_by_key(|&node| &node.created);
@@ -57,7 +58,11 @@ impl Peer {
     }
 }
 
-pub(super) fn table(own: &LocalEndpoint, Ports { ovn, tunnel }: Ports, peers: &[Peer]) -> String {
+pub(super) fn table(
+    own: &LocalEndpoint,
+    OverlayPorts { ovn, tunnel }: OverlayPorts,
+    peers: &[Peer],
+) -> String {
     let mut flows = String::new();
     let mut add = |table: u8, priority: u16, matches: &str, actions: &str| {
         flows += &format!("table={table},priority={priority},{matches} actions={actions}\n");
@@ -77,19 +82,19 @@ pub(super) fn table(own: &LocalEndpoint, Ports { ovn, tunnel }: Ports, peers: &[
     // overlay address.
     if let Some(join) = own.gateway_router {
         let from_router = format!("in_port={ovn},ip,nw_src={join}");
-        let disguise = format!("set_field:{address}->nw_src,{send}");
-        add(CLASSIFY, 110, &from_router, &disguise);
+        let snat = format!("set_field:{address}->nw_src,{send}");
+        add(CLASSIFY, 110, &from_router, &snat);
         let for_router = format!("ip,dl_dst={mac},nw_dst={address}");
-        let reveal = format!("set_field:{join}->nw_dst,{deliver}");
-        add(INBOUND, 110, &for_router, &reveal);
+        let undo_snat = format!("set_field:{join}->nw_dst,{deliver}");
+        add(INBOUND, 110, &for_router, &undo_snat);
     }
-    let answer = format!(
+    let arp_reply = format!(
         "move:tun_src[]->tun_dst[],move:eth_src[]->eth_dst[],set_field:{mac}->eth_src,\
          set_field:2->arp_op,move:arp_sha[]->arp_tha[],set_field:{mac}->arp_sha,\
          push:arp_spa[],move:arp_tpa[]->arp_spa[],pop:arp_tpa[],in_port"
     );
-    let question = format!("arp,arp_op=1,arp_tpa={subnet}");
-    add(INBOUND, 100, &question, &answer);
+    let arp_request = format!("arp,arp_op=1,arp_tpa={subnet}");
+    add(INBOUND, 100, &arp_request, &arp_reply);
 
     for peer in peers.iter().filter(|peer| !peer.subnet.overlaps(*subnet)) {
         let Peer {
@@ -101,7 +106,8 @@ pub(super) fn table(own: &LocalEndpoint, Ports { ovn, tunnel }: Ports, peers: &[
             "set_field:{vni}->tun_id,set_field:{endpoint}->tun_dst,set_field:{mac}->eth_dst,output:{tunnel}"
         );
         add(OUTBOUND, 100, &format!("ip,nw_dst={subnet}"), &encapsulate);
-        // Policies go by the source address, so a peer may use only its own.
+        // NetworkPolicies match on the source address, so accept only the peer's own addresses from
+        // its tunnel.
         let from_peer = format!("in_port={tunnel},tun_id={vni},tun_src={endpoint}");
         let receive = format!("goto_table:{INBOUND}");
         for packet in [
@@ -146,7 +152,11 @@ mod tests {
             address: "10.1.0.3".parse().unwrap(),
             gateway_router: None,
         };
-        let flows = table(&own, Ports { ovn: 1, tunnel: 2 }, &Peer::all(nodes.iter()));
+        let flows = table(
+            &own,
+            OverlayPorts { ovn: 1, tunnel: 2 },
+            &Peer::all(nodes.iter()),
+        );
         let outbound = flows.lines().filter(|flow| flow.ends_with("output:2"));
         assert_eq!(
             Vec::from_iter(outbound),

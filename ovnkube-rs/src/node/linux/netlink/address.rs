@@ -14,7 +14,7 @@ use rtnetlink::packet_route::neighbour::{
     NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
 };
 
-use super::{IoContext, KernelError, Link, Netlink, address_family};
+use super::{ActionContext, KernelError, Link, Netlink, address_family};
 use crate::net::{Family, Mac, Subnet};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -22,7 +22,7 @@ pub(in crate::node::linux) struct Address {
     /// The index of its link.
     pub link: u32,
     pub cidr: IpNetwork,
-    /// Everything that the kernel says of it.
+    /// The kernel's full netlink message, for copying the address to another link.
     pub message: AddressMessage,
 }
 
@@ -48,8 +48,8 @@ impl Address {
     pub fn is_transient(&self) -> bool {
         use AddressHeaderFlags as Flags;
         // IPv6 uses the flag of IPv4's secondary addresses for temporary ones.
-        let fleeting = Flags::Deprecated | Flags::Dadfailed | Flags::Secondary;
-        self.cidr.is_ipv6() && self.message.header.flags.intersects(fleeting)
+        let transient = Flags::Deprecated | Flags::Dadfailed | Flags::Secondary;
+        self.cidr.is_ipv6() && self.message.header.flags.intersects(transient)
     }
 
     /// Whether the address expires unless DHCP or a router advertisement renews it.
@@ -57,7 +57,7 @@ impl Address {
         !(self.message.header.flags).contains(AddressHeaderFlags::Permanent)
     }
 
-    /// Neither loopback nor link-local.
+    /// Whether the address is neither loopback nor link-local.
     pub fn is_global(&self) -> bool {
         let scope = self.message.header.scope;
         matches!(scope, AddressScope::Universe | AddressScope::Site)
@@ -115,7 +115,8 @@ impl Netlink {
         outcome.attempt(|| format!("remove neighbour {ip} from {}", link.name))
     }
 
-    /// Has the kernel ask `ip` for its MAC now, even if it knows. An entry that is pinned stays so.
+    /// Makes the kernel send ARP or ND for `ip` now, even if it has an entry. A permanent entry is
+    /// left alone.
     pub fn probe_neighbour(&mut self, link: &Link, ip: IpAddr) -> Result<(), KernelError> {
         use NeighbourState::{Delay, Noarp, Permanent, Probe, Reachable, Stale};
         let mut message = neighbour_message(link, ip);

@@ -7,7 +7,7 @@ use rtnetlink::packet_core::NLM_F_DUMP;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use super::socket::{HEADER_LENGTH, PREFIX_LENGTH, Socket, attribute};
-use super::{IoContext, KernelError, is_absent};
+use super::{ActionContext, KernelError, is_absent};
 
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
@@ -87,16 +87,16 @@ pub(in crate::node::linux) fn flush(
 ) -> Result<(), KernelError> {
     let flush = || -> io::Result<()> {
         let mut socket = Socket::open(NETLINK_NETFILTER)?;
-        let mut doomed = Vec::new();
+        let mut stale_entries = Vec::new();
         socket.exchange(GET, NLM_F_DUMP, &[0; PREFIX_LENGTH], |reply| {
             let body = &reply[HEADER_LENGTH..];
             if Connection::read(body).is_some_and(|connection| stale(&connection)) {
-                doomed.push(body.to_vec());
+                stale_entries.push(body.to_vec());
             }
             Ok(())
         })?;
         // A dumped entry is sent back as the delete request, so it matches by tuple, zone and id.
-        for entry in doomed {
+        for entry in stale_entries {
             match socket.exchange(DELETE, 0, &entry, |_| Ok(())) {
                 Err(error) if !is_absent(&error) => return Err(error),
                 _ => {}

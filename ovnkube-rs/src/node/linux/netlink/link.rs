@@ -13,7 +13,7 @@ use rtnetlink::packet_route::link::{
 use rtnetlink::packet_route::tc::{TcAttribute, TcHandle, TcMessage, TcOption};
 use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVeth};
 
-use super::{IoContext, KernelError, Namespace, Netlink, is_absent};
+use super::{ActionContext, KernelError, Namespace, Netlink, is_absent};
 use crate::net::Mac;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -129,7 +129,8 @@ impl Netlink {
     }
 
     pub fn add_veth(&mut self, veth: &Veth) -> Result<(), KernelError> {
-        // By default each end gets a queue for every CPU and then gives them back, which is slow.
+        // Ask for one queue. By default the kernel allocates one for every CPU and then frees all
+        // but one, which is slow.
         let end = |name| {
             LinkUnspec::new_with_name(name)
                 .mtu(veth.mtu)

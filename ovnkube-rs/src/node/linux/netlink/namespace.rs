@@ -12,7 +12,7 @@ use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
 use rtnetlink::packet_route::RouteNetlinkMessage::{GetNsId, NewNsId};
 use rtnetlink::packet_route::nsid::{NsidAttribute, NsidMessage};
 
-use super::{IoContext, KernelError, Netlink};
+use super::{ActionContext, KernelError, Netlink};
 
 /// A network namespace other than the agent's own.
 pub(in crate::node::linux) struct Namespace(File);
@@ -20,7 +20,7 @@ pub(in crate::node::linux) struct Namespace(File);
 impl Namespace {
     pub fn open(path: &str) -> Result<Self, KernelError> {
         let open = || {
-            // Opening a FIFO would wait for a writer.
+            // Open without blocking, in case the path is a FIFO, which would wait for a writer.
             let mut options = File::options();
             let file = options
                 .read(true)
@@ -40,8 +40,8 @@ impl Namespace {
         open().attempt(|| format!("use the network namespace {path}"))
     }
 
-    /// The namespaces that `host` has links to, by its id for each. A runtime either mounts a pod's
-    /// namespace in `/run/netns`, or keeps a process in it.
+    /// The network namespaces that `host` has links into, by their nsid. A runtime either mounts a
+    /// pod's namespace in `/run/netns`, or keeps a process in it.
     pub fn find_all(host: &mut Netlink) -> Result<HashMap<i32, Self>, KernelError> {
         let entries = |folder| fs::read_dir(folder).into_iter().flatten().flatten();
         let mounted = entries("/run/netns").map(|entry| entry.path());
@@ -72,7 +72,8 @@ impl Namespace {
         }))
     }
 
-    /// Blocks while `work` runs inside, on a thread that ends with it and so never has to leave.
+    /// Runs `work` in the namespace, and blocks until it is done. It uses a new thread, so that no
+    /// thread has to switch back.
     pub fn enter<T: Send>(
         &self,
         work: impl FnOnce(&mut Netlink) -> Result<T, KernelError> + Send,

@@ -11,7 +11,7 @@ use rtnetlink::packet_route::route::{
     RouteScope, RouteType,
 };
 
-use super::{IoContext, KernelError, Link, Netlink, address_family};
+use super::{ActionContext, KernelError, Link, Netlink, address_family};
 use crate::net::{Family, Subnet};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -130,7 +130,7 @@ fn ip(address: &RouteAddress) -> Option<IpAddr> {
 }
 
 impl Netlink {
-    /// Every route of every table, with all that the kernel says of it.
+    /// The full netlink message of every route in every table.
     pub fn route_messages(&mut self) -> Result<Vec<RouteMessage>, KernelError> {
         let replies = self.dump(GetRoute(RouteMessage::default()));
         let replies = replies.attempt(|| "list the routes".into())?;
@@ -141,7 +141,7 @@ impl Netlink {
         Ok(routes.collect())
     }
 
-    /// The routes of every table, but for those that the kernel derives from addresses.
+    /// The routes of every table, except those that the kernel derives from addresses.
     pub fn routes(&mut self) -> Result<Vec<Route>, KernelError> {
         let mut messages = self.route_messages()?;
         messages.retain(|message| message.header.protocol != RouteProtocol::Kernel);

@@ -5,12 +5,12 @@ use std::io;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use super::socket::{HEADER_LENGTH, PREFIX_LENGTH, Socket, attribute};
-use super::{IoContext, KernelError};
+use super::{ActionContext, KernelError};
 
 const GET_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETGEN) as u16;
 const NFTA_GEN_ID: u16 = 1;
 
-/// A number that each transaction on any table of the host raises by one.
+/// Reads the ruleset's generation, which every nftables transaction on the host increments.
 pub(in crate::node::linux) fn generation() -> Result<u32, KernelError> {
     let ask = || {
         let mut generation = None;

@@ -9,7 +9,7 @@ use rtnetlink::packet_core::{
 use rtnetlink::sys::{self, AsyncSocket, AsyncSocketExt, TokioSocket};
 use tokio::task::unconstrained;
 
-use super::{IoContext, KernelError};
+use super::{ActionContext, KernelError};
 
 pub(super) const HEADER_LENGTH: usize = 16;
 /// What precedes the attributes of a netfilter message: a family, a version and a resource id.
@@ -32,8 +32,8 @@ impl Socket {
         })
     }
 
-    /// Sends one request and passes each reply, with its header, to `each`.
-    /// A dump that a change has torn ends in [`io::ErrorKind::Interrupted`].
+    /// Sends one request and passes each reply, with its header, to `each`. A dump that a
+    /// concurrent change interrupted ends in [`io::ErrorKind::Interrupted`].
     pub fn exchange(
         &mut self,
         kind: u16,
@@ -111,17 +111,17 @@ impl Notifications {
 
     /// Waits for a change, and discards those queued behind it. Cancel safe.
     pub async fn changed(&mut self) {
-        self.changed_where(|_| true).await;
+        self.changed_matching(|_| true).await;
     }
 
-    /// Like [`Self::changed`], for announcements whose bytes `matter`.
-    pub async fn changed_where(&mut self, matter: impl Fn(&[u8]) -> bool) {
+    /// Like [`Self::changed`], but only for notifications whose bytes `is_relevant` accepts.
+    pub async fn changed_matching(&mut self, is_relevant: impl Fn(&[u8]) -> bool) {
         // An error means that the socket overflowed, and a lost notification may have mattered.
-        while self.receive().await.is_ok() && !matter(&self.datagram) {}
+        while self.receive().await.is_ok() && !is_relevant(&self.datagram) {}
         self.discard();
     }
 
-    /// Discards the announcements that are queued.
+    /// Discards the notifications that are queued.
     pub fn discard(&mut self) {
         while unconstrained(self.receive()).now_or_never().is_some() {}
     }

@@ -10,12 +10,12 @@ use smol_str::format_smolstr;
 
 use super::{DATABASE, INTEGRATION_BRIDGE};
 
-pub(in crate::node::linux) type Ids = BTreeMap<String, String>;
+pub(in crate::node::linux) type StringMap = BTreeMap<String, String>;
 
 table! {
     /// The database's one root row.
     pub(in crate::node::linux) struct Root in "Open_vSwitch" {
-        pub external_ids: Ids,
+        pub external_ids: StringMap,
         pub ssl: Option<Uuid>,
     }
 
@@ -29,11 +29,11 @@ table! {
         pub name: String,
         pub datapath_type: String,
         pub ports: BTreeSet<Uuid>,
-        pub external_ids: Ids,
-        pub other_config: Ids,
+        pub external_ids: StringMap,
+        pub other_config: StringMap,
     }
 
-    pub(in crate::node::linux) struct Port in "Port" {
+    pub(in crate::node::linux) struct OvsPort in "Port" {
         pub name: String,
         pub interfaces: Vec<Uuid>,
         pub qos: Option<Uuid>,
@@ -48,12 +48,12 @@ table! {
         /// Absent until ovs-vswitchd has seen the row; -1 if it cannot use the device.
         pub ofport: Option<i64>,
         pub error: Option<String>,
-        pub options: Ids,
-        pub external_ids: Ids,
+        pub options: StringMap,
+        pub external_ids: StringMap,
     }
 
     pub(in crate::node::linux) struct Qos in "QoS" {
-        pub external_ids: Ids,
+        pub external_ids: StringMap,
     }
 }
 
@@ -64,13 +64,13 @@ pub(super) fn monitor() -> Monitor {
         .table(TableRequest::of::<Root>())
         .table(TableRequest::of::<Ssl>())
         .table(TableRequest::of::<Bridge>().index(BY_NAME))
-        .table(TableRequest::of::<Port>().index(BY_NAME))
+        .table(TableRequest::of::<OvsPort>().index(BY_NAME))
         .table(TableRequest::of::<Interface>().index(BY_NAME))
         .table(TableRequest::of::<Qos>())
 }
 
 impl Interface {
-    /// ovn-controller has put its flows in place.
+    /// Whether ovn-controller has installed this interface's flows.
     pub fn is_installed(&self) -> bool {
         self.id("ovn-installed") == Some("true")
     }
@@ -92,7 +92,7 @@ impl<'a> Rows<'a> {
         self.0.table()
     }
 
-    /// Absent until `ovs-vsctl init` has run.
+    /// The `Open_vSwitch` row. It is absent until `ovs-vsctl init` has run.
     pub fn root(self) -> Option<&'a Root> {
         self.table().iter().next().map(|(_, root)| root)
     }
@@ -106,7 +106,7 @@ impl<'a> Rows<'a> {
         self.named(name).map(|(_, bridge)| bridge)
     }
 
-    pub fn port(self, name: &str) -> Option<(Uuid, &'a Port)> {
+    pub fn port(self, name: &str) -> Option<(Uuid, &'a OvsPort)> {
         self.named(name)
     }
 
@@ -123,7 +123,7 @@ impl<'a> Rows<'a> {
 
     pub fn interfaces_of(self, bridge: &'a Bridge) -> impl Iterator<Item = &'a Interface> {
         (bridge.ports.iter())
-            .filter_map(move |port| self.table::<Port>().get(*port))
+            .filter_map(move |port| self.table::<OvsPort>().get(*port))
             .flat_map(|port| &port.interfaces)
             .filter_map(move |interface| self.table().get(*interface))
     }
@@ -157,7 +157,7 @@ impl Changes {
         Self { transaction }
     }
 
-    /// Returns what other operations can refer to the row by.
+    /// Inserts a row, and returns the named UUID by which other operations can refer to it.
     pub fn insert(&mut self, table: &str, row: Columns) -> Atom {
         let name = format_smolstr!("row{}", self.transaction.len());
         self.transaction.insert_named(table, &name, row);
@@ -170,14 +170,14 @@ impl Changes {
         let port = self.insert_port(name, Vec::new(), interface);
         bridge.extend([("name", name.into()), ("ports", port.into())]);
         let bridge = self.insert("Bridge", bridge);
-        let adopt = [Mutation::insert("bridges", bridge)];
-        self.transaction.mutate(DATABASE, &[], &adopt);
+        let add_reference = [Mutation::insert("bridges", bridge)];
+        self.transaction.mutate(DATABASE, &[], &add_reference);
     }
 
     pub fn remove_bridge(&mut self, rows: Rows, name: &str) {
         if let Some((bridge, _)) = rows.named::<Bridge>(name) {
-            let disown = [Mutation::delete("bridges", bridge)];
-            self.transaction.mutate(DATABASE, &[], &disown);
+            let remove_reference = [Mutation::delete("bridges", bridge)];
+            self.transaction.mutate(DATABASE, &[], &remove_reference);
         }
     }
 
@@ -186,23 +186,23 @@ impl Changes {
         let bridge = [Condition::equal("name", bridge)];
         self.transaction.require_present("Bridge", &bridge);
         let port = self.insert_port(name, port, interface);
-        let adopt = [Mutation::insert("ports", port)];
-        self.transaction.mutate("Bridge", &bridge, &adopt);
+        let add_reference = [Mutation::insert("ports", port)];
+        self.transaction.mutate("Bridge", &bridge, &add_reference);
     }
 
     pub fn remove_port(&mut self, port: Uuid) {
         let owner = [Condition::includes("ports", port)];
-        let disown = [Mutation::delete("ports", port)];
-        self.transaction.mutate("Bridge", &owner, &disown);
+        let remove_reference = [Mutation::delete("ports", port)];
+        self.transaction.mutate("Bridge", &owner, &remove_reference);
     }
 
-    /// Makes a map column that holds `current` hold `wanted`, where `None` is an absent key.
+    /// Changes the keys of a map column from `current` to `wanted`, where `None` removes a key.
     /// Other keys stay.
     pub fn set_keys(
         &mut self,
         (table, row): (&str, &[Condition]),
         column: &str,
-        current: &Ids,
+        current: &StringMap,
         wanted: &[(&str, Option<String>)],
     ) {
         let differing = (wanted.iter()).filter(|(key, value)| current.get(*key) != value.as_ref());

@@ -22,8 +22,8 @@ use crate::objects::annotations::{POD_NETWORKS, PodNetwork};
 use crate::objects::warning::Warning;
 use crate::ovn::names;
 
-/// After this long in one wait, the pod gets an Event.
-const SLOW: Duration = Duration::from_secs(15);
+/// After waiting this long in one stage, the pod gets an Event.
+const EVENT_DELAY: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy)]
 enum Stage<'a> {
@@ -32,7 +32,7 @@ enum Stage<'a> {
     Flows(&'a Pod),
 }
 
-struct Add<'a> {
+struct AddCall<'a> {
     agent: &'a Agent,
     sandbox: &'a Sandbox,
     /// The name of the veth's host end, and of the OVS port.
@@ -47,7 +47,7 @@ pub(super) async fn add(
     abandoned: &CancellationToken,
 ) -> Result<Reply, Error> {
     let (agent, started) = (&sandboxes.agent, Instant::now());
-    let add = Add {
+    let add = AddCall {
         agent,
         sandbox,
         name: veth::name(&sandbox.attachment),
@@ -61,7 +61,7 @@ pub(super) async fn add(
 
     let working = Instant::now();
     add.refuse_second_interface(sandboxes).await?;
-    let wanted = veth::VethSpec {
+    let veth_spec = veth::VethSpec {
         name: add.name.clone(),
         inner_name: sandbox.attachment.interface.clone(),
         network: network.clone(),
@@ -69,7 +69,7 @@ pub(super) async fn add(
         egress_limit: sandbox.bandwidth.egress,
         userspace: agent.ovs.read(|rows| rows.is_userspace()),
     };
-    Netlink::run(move |host| wanted.create(host, &namespace)).await?;
+    Netlink::run(move |host| veth_spec.create(host, &namespace)).await?;
 
     let connected = async {
         let plug = agent.ovs.change("add a pod's port", |rows, changes| {
@@ -104,7 +104,7 @@ pub(super) async fn add(
     }
 }
 
-impl Add<'_> {
+impl AddCall<'_> {
     async fn pod_mtu(&self) -> Result<u32, Error> {
         let mut readiness = self.agent.readiness.clone();
         loop {
@@ -115,7 +115,8 @@ impl Add<'_> {
         }
     }
 
-    /// A pod has one logical port, so a second interface would cut off the first.
+    /// Fails if the sandbox is connected already. A pod has one logical port, so a second interface
+    /// would cut off the first.
     async fn refuse_second_interface(&self, sandboxes: &Sandboxes) -> Result<(), Error> {
         let container = &self.sandbox.attachment.container;
         let mut ports = sandboxes.ports().await?.into_iter();
@@ -129,7 +130,7 @@ impl Add<'_> {
     }
 
     async fn installed(&self, pod: &Pod) -> Result<(), Error> {
-        let settled = self.agent.ovs.until(|rows| {
+        let installed = self.agent.ovs.until(|rows| {
             let interface = rows.interface(&self.name);
             match interface.filter(|it| it.id(port::LOGICAL_PORT).is_some()) {
                 Some(interface) => interface.is_installed().then_some(Ok(())),
@@ -140,13 +141,15 @@ impl Add<'_> {
             }
         });
         tokio::select! {
-            outcome = settled => outcome,
+            outcome = installed => outcome,
             error = self.agent.pods.lost(pod) => Err(error),
         }
     }
 
-    /// The controller replaces an annotation that a pod came with, but writes the port first. A
-    /// sandbox that started in between would run with the addresses that the pod's author chose.
+    /// Checks an unconfirmed annotation against the pod's `Port_Binding`. If a pod is created with
+    /// its own annotation, the controller writes the logical port before it replaces the
+    /// annotation. A sandbox that started in between would run with addresses that the pod's author
+    /// chose.
     async fn compare_with_binding(&self, pod: &Pod, network: &PodNetwork) -> Result<(), Error> {
         let (database, port) = (&self.agent.config.southbound, names::pod_port(&pod.key));
         let problem = match southbound::bound_addresses(database, &port, &pod.revision.uid).await {
@@ -166,8 +169,8 @@ impl Add<'_> {
         stage: Stage<'_>,
         goal: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        let complain = async {
-            sleep(SLOW).await;
+        let raise_event = async {
+            sleep(EVENT_DELAY).await;
             if let Some(pod) = self.agent.pods.of(self.sandbox) {
                 let warning = Warning::about(&*pod, "NetworkDelayed", self.explain(stage).await);
                 warn!("{warning}");
@@ -176,7 +179,7 @@ impl Add<'_> {
             std::future::pending::<()>().await;
         };
         let give_up = async {
-            let _ = timeout_at(self.deadline, complain).await;
+            let _ = timeout_at(self.deadline, raise_event).await;
             let seconds = self.sandbox.timeout.as_secs();
             format!("gave up after {seconds} s: {}", self.explain(stage).await)
         };

@@ -13,14 +13,14 @@ use crate::ovn::names;
 use crate::report::Report;
 
 /// Runs for as long as the agent does.
-pub(in crate::node::linux) async fn follow_mirror_pods(agent: &Agent) {
+pub(in crate::node::linux) async fn rebind_static_pods(agent: &Agent) {
     let (mut pods, mut backoff) = (agent.pods.clone(), Backoff::default());
-    let mut followed = Vec::new();
+    let mut bound = Vec::new();
     loop {
         let mut mirrors = pods.all().await;
         mirrors.retain(|pod| pod.is_mirror() && pod.is_confirmed);
         mirrors.sort_by(|a, b| a.key.cmp(&b.key));
-        if mirrors == followed {
+        if mirrors == bound {
             pods.changed().await;
             continue;
         }
@@ -56,7 +56,7 @@ pub(in crate::node::linux) async fn follow_mirror_pods(agent: &Agent) {
         match rebind.await {
             Ok(()) => {
                 backoff.reset();
-                followed = mirrors;
+                bound = mirrors;
             }
             Err(error) => {
                 warn!("{}; will retry", Report(&error));

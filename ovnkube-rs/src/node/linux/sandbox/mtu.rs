@@ -9,24 +9,24 @@ use super::port::PodPort;
 use crate::backoff::Backoff;
 use crate::node::linux::Agent;
 use crate::node::linux::host::Readiness;
-use crate::node::linux::netlink::{IoContext, KernelError, Link, Namespace, Netlink};
+use crate::node::linux::netlink::{ActionContext, KernelError, Link, Namespace, Netlink};
 use crate::report::Report;
 
-/// The least time between two looks, since every pod that comes or goes asks for one.
-const PAUSE: Duration = Duration::from_millis(500);
+/// The least time between two checks, since every pod that starts or stops triggers one.
+const MIN_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Runs for as long as the agent does.
-pub(in crate::node::linux) async fn follow_mtu(mut agent: Agent) {
+pub(in crate::node::linux) async fn sync_pod_mtu(mut agent: Agent) {
     let mut backoff = Backoff::default();
-    // The ports are looked at again as they change, since an ADD may have begun with the old MTU.
-    let mut checked = (0, Vec::new());
+    // New ports are checked too, since their ADD may have begun with the old MTU.
+    let (mut checked_mtu, mut checked_ports) = (0, Vec::new());
     loop {
         let readiness = agent.readiness.borrow_and_update().clone();
         if let Readiness::Ready { pod_mtu } = readiness {
             let ports = agent.ovs.read(PodPort::all);
             let names = Vec::from_iter(ports.into_iter().map(|port| port.name));
             let mut new = names.clone();
-            new.retain(|name| checked.0 != pod_mtu || !checked.1.contains(name));
+            new.retain(|name| checked_mtu != pod_mtu || !checked_ports.contains(name));
             if !new.is_empty()
                 && let Err(error) = Netlink::run(move |host| set_mtu(host, &new, pod_mtu)).await
             {
@@ -35,9 +35,9 @@ pub(in crate::node::linux) async fn follow_mtu(mut agent: Agent) {
                 continue;
             }
             backoff.reset();
-            checked = (pod_mtu, names);
+            (checked_mtu, checked_ports) = (pod_mtu, names);
         }
-        tokio::time::sleep(PAUSE).await;
+        tokio::time::sleep(MIN_INTERVAL).await;
         tokio::select! {
             () = crate::node::changed(&mut agent.readiness) => {}
             () = agent.ovs.changed() => {}
@@ -45,7 +45,7 @@ pub(in crate::node::linux) async fn follow_mtu(mut agent: Agent) {
     }
 }
 
-/// Tries every veth before it reports a failure.
+/// Sets the MTU of each named veth pair. It tries them all before it reports a failure.
 fn set_mtu(host: &mut Netlink, names: &[String], mtu: u32) -> Result<(), KernelError> {
     let mut veths = Vec::new();
     for name in names {
@@ -61,7 +61,8 @@ fn set_mtu(host: &mut Netlink, names: &[String], mtu: u32) -> Result<(), KernelE
     outcomes.collect::<Vec<_>>().into_iter().collect()
 }
 
-/// The pod's end comes first, since the host's end is how a later look knows that it is done.
+/// Changes the pod's end first, since a later check reads only the host's end to see whether the
+/// work is done.
 fn set_both_ends(
     host: &mut Netlink,
     veth: &Link,

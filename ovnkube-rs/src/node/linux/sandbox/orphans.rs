@@ -11,11 +11,12 @@ use super::{Sandboxes, veth};
 use crate::backoff::Backoff;
 use crate::node::cni::CniServer;
 use crate::node::linux::netlink::{self, KernelError, Netlink};
-use crate::node::linux::ovs::{Port, Qos, Rows};
+use crate::node::linux::ovs::{OvsPort, Qos, Rows};
 use crate::ovn::names;
 use crate::report::Report;
 
-/// Gives a DEL time to come, and lets one search serve many deletions.
+/// The delay after a link is deleted. It gives the runtime time to send DEL, and lets one search
+/// serve many deletions.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// Runs for as long as the agent does.
@@ -31,7 +32,8 @@ pub(in crate::node::linux) async fn collect_orphans(server: &CniServer<Sandboxes
 /// Runs once at start, and removes the ports of pods that were deleted while no agent ran.
 async fn collect_ports_without_pod(server: &CniServer<Sandboxes>) {
     let sandboxes = server.backend();
-    // The ports are read first: a pod is always known before it gets one.
+    // Read the ports before the pods. A pod is known before it gets a port, so a new pod is never
+    // taken for an orphan.
     let mut orphans = sandboxes
         .agent
         .ovs
@@ -49,9 +51,9 @@ async fn collect_ports_without_pod(server: &CniServer<Sandboxes>) {
 }
 
 impl Sandboxes {
-    /// Deletes the veths that an agent died before giving a port, and the QoS rows of ports that
-    /// OVS dropped at boot. No ADD may be under way.
-    pub async fn sweep(&self) {
+    /// Deletes veths that have no OVS port because an agent died during ADD, and the QoS rows of
+    /// ports that OVS dropped at boot. No ADD may be under way.
+    pub async fn remove_leftovers(&self) {
         let ovs = self.agent.ovs.clone();
         ovs.until(|rows| rows.root().map(drop)).await;
         let veths = Netlink::run(move |host| {
@@ -78,7 +80,8 @@ impl Sandboxes {
         }
     }
 
-    /// At start, and after a link is deleted. The userspace datapath never reports a lost device.
+    /// Removes ports whose veth is gone, at start and after any link is deleted. It watches netlink
+    /// because the userspace datapath never reports a lost device.
     async fn collect_ports_without_veth(&self) -> Result<(), KernelError> {
         let mut links = Netlink::link_notifications()?;
         let mut backoff = Backoff::default();
@@ -88,13 +91,14 @@ impl Sandboxes {
                 backoff.wait().await;
             }
             backoff.reset();
-            links.changed_where(netlink::is_link_deletion).await;
+            links.changed_matching(netlink::is_link_deletion).await;
             tokio::time::sleep(GRACE).await;
         }
     }
 
     async fn remove_dead_ports(&self) -> Result<(), Error> {
-        // The ports are read first: a veth is always made before its port.
+        // Read the ports before the links. A veth is created before its port, so a new port is
+        // never taken for an orphan.
         let mut ports = self.agent.ovs.until(|rows| Some(PodPort::all(rows))).await;
         let links = Netlink::run(Netlink::links).await?;
         let names: HashSet<_> = links.iter().map(|link| &link.name).collect();
@@ -110,7 +114,7 @@ impl Sandboxes {
 }
 
 fn unused_qos(rows: Rows) -> impl Iterator<Item = ovnkube_ovsdb::Uuid> {
-    let ports = rows.table::<Port>().iter();
+    let ports = rows.table::<OvsPort>().iter();
     let used: HashSet<_> = ports.filter_map(|(_, port)| port.qos).collect();
     let rows = rows.table::<Qos>().iter();
     rows.filter(move |(uuid, qos)| port::belongs_to_sandbox(qos) && !used.contains(uuid))

@@ -23,10 +23,10 @@ const ADDRESSES: &str = "ip_addresses";
 
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct PodPort {
-    /// Also that of the veth's host end.
+    /// The name of the OVS port, and of the veth's host end.
     pub name: String,
     pub attachment: Attachment,
-    /// `None` once a newer sandbox of the pod has taken it.
+    /// The `iface-id`. It is `None` once a newer sandbox of the pod has taken the logical port.
     pub logical_port: Option<String>,
     pub mac: Option<Mac>,
     pub addresses: Vec<IpNetwork>,
@@ -43,7 +43,7 @@ impl PodPort {
     }
 
     fn read(rows: Rows, interface: &Interface) -> Option<Self> {
-        // Go ovnkube marks the ports of its additional networks so.
+        // Skip the ports of Go ovnkube's secondary networks, which have this key.
         if interface.id("k8s.ovn.org/network").is_some() {
             return None;
         }
@@ -71,7 +71,8 @@ impl PodPort {
     pub fn plan_removal(&self, changes: &mut Changes) {
         changes.remove_port(self.row);
         if let Some(qos) = self.qos {
-            // The server checks references before it collects the port.
+            // Clear the port's reference to the QoS row first: ovsdb-server checks references
+            // before it garbage-collects the port.
             let port = [Condition::uuid(self.row)];
             (changes.transaction).update("Port", &port, [("qos", Datum::default())]);
             plan_qos_removal(qos, changes);
@@ -79,7 +80,7 @@ impl PodPort {
     }
 }
 
-/// An administrator's own QoS rows are never ours to remove.
+/// Whether an ADD created this QoS row. An administrator's own rows are never removed.
 pub(super) fn belongs_to_sandbox(qos: &Qos) -> bool {
     qos.external_ids.contains_key(SANDBOX)
 }
@@ -135,7 +136,8 @@ pub(super) fn plan_addition(
         ];
         port.push(("qos", changes.insert("QoS", qos).into()));
     }
-    // The shaper in the pod sets the pace. This holds a pod that is privileged enough to remove it.
+    // Egress is shaped inside the pod. Policing the port as well limits a pod that is privileged
+    // enough to remove its shaper.
     if bandwidth.egress > 0 && !rows.is_userspace() {
         let kilobits = |bits: u64| Datum::from((bits / 1000).clamp(1, u32::MAX.into()) as i64);
         let burst = 2 * 8 * u64::from(super::veth::burst_bytes(bandwidth.egress));

@@ -14,8 +14,8 @@ use crate::objects::annotations::PodNetwork;
 
 const NAME_LENGTH: usize = 15;
 
-/// The host end's name. For a real runtime's sandbox it is Go ovnkube's, whose DEL looks for it.
-/// Other ids need not differ in their first characters, and are hashed.
+/// The name of the veth's host end. For a 64-digit container id it is the name that Go ovnkube
+/// uses, so that Go's DEL finds it. Other ids may share a prefix, so they are hashed.
 pub(super) fn name(attachment: &Attachment) -> String {
     let Attachment {
         container,
@@ -31,7 +31,7 @@ pub(super) fn name(attachment: &Attachment) -> String {
     name
 }
 
-/// Whether a link looks like a pod's host end that nothing else has a use for.
+/// Whether a link is named like a pod's veth and belongs to no bridge, bond or kernel datapath.
 pub(super) fn is_unattached(link: &Link) -> bool {
     let named_by_us = link.name.len() == NAME_LENGTH && is_hexadecimal(&link.name);
     link.is_veth && named_by_us && link.controller.is_none()
@@ -68,7 +68,8 @@ pub(super) struct VethSpec {
 }
 
 impl VethSpec {
-    /// Makes all of it or none. An interface that already has one of the names is left alone.
+    /// Creates and configures the veth pair, and removes it again on failure. An interface that
+    /// already has one of the names is left alone.
     pub fn create(&self, host: &mut Netlink, namespace: &Namespace) -> Result<(), KernelError> {
         host.add_veth(&Veth {
             name: &self.name,
@@ -108,7 +109,7 @@ impl VethSpec {
         for address in &self.network.addresses {
             pod.add_address(&link, *address)?;
         }
-        // Where a cluster range is all this node's, the route that came with the address serves.
+        // If a cluster range equals the pod's own subnet, the connected route covers it already.
         let is_own = |range: &IpNetwork| {
             let mut addresses = self.network.addresses.iter();
             addresses.any(|own| own.network() == range.network() && own.prefix() == range.prefix())
@@ -124,8 +125,9 @@ pub(super) fn delete(host: &mut Netlink, name: &str) -> Result<(), KernelError> 
     veth.map_or(Ok(()), |veth| host.delete_link(&veth))
 }
 
-/// The first thing that is not as ADD left it, as the rest of a sentence about the attachment.
-pub(super) fn fault(
+/// For CHECK: describes the first difference from what ADD set up, worded to follow the
+/// attachment's name.
+pub(super) fn find_fault(
     host: &mut Netlink,
     namespace: &Namespace,
     port: &PodPort,
