@@ -158,7 +158,9 @@ impl<'a> MixedCluster<'a> {
 
     fn check_repair(&self, n1: &Host) -> Result<()> {
         let pod = &self.linux[0];
-        let flows = || n1.sh("ovs-ofctl -O OpenFlow13 --names --no-stats --sort dump-flows br-ext");
+        // Flows of one priority are listed in an order that depends on how they were added.
+        let dump = "ovs-ofctl -O OpenFlow13 --names --no-stats dump-flows br-ext";
+        let flows = || anyhow::Ok(sorted_lines(&n1.sh(dump)?));
         let right = flows()?;
         n1.daemon(OVNKUBE).kill()?;
         expect(&pod.netns, (self.web.ips[0], PORT), "web", pod.ips[0])?;
@@ -242,4 +244,10 @@ fn has_overlay(host: &Host) -> Result<bool> {
     let ports = host.sh("ovs-vsctl --bare --columns=name list Port")?;
     let ours = ["br-ext", "ext", "int", "ext-vxlan"];
     Ok(ports.split_whitespace().any(|port| ours.contains(&port)))
+}
+
+fn sorted_lines(text: &str) -> Vec<String> {
+    let mut lines = Vec::from_iter(text.lines().map(|line| line.trim().to_owned()));
+    lines.sort();
+    lines
 }
