@@ -13,7 +13,6 @@ mod nftables;
 mod ovs;
 mod prerequisites;
 mod program;
-mod retry;
 mod sandbox;
 mod southbound;
 mod tunnel;
@@ -108,30 +107,30 @@ pub(super) async fn run(
             .clone()
             .serve(agent.config.clone(), agent.node.clone()),
     );
-    let (openings, wanted_openings) = watch::channel(None);
-    let _firewall = spawn(firewall::keep_open(agent.node.clone(), wanted_openings));
+    let (allowed_forwarding, receiver) = watch::channel(None);
+    let _firewall = spawn(firewall::run(agent.node.clone(), receiver));
 
     let server = CniServer::new(Sandboxes::new(agent.clone()), metrics);
     let serve = async {
         // Remove veths that have no OVS port before serving CNI, since an ADD in progress has such
         // a veth.
-        server.backend().sweep().await;
+        server.backend().remove_leftovers().await;
         tokio::join!(
             listener.serve(&server),
             sandbox::collect_orphans(&server),
-            sandbox::follow_mirror_pods(&agent),
-            sandbox::follow_mtu(agent.clone())
+            sandbox::rebind_static_pods(&agent),
+            sandbox::sync_pod_mtu(agent.clone())
         );
         Ok(())
     };
     let encap_port = async {
-        southbound::keep_encap_port(&agent).await;
+        southbound::publish_encap_port(&agent).await;
         Ok(())
     };
     tokio::try_join!(
-        host::keep(agent.clone(), report),
-        gateway::keep(agent.clone(), proxy_health, openings),
-        hybrid::keep(agent.clone()),
+        host::run(agent.clone(), report),
+        gateway::run(agent.clone(), proxy_health, allowed_forwarding),
+        hybrid::run(agent.clone()),
         serve,
         encap_port
     )

@@ -11,7 +11,8 @@ use super::scene::{Party, Scene};
 
 const HOST_PORT: u16 = 7200;
 
-/// As Docker and ufw set it, and as a hand-written one ends.
+/// Two firewalls: a drop policy, as Docker and ufw set, and a final reject rule, as is often
+/// written by hand.
 const FIREWALL: &str = "nft '
     add table ip filter
     add chain ip filter FORWARD { type filter hook forward priority 0; policy drop; }
@@ -20,6 +21,11 @@ const FIREWALL: &str = "nft '
     add table inet site
     add chain inet site forward { type filter hook forward priority 10; }
     add rule inet site forward counter reject'";
+
+/// The same two kinds of firewall in iptables' legacy back end.
+const LEGACY_FIREWALL: &str = "
+    iptables-legacy --wait --policy FORWARD DROP
+    ip6tables-legacy --wait --append FORWARD --jump REJECT";
 
 pub fn a_firewall_lets_our_traffic_through_and_no_other(scene: &Scene) -> Result<()> {
     let Scene {
@@ -46,11 +52,11 @@ pub fn a_firewall_lets_our_traffic_through_and_no_other(scene: &Scene) -> Result
             .pick("192.0.2.200".parse()?, "2001:db8:2::1".parse()?),
         ..ext.clone()
     };
-    let onward = scene.on_second_network(ext)?.ips;
-    for ((ip, via), onward) in beyond.ips.iter().zip(&n1.ips).zip(&onward) {
+    let next_hops = scene.on_second_network(ext)?.ips;
+    for ((ip, via), next_hops) in beyond.ips.iter().zip(&n1.ips).zip(&next_hops) {
         ext.netns
             .sh(&format!("ip address add {ip} dev lo preferred_lft 0"))?;
-        n1.netns.sh(&format!("ip route add {ip} via {onward}"))?;
+        n1.netns.sh(&format!("ip route add {ip} via {next_hops}"))?;
         cp.netns.sh(&format!("ip route add {ip} via {via}"))?;
     }
     scene
@@ -58,8 +64,8 @@ pub fn a_firewall_lets_our_traffic_through_and_no_other(scene: &Scene) -> Result
         .serve_at(&scene.host(ext), "beyond", &beyond.at(PORT))?;
     cp.reaches(ext, &beyond.at(PORT))?;
 
-    let mut ways = service.entrances(scene)?;
-    ways.extend(
+    let mut frontends = service.entrances(scene)?;
+    frontends.extend(
         [
             service.node_port(&second)?,
             n1.at(HOST_PORT),
@@ -67,20 +73,34 @@ pub fn a_firewall_lets_our_traffic_through_and_no_other(scene: &Scene) -> Result
         ]
         .concat(),
     );
+    let ensure_only_ours_passes = || {
+        for caller in [ext, client, far, n2] {
+            caller.reaches(&backend, &frontends)?;
+        }
+        client.reaches_as(Some(&n1.ips), ext, &ext.at(PORT))?;
+        cp.is_denied(&beyond.at(PORT))
+    };
     // The second round is a reload of the firewall.
     for script in [
         FIREWALL,
         "nft 'flush chain ip filter FORWARD; flush chain ip6 filter FORWARD'",
     ] {
         n1.netns.sh(script)?;
-        for caller in [ext, client, far, n2] {
-            caller.reaches(&backend, &ways)?;
-        }
-        client.reaches_as(Some(&n1.ips), ext, &ext.at(PORT))?;
-        cp.is_denied(&beyond.at(PORT))?;
+        ensure_only_ours_passes()?;
     }
-    n1.netns
-        .sh("nft 'delete table ip filter; delete table ip6 filter; delete table inet site'")?;
+
+    // Removing the nftables firewall makes the agent look again, and so find the legacy tables.
+    let node = scene.host(n1);
+    node.sh(LEGACY_FIREWALL)?;
+    node.sh("nft 'delete table ip filter; delete table ip6 filter; delete table inet site'")?;
+    ensure_only_ours_passes().context("behind iptables-legacy")?;
+    node.sh("iptables-legacy --wait --flush FORWARD")?;
+    ensure_only_ours_passes().context("after a reload of iptables-legacy")?;
+    node.sh("iptables-legacy --wait --policy FORWARD ACCEPT
+         ip6tables-legacy --wait --delete FORWARD --jump REJECT")?;
+    let listing = "iptables-legacy --wait -S FORWARD; ip6tables-legacy --wait -S FORWARD";
+    let empty = "-P FORWARD ACCEPT\n-P FORWARD ACCEPT";
+    eventually_eq("the agent to remove its rules", empty, || node.sh(listing))?;
     ns.delete(&pod)
 }
 
@@ -179,7 +199,7 @@ pub fn node_ports_follow_keepalived(scene: &Scene) -> Result<()> {
     Ok(())
 }
 
-/// Ends the scene's use of n1: its pods do not outlast the reboot.
+/// This check must come last, since the pods on n1 do not survive the reboot.
 pub fn a_renumbering_and_a_reboot_are_followed(scene: &Scene) -> Result<()> {
     let Scene {
         lab,

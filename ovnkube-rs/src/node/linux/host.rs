@@ -1,5 +1,6 @@
-//! Keeps the host set up. Any change to the Node, OVS, the kernel's network or our nftables tables
-//! leads to one more pass, and a pass that finds everything right writes nothing.
+//! Reconciles the host's basic set-up: ovn-controller's settings, the tunnel, the Node's
+//! annotations and the management port. Any change to the Node, OVS, the kernel's network or our
+//! nftables tables leads to another pass.
 
 use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
@@ -11,15 +12,15 @@ use tokio::sync::watch;
 use tracing::info;
 
 use super::management::{self, ManagementPort};
-use super::netlink::{Address, KernelError, Link, Netlink};
+use super::netlink::{Address, KernelError, Link, Netlink, Notifications};
 use super::nftables::Table;
-use super::retry::Retry;
 use super::tunnel::{self, TunnelEndpoint};
 use super::userspace::{self, UplinkFilter};
 use super::{Agent, AgentError, chassis};
 use crate::config::{GatewayMode, Network};
 use crate::net::{Mac, Subnet};
 use crate::node::cni::config_file;
+use crate::node::reconcile::{self, Reconciler};
 use crate::objects::annotations::{
     CHASSIS_ID, ENCAP_IPS, GATEWAY_CONFIG, GatewayConfig, HOST_CIDRS, MASQUERADE_SUBNET, ZONE_NAME,
     by_family,
@@ -32,69 +33,92 @@ const POD_MTU: &str = "k8s.ovn.org/node-pod-mtu";
 const PRIMARY_ADDRESS: &str = "k8s.ovn.org/node-primary-ifaddr";
 
 /// The least time between passes, since every pod that starts or stops triggers one.
-const PAUSE: Duration = Duration::from_millis(250);
+const MIN_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Whether pods can be connected. Once they can, later trouble with the host does not stop them.
+/// Whether pods can be connected. A node that has become ready stays ready, even if a later pass
+/// fails.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum Readiness {
     NotReady(String),
     Ready { pod_mtu: u32 },
 }
 
-struct Host {
+struct HostReconciler {
     agent: Agent,
-    snat: Table,
+    readiness: watch::Sender<Readiness>,
+    kernel: Notifications,
+    management_table: Table,
     uplink_filter: UplinkFilter,
+    /// The tunnel peers whose MAC the kernel has been asked to resolve.
     resolved_peers: HashSet<IpAddr>,
     warned_of_no_bridge: bool,
-    told_of_mtu: HashSet<ObjectKey>,
+    pods_warned_of_mtu: HashSet<ObjectKey>,
+    min_interval: Duration,
 }
 
-pub(super) async fn keep(agent: Agent, report: watch::Sender<Readiness>) -> Result<(), AgentError> {
-    let mut kernel = Netlink::notifications()?;
-    let mut host = Host {
+pub(super) async fn run(
+    agent: Agent,
+    readiness: watch::Sender<Readiness>,
+) -> Result<(), AgentError> {
+    let node = agent.node.clone();
+    let host = HostReconciler {
         agent,
-        snat: Table::new("inet", management::NFT_TABLE)?,
+        readiness,
+        kernel: Netlink::notifications()?,
+        management_table: Table::new("inet", management::NFT_TABLE)?,
         uplink_filter: UplinkFilter::new()?,
         resolved_peers: HashSet::new(),
         warned_of_no_bridge: false,
-        told_of_mtu: HashSet::new(),
+        pods_warned_of_mtu: HashSet::new(),
+        min_interval: Duration::ZERO,
     };
-    let mut retry = Retry::new("NetworkSetupFailed");
-    loop {
-        let starting = matches!(*report.borrow(), Readiness::NotReady(_));
-        match host.pass().await {
-            Ok(pod_mtu) => {
-                let ready = Readiness::Ready { pod_mtu };
-                if *report.borrow() != ready {
-                    report.send_replace(ready);
-                    config_file::write(&host.agent.config.node)?;
-                    info!(
-                        "node {} is ready; the pod MTU is {pod_mtu}",
-                        host.agent.name
-                    );
-                }
-                retry.succeeded();
-            }
-            Err(error) => {
-                retry.failed(&error, &host.agent.node).await;
-                if starting && matches!(error, AgentError::Mtu(_)) {
-                    return Err(error);
-                } else if starting {
-                    report.send_replace(Readiness::NotReady(Report(&error).to_string()));
-                }
-            }
+    reconcile::run(host, &node).await
+}
+
+impl Reconciler for HostReconciler {
+    const EVENT_REASON: &'static str = "NetworkSetupFailed";
+
+    async fn reconcile(&mut self) -> Result<(), AgentError> {
+        let is_starting = self.is_starting();
+        let outcome = self.set_up().await;
+        // While the node starts, each step follows the one that it waited for without a delay.
+        self.min_interval = match outcome {
+            Ok(_) | Err(AgentError::Waiting(_)) if is_starting => Duration::ZERO,
+            _ => MIN_INTERVAL,
+        };
+        if let (Err(error), true) = (&outcome, is_starting) {
+            (self.readiness).send_replace(Readiness::NotReady(Report(error).to_string()));
         }
-        if !starting || retry.is_scheduled() {
-            tokio::time::sleep(PAUSE).await;
+        let pod_mtu = outcome?;
+        let ready = Readiness::Ready { pod_mtu };
+        if *self.readiness.borrow() != ready {
+            self.readiness.send_replace(ready);
+            config_file::write(&self.agent.config.node)?;
+            let name = &self.agent.name;
+            info!("node {name} is ready; the pod MTU is {pod_mtu}");
         }
+        Ok(())
+    }
+
+    async fn changed(&mut self) {
         tokio::select! {
-            () = host.agent.node.changed() => {}
-            () = host.agent.ovs.changed() => {}
-            () = kernel.changed() => {}
-            () = host.snat.touched() => {}
-            () = host.uplink_filter.0.touched() => {}
-            () = retry.due() => {}
+            () = self.agent.node.changed() => {}
+            () = self.agent.ovs.changed() => {}
+            () = self.kernel.changed() => {}
+            () = self.management_table.changed_externally() => {}
+            () = self.uplink_filter.0.changed_externally() => {}
+        }
+    }
+
+    fn min_interval(&self) -> Duration {
+        self.min_interval
+    }
+
+    fn is_fatal(&self, error: &AgentError) -> bool {
+        match error {
+            AgentError::CniConfig(_) => true,
+            AgentError::Mtu(_) => self.is_starting(),
+            _ => false,
         }
     }
 }
@@ -103,19 +127,23 @@ pub(super) fn waiting(what: impl Into<String>) -> AgentError {
     AgentError::Waiting(what.into())
 }
 
-impl Host {
-    /// Returns the pod MTU.
-    async fn pass(&mut self) -> Result<u32, AgentError> {
+impl HostReconciler {
+    fn is_starting(&self) -> bool {
+        matches!(*self.readiness.borrow(), Readiness::NotReady(_))
+    }
+
+    /// Configures ovn-controller, the tunnel and the management port. Returns the pod MTU.
+    async fn set_up(&mut self) -> Result<u32, AgentError> {
         let Agent {
             name, config, ovs, ..
         } = self.agent.clone();
         if !ovs.is_connected() || ovs.read(|rows| rows.root().is_none()) {
             return Err(waiting("Open vSwitch"));
         }
-        let point_at_ovn = ovs.change("configure ovn-controller", |rows, changes| {
+        let configure_chassis = ovs.change("configure ovn-controller", |rows, changes| {
             chassis::plan(&name, &config, rows, changes);
         });
-        point_at_ovn.await?;
+        configure_chassis.await?;
         let chassis = ovs.read(|rows| rows.setting("system-id").map(str::to_owned));
         let chassis = chassis.ok_or_else(|| {
             waiting("Open vSwitch to have external_ids:system-id, as `ovs-ctl --system-id` sets it")
@@ -123,8 +151,8 @@ impl Host {
 
         let node = self.agent.node.get();
         let node = node.ok_or_else(|| waiting(format!("the API server to show node {name}")))?;
-        let seen = Netlink::run(Interfaces::read).await?;
-        let endpoints = seen.endpoints(tunnel::addresses(&config, &node.internal_ips))?;
+        let interfaces = Netlink::run(Interfaces::read).await?;
+        let endpoints = interfaces.endpoints(tunnel::addresses(&config, &node.internal_ips))?;
         let pod_mtu = match tunnel::pod_mtu(&config.network, &endpoints) {
             Ok(pod_mtu) => pod_mtu,
             Err(error) => {
@@ -132,7 +160,7 @@ impl Host {
                 return Err(error.into());
             }
         };
-        self.told_of_mtu.clear();
+        self.pods_warned_of_mtu.clear();
         let encap_ips: Vec<_> = endpoints.iter().map(|it| it.address.to_string()).collect();
         let set_encap_ip = ovs.change("set the tunnel address", |rows, changes| {
             changes.set_settings(rows, &[("ovn-encap-ip", Some(encap_ips.join(",")))]);
@@ -140,7 +168,7 @@ impl Host {
         set_encap_ip.await?;
 
         let network = &config.network;
-        let narrowed = network.mtu.is_none() && pod_mtu < Network::DEFAULT_MTU;
+        let is_below_default = network.mtu.is_none() && pod_mtu < Network::DEFAULT_MTU;
         let masquerade = network.families().map(|family| network.masquerade[family]);
         let encap_ips = BTreeSet::from_iter(encap_ips);
         self.agent.node.publish([
@@ -149,14 +177,14 @@ impl Host {
             (ENCAP_IPS, Some(json!(encap_ips).to_string())),
             (
                 HOST_CIDRS,
-                Some(json!(seen.host_cidrs(network)).to_string()),
+                Some(json!(interfaces.host_cidrs(network)).to_string()),
             ),
             (
                 PRIMARY_ADDRESS,
-                Some(by_family(seen.cidrs_of(&node.internal_ips))),
+                Some(by_family(interfaces.cidrs_of(&node.internal_ips))),
             ),
             (MASQUERADE_SUBNET, Some(by_family(masquerade))),
-            (POD_MTU, narrowed.then(|| pod_mtu.to_string())),
+            (POD_MTU, is_below_default.then(|| pod_mtu.to_string())),
         ]);
         if config.gateway.mode.is_none() {
             let no_gateway = GatewayConfig::to_annotation(None);
@@ -166,16 +194,17 @@ impl Host {
         }
 
         if ovs.read(|rows| rows.is_userspace()) {
-            self.assist_userspace(&endpoints, &seen).await?;
+            self.set_up_userspace_datapath(&endpoints, &interfaces)
+                .await?;
         }
-        self.management_port(&node, pod_mtu, &seen).await?;
+        self.management_port(&node, pod_mtu, &interfaces).await?;
         Ok(pod_mtu)
     }
 
     /// Raises an Event on each running pod whose MTU no longer fits into the tunnel.
     async fn warn_pods_of(&mut self, error: &tunnel::MtuError) {
         for pod in self.agent.pods.confirmed() {
-            if self.told_of_mtu.insert(pod.key.clone()) {
+            if self.pods_warned_of_mtu.insert(pod.key.clone()) {
                 let warning = Warning::about(&*pod, "MtuDoesNotFit", error);
                 crate::node::publish(&self.agent.api, warning).await;
             }
@@ -186,7 +215,7 @@ impl Host {
         &mut self,
         node: &Node,
         mtu: u32,
-        seen: &Interfaces,
+        interfaces: &Interfaces,
     ) -> Result<(), AgentError> {
         let Agent {
             name, config, ovs, ..
@@ -214,19 +243,20 @@ impl Host {
         });
         add.await?;
         let table = port.nft_table(&ovs.read(tunnel::peers), config.node.encap_port);
-        self.snat.ensure(&table).await?;
-        // A change of MAC flushes the neighbours, so that comes first.
-        let mut links = seen.links.iter();
+        self.management_table.ensure(&table).await?;
+        // Wait until the interface has its final MAC, since a change of MAC flushes the neighbour
+        // entries that are added next.
+        let mut links = interfaces.links.iter();
         let link = links.find(|link| link.name == management::NAME && link.mac == Some(port.mac));
         let link = (link.cloned())
             .ok_or_else(|| waiting(format!("ovs-vswitchd to make {}", management::NAME)))?;
         Ok(Netlink::run(move |netlink| port.configure(netlink, &link)).await?)
     }
 
-    async fn assist_userspace(
+    async fn set_up_userspace_datapath(
         &mut self,
         endpoints: &[TunnelEndpoint],
-        seen: &Interfaces,
+        interfaces: &Interfaces,
     ) -> Result<(), AgentError> {
         let Agent { ovs, node, .. } = &self.agent;
         let (mut uplinks, mode) = (Vec::new(), self.agent.config.gateway.mode);
@@ -253,7 +283,12 @@ impl Host {
         // answer to the host's own ARP or ND.
         let peers = ovs.read(tunnel::peers);
         let new: Vec<_> = (peers.difference(&self.resolved_peers))
-            .filter_map(|peer| Some((*peer, seen.link_where(|it| it.contains(*peer))?.clone())))
+            .filter_map(|peer| {
+                Some((
+                    *peer,
+                    interfaces.link_where(|it| it.contains(*peer))?.clone(),
+                ))
+            })
             .collect();
         self.resolved_peers = peers;
         if !new.is_empty() {
@@ -314,8 +349,8 @@ impl Interfaces {
             .filter_map(move |ip| cidrs.clone().find(|cidr| cidr.ip() == *ip))
     }
 
-    /// The addresses at which others can reach this host. It answers for those of a link that is
-    /// down too, such as the dummy of a node-local DNS cache.
+    /// The addresses for the `host-cidrs` annotation. Those of a link that is down count too, such
+    /// as a node-local DNS cache's dummy interface, since the host still answers for them.
     fn host_cidrs(&self, network: &Network) -> BTreeSet<String> {
         let is_public = |address: &&Address| {
             let family = address.cidr.family();

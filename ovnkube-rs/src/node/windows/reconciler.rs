@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{Agent, AgentError, Readiness, hcn};
 use crate::api_server::api::Api;
 use crate::api_server::watch::{Scope, Watch};
 use crate::node::cni::config_file;
+use crate::node::reconcile::{self, Reconciler};
 use crate::node::windows_plan::Overlay;
 use crate::node::windows_plan::network::{self, Peers};
-use crate::node::windows_plan::sandbox::Record;
-use crate::node::windows_plan::services::{self, LocalNode, ServicePlan, Step};
+use crate::node::windows_plan::sandbox::SandboxRecord;
+use crate::node::windows_plan::services::{self, HcnChange, LocalNode, ServicePlan};
 use crate::objects::annotations::{HYBRID_ROUTER_MAC, HYBRID_SUBNET};
 use crate::objects::store::Store;
 use crate::objects::{EndpointSlice, Kind, Node, ObjectKey, Service};
@@ -22,55 +23,21 @@ use crate::report::Report;
 
 /// The longest time between passes. It bounds how late a lost HCN object or a failure is repaired.
 const RECHECK: Duration = Duration::from_secs(5);
-/// The least time between passes. Each plans every Service, so a busy cluster must not run them
-/// back to back.
-const PAUSE: Duration = Duration::from_millis(100);
 
-pub(super) async fn run(agent: Agent, report: watch::Sender<Readiness>) {
-    let serves = !agent.config.has_kube_proxy;
-    let mut reconciler = HostReconciler {
+pub(super) async fn run(
+    agent: Agent,
+    readiness_sender: watch::Sender<Readiness>,
+) -> Result<(), AgentError> {
+    let (node, serves) = (agent.node.clone(), !agent.config.has_kube_proxy);
+    let reconciler = HostReconciler {
         nodes: WatchedStore::new(&agent.api, true),
         services: WatchedStore::new(&agent.api, serves),
         slices: WatchedStore::new(&agent.api, serves),
         agent,
-        report,
+        readiness_sender,
         problems: BTreeSet::new(),
     };
-    let mut known_problems = BTreeSet::new();
-    loop {
-        tokio::select! {
-            () = reconciler.nodes.changed() => {}
-            () = reconciler.services.changed() => {}
-            () = reconciler.slices.changed() => {}
-            () = reconciler.agent.recheck.notified() => {}
-            () = tokio::time::sleep(RECHECK) => {}
-        }
-        reconciler.nodes.apply_pending();
-        reconciler.services.apply_pending();
-        reconciler.slices.apply_pending();
-        reconciler.agent.proxy_health.update_begins();
-        let outcome = reconciler.pass().await;
-        if let Err(error) = outcome.map(|()| reconciler.agent.proxy_health.update_succeeded()) {
-            reconciler.fail(&error);
-            // Waiting is normal, and gets no Event.
-            if matches!(error, AgentError::Waiting(_)) && known_problems.insert(error.to_string()) {
-                info!("{error}");
-            }
-        }
-        // Only the first new problem gets an Event, since a broken host may fail for thousands of
-        // objects.
-        let mut new_problems = reconciler.problems.difference(&known_problems);
-        if let Some(first) = new_problems.next() {
-            reconciler
-                .agent
-                .node
-                .warn("HostNetworkProblem", first)
-                .await;
-        }
-        new_problems.for_each(|problem| warn!("{problem}"));
-        known_problems = std::mem::take(&mut reconciler.problems);
-        tokio::time::sleep(PAUSE).await;
-    }
+    reconcile::run(reconciler, &node).await
 }
 
 struct HostReconciler {
@@ -78,13 +45,40 @@ struct HostReconciler {
     nodes: WatchedStore<Node>,
     services: WatchedStore<Service>,
     slices: WatchedStore<EndpointSlice>,
-    report: watch::Sender<Readiness>,
+    readiness_sender: watch::Sender<Readiness>,
     /// What went wrong in this pass.
     problems: BTreeSet<String>,
 }
 
+impl Reconciler for HostReconciler {
+    const EVENT_REASON: &'static str = "HostNetworkProblem";
+
+    async fn reconcile(&mut self) -> Result<(), AgentError> {
+        self.nodes.apply_pending();
+        self.services.apply_pending();
+        self.slices.apply_pending();
+        let health = self.agent.proxy_health.clone();
+        let outcome = health.track("HCN objects", self.sync_host()).await;
+        outcome.inspect_err(|error| self.report_not_ready(error))
+    }
+
+    async fn changed(&mut self) {
+        tokio::select! {
+            () = self.nodes.changed() => {}
+            () = self.services.changed() => {}
+            () = self.slices.changed() => {}
+            () = self.agent.recheck.notified() => {}
+            () = tokio::time::sleep(RECHECK) => {}
+        }
+    }
+
+    fn take_problems(&mut self) -> BTreeSet<String> {
+        std::mem::take(&mut self.problems)
+    }
+}
+
 impl HostReconciler {
-    async fn pass(&mut self) -> Result<(), AgentError> {
+    async fn sync_host(&mut self) -> Result<(), AgentError> {
         let waiting = |what: String| AgentError::Waiting(what);
         let Agent { name, host, .. } = self.agent.clone();
         if !self.nodes.store.is_listed() {
@@ -110,13 +104,13 @@ impl HostReconciler {
         (self.agent.node).publish([(HYBRID_ROUTER_MAC, Some(mac.to_string()))]);
 
         let peers = Peers::new(self.nodes.store.iter(), subnet);
-        for step in peers.steps(&network) {
-            let changed = host.with(move |_| Ok(hcn::change_policy(overlay.id, &step)?));
+        for change in peers.changes(&network) {
+            let changed = host.with(move |_| Ok(hcn::change_policy(overlay.id, &change)?));
             self.record_problems(changed.await.err());
         }
         self.restore_pods(overlay).await?;
         config_file::write(&self.agent.config.node)?;
-        if self.report.send_replace(Ok(overlay)) != Ok(overlay) {
+        if self.readiness_sender.send_replace(Ok(overlay)) != Ok(overlay) {
             info!("node {name} is ready with subnet {subnet} and router MAC {mac}");
         }
         self.sync_services(overlay, &node, &peers).await
@@ -126,7 +120,7 @@ impl HostReconciler {
         let pods = self.agent.pods.clone();
         // Until the pods are known, every one would seem to be gone.
         pods.all().await;
-        let is_current = move |record: &Record| {
+        let is_current = move |record: &SandboxRecord| {
             let pod = pods.get(&ObjectKey::new(&record.pod_namespace, &record.pod_name));
             let network = pod.and_then(|pod| pod.network.clone().ok()?);
             overlay.subnet.contains(record.address.ip())
@@ -149,38 +143,41 @@ impl HostReconciler {
     ) -> Result<(), AgentError> {
         let Agent { config, host, .. } = self.agent.clone();
         let (services, slices) = (&self.services.store, &self.slices.store);
-        let wanted = if config.has_kube_proxy {
-            let are_ours = host.with(|host| Ok(services::are_ours(&host.endpoints.objects)));
-            are_ours.await?.then(|| ServicePlan::nothing(overlay))
+        let service_plan = if config.has_kube_proxy {
+            let are_programmed_by_us =
+                host.with(|host| Ok(services::are_programmed_by_us(&host.endpoints.objects)));
+            are_programmed_by_us
+                .await?
+                .then(|| ServicePlan::empty(overlay))
         } else {
-            let here = LocalNode {
+            let local_node = LocalNode {
                 node,
                 peers,
                 node_ports: config.gateway.node_port,
             };
             (services.is_listed() && slices.is_listed())
-                .then(|| ServicePlan::new(overlay, &here, services.iter(), slices.iter()))
+                .then(|| ServicePlan::new(overlay, &local_node, services.iter(), slices.iter()))
         };
-        let Some(wanted) = wanted.map(Arc::new) else {
+        let Some(service_plan) = service_plan.map(Arc::new) else {
             return Ok(());
         };
-        self.problems.extend(wanted.problems.iter().cloned());
+        self.problems.extend(service_plan.problems.iter().cloned());
 
-        let plan = wanted.clone();
-        let steps = host.with(move |host| Ok(plan.endpoint_steps(&host.endpoints.objects)));
-        self.take(steps.await?).await;
-        let steps = host.with(move |host| {
+        let plan = service_plan.clone();
+        let changes = host.with(move |host| Ok(plan.endpoint_changes(&host.endpoints.objects)));
+        self.apply(changes.await?).await;
+        let changes = host.with(move |host| {
             host.balancers.refresh()?;
-            Ok(wanted.balancer_steps(&host.endpoints.objects, &host.balancers.objects))
+            Ok(service_plan.balancer_changes(&host.endpoints.objects, &host.balancers.objects))
         });
-        self.take(steps.await?).await;
+        self.apply(changes.await?).await;
         Ok(())
     }
 
-    async fn take(&mut self, steps: Vec<Step>) {
-        for step in steps {
-            let taken = self.agent.host.with(|host| host.take(step)).await;
-            self.record_problems(taken.err());
+    async fn apply(&mut self, changes: Vec<HcnChange>) {
+        for change in changes {
+            let applied = self.agent.host.with(|host| host.apply(change)).await;
+            self.record_problems(applied.err());
         }
     }
 
@@ -189,15 +186,15 @@ impl HostReconciler {
         (self.problems).extend(failures.map(|error| Report(&error).to_string()));
     }
 
-    /// Records a failed pass. A ready node stays ready, because ADD detects a lost network by
-    /// itself.
-    fn fail(&mut self, error: &AgentError) {
+    /// Publishes why the node is not ready yet. A ready node stays ready, because ADD detects a
+    /// lost network by itself.
+    fn report_not_ready(&self, error: &AgentError) {
         let message = Report(error).to_string();
-        self.report.send_if_modified(|readiness| match readiness {
-            Err(reason) => std::mem::replace(reason, message.clone()) != message,
-            Ok(_) => false,
-        });
-        self.problems.insert(message);
+        self.readiness_sender
+            .send_if_modified(|readiness| match readiness {
+                Err(reason) => std::mem::replace(reason, message.clone()) != message,
+                Ok(_) => false,
+            });
     }
 }
 
