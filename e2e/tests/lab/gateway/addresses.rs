@@ -253,13 +253,15 @@ pub fn affinity_by_hash_spreads_clients_of_each_family(scene: &Scene) -> Result<
     } = scene;
     let config = json!({"clientIP": {"timeoutSeconds": 86_400}});
     let spec = json!({"sessionAffinity": "ClientIP", "sessionAffinityConfig": config});
-    let service = scene.service("hashed", external_local().with(spec), &[client, near])?;
-    for (first, &to) in internet.iter().zip(&service.outer) {
+    let cluster = scene.service("hashed", spec.clone(), &[client, near])?;
+    let local = scene.service("hashed-local", external_local().with(spec), &[client, near])?;
+    let frontends = [cluster.entrances(scene)?, local.outer].concat();
+    for (first, &to) in internet.iter().cycle().zip(&frontends) {
         let sources = (10..34).map(|last| format!("{first}{last}").parse());
         let sources: Vec<IpAddr> = sources.collect::<Result<_, _>>()?;
         let add = sources
             .iter()
-            .map(|ip| format!("ip address add {ip} dev lo preferred_lft 0\n"));
+            .map(|ip| format!("ip address replace {ip} dev lo preferred_lft 0\n"));
         ext.netns.sh(&add.collect::<String>())?;
         let backends = 1 + usize::from(to.is_ipv4() || ovn_version()? >= (25, 3));
         eventually_eq(&format!("the backends of {to}"), backends, || {

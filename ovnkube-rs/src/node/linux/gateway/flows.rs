@@ -7,6 +7,7 @@
 //! Before OVS 3.3 the userspace datapath drops a packet at its seventh recirculation, and OVN 23.03
 //! takes six for a new connection to a Service. So on that path, `ct` here never names a table.
 
+mod host_to_services;
 mod service_rules;
 
 use std::fmt::{Display, Write};
@@ -81,6 +82,7 @@ impl Bridge<'_> {
         for shared in &self.end.shared {
             writer.outbound(shared.family());
             writer.inbound(shared.family());
+            writer.host_to_services(shared.family(), service_rules);
             writer.between_host_and_router(shared.ip());
         }
         if self.config.gateway.mode == Some(GatewayMode::Shared) {
@@ -316,33 +318,36 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// The MAC of the dummy next hop by which the host and the router route to each other.
+    fn next_hop_mac(&self, family: Family) -> Mac {
+        let network = &self.bridge.config.network;
+        Mac::derived_from(network.masquerade_address(family, Masquerade::NextHop))
+    }
+
+    /// `output`, as if the dummy next hop had forwarded the packet. The router sends a reject
+    /// straight back to the source MAC, so that must not be the shared one.
+    fn via_next_hop(&self, family: Family, output: &str) -> String {
+        let (next_hop, mac) = (self.next_hop_mac(family), self.bridge.mac);
+        format!("set_field:{next_hop}->eth_src,set_field:{mac}->eth_dst,{output}")
+    }
+
     fn between_host_and_router(&mut self, shared_ip: IpAddr) {
+        let Bridge { config, end, .. } = self.bridge;
+        let (family, ip) = (Family::of(shared_ip), ip_word(Family::of(shared_ip)));
+        let [host, router] = [Masquerade::Host, Masquerade::Ovn]
+            .map(|role| config.network.masquerade_address(family, role));
+        let (host_zone, router_zone) = (self.zone + 1, self.zone + 2);
+        let (to_host, to_router) = (
+            self.via_next_hop(family, &self.to_host),
+            self.via_next_hop(family, &self.to_router),
+        );
         let Self {
             flows,
             from_host,
             from_router,
             untag,
-            to_host,
-            to_router,
             ..
         } = self;
-        let Bridge {
-            config, mac, end, ..
-        } = self.bridge;
-        let (family, ip) = (Family::of(shared_ip), ip_word(Family::of(shared_ip)));
-        let [host, router] = [Masquerade::Host, Masquerade::Ovn]
-            .map(|role| config.network.masquerade_address(family, role));
-        let (host_zone, router_zone) = (self.zone + 1, self.zone + 2);
-        // The router sends a reject straight back to the source MAC, so that must not be the
-        // router's own.
-        let stand_in = Mac::derived_from(
-            config
-                .network
-                .masquerade_address(family, Masquerade::NextHop),
-        );
-        let to_router =
-            format!("set_field:{stand_in}->eth_src,set_field:{mac}->eth_dst,{to_router}");
-        let to_host = format!("set_field:{stand_in}->eth_src,set_field:{mac}->eth_dst,{to_host}");
         flows.add(TO_ROUTER, 0, ip, &to_router);
 
         flows.add(
@@ -352,49 +357,16 @@ impl<'a> Writer<'a> {
             &to_host,
         );
 
-        // The host routes every Service range to this MAC. Setting the source as well shows it to
-        // the router's flows without a recirculation.
-        let disguise = format!(
-            "ct(commit,zone={host_zone},nat(src={host})),set_field:{host}->{ip}_src,{to_router}"
-        );
-        flows.add(
-            CLASSIFY,
-            480,
-            format_args!("{from_host},{ip},dl_dst={stand_in}"),
-            disguise,
-        );
-        for services in self
-            .bridge
-            .service_ranges
-            .iter()
-            .filter(|it| it.family() == family)
-        {
-            // No load balancer matched this packet for a Service range, and it must not leave the
-            // node.
-            flows.add(
-                CLASSIFY,
-                115,
-                format_args!("{from_router},{ip},{ip}_dst={services}"),
-                "drop",
-            );
-        }
-        let undo = format!("{untag}ct(zone={host_zone},nat),{to_host}");
-        flows.add(
-            CLASSIFY,
-            490,
-            format_args!("{from_router},{ip},{ip}_dst={host}"),
-            undo,
-        );
-
         // A Service's connection to a backend on the host itself.
         let from_shared_ip = format!("{from_router},{ip},{ip}_src={shared_ip}");
-        let disguise = format!("ct(commit,zone={router_zone},nat(src={router})),{to_host}");
-        let reveal = format!("{untag}ct(commit,zone={host_zone},nat(dst={shared_ip})),{disguise}");
+        let snat = format!("ct(commit,zone={router_zone},nat(src={router})),{to_host}");
+        let dnat_and_snat =
+            format!("{untag}ct(commit,zone={host_zone},nat(dst={shared_ip})),{snat}");
         flows.add(
             CLASSIFY,
             500,
             format_args!("{from_shared_ip},{ip}_dst={host}"),
-            reveal,
+            dnat_and_snat,
         );
         for other in end
             .host_ips
@@ -405,7 +377,7 @@ impl<'a> Writer<'a> {
                 CLASSIFY,
                 500,
                 format_args!("{from_shared_ip},{ip}_dst={other}"),
-                format_args!("{untag}{disguise}"),
+                format_args!("{untag}{snat}"),
             );
         }
         // The host forwards this, unless it belongs to a connection that uses the uplink.
@@ -420,7 +392,7 @@ impl<'a> Writer<'a> {
         }
         let on_uplink = format!("{ip},ct_state=+trk,ct_mark={ROUTERS}");
         flows.add(HOST_ROUTED, 100, on_uplink, &self.to_outside);
-        flows.add(HOST_ROUTED, 0, ip, &disguise);
+        flows.add(HOST_ROUTED, 0, ip, &snat);
         let undo = format!("ct(zone={router_zone},nat),ct(zone={host_zone},nat,table={TO_ROUTER})");
         flows.add(
             CLASSIFY,

@@ -3,6 +3,7 @@
 
 use std::net::SocketAddr;
 
+use super::internal_bridge::NAME as INTERNAL_BRIDGE;
 use super::relays::Relays;
 use super::service_rules::{Forwarding, Frontend, ServiceRule, ServiceRules};
 use crate::config::Config;
@@ -112,11 +113,35 @@ fn frame(config: &Config, serves_loopback: bool) -> String {
 
     let mut prerouting = vec![hook("nat", "prerouting", -100)];
     let mut postrouting = vec![hook("nat", "postrouting", 90)];
+    // A connection to the host's own node port starts with another source than the bridge's.
+    postrouting.push(format!(
+        "oifname \"{INTERNAL_BRIDGE}\" fib saddr type local masquerade"
+    ));
+    let mut forward = vec![hook("filter", "forward", -10)];
     for family in config.network.families() {
-        let (ip, router) = (
-            ip_word(family),
-            config.network.masquerade_address(family, Masquerade::Ovn),
+        let ip = ip_word(family);
+        let [router, host, next_hop, forwarded] = [
+            Masquerade::Ovn,
+            Masquerade::Host,
+            Masquerade::NextHop,
+            Masquerade::Relay,
+        ]
+        .map(|role| config.network.masquerade_address(family, role));
+        // The router takes any source of the host's for one of its processes, and
+        // `--host-network-namespace` trusts those. So no forwarded packet may claim or get one.
+        let to_router = format!("rt {ip} nexthop {next_hop}");
+        forward.push(format!("{to_router} fib saddr type local drop"));
+        forward.push(format!("{to_router} {ip} saddr {host} drop"));
+        let not_own = format!(
+            "{to_router} {ip} daddr != {} fib saddr type != local",
+            config.network.masquerade[family]
         );
+        let pods = ranges(config.network.pod_ranges(family));
+        postrouting.push(format!(
+            "{not_own} {ip} saddr {pods} snat {ip} to {forwarded}"
+        ));
+        // This changes nothing, and so keeps a firewall's later masquerade rule from applying.
+        postrouting.push(format!("{not_own} snat {ip} to {ip} saddr"));
         // The gateway router has balanced this already.
         prerouting.push(format!("{ip} saddr {router} return"));
         let inside = ranges(config.network.pod_ranges(family).chain([router.into()]));
@@ -133,6 +158,7 @@ fn frame(config: &Config, serves_loopback: bool) -> String {
     ]);
     if config.gateway.mode.is_some() {
         parts.push(chain("postrouting", &postrouting));
+        parts.push(chain("forward", &forward));
     }
     if serves_loopback {
         parts.push(chain("loopback-guard", &loopback_guard_rules()));
