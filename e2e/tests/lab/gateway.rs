@@ -12,6 +12,7 @@ mod policies;
 mod policy_matrix;
 mod reach;
 mod real_hosts;
+mod retransmission;
 mod scene;
 mod sctp;
 mod take_over;
@@ -40,6 +41,7 @@ const ESSENTIALS: &[Check] = checks![
     policy_matrix::egress_through_the_own_nodes_ports_is_judged_on_the_backend,
     addresses::an_answer_returns_to_a_caller_on_a_node_ports_number,
     addresses::external_local_uses_host_and_pod_backends_alike,
+    retransmission::a_connection_survives_losing_its_first_packet,
     udp::flows_follow_a_replaced_backend,
     udp::flows_that_began_before_their_service_are_served,
     host_ports::lead_to_the_pod_until_it_goes,
@@ -119,6 +121,7 @@ fn run(scene: &Scene, checks: &[Check]) -> Result<()> {
 fn shared_mode_in_a_cloud() -> Result<()> {
     let options = Options {
         second_nic: true,
+        flags: vec![policy_matrix::host_network_namespace_flag()],
         ..cloud(options(Families::Dual, "shared"))
     };
     on_lab(options, |lab| {
@@ -136,7 +139,11 @@ fn shared_mode_in_a_cloud() -> Result<()> {
 
 #[test]
 fn local_mode_on_a_plain_nic() -> Result<()> {
-    on_lab(plain_nic(), |lab| {
+    let options = Options {
+        flags: vec![policy_matrix::host_network_namespace_flag()],
+        ..plain_nic()
+    };
+    on_lab(options, |lab| {
         let scene = Scene::set_up(lab)?;
         run(&scene, &[ESSENTIALS, THE_REST].concat())?;
         addresses::a_new_service_cidr_is_followed(&scene)?;
@@ -172,6 +179,7 @@ fn local_mode_lives_with_dhcp_and_keepalived_central_only() -> Result<()> {
 fn local_mode_on_an_existing_bridge_central_only() -> Result<()> {
     let options = Options {
         second_nic: true,
+        flags: vec![policy_matrix::host_network_namespace_flag()],
         ..options(Families::Dual, "local")
     };
     on_lab(options, |lab| {

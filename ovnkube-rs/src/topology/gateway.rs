@@ -8,8 +8,8 @@ use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::Inputs;
 use super::node::gateway_mtu;
-use super::parts::{router_port, switch_port};
-use crate::config::GatewayMode;
+use super::parts::{port_addresses, router_port, switch_port};
+use crate::config::{Config, GatewayMode};
 use crate::net::{Family, Mac, Masquerade, Subnet};
 use crate::objects::Node;
 use crate::objects::annotations::{GatewayConfig, MASQUERADE_SUBNET};
@@ -23,6 +23,22 @@ use crate::ovn::tables::{
 
 /// After this many seconds OVN forgets a neighbour, so that one whose MAC changed is found again.
 const NEIGHBOUR_LIFETIME: u32 = 300;
+
+/// Added to a node's id, this gives an offset in the join subnet above every router's address.
+const HOST_JOIN_OFFSET: u128 = 32_766;
+
+/// Whether a host's own connections to Services get a join address apart from other clients'. Only
+/// `--host-network-namespace` needs that, and the join subnet must have room for it.
+pub(crate) fn has_host_join_addresses(config: &Config) -> bool {
+    let has_room = |family| config.network.join[family].last_offset() >= u16::MAX.into();
+    config.policy.host_network_namespace.is_some() && config.network.families().all(has_room)
+}
+
+/// The source that pods see when the processes of the node with this id connect to a Service.
+pub(crate) fn host_join_address(config: &Config, family: Family, id: u32) -> Option<IpAddr> {
+    has_host_join_addresses(config)
+        .then(|| config.network.join[family].host(HOST_JOIN_OFFSET + u128::from(id)))
+}
 
 /// A local node that has all that its gateway router needs.
 #[derive(Clone, Copy)]
@@ -88,6 +104,10 @@ impl<'a> Gateway<'a> {
             self.add_routes_inward(plan, address.family());
             self.add_routes_outward(plan, address);
             self.add_snat(plan, address.ip());
+            if self.inputs.ovn.has_conditional_nat() {
+                self.add_retransmission_snat(plan, address.ip());
+                self.add_host_snat(plan, address.family());
+            }
         }
     }
 
@@ -178,8 +198,10 @@ impl<'a> Gateway<'a> {
         };
         let mut switch_end = switch_port(&link);
         switch_end.addresses = Some(mac);
+        // The value "router" would also announce the join addresses of the NAT rows on the uplink.
+        let announced = port_addresses(self.config.mac, self.addresses().map(|it| it.ip()));
         switch_end.options = (switch_end.options)
-            .with("nat-addresses", "router")
+            .with("nat-addresses", announced)
             .with("exclude-lb-vips-from-garp", true);
         let localnet = SwitchPort {
             name: self.inputs.network.scoped(self.config.interface_id.clone()),
@@ -279,9 +301,63 @@ impl<'a> Gateway<'a> {
                         .row_id("Snat", [self.router().as_str(), &source]),
                 ),
                 logical_ip: source,
+                ..Nat::default()
             };
             plan.add_to(Router::nat(self.router()), snat);
         }
+    }
+
+    /// Does the work of `lb_force_snat_ip` for a packet that follows an unanswered first one, such
+    /// as a second SYN. The userspace datapath DNATs it before the load balancer's flow can match
+    /// the VIP, and that flow is the only one that asks for SNAT until the connection is answered.
+    fn add_retransmission_snat(self, plan: &mut Plan, external_ip: IpAddr) {
+        let (router, family) = (self.router(), Family::of(external_ip));
+        for (link, source) in [
+            (Link::join(&router), self.join_network(family).ip()),
+            (Link::external(&router), external_ip),
+        ] {
+            let port = link.router_port;
+            let id = [port.as_str(), family.pick("v4", "v6")];
+            let snat = Nat {
+                r#type: "snat",
+                logical_ip: family.pick("0.0.0.0/0", "::/0").into(),
+                external_ip: source.to_smolstr(),
+                // A node's name is a DNS name, so it cannot end the string.
+                r#match: format_smolstr!(
+                    "outport == \"{port}\" && ct.new && ct_mark.force_snat == 1 \
+                     && flags.force_snat_for_lb == 0"
+                ),
+                external_ids: Map::tagged(self.inputs.network.row_id("RetransmissionSnat", id)),
+                ..Nat::default()
+            };
+            plan.add_to(Router::nat(self.router()), snat);
+        }
+    }
+
+    /// SNATs the host's own connections to their own join address, so that a NetworkPolicy can admit
+    /// them without admitting every client of a node port.
+    fn add_host_snat(self, plan: &mut Plan, family: Family) {
+        let (config, network) = (self.inputs.config, self.inputs.network);
+        let Some(source) = host_join_address(config, family, self.id) else {
+            return;
+        };
+        let port = Link::join(&self.router()).router_port;
+        let host = config.network.masquerade_address(family, Masquerade::Host);
+        let snat = Nat {
+            r#type: "snat",
+            logical_ip: host.to_smolstr(),
+            external_ip: source.to_smolstr(),
+            r#match: format_smolstr!("outport == \"{port}\""),
+            // Above the SNAT of retransmissions, which matches the host's too.
+            priority: 1,
+            external_ids: Map::tagged(
+                network.row_id("HostSnat", [port.as_str(), family.pick("v4", "v6")]),
+            ),
+            ..Nat::default()
+        };
+        plan.add_to(Router::nat(self.router()), snat);
+        let replies = route(source, self.join_network(family).ip());
+        add_route(plan, self.inputs, &network.cluster_router(), replies);
     }
 }
 

@@ -6,13 +6,14 @@ use anyhow::{Context, Result, ensure};
 use ipnetwork::IpNetwork;
 use ovnkube_e2e::lab::{PORT, Protocol};
 use ovnkube_e2e::objects::{app, network_policy};
-use ovnkube_e2e::{Kind, eventually, product, side_by_side};
+use ovnkube_e2e::{Kind, eventually, ovn_version, product, side_by_side};
 use serde_json::{Value, json};
 
 use super::policies::external_local;
 use super::scene::{PROTOCOLS, Party, Scene};
 
 const HOST_PORT: u16 = 7100;
+const HOST_NETWORK_NAMESPACE: &str = "kube-public";
 
 /// The address that the pod must see.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -108,8 +109,62 @@ pub fn only_the_node_itself_passes_as_the_node(scene: &Scene) -> Result<()> {
         (matrix.ensure_verdicts(Some(admitted)))
             .with_context(|| format!("admitting {} alone", admitted.name))?;
     }
+    // Older releases cannot give the hosts' connections to Services an address of their own.
+    if has_host_network_namespace(scene) && ovn_version()? >= (24, 9) {
+        // A host is an outside client at another node's ports.
+        let of_n1 = Vec::from_iter(interfaces.iter().flat_map(|node| node.ips.clone()));
+        let is_hosts_own = |call: &Call| {
+            call.client.name == n1.name
+                || call.client.name == n2.name && !of_n1.contains(&call.to.ip())
+        };
+        // The host forwards this for a pod, since no load balancer of the switch has the address.
+        let management = Party {
+            ips: management_addresses(n1)?,
+            ..n1.clone()
+        };
+        let forwarded = plain.node_port(&management)?;
+        api.patch(Kind::NETWORK_POLICY, &key, &policy(json!([{}])))?;
+        client.reaches(backend, &forwarded)?;
+
+        let hosts = json!({"matchLabels": {"kubernetes.io/metadata.name": HOST_NETWORK_NAMESPACE}});
+        api.patch(
+            Kind::NETWORK_POLICY,
+            &key,
+            &policy(json!([{"from": [{"namespaceSelector": hosts}]}])),
+        )?;
+        client.is_denied(&forwarded)?;
+        matrix
+            .ensure_packets(is_hosts_own)
+            .context("admitting the hosts' namespace")?;
+        let by_ipv4 = matrix.calls.iter().filter(|call| call.to.is_ipv4());
+        for call in by_ipv4.filter(|call| is_host(call.client)) {
+            matrix.explain(call, is_hosts_own(call))?;
+        }
+    }
     api.delete(Kind::NETWORK_POLICY, &key)?;
     ns.delete(&pod)
+}
+
+/// The flag that makes the hosts members of a namespace that every cluster has.
+pub fn host_network_namespace_flag() -> String {
+    format!("--host-network-namespace={HOST_NETWORK_NAMESPACE}")
+}
+
+fn has_host_network_namespace(scene: &Scene) -> bool {
+    scene
+        .lab
+        .options
+        .flags
+        .contains(&host_network_namespace_flag())
+}
+
+fn management_addresses(node: &Party) -> Result<Vec<IpAddr>> {
+    let list = "ip -o address show ovn-k8s-mp0 scope global | awk '{print $4}' | cut -d/ -f1";
+    node.netns
+        .sh(list)?
+        .lines()
+        .map(|ip| Ok(ip.parse()?))
+        .collect()
 }
 
 /// The caller's policy names only the backend, and no address of the node.
@@ -157,15 +212,14 @@ impl Matrix<'_> {
     }
 
     fn ensure_sources(&self) -> Result<()> {
-        let list = "ip -o address show ovn-k8s-mp0 scope global | awk '{print $4}' | cut -d/ -f1";
-        let management = self.scene.n1.netns.sh(list)?;
+        let management = management_addresses(&self.scene.n1)?;
         side_by_side(&self.calls, |call| {
             let own = self.addresses_of(call.client)?;
             PROTOCOLS.into_iter().try_for_each(|protocol| {
                 let what = format!("{} to arrive by {protocol:?} {}", call.client.name, call.to);
                 eventually(&what, || {
                     let source = call.client.netns.ask(protocol, call.to)?.client;
-                    let seen = match management.lines().any(|ip| ip == source.to_string()) {
+                    let seen = match management.contains(&source) {
                         true => Seen::OwnNode,
                         false if own.contains(&source) => Seen::Client,
                         false => Seen::Translated,
@@ -187,30 +241,7 @@ impl Matrix<'_> {
                         || is_masqueraded && admitted.name == call.client.node
                 })
         };
-        let is_admitted_host = |call: &Call| admitted.is_some_and(|it| it.name == call.client.node);
-        let calls = self.calls.iter();
-        let probes = calls.flat_map(|call| PROTOCOLS.map(|protocol| (call, protocol)));
-        let (allowed, denied): (Vec<_>, Vec<_>) = probes.partition(|(call, _)| is_allowed(call));
-        let probe = |call: &Call, protocol: Protocol| {
-            let netns = &call.client.netns;
-            let is_stalled = |error: &anyhow::Error| {
-                // OVN lets a second SYN keep the client's address, and translates the rest again.
-                is_admitted_host(call) && format!("{error:#}").contains("connected, and then")
-            };
-            eventually(&format!("the verdict for {}", call.client.name), || {
-                if is_allowed(call) {
-                    return netns.ask(protocol, call.to).map(drop);
-                }
-                match netns.ensure_denied(protocol, call.to) {
-                    Err(error) if is_stalled(&error) => Ok(()),
-                    outcome => outcome,
-                }
-            })
-        };
-        // What is allowed shows that the policy has arrived, so the denials are this policy's.
-        for probes in [allowed, denied] {
-            side_by_side(probes, |(call, protocol)| probe(call, protocol))?;
-        }
+        self.ensure_packets(is_allowed)?;
 
         // Each answer takes a process, so the two kinds of policy share the families between them.
         let families = self.scene.client.ips.len();
@@ -227,6 +258,26 @@ impl Matrix<'_> {
         asked
             .into_iter()
             .try_for_each(|(_, call)| self.explain(call, is_allowed(call)))
+    }
+
+    fn ensure_packets(&self, is_allowed: impl Fn(&Call) -> bool + Sync) -> Result<()> {
+        let calls = self.calls.iter();
+        let probes = calls.flat_map(|call| PROTOCOLS.map(|protocol| (call, protocol)));
+        let (allowed, denied): (Vec<_>, Vec<_>) = probes.partition(|(call, _)| is_allowed(call));
+        let probe = |call: &Call, protocol: Protocol| {
+            let netns = &call.client.netns;
+            eventually(&format!("the verdict for {}", call.client.name), || {
+                if is_allowed(call) {
+                    return netns.ask(protocol, call.to).map(drop);
+                }
+                netns.ensure_denied(protocol, call.to)
+            })
+        };
+        // What is allowed shows that the policy has arrived, so the denials are this policy's.
+        for probes in [allowed, denied] {
+            side_by_side(probes, |(call, protocol)| probe(call, protocol))?;
+        }
+        Ok(())
     }
 
     /// Whether the host of the call's node keeps its address on the same way, at a port of n1.
@@ -261,6 +312,7 @@ impl Matrix<'_> {
                 "--k8s-service-cidrs={}",
                 lab.options.families.service_cidrs()
             ))
+            .args(has_host_network_namespace(self.scene).then(host_network_namespace_flag))
             .output()?;
         ensure!(
             output.status.code() == Some(i32::from(!is_allowed)),

@@ -13,6 +13,7 @@ use super::{DestinationPort, Path};
 use crate::net::Family;
 use crate::objects::network_policy::PortName;
 use crate::objects::{Backends, EndpointSlice, Node, Pod, Service, ServicePort};
+use crate::topology::gateway::has_host_join_addresses;
 
 /// A Service, and the frontend at which it is called.
 pub(super) struct CalledService<'a> {
@@ -338,8 +339,13 @@ impl<'a> CalledService<'a> {
             notes.insert(note.to_owned());
         }
         let node = self.balancing_node(world, source);
+        let is_own_host =
+            matches!(source.what, PartyKind::Host(_)) && node.is_none_or(|node| source.is_on(node));
         let entry_point = match node.map(Node::gateway_config) {
             Some(None) => EntryPoint::ManagementPort,
+            _ if is_own_host && has_host_join_addresses(&world.config) => {
+                EntryPoint::HostJoinAddress
+            }
             _ => EntryPoint::GatewayRouter,
         };
         source.through(node, entry_point, world)
