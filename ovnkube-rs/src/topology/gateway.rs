@@ -1,4 +1,6 @@
-//! A node's gateway router, with its ways to the join switch and to the outside.
+//! A node's gateway router, with its links, routes and SNAT.
+
+mod conditional_snat;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -6,10 +8,12 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
+pub(crate) use self::conditional_snat::{has_host_join_addresses, host_join_address};
 use super::Inputs;
 use super::node::gateway_mtu;
 use super::parts::{port_addresses, router_port, switch_port};
-use crate::config::{Config, GatewayMode};
+use crate::config::GatewayMode;
+use crate::ipam::NodeAllocation;
 use crate::net::{Family, Mac, Masquerade, Subnet};
 use crate::objects::Node;
 use crate::objects::annotations::{GatewayConfig, MASQUERADE_SUBNET};
@@ -24,28 +28,13 @@ use crate::ovn::tables::{
 /// After this many seconds OVN forgets a neighbour, so that one whose MAC changed is found again.
 const NEIGHBOUR_LIFETIME: u32 = 300;
 
-/// Added to a node's id, this gives an offset in the join subnet above every router's address.
-const HOST_JOIN_OFFSET: u128 = 32_766;
-
-/// Whether a host's own connections to Services get a join address apart from other clients'. Only
-/// `--host-network-namespace` needs that, and the join subnet must have room for it.
-pub(crate) fn has_host_join_addresses(config: &Config) -> bool {
-    let has_room = |family| config.network.join[family].last_offset() >= u16::MAX.into();
-    config.policy.host_network_namespace.is_some() && config.network.families().all(has_room)
-}
-
-/// The source that pods see when the processes of the node with this id connect to a Service.
-pub(crate) fn host_join_address(config: &Config, family: Family, id: u32) -> Option<IpAddr> {
-    has_host_join_addresses(config)
-        .then(|| config.network.join[family].host(HOST_JOIN_OFFSET + u128::from(id)))
-}
-
 /// A local node that has all that its gateway router needs.
 #[derive(Clone, Copy)]
 pub(crate) struct Gateway<'a> {
     pub config: &'a GatewayConfig,
     inputs: Inputs<'a>,
     node: &'a Node,
+    allocation: &'a NodeAllocation,
     chassis: &'a SmolStr,
     id: u32,
 }
@@ -57,6 +46,7 @@ impl<'a> Gateway<'a> {
             config: node.gateway_config()?,
             inputs,
             node,
+            allocation,
             chassis: node.chassis_id()?,
             id: allocation.id()?,
         };
@@ -75,7 +65,7 @@ impl<'a> Gateway<'a> {
             .any(|it| masquerade[it.family()].contains(it.ip()))
     }
 
-    /// The router's outer address in each family that pods have.
+    /// The router's external address in each family that pods have.
     pub fn addresses(self) -> impl Iterator<Item = IpNetwork> + Clone {
         let in_family = move |family| {
             self.config
@@ -90,7 +80,7 @@ impl<'a> Gateway<'a> {
             .copied()
     }
 
-    /// Where the cluster router sends what this node's pods address to the outside, if not to the host.
+    /// The cluster router's next hop for egress from this node's pods. `None` means the host.
     pub fn egress_hop(self, family: Family) -> Option<IpAddr> {
         let routed = self.addresses().any(|address| address.family() == family);
         (routed && self.config.mode == GatewayMode::Shared).then(|| self.join_network(family).ip())
@@ -104,10 +94,9 @@ impl<'a> Gateway<'a> {
             self.add_routes_inward(plan, address.family());
             self.add_routes_outward(plan, address);
             self.add_snat(plan, address.ip());
-            if self.inputs.ovn.has_conditional_nat() {
-                self.add_retransmission_snat(plan, address.ip());
-                self.add_host_snat(plan, address.family());
-            }
+        }
+        if self.inputs.ovn.has_conditional_nat() {
+            self.add_conditional_snat(plan);
         }
     }
 
@@ -123,7 +112,7 @@ impl<'a> Gateway<'a> {
             enabled: None,
             options: Map::of("chassis", self.chassis)
                 .with("lb_force_snat_ip", "router_ip")
-                // The host's own zone, so that the two never pick the same source port.
+                // With the host's conntrack zone, router and host never pick the same source port.
                 .with_some("snat-ct-zone", self.shares_host_address().then_some(0))
                 .with("always_learn_from_arp_request", false)
                 // Otherwise each router gets flows for every other one on the join switch.
@@ -145,7 +134,8 @@ impl<'a> Gateway<'a> {
         }
     }
 
-    /// The userspace datapath spoils the MTU in an ICMPv6 error whose NAT it has to undo.
+    /// Whether `gateway_mtu` is on the join port, not the external one. The userspace datapath
+    /// corrupts the MTU in an ICMPv6 error whose NAT it has to undo.
     fn checks_size_after_nat(self) -> bool {
         self.inputs.ovn.translates_late_icmp_errors() && !self.config.userspace
     }
@@ -155,7 +145,7 @@ impl<'a> Gateway<'a> {
         let networks = self
             .addresses()
             .map(|address| self.join_network(address.family()));
-        // Only what goes on to a pod is held to the pods' MTU.
+        // On this port, the pod MTU limits only the packets that go on to a pod.
         let mtu = gateway_mtu(self.inputs, self.node);
         let mtu = mtu.filter(|_| self.checks_size_after_nat());
         let port = RouterPort {
@@ -171,7 +161,8 @@ impl<'a> Gateway<'a> {
         if !self.inputs.ovn.buffered_packets_lose_nat() {
             return;
         }
-        // The cluster router's MAC follows from its address, so no packet need wait for it.
+        // The cluster router's MAC is derived from its address. Pinning it spares packets the wait
+        // for ARP or neighbour discovery, in which they would lose their NAT.
         let network = self.inputs.network;
         let mac = Mac::of_port(
             network
@@ -221,7 +212,7 @@ impl<'a> Gateway<'a> {
         plan.add_to(Switch::ports(switch), localnet);
     }
 
-    /// Between this router and the pods.
+    /// The routes between this router and the pods.
     fn add_routes_inward(self, plan: &mut Plan, family: Family) {
         let join = self.join_network(family);
         for range in self.inputs.network.pod_ranges(family) {
@@ -232,7 +223,7 @@ impl<'a> Gateway<'a> {
                 route(range, join.router_address()),
             );
         }
-        // Outranks the routes by source, so that an answer returns to the router that did the SNAT.
+        // This outranks the `src-ip` routes, so a reply returns to the router that did the SNAT.
         add_route(
             plan,
             self.inputs,
@@ -241,7 +232,7 @@ impl<'a> Gateway<'a> {
         );
     }
 
-    /// From this router to its host and to the outside.
+    /// The routes from this router to its host and to the outside.
     fn add_routes_outward(self, plan: &mut Plan, address: IpNetwork) {
         let (network, family) = (&self.inputs.config.network, address.family());
         let link = Link::external(&self.router());
@@ -252,7 +243,8 @@ impl<'a> Gateway<'a> {
             external_ids: Map::of(MASQUERADE_SUBNET, ""),
             ..route(network.masquerade[family], to_host)
         }];
-        // The host would not answer ARP for these from a router that has its own address.
+        // The host ignores ARP requests from its own address, which the router shares. So the
+        // host's other on-link addresses get routes.
         let on_link = |ip: &&IpAddr| address.contains(**ip) && **ip != address.ip();
         let host_addresses = self.node.host_addresses.iter().flatten();
         routes.extend(
@@ -305,59 +297,6 @@ impl<'a> Gateway<'a> {
             };
             plan.add_to(Router::nat(self.router()), snat);
         }
-    }
-
-    /// Does the work of `lb_force_snat_ip` for a packet that follows an unanswered first one, such
-    /// as a second SYN. The userspace datapath DNATs it before the load balancer's flow can match
-    /// the VIP, and that flow is the only one that asks for SNAT until the connection is answered.
-    fn add_retransmission_snat(self, plan: &mut Plan, external_ip: IpAddr) {
-        let (router, family) = (self.router(), Family::of(external_ip));
-        for (link, source) in [
-            (Link::join(&router), self.join_network(family).ip()),
-            (Link::external(&router), external_ip),
-        ] {
-            let port = link.router_port;
-            let id = [port.as_str(), family.pick("v4", "v6")];
-            let snat = Nat {
-                r#type: "snat",
-                logical_ip: family.pick("0.0.0.0/0", "::/0").into(),
-                external_ip: source.to_smolstr(),
-                // A node's name is a DNS name, so it cannot end the string.
-                r#match: format_smolstr!(
-                    "outport == \"{port}\" && ct.new && ct_mark.force_snat == 1 \
-                     && flags.force_snat_for_lb == 0"
-                ),
-                external_ids: Map::tagged(self.inputs.network.row_id("RetransmissionSnat", id)),
-                ..Nat::default()
-            };
-            plan.add_to(Router::nat(self.router()), snat);
-        }
-    }
-
-    /// SNATs the host's own connections to their own join address, so that a NetworkPolicy can admit
-    /// them without admitting every client of a node port.
-    fn add_host_snat(self, plan: &mut Plan, family: Family) {
-        let (config, network) = (self.inputs.config, self.inputs.network);
-        let Some(source) = host_join_address(config, family, self.id) else {
-            return;
-        };
-        let port = Link::join(&self.router()).router_port;
-        let host = config.network.masquerade_address(family, Masquerade::Host);
-        let snat = Nat {
-            r#type: "snat",
-            logical_ip: host.to_smolstr(),
-            external_ip: source.to_smolstr(),
-            r#match: format_smolstr!("outport == \"{port}\""),
-            // Above the SNAT of retransmissions, which matches the host's too.
-            priority: 1,
-            external_ids: Map::tagged(
-                network.row_id("HostSnat", [port.as_str(), family.pick("v4", "v6")]),
-            ),
-            ..Nat::default()
-        };
-        plan.add_to(Router::nat(self.router()), snat);
-        let replies = route(source, self.join_network(family).ip());
-        add_route(plan, self.inputs, &network.cluster_router(), replies);
     }
 }
 

@@ -1,0 +1,123 @@
+//! A gateway router's NAT rows that have a `match`, for what `lb_force_snat_ip` alone gets wrong.
+
+use std::net::IpAddr;
+
+use smol_str::{ToSmolStr, format_smolstr};
+
+use super::{Gateway, add_route, route};
+use crate::config::Config;
+use crate::net::{Family, Masquerade, Subnet};
+use crate::ovn::names::Link;
+use crate::ovn::plan::Plan;
+use crate::ovn::priorities::MARK_RETRANSMISSION;
+use crate::ovn::rows::Map;
+use crate::ovn::tables::{Nat, Router, RouterPolicy};
+
+/// The `pkt.mark` of a load-balanced packet that `lb_force_snat_ip` would miss.
+const RETRANSMISSION_MARK: u32 = 1010;
+
+/// Added to a node's id, this gives an offset in the join subnet above every router's address.
+const HOST_JOIN_OFFSET: u128 = 32_766;
+
+/// Whether a host's own connections to Services get a join address apart from other clients'. Only
+/// `--host-network-namespace` needs that, and the join subnet must have room for it.
+pub(crate) fn has_host_join_addresses(config: &Config) -> bool {
+    let has_room = |family| config.network.join[family].last_offset() >= u16::MAX.into();
+    config.policy.host_network_namespace.is_some() && config.network.families().all(has_room)
+}
+
+/// The source that pods see when the processes of the node with this id connect to a Service.
+pub(crate) fn host_join_address(config: &Config, family: Family, id: u32) -> Option<IpAddr> {
+    has_host_join_addresses(config)
+        .then(|| config.network.join[family].host(HOST_JOIN_OFFSET + u128::from(id)))
+}
+
+// A node's name is a DNS name, so a port's name cannot end a string in these matches.
+impl Gateway<'_> {
+    pub(super) fn add_conditional_snat(self, plan: &mut Plan) {
+        for address in self.addresses() {
+            self.add_retransmission_snat(plan, address.ip());
+            self.add_host_snat(plan, address.family());
+        }
+    }
+
+    /// SNATs a load-balanced packet that follows an unanswered first one, such as a second SYN. The
+    /// userspace datapath DNATs it before the load balancer's flow can match the VIP, and until the
+    /// connection is answered only that flow asks for SNAT.
+    fn add_retransmission_snat(self, plan: &mut Plan, external_ip: IpAddr) {
+        let (router, family) = (self.router(), Family::of(external_ip));
+        let Some(subnet) = self.allocation.subnet(family) else {
+            return;
+        };
+        let [join, external] =
+            [Link::join(&router), Link::external(&router)].map(|it| it.router_port);
+        let ip = family.pick("ip4", "ip6");
+        let id = |kind, port: &str| Map::tagged(self.inputs.network.row_id(kind, [port, ip]));
+
+        // Committing a new connection clears its conntrack state before the SNAT stage, so a mark
+        // has to tell it from one that must keep its source. A packet for another node's pod gets
+        // none, since the userspace datapath finds no tunnel route for a marked packet.
+        let unflagged = "flags.force_snat_for_lb == 0";
+        let policy = RouterPolicy {
+            priority: MARK_RETRANSMISSION,
+            r#match: format_smolstr!(
+                "{ip} && ct.new && ct_mark.force_snat == 1 && {unflagged} \
+                 && (outport == \"{external}\" || {ip}.dst == {subnet})"
+            ),
+            action: "allow",
+            nexthops: Vec::new(),
+            options: Map::of("pkt_mark", RETRANSMISSION_MARK),
+            external_ids: id("RetransmissionMark", &router),
+        };
+        plan.add_to(Router::policies(router.clone()), policy);
+
+        // Only this node's pods ever see a client's own address, so the others need no mark.
+        let marked = format!("pkt.mark == {RETRANSMISSION_MARK}");
+        let remote =
+            format!("!ct.trk && {unflagged} && inport == \"{external}\" && {ip}.dst != {subnet}");
+        for (port, source, condition) in [
+            (
+                &join,
+                self.join_network(family).ip(),
+                format!("({marked} || ({remote}))"),
+            ),
+            (&external, external_ip, marked),
+        ] {
+            let snat = Nat {
+                r#type: "snat",
+                logical_ip: family.pick("0.0.0.0/0", "::/0").into(),
+                external_ip: source.to_smolstr(),
+                r#match: format_smolstr!("outport == \"{port}\" && {condition}"),
+                external_ids: id("RetransmissionSnat", port),
+                ..Nat::default()
+            };
+            plan.add_to(Router::nat(router.clone()), snat);
+        }
+    }
+
+    /// SNATs the host's own connections to their own join address, so that a NetworkPolicy can admit
+    /// them without admitting every client of a node port.
+    fn add_host_snat(self, plan: &mut Plan, family: Family) {
+        let (config, network) = (self.inputs.config, self.inputs.network);
+        let Some(source) = host_join_address(config, family, self.id) else {
+            return;
+        };
+        let port = Link::join(&self.router()).router_port;
+        let host = config.network.masquerade_address(family, Masquerade::Host);
+        let snat = Nat {
+            r#type: "snat",
+            logical_ip: host.to_smolstr(),
+            external_ip: source.to_smolstr(),
+            r#match: format_smolstr!("outport == \"{port}\""),
+            // Above the SNAT of retransmissions, which matches the host's too.
+            priority: 1,
+            external_ids: Map::tagged(
+                network.row_id("HostSnat", [port.as_str(), family.pick("v4", "v6")]),
+            ),
+            ..Nat::default()
+        };
+        plan.add_to(Router::nat(self.router()), snat);
+        let replies = route(source, self.join_network(family).ip());
+        add_route(plan, self.inputs, &network.cluster_router(), replies);
+    }
+}
