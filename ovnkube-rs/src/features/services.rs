@@ -2,8 +2,9 @@
 //!
 //! A node balances in two places: its switch serves its pods, and its gateway router serves its host
 //! and the outside. An address whose backends are the same everywhere costs one row in a group.
-//! Other addresses cost a row for each class of nodes that see the same backends.
+//! Other addresses cost a row for each group of nodes that have the same backends.
 
+mod balancer;
 mod host_ports;
 mod layout;
 mod source_ranges;
@@ -16,7 +17,8 @@ use std::mem::take;
 use foldhash::HashMap;
 use smol_str::{ToSmolStr, format_smolstr};
 
-use self::layout::{Balancer, Layout};
+use self::balancer::Balancer;
+use self::layout::Layout;
 use crate::model::{Feature, Marks};
 use crate::net::{Family, Masquerade, Protocol};
 use crate::networks::{Subject, SubjectKind};
@@ -218,18 +220,19 @@ fn plan_service(
         for (scope, balancer) in layout.balancers() {
             let hides_client =
                 balancer.keeps_client_address && inputs.ovn.sessions_ignore_skip_snat();
-            // On the userspace datapath, the connection that starts a session never completes.
-            let can_remember = !hides_client && !layout.userspace;
+            // OVN drops the packet that starts a session. The userspace datapath DNATs each
+            // retransmission before OVN looks for the session, so those are dropped as well.
+            let has_ovn_sessions = !hides_client && !layout.userspace;
             let key = plan.add(row(
                 inputs,
                 service,
                 protocol,
                 &scope,
                 &balancer,
-                can_remember,
+                has_ovn_sessions,
             ));
-            for holder in balancer.holders {
-                plan.join(holder, key.clone());
+            for set in balancer.attached_to {
+                plan.join(set, key.clone());
             }
         }
     }
@@ -266,11 +269,11 @@ fn row(
     protocol: Protocol,
     scope: &str,
     balancer: &Balancer,
-    can_remember: bool,
+    has_ovn_sessions: bool,
 ) -> LoadBalancer {
     let (selection_fields, timeout) = match service.affinity_seconds {
-        Some(seconds) if seconds >= ENDLESS_AFFINITY || !can_remember => {
-            // Open vSwitch skips the fields that a packet lacks.
+        Some(seconds) if seconds >= ENDLESS_AFFINITY || !has_ovn_sessions => {
+            // One list serves both families, since Open vSwitch hashes only the fields a packet has.
             let mut fields = vec!["ip_dst", "ip_src"];
             if inputs.ovn.hashes_ipv6_addresses() {
                 fields.extend(["ipv6_dst", "ipv6_src"]);
@@ -293,7 +296,7 @@ fn row(
             (balancer.vips.iter()).map(|(vip, backends)| (vip.to_smolstr(), backends.clone())),
         ),
         selection_fields,
-        options: usual_options(inputs, protocol)
+        options: common_options(inputs, protocol)
             .with("skip_snat", balancer.skips_snat())
             .with_some("affinity_timeout", timeout),
         external_ids: Map::of(names::KIND_KEY, "Service").with(names::OWNER_KEY, &service.key),
@@ -301,7 +304,7 @@ fn row(
 }
 
 /// The options that every load balancer has.
-fn usual_options(inputs: Inputs, protocol: Protocol) -> Map {
+fn common_options(inputs: Inputs, protocol: Protocol) -> Map {
     let network = &inputs.config.network;
     let hairpin_sources =
         Family::ALL.map(|family| network.masquerade_address(family, Masquerade::Hairpin));
@@ -309,6 +312,6 @@ fn usual_options(inputs: Inputs, protocol: Protocol) -> Map {
         .with("event", false)
         .with("neighbor_responder", "none")
         .with("hairpin_snat_ip", joined(hairpin_sources, " "))
-        // Each ovn-controller then forgets a departed backend's flows, right after its new rules.
+        // Each ovn-controller then flushes the conntrack entries of a backend that is removed.
         .with_some("ct_flush", (protocol == Protocol::Udp).then_some(true))
 }

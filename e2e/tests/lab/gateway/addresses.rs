@@ -12,7 +12,7 @@ use ovnkube_e2e::{Kind, eventually, eventually_eq, http_get, ovn_version};
 use serde_json::{Value, json};
 
 use super::policies::external_local;
-use super::scene::{PROTOCOLS, Party, Scene, at};
+use super::scene::{PROTOCOLS, PodOrHost, Scene, at};
 
 pub fn an_answer_returns_to_a_caller_on_a_node_ports_number(scene: &Scene) -> Result<()> {
     let Scene {
@@ -52,7 +52,7 @@ pub fn node_ports_are_on_every_address_for_everyone(scene: &Scene) -> Result<()>
         ext,
         ..
     } = scene;
-    let floating = Party {
+    let floating = PodOrHost {
         ips: scene.outer_addresses(),
         ..n1.clone()
     };
@@ -99,7 +99,7 @@ pub fn an_endpoint_on_the_second_network_is_reached(scene: &Scene) -> Result<()>
     Ok(())
 }
 
-/// As a node-local DNS cache has it. Only IPv4 answers for a link that is down.
+/// NodeLocal DNS keeps its address on a link that is down. Linux answers for it only in IPv4.
 pub fn a_pod_reaches_its_hosts_address_on_a_link_that_is_down(scene: &Scene) -> Result<()> {
     let Scene {
         lab, client, n1, ..
@@ -166,7 +166,7 @@ pub fn the_control_planes_addresses_cannot_be_taken(scene: &Scene) -> Result<()>
             &taken.to_string(),
         )?;
         for caller in [client, n1, ext] {
-            // Its other address shows that each node has taken the Service in.
+            // An answer at the Service's other address shows that each node has programmed it.
             caller.reaches(near, &at(&free, port))?;
             match caller.netns.ask(Protocol::Tcp, taken) {
                 Ok(answer) => ensure!(answer.server == owner.name, "{answer:?} at {taken}"),
@@ -233,7 +233,7 @@ pub fn a_new_service_cidr_is_followed(scene: &Scene) -> Result<()> {
     for caller in [client, n1] {
         caller.reaches(far, &service.cluster_ips)?;
     }
-    ext.reaches(far, &service.entrances(scene)?)?;
+    ext.reaches(far, &service.external_frontends(scene)?)?;
 
     api.delete(Kind::SERVICE, &service.key)?;
     api.delete(SERVICE_CIDR, "more")?;
@@ -255,7 +255,7 @@ pub fn affinity_by_hash_spreads_clients_of_each_family(scene: &Scene) -> Result<
     let spec = json!({"sessionAffinity": "ClientIP", "sessionAffinityConfig": config});
     let cluster = scene.service("hashed", spec.clone(), &[client, near])?;
     let local = scene.service("hashed-local", external_local().with(spec), &[client, near])?;
-    let frontends = [cluster.entrances(scene)?, local.outer].concat();
+    let frontends = [cluster.external_frontends(scene)?, local.outer].concat();
     for (first, &to) in internet.iter().cycle().zip(&frontends) {
         let sources = (10..34).map(|last| format!("{first}{last}").parse());
         let sources: Vec<IpAddr> = sources.collect::<Result<_, _>>()?;
@@ -285,7 +285,7 @@ pub fn external_local_uses_host_and_pod_backends_alike(scene: &Scene) -> Result<
         near, far, n1, ext, ..
     } = scene;
     let service = scene.service("mixed", external_local(), &[near, n1, far])?;
-    ext.spreads_over(&[near, n1], &service.entrances(scene)?)?;
+    ext.spreads_over(&[near, n1], &service.external_frontends(scene)?)?;
     for to in service.node_port(n1)? {
         for _ in 0..8 {
             let answer = ext.netns.ask(Protocol::Tcp, to)?;

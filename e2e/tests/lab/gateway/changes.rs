@@ -10,7 +10,7 @@ use ovnkube_e2e::lab::{Datapath, Host, OVNKUBE, PORT, Protocol};
 use ovnkube_e2e::{Kind, eventually, repaired};
 use serde_json::json;
 
-use super::scene::{Party, Scene, Service};
+use super::scene::{PodOrHost, Scene, Service};
 use super::take_over;
 
 pub fn gateway_bridge(node: &Host) -> Result<String> {
@@ -31,7 +31,7 @@ fn ensure_served(scene: &Scene, service: &Service) -> Result<()> {
         ext,
         ..
     } = scene;
-    ext.reaches(near, &service.entrances(scene)?)?;
+    ext.reaches(near, &service.external_frontends(scene)?)?;
     n1.reaches(
         near,
         &[service.cluster_ips.clone(), service.node_port(n1)?].concat(),
@@ -65,14 +65,14 @@ pub fn flows_and_rules_return(scene: &Scene) -> Result<()> {
     })?;
     let no_flows = format!("ovs-ofctl del-flows {bridge}");
     for damage in [
-        // Twice, since a periodic check could explain one repair.
+        // The damage is done twice, since a periodic check could explain one repair.
         &no_flows,
         &no_flows,
         "nft delete table inet ovnkube-rs-gateway",
-        "nft flush chain inet ovnkube-rs-gateway entrances",
-        // The second blow falls while the first is being mended.
+        "nft flush chain inet ovnkube-rs-gateway frontends",
+        // The chain is flushed again while the agent is still restoring the table.
         "nft delete table inet ovnkube-rs-gateway
-         timeout 45 sh -c 'until nft flush chain inet ovnkube-rs-gateway entrances; do :; done'",
+         timeout 45 sh -c 'until nft flush chain inet ovnkube-rs-gateway frontends; do :; done'",
         "ip route flush 172.30.0.0/16; ip -6 route flush fd00:172:30::/112",
     ] {
         node.sh(damage)?;
@@ -90,13 +90,13 @@ pub fn the_first_connection_needs_no_known_neighbour(scene: &Scene) -> Result<()
         lab, near, n1, ext, ..
     } = scene;
     let service = scene.service("cold", json!({}), &[near])?;
-    ext.reaches(near, &service.entrances(scene)?)?;
+    ext.reaches(near, &service.external_frontends(scene)?)?;
     let ovn = lab.ovn_of(&n1.name);
     let forget = || {
         ovn.sbctl(&["--all", "destroy", "MAC_Binding"])?;
         ovn.nbctl(&["--wait=hv", "sync"])
     };
-    for to in service.entrances(scene)? {
+    for to in service.external_frontends(scene)? {
         forget()?;
         ext.netns.ask(Protocol::Tcp, to)?;
     }
@@ -129,20 +129,22 @@ pub fn a_late_node_serves_what_was_there_before(scene: &Scene) -> Result<()> {
     near.reaches(near, &hinted.cluster_ips)?;
 
     let node = lab.add_node()?;
-    let [late] = ns.run([ns.pod("late", node.name())])?.map(Party::of_pod);
+    let [late] = ns
+        .run([ns.pod("late", node.name())])?
+        .map(PodOrHost::of_pod);
     scene.set_backends(&plain, &[&late])?;
     scene.set_slice(&hinted, "a", &[late.endpoint(hint)])?;
     late.reaches(
         &late,
         &[plain.cluster_ips.clone(), hinted.cluster_ips].concat(),
     )?;
-    let host = Party::of_host(lab, node.name())?;
+    let host = PodOrHost::of_host(lab, node.name())?;
     ext.reaches(&host, &host.at(PORT))?;
     ext.reaches(&late, &plain.node_port(&host)?)?;
     near.reaches_as(Some(&near.ips), &late, &late.at(PORT))?;
     late.reaches_as(Some(&late.ips), near, &near.at(PORT))?;
 
-    // A node that leaves takes its rows along, and ovn-northd goes on.
+    // A deleted node's rows are removed, and ovn-northd keeps committing.
     node.daemon(OVNKUBE).remove()?;
     node.daemon("ovn-controller").remove()?;
     scene.api.delete(Kind::NODE, node.name())?;
@@ -203,7 +205,7 @@ pub fn a_restarted_agent_drops_nothing(scene: &Scene) -> Result<()> {
             node.daemon(OVNKUBE).kill()?;
             node.sh("ovs-vsctl remove Open_vSwitch . external_ids ovn-openflow-probe-interval")?;
             node.daemon(OVNKUBE).restart()?;
-            // The setting's return shows that the new agent is at work without the API server.
+            // A restored setting shows that the new agent works without the API server.
             node.sh("ovs-vsctl --timeout=120 wait-until Open_vSwitch . external_ids:ovn-openflow-probe-interval=0")?;
             api_server.resume()?;
             ensure_served(scene, &scene.service("after-restart", json!({}), &[near])?)
@@ -226,7 +228,7 @@ pub fn the_next_hops_new_mac_is_learnt(scene: &Scene) -> Result<()> {
         internet,
         ..
     } = scene;
-    // Without a word to anyone, as when a router is replaced.
+    // The MAC changes with no gratuitous ARP, as when a router is replaced.
     ext.netns.sh("ip link set eth0 address 02:18:00:00:01:01")?;
     [client, far].into_iter().try_for_each(|pod| {
         eventually("a ping through the new router", || {
@@ -281,7 +283,7 @@ pub fn a_new_address_is_followed(scene: &Scene) -> Result<()> {
     } = scene;
     let service = scene.service("moved", json!({}), &[near])?;
     let address: IpAddr = "172.18.0.111".parse()?;
-    let moved = Party {
+    let moved = PodOrHost {
         ips: vec![address],
         ..n1.clone()
     };
@@ -301,7 +303,7 @@ pub fn a_new_address_is_followed(scene: &Scene) -> Result<()> {
     client.reaches_as(Some(&moved.ips), ext, &ext.at(PORT))?;
     ext.reaches(near, &service.node_port(&moved)?)?;
     n1.reaches(near, &service.cluster_ips)?;
-    // The tunnel follows once the Node says so, which is the kubelet's part.
+    // The tunnel moves once the Node has the new address. A kubelet would write that.
     api.patch_status(
         Kind::NODE,
         "n1",

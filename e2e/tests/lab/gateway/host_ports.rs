@@ -6,7 +6,7 @@ use anyhow::Result;
 use ovnkube_e2e::lab::PORT;
 use serde_json::{Value, json};
 
-use super::scene::{Party, Scene, at};
+use super::scene::{PodOrHost, Scene, at};
 use super::udp::{self, Flow};
 
 pub fn lead_to_the_pod_until_it_goes(scene: &Scene) -> Result<()> {
@@ -29,7 +29,7 @@ pub fn lead_to_the_pod_until_it_goes(scene: &Scene) -> Result<()> {
     };
 
     let [pod] = ns.run([manifest("ported-first")])?;
-    let first = Party::of_pod(pod.clone());
+    let first = PodOrHost::of_pod(pod.clone());
     ext.reaches_as(Some(&ext.ips), &first, &n1.at(7001))?;
     for insider in [n1, client, far, &first] {
         insider.reaches(&first, &n1.at(7001))?;
@@ -45,7 +45,7 @@ pub fn lead_to_the_pod_until_it_goes(scene: &Scene) -> Result<()> {
     udp::wait_for(&flows, &first)?;
     ns.delete(&pod)?;
     let [pod] = ns.run([manifest("ported-second")])?;
-    udp::wait_for(&flows, &Party::of_pod(pod.clone()))?;
+    udp::wait_for(&flows, &PodOrHost::of_pod(pod.clone()))?;
     ns.delete(&pod)?;
     ext.is_refused(&n1.at(7001))
 }

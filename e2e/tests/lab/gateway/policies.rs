@@ -10,7 +10,7 @@ use ovnkube_e2e::lab::Protocol;
 use ovnkube_e2e::{Kind, eventually, eventually_eq};
 use serde_json::{Value, json};
 
-use super::scene::{Party, Scene};
+use super::scene::{PodOrHost, Scene};
 
 pub fn external_local() -> Value {
     json!({"externalTrafficPolicy": "Local"})
@@ -42,18 +42,18 @@ pub fn external_local_keeps_the_client_and_the_node(scene: &Scene) -> Result<()>
         ext.reaches_as(Some(&ext.ips), here, &service.node_port(n1)?)?;
         ext.reaches_as(Some(&ext.ips), there, &service.node_port(n2)?)?;
         ext.reaches_as(Some(internet), here, &service.outer)?;
-        ext.spreads_over(&[here], &service.entrances(scene)?)?;
+        ext.spreads_over(&[here], &service.external_frontends(scene)?)?;
     }
     ext.spreads_over(&[client, near], &portless.outer)?;
     assert!(internet.contains(&ext.netns.reach(Protocol::Tcp, portless.outer[0])?.client));
 
-    ext.reaches(near, &elsewhere.entrances(scene)?)?;
+    ext.reaches(near, &elsewhere.external_frontends(scene)?)?;
     scene.set_backends(&elsewhere, &[far])?;
     // The policy is for outsiders alone.
     for insider in [client, n1] {
-        insider.reaches(far, &elsewhere.entrances(scene)?)?;
+        insider.reaches(far, &elsewhere.external_frontends(scene)?)?;
     }
-    ext.is_denied(&elsewhere.entrances(scene)?)
+    ext.is_denied(&elsewhere.external_frontends(scene)?)
 }
 
 pub fn health_checks_count_ready_local_endpoints(scene: &Scene) -> Result<()> {
@@ -66,12 +66,12 @@ pub fn health_checks_count_ready_local_endpoints(scene: &Scene) -> Result<()> {
     } = scene;
     // Ports at the start of the range are the last that the API server hands out by itself.
     let port = 30_001;
-    let squatter = n2
+    let other_program = n2
         .netns
         .enter(|| Ok(TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))?))?;
     let spec = json!({"externalTrafficPolicy": "Local", "healthCheckNodePort": port});
     let service = scene.service("health", spec, &[client, near])?;
-    let expect = |node: &Party, status: &str, count: u64| {
+    let expect = |node: &PodOrHost, status: &str, count: u64| {
         node.at(port).into_iter().try_for_each(|address| {
             eventually_eq(
                 "the health check",
@@ -101,7 +101,7 @@ pub fn health_checks_count_ready_local_endpoints(scene: &Scene) -> Result<()> {
         "HealthCheckPortUnavailable",
         "node n2",
     )?;
-    drop(squatter);
+    drop(other_program);
     expect(n2, "503", 0)?;
     scene.set_slice(&service, "a", &[near.endpoint(draining())])?;
     expect(n1, "503", 0)
@@ -121,7 +121,7 @@ pub fn internal_local_stays_on_the_node(scene: &Scene) -> Result<()> {
         json!({"internalTrafficPolicy": "Local"}),
         &[near, far],
     )?;
-    ext.spreads_over(&[near, far], &service.entrances(scene)?)?;
+    ext.spreads_over(&[near, far], &service.external_frontends(scene)?)?;
     for (backends, local) in [([near, far], near), ([n1, far], n1)] {
         scene.set_backends(&service, &backends)?;
         client.spreads_over(&[local], &service.cluster_ips)?;
@@ -153,15 +153,15 @@ pub fn affinity_holds(scene: &Scene) -> Result<()> {
     let calls = [
         (client, lasting.cluster_ips.clone()),
         (n1, lasting.cluster_ips.clone()),
-        (ext, lasting.entrances(scene)?),
+        (ext, lasting.external_frontends(scene)?),
     ];
-    for (party, addresses) in calls.into_iter().chain([(ext, local.outer.clone())]) {
+    for (caller, addresses) in calls.into_iter().chain([(ext, local.outer.clone())]) {
         for to in addresses {
             eventually(
-                &format!("{} to keep its backend at {to}", party.name),
+                &format!("{} to keep its backend at {to}", caller.name),
                 || {
                     let answers = (0..32)
-                        .map(|_| party.netns.ask(Protocol::Tcp, to))
+                        .map(|_| caller.netns.ask(Protocol::Tcp, to))
                         .collect::<Result<Vec<_>>>()?;
                     ensure!(
                         answers.iter().all(|answer| *answer == answers[0]),
@@ -233,7 +233,7 @@ pub fn hints_keep_traffic_near(scene: &Scene) -> Result<()> {
     )?;
     client.spreads_over(&[far], &service.cluster_ips)?;
     n2.spreads_over(&[near], &service.cluster_ips)?;
-    ext.spreads_over(&[far], &service.entrances(scene)?)?;
+    ext.spreads_over(&[far], &service.external_frontends(scene)?)?;
 
     scene.set_slice(
         &service,
@@ -268,7 +268,7 @@ pub fn draining_endpoints_are_the_last_resort(scene: &Scene) -> Result<()> {
     let service = scene.service("draining", external_local(), &[far])?;
     scene.set_slice(&service, "b", &[near.endpoint(draining())])?;
     // Under the Local policy, n1 has no other.
-    ext.reaches(near, &service.entrances(scene)?)?;
+    ext.reaches(near, &service.external_frontends(scene)?)?;
     client.spreads_over(&[far], &service.cluster_ips)?;
     scene.set_backends(&service, &[])?;
     client.spreads_over(&[near], &service.cluster_ips)?;

@@ -10,7 +10,7 @@ use ovnkube_e2e::{Kind, eventually, ovn_version, product, side_by_side};
 use serde_json::{Value, json};
 
 use super::policies::external_local;
-use super::scene::{PROTOCOLS, Party, Scene};
+use super::scene::{PROTOCOLS, PodOrHost, Scene};
 
 const HOST_PORT: u16 = 7100;
 const HOST_NETWORK_NAMESPACE: &str = "kube-public";
@@ -26,7 +26,7 @@ enum Seen {
 }
 
 struct Call<'a> {
-    client: &'a Party,
+    client: &'a PodOrHost,
     to: SocketAddr,
     seen: Seen,
 }
@@ -48,7 +48,7 @@ pub fn only_the_node_itself_passes_as_the_node(scene: &Scene) -> Result<()> {
         ..
     } = scene;
     let pod = scene.run_with_host_port("matrix", HOST_PORT)?;
-    let backend = &Party::of_pod(pod.clone());
+    let backend = &PodOrHost::of_pod(pod.clone());
     let plain = scene.service("matrix", json!({}), &[backend])?;
     let local = scene.service("matrix-local", external_local(), &[backend])?;
     let mut interfaces = vec![n1.clone()];
@@ -118,7 +118,7 @@ pub fn only_the_node_itself_passes_as_the_node(scene: &Scene) -> Result<()> {
                 || call.client.name == n2.name && !of_n1.contains(&call.to.ip())
         };
         // The host forwards this for a pod, since no load balancer of the switch has the address.
-        let management = Party {
+        let management = PodOrHost {
             ips: management_addresses(n1)?,
             ..n1.clone()
         };
@@ -158,7 +158,7 @@ fn has_host_network_namespace(scene: &Scene) -> bool {
         .contains(&host_network_namespace_flag())
 }
 
-fn management_addresses(node: &Party) -> Result<Vec<IpAddr>> {
+fn management_addresses(node: &PodOrHost) -> Result<Vec<IpAddr>> {
     let list = "ip -o address show ovn-k8s-mp0 scope global | awk '{print $4}' | cut -d/ -f1";
     node.netns
         .sh(list)?
@@ -174,7 +174,10 @@ pub fn egress_through_the_own_nodes_ports_is_judged_on_the_backend(scene: &Scene
     } = scene;
     let pod = scene.run_with_host_port("wanted", HOST_PORT + 1)?;
     let [caller] = ns.run([ns.pod("confined", "n1")])?;
-    let (backend, confined) = (Party::of_pod(pod.clone()), Party::of_pod(caller.clone()));
+    let (backend, confined) = (
+        PodOrHost::of_pod(pod.clone()),
+        PodOrHost::of_pod(caller.clone()),
+    );
     let wanted = scene.service("wanted", json!({}), &[&backend])?;
     let unwanted = scene.service("unwanted", json!({}), &[near])?;
     confined.reaches(near, &unwanted.node_port(n1)?)?;
@@ -192,7 +195,7 @@ pub fn egress_through_the_own_nodes_ports_is_judged_on_the_backend(scene: &Scene
 }
 
 impl Matrix<'_> {
-    fn addresses_of(&self, client: &Party) -> Result<Vec<IpAddr>> {
+    fn addresses_of(&self, client: &PodOrHost) -> Result<Vec<IpAddr>> {
         let mut addresses = client.ips.clone();
         if is_host(client) && self.scene.lab.options.second_nic {
             addresses.extend(self.scene.on_second_network(client)?.ips);
@@ -203,7 +206,7 @@ impl Matrix<'_> {
         Ok(addresses)
     }
 
-    fn peers_for(&self, client: &Party) -> Result<Value> {
+    fn peers_for(&self, client: &PodOrHost) -> Result<Value> {
         let block = |ip| json!({"ipBlock": {"cidr": IpNetwork::from(ip)}});
         Ok(match is_host(client) {
             true => self.addresses_of(client)?.into_iter().map(block).collect(),
@@ -231,10 +234,11 @@ impl Matrix<'_> {
         })
     }
 
-    fn ensure_verdicts(&self, admitted: Option<&Party>) -> Result<()> {
+    fn ensure_verdicts(&self, admitted: Option<&PodOrHost>) -> Result<()> {
         // A pod of another node calls this node's ports from its own node's address.
         let is_allowed = |call: &Call| {
-            let is_masqueraded = call.client.name == self.scene.far.name && self.is_open_to(call);
+            let is_masqueraded =
+                call.client.name == self.scene.far.name && self.keeps_node_address(call);
             call.seen == Seen::OwnNode
                 || admitted.is_some_and(|admitted| {
                     call.seen == Seen::Client && call.client.name == admitted.name
@@ -280,8 +284,8 @@ impl Matrix<'_> {
         Ok(())
     }
 
-    /// Whether the host of the call's node keeps its address on the same way, at a port of n1.
-    fn is_open_to(&self, call: &Call) -> bool {
+    /// Whether the caller's node would keep its own address if it called the same destination.
+    fn keeps_node_address(&self, call: &Call) -> bool {
         self.calls.iter().any(|other| {
             (other.to, other.seen, &other.client.name) == (call.to, Seen::Client, &call.client.node)
         })
@@ -325,6 +329,6 @@ impl Matrix<'_> {
     }
 }
 
-fn is_host(party: &Party) -> bool {
-    party.name == party.node
+fn is_host(pod_or_host: &PodOrHost) -> bool {
+    pod_or_host.name == pod_or_host.node
 }

@@ -49,7 +49,7 @@ pub fn every_client_reaches_every_kind_of_backend(scene: &Scene) -> Result<()> {
     }
     for (backend, service, external_ips) in services {
         let public = [
-            service.entrances(scene)?,
+            service.external_frontends(scene)?,
             service.node_port(n2)?,
             external_ips,
         ]
@@ -71,11 +71,11 @@ pub fn the_api_server_is_reached_through_its_service(scene: &Scene) -> Result<()
     );
     [&scene.client, &scene.n1]
         .into_iter()
-        .try_for_each(|party| {
+        .try_for_each(|caller| {
             let connect =
                 || Ok(TcpStream::connect_timeout(&address, Duration::from_secs(5)).map(drop)?);
-            eventually(&format!("{} to connect to {address}", party.name), || {
-                party.netns.enter(connect)
+            eventually(&format!("{} to connect to {address}", caller.name), || {
+                caller.netns.enter(connect)
             })
         })
 }
@@ -100,7 +100,7 @@ pub fn a_service_without_backends_refuses(scene: &Scene) -> Result<()> {
     let service = scene.service("empty", json!({}), &[])?;
     scene.client.is_refused(&service.cluster_ips)?;
     scene.n1.is_refused(&service.cluster_ips)?;
-    scene.ext.is_refused(&service.entrances(scene)?)
+    scene.ext.is_refused(&service.external_frontends(scene)?)
 }
 
 pub fn source_ranges_admit_only_their_clients(scene: &Scene) -> Result<()> {
@@ -116,8 +116,8 @@ pub fn source_ranges_admit_only_their_clients(scene: &Scene) -> Result<()> {
     let alone = |ip: &IpAddr| format!("{ip}/{}", if ip.is_ipv4() { 32 } else { 128 });
     let ranges: Value = scene.internet.iter().chain(&near.ips).map(alone).collect();
     let service = scene.service("ranges", json!({}), &[far])?;
-    for party in [ext, near, cp, client, n1] {
-        party.reaches(far, &service.outer)?;
+    for caller in [ext, near, cp, client, n1] {
+        caller.reaches(far, &service.outer)?;
     }
     let narrowed = json!({"spec": {"loadBalancerSourceRanges": ranges}});
     scene.api.patch(Kind::SERVICE, &service.key, &narrowed)?;
@@ -140,7 +140,7 @@ pub fn what_is_not_ours_is_left_alone(scene: &Scene) -> Result<()> {
     } = scene;
     let proxied = scene.service("proxied", json!({}), &[near])?;
     let foreign = scene.service("foreign", json!({}), &[near])?;
-    let public = [proxied.outer.clone(), foreign.entrances(scene)?].concat();
+    let public = [proxied.outer.clone(), foreign.external_frontends(scene)?].concat();
     let internal = [public.clone(), foreign.cluster_ips].concat();
     ext.reaches(near, &public)?;
     client.reaches(near, &internal)?;

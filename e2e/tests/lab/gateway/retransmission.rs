@@ -9,7 +9,7 @@ use ovnkube_e2e::lab::{PORT, Protocol};
 use ovnkube_e2e::{eventually, side_by_side};
 use serde_json::json;
 
-use super::scene::{Party, Scene};
+use super::scene::{PodOrHost, Scene};
 
 /// The source ports whose first packet a backend drops. No other check uses them.
 const FIRST_PORT: u16 = 8200;
@@ -69,7 +69,7 @@ pub fn a_connection_survives_losing_its_first_packet(scene: &Scene) -> Result<()
 }
 
 /// Sends two datagrams at once, and returns the client address that the server answers with.
-fn send_twice(client: &Party, from: SocketAddr, to: SocketAddr) -> Result<IpAddr> {
+fn send_twice(client: &PodOrHost, from: SocketAddr, to: SocketAddr) -> Result<IpAddr> {
     let socket = client.netns.enter(|| Ok(UdpSocket::bind(from)?))?;
     socket.set_read_timeout(Some(Duration::from_secs(2)))?;
     socket.connect(to)?;

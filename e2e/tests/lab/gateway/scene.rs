@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 
 pub const PROTOCOLS: [Protocol; 2] = [Protocol::Tcp, Protocol::Udp];
 
-/// Something with a server on [`PORT`], which can also be a client.
+/// A pod or a host with a server on [`PORT`], which can also be a client.
 #[derive(Clone)]
-pub struct Party {
+pub struct PodOrHost {
     pub name: String,
     /// The node that it is on, or is.
     pub node: String,
@@ -28,14 +28,14 @@ pub struct Scene<'a> {
     pub api: &'a Api,
     pub ns: Namespace<'a>,
     /// Pods on n1.
-    pub client: Party,
-    pub near: Party,
+    pub client: PodOrHost,
+    pub near: PodOrHost,
     /// A pod on n2.
-    pub far: Party,
-    pub n1: Party,
-    pub n2: Party,
-    pub cp: Party,
-    pub ext: Party,
+    pub far: PodOrHost,
+    pub n1: PodOrHost,
+    pub n2: PodOrHost,
+    pub cp: PodOrHost,
+    pub ext: PodOrHost,
     /// The off-link addresses from which `ext` calls outer addresses.
     pub internet: Vec<IpAddr>,
     outer_addresses_used: AtomicU8,
@@ -49,7 +49,7 @@ pub struct Service {
     pub spec: Value,
 }
 
-impl Party {
+impl PodOrHost {
     pub fn of_pod(pod: Pod) -> Self {
         let node = pod.object["spec"]["nodeName"]
             .as_str()
@@ -79,7 +79,7 @@ impl Party {
     }
 
     /// Waits until `server` answers at each address, over both protocols.
-    pub fn reaches(&self, server: &Party, addresses: &[SocketAddr]) -> Result<()> {
+    pub fn reaches(&self, server: &PodOrHost, addresses: &[SocketAddr]) -> Result<()> {
         self.reaches_as(None, server, addresses)
     }
 
@@ -87,7 +87,7 @@ impl Party {
     pub fn reaches_as(
         &self,
         seen: Option<&[IpAddr]>,
-        server: &Party,
+        server: &PodOrHost,
         addresses: &[SocketAddr],
     ) -> Result<()> {
         calls(addresses).try_for_each(|(protocol, to)| {
@@ -105,7 +105,7 @@ impl Party {
     }
 
     /// Waits until a run of calls is answered by exactly `servers`, at each address.
-    pub fn spreads_over(&self, servers: &[&Party], addresses: &[SocketAddr]) -> Result<()> {
+    pub fn spreads_over(&self, servers: &[&PodOrHost], addresses: &[SocketAddr]) -> Result<()> {
         let names: BTreeSet<_> = servers.iter().map(|server| server.name.clone()).collect();
         calls(addresses).try_for_each(|(protocol, to)| {
             let what = format!("the backends of {protocol:?} {to} from {}", self.name);
@@ -156,14 +156,14 @@ pub fn at(ips: &[IpAddr], port: u16) -> Vec<SocketAddr> {
 }
 
 impl Service {
-    pub fn node_port(&self, node: &Party) -> Result<Vec<SocketAddr>> {
+    pub fn node_port(&self, node: &PodOrHost) -> Result<Vec<SocketAddr>> {
         Ok(node.at(serde_json::from_value(
             self.spec["ports"][0]["nodePort"].clone(),
         )?))
     }
 
-    /// The ways in from the outside that n1 has.
-    pub fn entrances(&self, scene: &Scene) -> Result<Vec<SocketAddr>> {
+    /// The node port on n1, and the load balancer's addresses.
+    pub fn external_frontends(&self, scene: &Scene) -> Result<Vec<SocketAddr>> {
         Ok([self.node_port(&scene.n1)?, self.outer.clone()].concat())
     }
 }
@@ -177,8 +177,8 @@ impl<'a> Scene<'a> {
             ns.pod("near", "n1"),
             ns.pod("far", "n2"),
         ])?;
-        let [client, near, far] = pods.map(Party::of_pod);
-        let [n1, n2, cp, ext] = ["n1", "n2", "cp", "ext"].map(|name| Party::of_host(lab, name));
+        let [client, near, far] = pods.map(PodOrHost::of_pod);
+        let [n1, n2, cp, ext] = ["n1", "n2", "cp", "ext"].map(|name| PodOrHost::of_host(lab, name));
         let scene = Self {
             lab,
             api,
@@ -218,13 +218,13 @@ impl<'a> Scene<'a> {
         Ok(scene)
     }
 
-    pub fn host(&self, party: &Party) -> Host {
-        self.lab.host(&party.node)
+    pub fn host(&self, pod_or_host: &PodOrHost) -> Host {
+        self.lab.host(&pod_or_host.node)
     }
 
     /// `host` by its addresses on the second network. Nothing listens there yet.
-    pub fn on_second_network(&self, host: &Party) -> Result<Party> {
-        Ok(Party {
+    pub fn on_second_network(&self, host: &PodOrHost) -> Result<PodOrHost> {
+        Ok(PodOrHost {
             ips: self.lab.second_addresses(&self.host(host))?,
             ..host.clone()
         })
@@ -250,7 +250,7 @@ impl<'a> Scene<'a> {
     }
 
     /// A LoadBalancer Service on port 80, with ingress addresses, and one node port for both protocols.
-    pub fn service(&self, name: &str, spec: Value, backends: &[&Party]) -> Result<Service> {
+    pub fn service(&self, name: &str, spec: Value, backends: &[&PodOrHost]) -> Result<Service> {
         let outer = self.outer_addresses();
         let mut manifest = (self.ns.service(name))
             .with(json!({"spec": {"type": "LoadBalancer", "selector": null}}))
@@ -278,10 +278,10 @@ impl<'a> Scene<'a> {
         Ok(service)
     }
 
-    pub fn set_backends(&self, service: &Service, backends: &[&Party]) -> Result<()> {
+    pub fn set_backends(&self, service: &Service, backends: &[&PodOrHost]) -> Result<()> {
         let endpoints: Vec<_> = backends
             .iter()
-            .map(|party| party.endpoint(json!({})))
+            .map(|pod_or_host| pod_or_host.endpoint(json!({})))
             .collect();
         self.set_slice(service, "a", &endpoints)
     }
@@ -291,7 +291,7 @@ impl<'a> Scene<'a> {
         &self,
         service: &Service,
         slice: &str,
-        endpoints: &[(&Party, Value)],
+        endpoints: &[(&PodOrHost, Value)],
     ) -> Result<()> {
         let (_, name) = service.key.split_once('/').context("no namespace")?;
         for (index, family) in self
@@ -303,10 +303,10 @@ impl<'a> Scene<'a> {
             .enumerate()
         {
             let key = format!("{}-{slice}{index}", service.key);
-            let addressed = endpoints.iter().map(|(party, endpoint)| {
+            let addressed = endpoints.iter().map(|(pod_or_host, endpoint)| {
                 endpoint
                     .clone()
-                    .with(json!({"addresses": [party.ips[index]]}))
+                    .with(json!({"addresses": [pod_or_host.ips[index]]}))
             });
             let port = |name, protocol| json!({"name": name, "protocol": protocol, "port": PORT});
             let object = objects::named(Kind::ENDPOINT_SLICE, &key).with(json!({

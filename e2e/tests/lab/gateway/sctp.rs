@@ -12,7 +12,7 @@ use ovnkube_e2e::{Kind, eventually};
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
-use super::scene::{Party, Scene, at};
+use super::scene::{PodOrHost, Scene, at};
 
 /// Answers as `lab-whoami` does. Opening an SCTP socket can load a module, so that does not try.
 fn serve(pod: &Pod) -> Result<()> {
@@ -58,9 +58,9 @@ pub fn is_balanced_and_policed(scene: &Scene) -> Result<()> {
         .with(json!({"spec": {"type": "NodePort", "ports": ports}}));
     let cluster_ips = at(&ns.expose(&service)?, 80);
     let from_pod = [at(&pod.ips, PORT), cluster_ips.clone()].concat();
-    let reaches = |party: &Party, addresses: &[SocketAddr]| {
+    let reaches = |caller: &PodOrHost, addresses: &[SocketAddr]| {
         addresses.iter().try_for_each(|&to| {
-            let answer = party.netns.reach(Sctp, to)?;
+            let answer = caller.netns.reach(Sctp, to)?;
             ensure!(answer.server == pod.name, "{answer:?}");
             Ok(())
         })

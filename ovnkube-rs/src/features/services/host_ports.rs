@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use smol_str::format_smolstr;
 
-use super::usual_options;
+use super::common_options;
 use crate::net::Protocol;
 use crate::objects::{AddressClaims, Pod};
 use crate::ovn::plan::Plan;
@@ -32,7 +32,7 @@ pub(super) fn add(
             .iter()
             .filter(|port| port.protocol == protocol)
         {
-            // Any other `hostIP` would take traffic that is not the node's.
+            // Only the node's addresses count, or a pod could name any `hostIP` and take its traffic.
             for &ip in node.host_addresses.iter().flatten() {
                 let backend = pod_ips.iter().find(|own| own.is_ipv4() == ip.is_ipv4());
                 if let Some(&backend) = backend
@@ -55,7 +55,7 @@ pub(super) fn add(
             protocol: Some(protocol.as_str()),
             vips: vips.iter().collect(),
             selection_fields: Vec::new(),
-            options: usual_options(inputs, protocol),
+            options: common_options(inputs, protocol),
             external_ids: Map::tagged(inputs.network.row_id("HostPort", [key.as_str(), &upper])),
         };
         plan.add_to(

@@ -7,6 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use foldhash::HashSet;
 use smol_str::{SmolStr, format_smolstr};
 
+use super::balancer::Balancer;
 use crate::config::GatewayMode;
 use crate::net::{Family, Masquerade, Protocol};
 use crate::networks::Network;
@@ -16,122 +17,74 @@ use crate::ovn::tables::{LoadBalancerGroup, Router, Switch};
 use crate::topology::Inputs;
 use crate::topology::gateway::Gateway;
 
-/// A Service that is too large refuses connections on this many ports, and has no rows for the rest.
-const MOST_REFUSING_PORTS: usize = 1_000;
-
-#[derive(Default)]
-pub(super) struct Balancer {
-    pub vips: BTreeMap<SocketAddr, SmolStr>,
-    pub keeps_client_address: bool,
-    pub on_routers: bool,
-    pub holders: Vec<SetKey>,
-}
-
-impl Balancer {
-    /// The cluster IPs of a Service that is too large, with no backends.
-    pub fn refusing(inputs: Inputs, service: &Service, protocol: Protocol) -> Option<Self> {
-        let ports = service.ports.iter().take(MOST_REFUSING_PORTS);
-        let mut vips = BTreeMap::new();
-        for port in ports.filter(|port| port.protocol == protocol) {
-            for ip in service.served_ips(&inputs.config.network) {
-                vips.insert(SocketAddr::new(ip, port.port), SmolStr::default());
-            }
-        }
-        (!vips.is_empty()).then(|| Self {
-            vips,
-            on_routers: true,
-            ..Self::default()
-        })
-    }
-
-    /// A router would SNAT its own refusal, which the client then does not recognise.
-    pub fn skips_snat(&self) -> bool {
-        self.keeps_client_address || (self.on_routers && self.vips.values().all(SmolStr::is_empty))
-    }
-
-    /// The addresses without backends, if they cannot share this row's SNAT setting.
-    fn split_off_refusals(&mut self) -> Option<Self> {
-        if !self.on_routers || self.skips_snat() {
-            return None;
-        }
-        let vips: BTreeMap<_, _> = self
-            .vips
-            .extract_if(.., |_, backends| backends.is_empty())
-            .collect();
-        (!vips.is_empty()).then(|| Self {
-            vips,
-            keeps_client_address: false,
-            on_routers: true,
-            holders: self.holders.clone(),
-        })
-    }
-}
-
-/// By the end of their names.
+/// By scope, which is the last part of a load balancer's name.
 type Balancers = BTreeMap<SmolStr, Balancer>;
 
-/// The ways to call a Service.
+/// The kinds of address at which a Service is called.
 #[derive(Clone, Copy, PartialEq)]
-enum Entrance {
+enum FrontendKind {
     ClusterIp,
     /// An external IP or a load balancer's address.
     External,
     NodePort,
 }
 
+/// Where a node balances: its switch serves its pods, and its gateway router everyone else.
 #[derive(Clone, Copy, PartialEq)]
-enum Side {
+enum Attachment {
     Switch,
     Router,
 }
 
-/// How an entrance appears on one side.
+/// Whether a frontend has the same VIPs and backends on every node.
 #[derive(Clone, Copy, PartialEq)]
-enum Presence {
+enum Variation {
     Uniform,
     ByNode,
 }
 
-/// A local node.
+/// A node of this zone.
 #[derive(Clone, Copy)]
-struct Site<'a> {
-    node: &'a Node,
+struct ZoneNode<'a> {
+    object: &'a Node,
     gateway: Option<Gateway<'a>>,
 }
 
-/// One port in one family.
-struct Target<'a> {
+/// One port of the Service in one address family, with its backends.
+struct PortBackends<'a> {
     port: &'a ServicePort,
     cluster_ip: IpAddr,
     backends: Backends<'a>,
     anywhere: OnceCell<SmolStr>,
 }
 
-impl Target<'_> {
-    /// The text of all its backends, which many addresses and rows share.
+impl PortBackends<'_> {
+    /// All its backends as a `vips` value. It is built once, since many VIPs and rows share it.
     fn anywhere(&self) -> SmolStr {
-        let text = self.anywhere.get_or_init(|| text(self.backends.anywhere()));
-        text.clone()
+        let list = self
+            .anywhere
+            .get_or_init(|| backend_list(self.backends.anywhere()));
+        list.clone()
     }
 }
 
-/// The ports of one protocol.
+/// Lays out the load balancers for a Service's ports of one protocol.
 pub(super) struct Layout<'a> {
     inputs: Inputs<'a>,
     claims: &'a AddressClaims,
     service: &'a Service,
-    targets: Vec<Target<'a>>,
+    targets: Vec<PortBackends<'a>>,
     /// Empty unless the Service depends on nodes.
-    sites: Vec<Site<'a>>,
+    nodes: Vec<ZoneNode<'a>>,
     hinted: bool,
     /// Whether a node runs the userspace datapath.
     pub userspace: bool,
     /// The nodes that run a backend.
-    running: HashSet<&'a str>,
-    /// The nodes that a hint names.
-    named: HashSet<&'a str>,
+    with_backend: HashSet<&'a str>,
+    /// The nodes that an endpoint's `forNodes` hint names.
+    hinted_nodes: HashSet<&'a str>,
     /// The nodes whose gateway address is a backend.
-    serving_on_host: HashSet<&'a str>,
+    with_host_backend: HashSet<&'a str>,
 }
 
 impl<'a> Layout<'a> {
@@ -150,7 +103,7 @@ impl<'a> Layout<'a> {
         {
             for cluster_ip in service.served_ips(&inputs.config.network) {
                 let backends = Backends::new(slices.iter().copied(), port, Family::of(cluster_ip));
-                targets.push(Target {
+                targets.push(PortBackends {
                     port,
                     cluster_ip,
                     backends,
@@ -158,10 +111,10 @@ impl<'a> Layout<'a> {
                 });
             }
         }
-        let mut sites = Vec::new();
+        let mut nodes = Vec::new();
         if !targets.is_empty() && super::depends_on_nodes(inputs, service, slices) {
-            sites.extend(inputs.local_nodes().map(|node| Site {
-                node,
+            nodes.extend(inputs.local_nodes().map(|node| ZoneNode {
+                object: node,
                 gateway: Gateway::of(inputs, node.name()),
             }));
         }
@@ -171,41 +124,45 @@ impl<'a> Layout<'a> {
                 .flat_map(|target| target.backends.endpoints())
         };
         let ips: HashSet<IpAddr> = endpoints().map(|endpoint| endpoint.ip).collect();
-        let serving_on_host = sites
+        let with_host_backend = nodes
             .iter()
-            .filter(|site| site.gateway_ips().any(|ip| ips.contains(&ip)));
+            .filter(|node| node.gateway_ips().any(|ip| ips.contains(&ip)));
         Self {
             inputs,
             claims,
             service,
             hinted: targets.iter().any(|target| target.backends.are_hinted()),
-            running: endpoints().map(|endpoint| endpoint.node.as_str()).collect(),
-            named: endpoints()
+            with_backend: endpoints().map(|endpoint| endpoint.node.as_str()).collect(),
+            hinted_nodes: endpoints()
                 .flat_map(|endpoint| &endpoint.for_nodes)
                 .map(SmolStr::as_str)
                 .collect(),
-            serving_on_host: serving_on_host.map(Site::name).collect(),
-            userspace: sites
+            with_host_backend: with_host_backend.map(ZoneNode::name).collect(),
+            userspace: nodes
                 .iter()
-                .filter_map(|site| site.gateway)
+                .filter_map(|node| node.gateway)
                 .any(|gateway| gateway.config.userspace),
             targets,
-            sites,
+            nodes,
         }
     }
 
     pub fn balancers(&self) -> Balancers {
         let mut balancers = Balancers::new();
-        for entrance in [Entrance::ClusterIp, Entrance::External, Entrance::NodePort] {
-            let has_node_port = |target: &Target| target.port.node_port.is_some();
-            if entrance == Entrance::NodePort && !self.targets.iter().any(has_node_port) {
+        for frontend in [
+            FrontendKind::ClusterIp,
+            FrontendKind::External,
+            FrontendKind::NodePort,
+        ] {
+            let has_node_port = |target: &PortBackends| target.port.node_port.is_some();
+            if frontend == FrontendKind::NodePort && !self.targets.iter().any(has_node_port) {
                 continue;
             }
-            self.add_uniform(&mut balancers, entrance);
-            for side in [Side::Switch, Side::Router] {
-                if self.presence(entrance, side) == Presence::ByNode {
-                    for (class, sites) in self.classes(entrance, side) {
-                        self.add_class(&mut balancers, entrance, side, &class, &sites);
+            self.add_uniform(&mut balancers, frontend);
+            for attachment in [Attachment::Switch, Attachment::Router] {
+                if self.variation(frontend, attachment) == Variation::ByNode {
+                    for (group, nodes) in self.node_groups(frontend, attachment) {
+                        self.add_node_group(&mut balancers, frontend, attachment, &group, &nodes);
                     }
                 }
             }
@@ -215,67 +172,68 @@ impl<'a> Layout<'a> {
             .filter_map(|(scope, balancer)| {
                 Some((
                     format_smolstr!("{scope}_empty"),
-                    balancer.split_off_refusals()?,
+                    balancer.split_off_empty_vips()?,
                 ))
             })
             .collect();
         balancers.extend(refusing);
-        self.merge_sides(&mut balancers);
+        self.merge_switch_and_router(&mut balancers);
         balancers
     }
 
     /// A node whose switch and router balance alike needs only one row for both.
-    fn merge_sides(&self, balancers: &mut Balancers) {
-        for site in &self.sites {
+    fn merge_switch_and_router(&self, balancers: &mut Balancers) {
+        for node in &self.nodes {
             let [switch, router] =
-                ["switch", "router"].map(|it| Class::Node(site.name()).scope(it));
+                ["switch", "router"].map(|it| NodeGroup::Node(node.name()).scope(it));
             let are_alike = (balancers.get(&switch).zip(balancers.get(&router)))
                 .is_some_and(|(switch, router)| switch.vips == router.vips);
             if are_alike && let Some(mut both) = balancers.remove(&router) {
                 let switch = balancers.remove(&switch);
-                both.holders
-                    .extend(switch.into_iter().flat_map(|it| it.holders));
-                balancers.insert(Class::Node(site.name()).scope("both"), both);
+                both.attached_to
+                    .extend(switch.into_iter().flat_map(|it| it.attached_to));
+                balancers.insert(NodeGroup::Node(node.name()).scope("both"), both);
             }
         }
     }
 
-    fn presence(&self, entrance: Entrance, side: Side) -> Presence {
+    fn variation(&self, frontend: FrontendKind, attachment: Attachment) -> Variation {
         let Service {
             internal_local,
             external_local,
             ..
         } = *self.service;
-        let varies = match (entrance, side) {
-            (Entrance::ClusterIp, Side::Switch) => internal_local,
-            (Entrance::External, Side::Switch) => false,
-            // A node serves only its own addresses. Any other's would cost each of them flows.
-            (Entrance::NodePort, _) => true,
-            (Entrance::External, Side::Router) if external_local => true,
-            // The agent sends outside traffic to the cluster IP, so it ignores `internal_local` here.
-            (_, Side::Router) => !self.serving_on_host.is_empty(),
+        let varies = match (frontend, attachment) {
+            (FrontendKind::ClusterIp, Attachment::Switch) => internal_local,
+            (FrontendKind::External, Attachment::Switch) => false,
+            // Each node has VIPs for its own addresses only, so its flows do not grow with the cluster.
+            (FrontendKind::NodePort, _) => true,
+            (FrontendKind::External, Attachment::Router) if external_local => true,
+            // A router ignores `internal_local`, since the host DNATs outside clients to the cluster
+            // IP. Its backends vary only where one is the router's own address.
+            (_, Attachment::Router) => !self.with_host_backend.is_empty(),
         };
         if varies || self.hinted {
-            Presence::ByNode
+            Variation::ByNode
         } else {
-            Presence::Uniform
+            Variation::Uniform
         }
     }
 
-    fn add_uniform(&self, balancers: &mut Balancers, entrance: Entrance) {
-        let uniform = |side| self.presence(entrance, side) == Presence::Uniform;
+    fn add_uniform(&self, balancers: &mut Balancers, frontend: FrontendKind) {
+        let uniform = |attachment| self.variation(frontend, attachment) == Variation::Uniform;
         let network = self.inputs.network;
-        let (scope, group) = match (uniform(Side::Switch), uniform(Side::Router)) {
+        let (scope, group) = match (uniform(Attachment::Switch), uniform(Attachment::Router)) {
             (true, true) => ("cluster", network.cluster_balancers()),
             (true, false) => ("cluster_switch", network.switch_balancers()),
             (false, true) => ("cluster_router", network.router_balancers()),
             (false, false) => return,
         };
         for target in &self.targets {
-            for vip in self.vips(target, entrance, &[]) {
+            for vip in self.vips(target, frontend, &[]) {
                 let balancer = balancers.entry(scope.into()).or_insert_with(|| Balancer {
-                    on_routers: uniform(Side::Router),
-                    holders: vec![LoadBalancerGroup::load_balancer(group.clone())],
+                    on_routers: uniform(Attachment::Router),
+                    attached_to: vec![LoadBalancerGroup::load_balancer(group.clone())],
                     ..Balancer::default()
                 });
                 balancer.vips.insert(vip, target.anywhere());
@@ -283,107 +241,126 @@ impl<'a> Layout<'a> {
         }
     }
 
-    /// The nodes that can share a row.
-    fn classes(&self, entrance: Entrance, side: Side) -> BTreeMap<Class<'a>, Vec<Site<'a>>> {
+    /// Groups the nodes that have the same VIPs and backends, and so can share a row.
+    fn node_groups(
+        &self,
+        frontend: FrontendKind,
+        attachment: Attachment,
+    ) -> BTreeMap<NodeGroup<'a>, Vec<ZoneNode<'a>>> {
         let Service {
             internal_local,
             external_local: local,
             ..
         } = *self.service;
-        let by_address = entrance == Entrance::NodePort;
-        let mut classes = BTreeMap::<_, Vec<_>>::new();
-        for site in self
-            .sites
+        let by_address = frontend == FrontendKind::NodePort;
+        let mut node_groups = BTreeMap::<_, Vec<_>>::new();
+        for node in self
+            .nodes
             .iter()
-            .filter(|site| side == Side::Switch || site.gateway.is_some())
+            .filter(|node| attachment == Attachment::Switch || node.gateway.is_some())
         {
-            let name = site.name();
-            let apart = match side {
-                // A switch with a backend needs hairpin flows, which a new row is sure to get.
-                Side::Switch => {
-                    self.running.contains(name)
+            let name = node.name();
+            let needs_own_row = match attachment {
+                // A switch with a backend needs hairpin flows. Before 25.09, ovn-controller writes
+                // them for a new row, but not when an existing row is attached to another switch.
+                Attachment::Switch => {
+                    self.with_backend.contains(name)
                         && (internal_local || self.inputs.ovn.misses_late_hairpin_flows())
                 }
-                Side::Router => {
-                    self.serving_on_host.contains(name) || (local && self.running.contains(name))
+                Attachment::Router => {
+                    self.with_host_backend.contains(name)
+                        || (local && self.with_backend.contains(name))
                 }
             };
-            let class = match &site.node.topology_zone {
-                _ if apart || by_address || self.named.contains(name) => Class::Node(name),
-                Some(zone) if self.hinted => Class::Zone(zone),
-                _ => Class::Others,
+            let group = match &node.object.topology_zone {
+                _ if needs_own_row || by_address || self.hinted_nodes.contains(name) => {
+                    NodeGroup::Node(name)
+                }
+                Some(zone) if self.hinted => NodeGroup::Zone(zone),
+                _ => NodeGroup::Others,
             };
-            classes.entry(class).or_default().push(*site);
+            node_groups.entry(group).or_default().push(*node);
         }
-        classes
+        node_groups
     }
 
-    fn add_class(
+    fn add_node_group(
         &self,
         balancers: &mut Balancers,
-        entrance: Entrance,
-        side: Side,
-        class: &Class,
-        sites: &[Site],
+        frontend: FrontendKind,
+        attachment: Attachment,
+        group: &NodeGroup,
+        nodes: &[ZoneNode],
     ) {
-        let Some(site) = sites.first() else { return };
-        if entrance == Entrance::NodePort && !site.balances_node_ports(side) {
+        let Some(node) = nodes.first() else { return };
+        if frontend == FrontendKind::NodePort && !node.balances_node_ports(attachment) {
             return;
         }
-        let local_only = match (entrance, side) {
-            (Entrance::ClusterIp, Side::Switch) => self.service.internal_local,
-            (Entrance::External | Entrance::NodePort, Side::Router) => self.service.external_local,
+        let local_only = match (frontend, attachment) {
+            (FrontendKind::ClusterIp, Attachment::Switch) => self.service.internal_local,
+            (FrontendKind::External | FrontendKind::NodePort, Attachment::Router) => {
+                self.service.external_local
+            }
             _ => false,
         };
         let mut add = |vip, backends: &SmolStr| {
-            let keeps_client_address = side == Side::Router && local_only && !backends.is_empty();
-            let scope = class.scope(match side {
-                Side::Switch => "switch",
-                Side::Router if keeps_client_address => "local_router",
-                Side::Router => "router",
+            let keeps_client_address =
+                attachment == Attachment::Router && local_only && !backends.is_empty();
+            let scope = group.scope(match attachment {
+                Attachment::Switch => "switch",
+                Attachment::Router if keeps_client_address => "local_router",
+                Attachment::Router => "router",
             });
             let balancer = balancers.entry(scope).or_insert_with(|| Balancer {
                 vips: BTreeMap::new(),
                 keeps_client_address,
-                on_routers: side == Side::Router,
-                holders: sites
+                on_routers: attachment == Attachment::Router,
+                attached_to: nodes
                     .iter()
-                    .map(|site| site.holder(side, self.inputs.network))
+                    .map(|node| node.attachment_set(attachment, self.inputs.network))
                     .collect(),
             });
             balancer.vips.insert(vip, backends.clone());
         };
         for target in &self.targets {
-            let vips = self.vips(target, entrance, sites);
+            let vips = self.vips(target, frontend, nodes);
             if vips.is_empty() {
                 continue;
             }
-            let backends = self.backends_at(site, side, target, local_only);
+            let backends = self.backends_at(node, attachment, target, local_only);
             vips.iter().for_each(|vip| add(*vip, &backends));
 
-            let for_host = (entrance, side) == (Entrance::NodePort, Side::Switch)
+            let for_host = (frontend, attachment) == (FrontendKind::NodePort, Attachment::Switch)
                 && self.service.external_local;
             if let Some(vip) = vips.first().filter(|_| for_host) {
                 let vip =
                     SocketAddr::new(self.masquerade(target, Masquerade::LocalPolicy), vip.port());
-                add(vip, &text(target.backends.on(site.name())));
+                add(vip, &backend_list(target.backends.on(node.name())));
             }
         }
     }
 
-    fn backends_at(&self, site: &Site, side: Side, target: &Target, local_only: bool) -> SmolStr {
-        let is_own_backend = side == Side::Router && self.serving_on_host.contains(site.name());
+    fn backends_at(
+        &self,
+        node: &ZoneNode,
+        attachment: Attachment,
+        target: &PortBackends,
+        local_only: bool,
+    ) -> SmolStr {
+        let is_own_backend =
+            attachment == Attachment::Router && self.with_host_backend.contains(node.name());
         if !local_only && !self.hinted && !is_own_backend {
             return target.anywhere();
         }
-        let zone = site.node.topology_zone.as_deref();
+        let zone = node.object.topology_zone.as_deref();
         let mut backends = match local_only {
-            true => target.backends.on(site.name()),
-            false => target.backends.near(site.name(), zone),
+            true => target.backends.on(node.name()),
+            false => target.backends.near(node.name(), zone),
         };
         if is_own_backend {
-            // The router would take its own address for itself.
-            let own = |backend: &SocketAddr| site.gateway_ips().any(|ip| ip == backend.ip());
+            // The router shares the host's address and would not forward to it, so it reaches a
+            // backend there at the host's masquerade address.
+            let own = |backend: &SocketAddr| node.gateway_ips().any(|ip| ip == backend.ip());
             let own: Vec<_> = backends.extract_if(.., own).collect();
             let host = self.masquerade(target, Masquerade::Host);
             backends.extend(
@@ -391,27 +368,32 @@ impl<'a> Layout<'a> {
                     .map(|backend| SocketAddr::new(host, backend.port())),
             );
         }
-        text(backends)
+        backend_list(backends)
     }
 
-    fn masquerade(&self, target: &Target, role: Masquerade) -> IpAddr {
+    fn masquerade(&self, target: &PortBackends, role: Masquerade) -> IpAddr {
         let network = &self.inputs.config.network;
         network.masquerade_address(Family::of(target.cluster_ip), role)
     }
 
-    fn vips(&self, target: &Target, entrance: Entrance, sites: &[Site]) -> Vec<SocketAddr> {
+    fn vips(
+        &self,
+        target: &PortBackends,
+        frontend: FrontendKind,
+        nodes: &[ZoneNode],
+    ) -> Vec<SocketAddr> {
         let family = Family::of(target.cluster_ip);
-        let (ips, port) = match (entrance, target.port.node_port) {
-            (Entrance::ClusterIp, _) => (vec![target.cluster_ip], target.port.port),
-            (Entrance::External, _) => (
+        let (ips, port) = match (frontend, target.port.node_port) {
+            (FrontendKind::ClusterIp, _) => (vec![target.cluster_ip], target.port.port),
+            (FrontendKind::External, _) => (
                 self.claims
                     .outer_ips(self.service, target.port, self.inputs.config)
                     .collect(),
                 target.port.port,
             ),
-            (Entrance::NodePort, None) => return Vec::new(),
-            (Entrance::NodePort, Some(port)) => {
-                (sites.iter().flat_map(Site::host_ips).collect(), port)
+            (FrontendKind::NodePort, None) => return Vec::new(),
+            (FrontendKind::NodePort, Some(port)) => {
+                (nodes.iter().flat_map(ZoneNode::host_ips).collect(), port)
             }
         };
         let ips = ips.into_iter().filter(|ip| Family::of(*ip) == family);
@@ -419,32 +401,33 @@ impl<'a> Layout<'a> {
     }
 }
 
+/// Nodes that share a load balancer.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Class<'a> {
+enum NodeGroup<'a> {
     Node(&'a str),
     Zone(&'a str),
     Others,
 }
 
-impl Class<'_> {
-    fn scope(&self, side: &str) -> SmolStr {
+impl NodeGroup<'_> {
+    fn scope(&self, attachment: &str) -> SmolStr {
         match self {
-            Self::Node(name) => format_smolstr!("node_{side}_{name}"),
-            Self::Zone(name) => format_smolstr!("zone_{side}_{name}"),
-            Self::Others => format_smolstr!("other_{side}"),
+            Self::Node(name) => format_smolstr!("node_{attachment}_{name}"),
+            Self::Zone(name) => format_smolstr!("zone_{attachment}_{name}"),
+            Self::Others => format_smolstr!("other_{attachment}"),
         }
     }
 }
 
-impl<'a> Site<'a> {
+impl<'a> ZoneNode<'a> {
     fn name(&self) -> &'a str {
-        self.node.name()
+        self.object.name()
     }
 
-    fn holder(&self, side: Side, network: &Network) -> SetKey {
-        match side {
-            Side::Switch => Switch::load_balancer(network.node_switch(self.name())),
-            Side::Router => Router::load_balancer(network.gateway_router(self.name())),
+    fn attachment_set(&self, attachment: Attachment, network: &Network) -> SetKey {
+        match attachment {
+            Attachment::Switch => Switch::load_balancer(network.node_switch(self.name())),
+            Attachment::Router => Router::load_balancer(network.gateway_router(self.name())),
         }
     }
 
@@ -457,7 +440,7 @@ impl<'a> Site<'a> {
     }
 
     fn host_ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.node
+        self.object
             .host_addresses
             .iter()
             .flatten()
@@ -466,14 +449,14 @@ impl<'a> Site<'a> {
     }
 
     /// In local mode the host turns a node port into the cluster IP before its router sees it.
-    fn balances_node_ports(&self, side: Side) -> bool {
+    fn balances_node_ports(&self, attachment: Attachment) -> bool {
         self.gateway.is_some_and(|gateway| {
             gateway.config.node_port
-                && (side == Side::Switch || gateway.config.mode == GatewayMode::Shared)
+                && (attachment == Attachment::Switch || gateway.config.mode == GatewayMode::Shared)
         })
     }
 }
 
-fn text(backends: BTreeSet<SocketAddr>) -> SmolStr {
+fn backend_list(backends: BTreeSet<SocketAddr>) -> SmolStr {
     joined(backends, ",").into()
 }

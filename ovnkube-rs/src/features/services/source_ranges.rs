@@ -1,5 +1,5 @@
-//! Holds pods to `loadBalancerSourceRanges`. Their own switch balances a load balancer's address, so
-//! they never pass the node's filter for outsiders.
+//! ACLs that apply `loadBalancerSourceRanges` to pods. A pod's own switch balances a load balancer's
+//! address, so its packets never meet the node's filter for outside clients.
 
 use std::collections::{BTreeMap, BTreeSet};
 

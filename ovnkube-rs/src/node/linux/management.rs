@@ -90,7 +90,8 @@ impl ManagementPort {
         let wanted = Vec::from_iter(self.routes(link));
         let mut current = netlink.routes()?;
         current.retain(|route| route.link == link.index);
-        // Other routes through this port may be somebody's, unless their next hop has gone.
+        // Another program may have added routes through this port. Those stay, unless their next
+        // hop is no longer in the node's subnets.
         for route in &current {
             let is_on_link = |hop| self.subnets.iter().any(|subnet| subnet.contains(hop));
             let is_ours = route.is_as_we_add_them();
@@ -111,7 +112,7 @@ impl ManagementPort {
                 .network
                 .masquerade_address(family, Masquerade::LocalPolicy);
             (self.network.pod_ranges(family))
-                // The kernel's own route serves a range that is all this node's.
+                // A range that equals the node's subnet already has the kernel's on-link route.
                 .filter(move |range| range != subnet)
                 .chain([local_policy.into()])
                 .map(move |range| Route::new(range, link, Some(subnet.router_address())))

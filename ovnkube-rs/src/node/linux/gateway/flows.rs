@@ -38,10 +38,10 @@ const HOST_ROUTED: u8 = 6;
 /// Outgoing UDP from a source port that the other side of the bridge, host or router, serves.
 const SERVED_SOURCE: u8 = 7;
 
-/// Values of `ct_mark`.
-const ROUTERS: u8 = 1;
-const HOSTS: u8 = 2;
-const RELAYED: u8 = 3;
+/// Values of `ct_mark`, which say where the replies of a connection go.
+const MARK_ROUTER: u8 = 1;
+const MARK_HOST: u8 = 2;
+const MARK_RELAYED: u8 = 3;
 
 /// OpenFlow port numbers.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -77,8 +77,8 @@ impl Bridge<'_> {
             }
             return flows.0;
         };
-        let mut writer = Writer::new(self, patch, flows);
-        writer.frames();
+        let mut writer = FlowWriter::new(self, patch, flows);
+        writer.untracked();
         for shared in &self.end.shared {
             writer.outbound(shared.family());
             writer.inbound(shared.family());
@@ -108,7 +108,7 @@ impl Flows {
 
 /// The uplink and the patch port carry the VLAN's tag, and the host's port does not. Flows take it
 /// off on the way in, so that the tables past the first need not know.
-struct Writer<'a> {
+struct FlowWriter<'a> {
     bridge: &'a Bridge<'a>,
     flows: Flows,
     zone: u16,
@@ -122,7 +122,7 @@ struct Writer<'a> {
     to_outside: String,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> FlowWriter<'a> {
     fn new(bridge: &'a Bridge<'a>, patch: u32, flows: Flows) -> Self {
         let (Ports { host, uplink, .. }, mac) = (bridge.ports, bridge.mac);
         let (tagged, untag, tag) = match bridge.config.gateway.vlan_id {
@@ -148,9 +148,9 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// What is not tracked: ARP, neighbour discovery and tunnels. The router's frames never take
+    /// The flows for what is not tracked: ARP, neighbour discovery and tunnels. The router's frames never take
     /// the NORMAL action, or the bridge would learn the shared MAC on its port.
-    fn frames(&mut self) {
+    fn untracked(&mut self) {
         let Self {
             flows,
             from_host,
@@ -221,13 +221,18 @@ impl<'a> Writer<'a> {
             CLASSIFY,
             100,
             format_args!("{from_host},{ip}"),
-            format_args!("ct({}),NORMAL", commit(*zone, HOSTS)),
+            format_args!("ct({}),NORMAL", commit(*zone, MARK_HOST)),
         );
-        let claim = format!("{untag}ct({}),{to_outside}", commit(*zone, ROUTERS));
-        flows.add(CLASSIFY, 100, format_args!("{from_router},{ip}"), claim);
+        let commit_and_send = format!("{untag}ct({}),{to_outside}", commit(*zone, MARK_ROUTER));
+        flows.add(
+            CLASSIFY,
+            100,
+            format_args!("{from_router},{ip}"),
+            commit_and_send,
+        );
 
-        // The packet inside may still bear the pod's address: for a host port, and before OVN 23.09
-        // for the router's own SNAT in zone 0.
+        // The packet that an ICMP error quotes may still have the pod's address: for a host port,
+        // and before OVN 23.09 for the router's own SNAT in zone 0.
         let too_big = family.pick("icmp,icmp_type=3,icmp_code=4", "icmp6,icmp_type=2");
         let translate = format!("{untag}ct(zone=0,nat),ct(zone={zone},nat),{to_outside}");
         flows.add(
@@ -237,7 +242,7 @@ impl<'a> Writer<'a> {
             translate,
         );
 
-        // A pod answers for its host port from its own address.
+        // A reply from a host port still has the pod's address, so undo the bridge's DNAT.
         let undo = format!("{untag}ct(zone={zone},nat,table={OUTBOUND})");
         for range in network.inner_ranges(family) {
             flows.add(
@@ -295,7 +300,7 @@ impl<'a> Writer<'a> {
                 format_args!("{untag}{service_rules}"),
             );
         }
-        for (mark, onward) in [(ROUTERS, &to_router), (HOSTS, &to_host)] {
+        for (mark, onward) in [(MARK_ROUTER, &to_router), (MARK_HOST, &to_host)] {
             for state in ["+est", "+rel"] {
                 flows.add(
                     INBOUND,
@@ -311,7 +316,7 @@ impl<'a> Writer<'a> {
             flows.add(
                 table,
                 1,
-                format_args!("{ip},ct_state=+trk,ct_mark={ROUTERS}"),
+                format_args!("{ip},ct_state=+trk,ct_mark={MARK_ROUTER}"),
                 &to_router,
             );
             flows.add(table, 0, ip, &to_host);
@@ -353,7 +358,7 @@ impl<'a> Writer<'a> {
         flows.add(
             OUTBOUND,
             110,
-            format_args!("{ip},ct_mark={RELAYED}"),
+            format_args!("{ip},ct_mark={MARK_RELAYED}"),
             &to_host,
         );
 
@@ -380,7 +385,8 @@ impl<'a> Writer<'a> {
                 format_args!("{untag}{snat}"),
             );
         }
-        // The host forwards this, unless it belongs to a connection that uses the uplink.
+        // The host forwards the router's packets to these networks, unless their connection already
+        // uses the uplink.
         for network in end.host_routed.iter().filter(|it| it.family() == family) {
             let track = format!("{untag}ct(zone={},table={HOST_ROUTED})", self.zone);
             flows.add(
@@ -390,7 +396,7 @@ impl<'a> Writer<'a> {
                 track,
             );
         }
-        let on_uplink = format!("{ip},ct_state=+trk,ct_mark={ROUTERS}");
+        let on_uplink = format!("{ip},ct_state=+trk,ct_mark={MARK_ROUTER}");
         flows.add(HOST_ROUTED, 100, on_uplink, &self.to_outside);
         flows.add(HOST_ROUTED, 0, ip, &snat);
         let undo = format!("ct(zone={router_zone},nat),ct(zone={host_zone},nat,table={TO_ROUTER})");
@@ -407,7 +413,7 @@ fn commit(zone: u16, mark: u8) -> String {
     format!("commit,zone={zone},exec(set_field:{mark}->ct_mark)")
 }
 
-/// The name of the protocol, and how the names of its fields start.
+/// The family's keyword in ovs-ofctl, which is also the prefix of its address fields.
 pub(super) fn ip_word(family: Family) -> &'static str {
     family.pick("ip", "ipv6")
 }

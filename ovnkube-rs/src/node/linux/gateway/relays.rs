@@ -21,9 +21,9 @@ impl Relays {
             return Self::default();
         }
         let network = &config.network;
-        let for_outsiders = (service_rules.iter())
+        let external = (service_rules.iter())
             .filter(|(_, it)| !matches!(it.forwarding, Forwarding::InternalLocal(_)));
-        let targets = for_outsiders.flat_map(|(frontend, service_rule)| {
+        let targets = external.flat_map(|(frontend, service_rule)| {
             let pods = service_rule
                 .forwarding
                 .targets()

@@ -109,7 +109,7 @@ impl BridgeRoutes {
         let network = &config.network;
         enable_forwarding(netlink, network)?;
         if self.is_userspace {
-            // OVS spoils an offloaded UDP checksum in IPv6 when it hands the packet back to the host.
+            // OVS corrupts an offloaded UDP checksum in IPv6 when it hands the packet back to the host.
             link.disable_checksum_offload()?;
         }
         let current = own_routes(netlink, network)?;

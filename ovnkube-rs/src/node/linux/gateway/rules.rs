@@ -13,9 +13,9 @@ use crate::node::linux::nftables::{Content, chain, hook, ranges, rule_lines};
 
 /// The verdict maps that lead to each frontend's chain, in the order in which they are tried.
 #[derive(Clone, Copy, PartialEq)]
-enum Map {
+enum VerdictMap {
     /// External IPs and load balancer addresses.
-    Outer,
+    External,
     /// Host ports with a `hostIP`, which counts only while it is the host's.
     HostIp,
     /// Node ports and host ports, which are served at every address of the host.
@@ -24,21 +24,21 @@ enum Map {
     Internal,
 }
 
-impl Map {
-    const ALL: [Self; 4] = [Self::Outer, Self::HostIp, Self::Port, Self::Internal];
+impl VerdictMap {
+    const ALL: [Self; 4] = [Self::External, Self::HostIp, Self::Port, Self::Internal];
 
     fn of(frontend: &Frontend, forwarding: &Forwarding) -> Self {
         match (frontend.address, forwarding) {
             (None, _) => Self::Port,
             (_, Forwarding::HostPort(_)) => Self::HostIp,
             (_, Forwarding::InternalLocal(_)) => Self::Internal,
-            _ => Self::Outer,
+            _ => Self::External,
         }
     }
 
     fn name(self, family: Family) -> &'static str {
         match self {
-            Self::Outer => family.pick("outer4", "outer6"),
+            Self::External => family.pick("outer4", "outer6"),
             Self::HostIp => family.pick("host-ips4", "host-ips6"),
             Self::Port => family.pick("ports4", "ports6"),
             Self::Internal => family.pick("internal4", "internal6"),
@@ -57,13 +57,13 @@ impl Map {
     fn look_up(self, family: Family) -> String {
         let ip = ip_word(family);
         let key = match self {
-            // Loopback is left alone: its packets could not be answered from anywhere else.
+            // Loopback addresses are left out, since a pod could not reply to a loopback source.
             Self::Port => format!(
                 "fib daddr type local {ip} daddr != {}",
                 family.pick("127.0.0.0/8", "::1")
             ),
             Self::HostIp => format!("fib daddr type local {ip} daddr ."),
-            Self::Outer | Self::Internal => format!("{ip} daddr ."),
+            Self::External | Self::Internal => format!("{ip} daddr ."),
         };
         format!("{key} meta l4proto . th dport vmap @{}", self.name(family))
     }
@@ -71,7 +71,7 @@ impl Map {
 
 /// The content of the gateway's table.
 pub(super) fn table(config: &Config, service_rules: &ServiceRules, relays: &Relays) -> Content {
-    let mut content = Content::from(frame(config, serves_loopback(service_rules)));
+    let mut content = Content::from(base_chains_and_maps(config, serves_loopback(service_rules)));
     for (frontend, service_rule) in service_rules {
         let (protocol, port) = (frontend.protocol.as_str(), frontend.port);
         let (place, key) = match frontend.address {
@@ -82,7 +82,7 @@ pub(super) fn table(config: &Config, service_rules: &ServiceRules, relays: &Rela
             None => (frontend.family.to_string(), format!("{protocol} . {port}")),
         };
         let name = format!("to-{place}-{protocol}-{port}");
-        let map = Map::of(frontend, &service_rule.forwarding).name(frontend.family);
+        let map = VerdictMap::of(frontend, &service_rule.forwarding).name(frontend.family);
         content
             .elements
             .insert((map, key), Some(format!("goto {name}")));
@@ -94,22 +94,22 @@ pub(super) fn table(config: &Config, service_rules: &ServiceRules, relays: &Rela
     content
 }
 
-fn frame(config: &Config, serves_loopback: bool) -> String {
+fn base_chains_and_maps(config: &Config, serves_loopback: bool) -> String {
     let mut parts = Vec::new();
-    let mut for_all = Vec::new();
+    let mut frontend_lookups = Vec::new();
     let mut output = vec![hook("nat", "output", -100)];
-    for map in Map::ALL {
+    for map in VerdictMap::ALL {
         for family in Family::ALL {
             parts.push(map.declaration(family));
-            let rules = if map == Map::Internal {
+            let rules = if map == VerdictMap::Internal {
                 &mut output
             } else {
-                &mut for_all
+                &mut frontend_lookups
             };
             rules.push(map.look_up(family));
         }
     }
-    output.push("jump entrances".into());
+    output.push("jump frontends".into());
 
     let mut prerouting = vec![hook("nat", "prerouting", -100)];
     let mut postrouting = vec![hook("nat", "postrouting", 90)];
@@ -142,17 +142,17 @@ fn frame(config: &Config, serves_loopback: bool) -> String {
         ));
         // This changes nothing, and so keeps a firewall's later masquerade rule from applying.
         postrouting.push(format!("{not_own} snat {ip} to {ip} saddr"));
-        // The gateway router has balanced this already.
+        // The gateway router has already chosen a backend for its packets, so skip the DNAT.
         prerouting.push(format!("{ip} saddr {router} return"));
-        let inside = ranges(config.network.pod_ranges(family).chain([router.into()]));
+        let masqueraded = ranges(config.network.pod_ranges(family).chain([router.into()]));
         postrouting.push(format!(
-            "oifname != {{ \"{MANAGEMENT_INTERFACE}\", \"lo\" }} {ip} saddr {inside} masquerade"
+            "oifname != {{ \"{MANAGEMENT_INTERFACE}\", \"lo\" }} {ip} saddr {masqueraded} masquerade"
         ));
     }
-    prerouting.push("jump entrances".into());
+    prerouting.push("jump frontends".into());
 
     parts.extend([
-        chain("entrances", &for_all),
+        chain("frontends", &frontend_lookups),
         chain("prerouting", &prerouting),
         chain("output", &output),
     ]);

@@ -176,7 +176,7 @@ impl LocalNode<'_> {
             used.extend(&local);
         }
         // The gateway router reaches a backend on this host at the host's masquerade address.
-        let disguised = |backend: &SocketAddr| {
+        let masqueraded = |backend: &SocketAddr| {
             let host = self
                 .config
                 .network
@@ -187,7 +187,7 @@ impl LocalNode<'_> {
             .intersection(&local)
             .filter(|backend| self.is_host(backend));
         let used = Arc::new(BTreeSet::from_iter(
-            on_host.map(disguised).chain(used.iter().copied()),
+            on_host.map(masqueraded).chain(used.iter().copied()),
         ));
         let family = Family::of(cluster_ip);
         let ips = self.outer_ips(service, port, family);

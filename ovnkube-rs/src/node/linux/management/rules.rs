@@ -1,4 +1,4 @@
-//! What the host may send into the pod network, and as whom.
+//! What the host may send into the pod network, and with which source address.
 //!
 //! Every policy admits the management port's address, so that kubelet's probes arrive. Only the
 //! node's own processes may therefore get that address.

@@ -4,11 +4,11 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use super::{CLASSIFY, Writer, ip_word};
+use super::{CLASSIFY, FlowWriter, ip_word};
 use crate::net::{Family, Masquerade, Subnet};
 use crate::node::linux::gateway::service_rules::{Forwarding, ServiceRules};
 
-impl Writer<'_> {
+impl FlowWriter<'_> {
     /// These connections are SNATed into the masquerade subnet, which the router routes back to the
     /// host. Only the host's own get the address that `--host-network-namespace` trusts.
     pub(super) fn host_to_services(&mut self, family: Family, service_rules: &ServiceRules) {

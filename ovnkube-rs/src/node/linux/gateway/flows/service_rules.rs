@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::{
-    CLASSIFY, HOSTS, NODE_PORTS, RELAYED, ROUTERS, SERVED_SOURCE, SERVICE_RULES, TO_ROUTER, Writer,
-    commit, ip_word,
+    CLASSIFY, FlowWriter, MARK_HOST, MARK_RELAYED, MARK_ROUTER, NODE_PORTS, SERVED_SOURCE,
+    SERVICE_RULES, TO_ROUTER, commit, ip_word,
 };
 use crate::net::{Family, Masquerade, Protocol, Subnet};
 use crate::node::linux::gateway::relays::Relays;
@@ -13,7 +13,7 @@ use crate::node::linux::gateway::service_rules::{Forwarding, Frontend, ServiceRu
 /// Above the source ports that Linux and the router choose by default.
 const FIRST_SPARE_PORT: u32 = 61_000;
 
-impl Writer<'_> {
+impl FlowWriter<'_> {
     pub(super) fn service_rules(&mut self, service_rules: &ServiceRules) {
         let end = self.bridge.end;
         for &address in &end.host_ips {
@@ -36,7 +36,7 @@ impl Writer<'_> {
             };
             if is_here && end.shared.iter().any(|it| it.family() == frontend.family) {
                 self.service_rule(frontend, service_rule);
-                self.calls_from(frontend, &service_rule.forwarding);
+                self.divert_served_source_port(frontend, &service_rule.forwarding);
             }
         }
         self.spare_source_ports(service_rules);
@@ -53,16 +53,16 @@ impl Writer<'_> {
         let ip = ip_word(frontend.family);
         let onward = match &service_rule.forwarding {
             Forwarding::Local { on_host: true, .. } => {
-                format!("ct({}),{to_host}", commit(*zone, HOSTS))
+                format!("ct({}),{to_host}", commit(*zone, MARK_HOST))
             }
-            // Through the router, the pod and its policies see the client, not the host.
+            // This goes through the router, so that the pod and its policies see the client's address.
             Forwarding::HostPort(pod) => {
                 format!(
                     "ct(nat(dst={pod}),{},table={TO_ROUTER})",
-                    commit(*zone, ROUTERS)
+                    commit(*zone, MARK_ROUTER)
                 )
             }
-            _ => format!("ct({}),{to_router}", commit(*zone, ROUTERS)),
+            _ => format!("ct({}),{to_router}", commit(*zone, MARK_ROUTER)),
         };
         let port = format!(
             "{},tp_dst={}",
@@ -90,7 +90,7 @@ impl Writer<'_> {
     /// Every incoming UDP packet for a frontend goes to the side that serves it, host or router. If
     /// the other side sends from that port, its source port is rewritten so that it still gets its
     /// replies.
-    fn calls_from(&mut self, frontend: &Frontend, forwarding: &Forwarding) {
+    fn divert_served_source_port(&mut self, frontend: &Frontend, forwarding: &Forwarding) {
         let is_own = |ip| self.bridge.end.own_ips.contains(&ip);
         if frontend.protocol != Protocol::Udp || !frontend.address.is_none_or(is_own) {
             return;
@@ -120,6 +120,7 @@ impl Writer<'_> {
         }
     }
 
+    /// SNATs diverted UDP to the widest range of high ports that has no frontend.
     fn spare_source_ports(&mut self, service_rules: &ServiceRules) {
         let served = service_rules
             .keys()
@@ -131,11 +132,15 @@ impl Writer<'_> {
         let widest = gaps
             .filter(|(low, high)| **high > **low + 1)
             .max_by_key(|(low, high)| **high - **low);
-        let parties = [
-            (self.from_host.clone(), HOSTS, "NORMAL"),
-            (format!("in_port={}", self.patch), ROUTERS, &self.to_outside),
+        let senders = [
+            (self.from_host.clone(), MARK_HOST, "NORMAL"),
+            (
+                format!("in_port={}", self.patch),
+                MARK_ROUTER,
+                &self.to_outside,
+            ),
         ];
-        for (from, mark, onward) in parties {
+        for (from, mark, onward) in senders {
             let commit = commit(self.zone, mark);
             for family in Family::ALL {
                 let matches = format!("{from},{}", ip_word(family));
@@ -166,13 +171,14 @@ impl Writer<'_> {
         for shared in &self.bridge.end.shared {
             let (network, ip) = (&self.bridge.config.network, ip_word(shared.family()));
             let relay = network.masquerade_address(shared.family(), Masquerade::Relay);
-            // For connections whose relay has gone or moved, for errors, and for later fragments.
-            let as_before = format!("ct(zone={zone},nat,table={TO_ROUTER})");
+            // Conntrack alone translates ICMP errors, later fragments, and connections whose relay
+            // has gone or changed its port.
+            let by_conntrack = format!("ct(zone={zone},nat,table={TO_ROUTER})");
             self.flows.add(
                 CLASSIFY,
                 500,
                 format_args!("{from_host},{ip},{ip}_dst={relay}"),
-                as_before,
+                by_conntrack,
             );
             self.flows.add(
                 TO_ROUTER,
@@ -191,7 +197,7 @@ impl Writer<'_> {
             );
             let onward = format!(
                 "ct(nat(dst={pod}),{},table={TO_ROUTER})",
-                commit(zone, RELAYED)
+                commit(zone, MARK_RELAYED)
             );
             self.flows.add(CLASSIFY, 510, matches, onward);
         }
