@@ -341,11 +341,13 @@ impl<'a> CalledService<'a> {
         let node = self.balancing_node(world, source);
         let is_own_host =
             matches!(source.what, PartyKind::Host(_)) && node.is_none_or(|node| source.is_on(node));
+        let network = &world.config.network;
+        let has_own_address = (network.families())
+            .filter(|&family| source.has_family(Some(family)))
+            .all(|family| has_host_join_addresses(&world.config, network.join[family]));
         let entry_point = match node.map(Node::gateway_config) {
             Some(None) => EntryPoint::ManagementPort,
-            _ if is_own_host && has_host_join_addresses(&world.config) => {
-                EntryPoint::HostJoinAddress
-            }
+            _ if is_own_host && has_own_address => EntryPoint::HostJoinAddress,
             _ => EntryPoint::GatewayRouter,
         };
         source.through(node, entry_point, world)

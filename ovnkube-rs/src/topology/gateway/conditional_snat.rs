@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use ipnetwork::IpNetwork;
 use smol_str::{ToSmolStr, format_smolstr};
 
 use super::{Gateway, add_route, route};
@@ -21,15 +22,13 @@ const HOST_JOIN_OFFSET: u128 = 32_766;
 
 /// Whether a host's own connections to Services get a join address apart from other clients'. Only
 /// `--host-network-namespace` needs that, and the join subnet must have room for it.
-pub(crate) fn has_host_join_addresses(config: &Config) -> bool {
-    let has_room = |family| config.network.join[family].last_offset() >= u16::MAX.into();
-    config.policy.host_network_namespace.is_some() && config.network.families().all(has_room)
+pub(crate) fn has_host_join_addresses(config: &Config, join: IpNetwork) -> bool {
+    config.policy.host_network_namespace.is_some() && join.last_offset() >= u16::MAX.into()
 }
 
 /// The source that pods see when the processes of the node with this id connect to a Service.
-pub(crate) fn host_join_address(config: &Config, family: Family, id: u32) -> Option<IpAddr> {
-    has_host_join_addresses(config)
-        .then(|| config.network.join[family].host(HOST_JOIN_OFFSET + u128::from(id)))
+pub(crate) fn host_join_address(config: &Config, join: IpNetwork, id: u32) -> Option<IpAddr> {
+    has_host_join_addresses(config, join).then(|| join.host(HOST_JOIN_OFFSET + u128::from(id)))
 }
 
 // A node's name is a DNS name, so a port's name cannot end a string in these matches.
@@ -99,7 +98,7 @@ impl Gateway<'_> {
     /// them without admitting every client of a node port.
     fn add_host_snat(self, plan: &mut Plan, family: Family) {
         let (config, network) = (self.inputs.config, self.inputs.network);
-        let Some(source) = host_join_address(config, family, self.id) else {
+        let Some(source) = host_join_address(config, network.topology.join[family], self.id) else {
             return;
         };
         let port = Link::join(&self.router()).router_port;
