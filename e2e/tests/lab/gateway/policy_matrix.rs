@@ -10,6 +10,7 @@ use ovnkube_e2e::{Kind, eventually, ovn_version, product, side_by_side};
 use serde_json::{Value, json};
 
 use super::policies::external_local;
+use super::retransmission;
 use super::scene::{PROTOCOLS, PodOrHost, Scene};
 
 const HOST_PORT: u16 = 7100;
@@ -134,7 +135,7 @@ pub fn only_the_node_itself_passes_as_the_node(scene: &Scene) -> Result<()> {
         )?;
         client.is_denied(&forwarded)?;
         matrix
-            .ensure_packets(is_hosts_own)
+            .ensure_packets(is_hosts_own, |_| false)
             .context("admitting the hosts' namespace")?;
         let by_ipv4 = matrix.calls.iter().filter(|call| call.to.is_ipv4());
         for call in by_ipv4.filter(|call| is_host(call.client)) {
@@ -245,7 +246,10 @@ impl Matrix<'_> {
                         || is_masqueraded && admitted.name == call.client.node
                 })
         };
-        self.ensure_packets(is_allowed)?;
+        let stalls = retransmission::stalls(self.scene)?;
+        let may_stall =
+            |call: &Call| stalls && admitted.is_some_and(|it| it.name == call.client.node);
+        self.ensure_packets(is_allowed, may_stall)?;
 
         // Each answer takes a process, so the two kinds of policy share the families between them.
         let families = self.scene.client.ips.len();
@@ -264,7 +268,11 @@ impl Matrix<'_> {
             .try_for_each(|(_, call)| self.explain(call, is_allowed(call)))
     }
 
-    fn ensure_packets(&self, is_allowed: impl Fn(&Call) -> bool + Sync) -> Result<()> {
+    fn ensure_packets(
+        &self,
+        is_allowed: impl Fn(&Call) -> bool + Sync,
+        may_stall: impl Fn(&Call) -> bool + Sync,
+    ) -> Result<()> {
         let calls = self.calls.iter();
         let probes = calls.flat_map(|call| PROTOCOLS.map(|protocol| (call, protocol)));
         let (allowed, denied): (Vec<_>, Vec<_>) = probes.partition(|(call, _)| is_allowed(call));
@@ -274,7 +282,16 @@ impl Matrix<'_> {
                 if is_allowed(call) {
                     return netns.ask(protocol, call.to).map(drop);
                 }
-                netns.ensure_denied(protocol, call.to)
+                match netns.ensure_denied(protocol, call.to) {
+                    // The second SYN kept the client's address, and the rest was SNATed again.
+                    Err(error)
+                        if may_stall(call)
+                            && format!("{error:#}").contains("connected, and then") =>
+                    {
+                        Ok(())
+                    }
+                    outcome => outcome,
+                }
             })
         };
         // What is allowed shows that the policy has arrived, so the denials are this policy's.

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ovnkube_e2e::lab::{PORT, Protocol};
-use ovnkube_e2e::{eventually, side_by_side};
+use ovnkube_e2e::lab::{Datapath, PORT, Protocol};
+use ovnkube_e2e::{eventually, ovn_version, side_by_side};
 use serde_json::json;
 
 use super::scene::{PodOrHost, Scene};
@@ -14,6 +14,11 @@ use super::scene::{PodOrHost, Scene};
 /// The source ports whose first packet a backend drops. No other check uses them.
 const FIRST_PORT: u16 = 8200;
 const LAST_PORT: u16 = 8999;
+
+/// Before 24.09, OVN has no NAT row that could SNAT a retransmission on the userspace datapath.
+pub fn stalls(scene: &Scene) -> Result<bool> {
+    Ok(scene.lab.options.datapath != Datapath::Kernel && ovn_version()? < (24, 9))
+}
 
 /// The router reaches a pod by its join port and another host by its external port, with a
 /// different SNAT for each.
@@ -48,7 +53,12 @@ pub fn a_connection_survives_losing_its_first_packet(scene: &Scene) -> Result<()
                         SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
                     };
                     let from = SocketAddr::new(any, port);
-                    let by_tcp = client.netns.ask_from(Protocol::Tcp, from, to)?.client;
+                    let by_tcp = client.netns.ask_from(Protocol::Tcp, from, to);
+                    if stalls(scene)? {
+                        ensure!(by_tcp.is_err(), "the documented stall is gone: {by_tcp:?}");
+                        return Ok(());
+                    }
+                    let by_tcp = by_tcp?.client;
                     let by_udp = send_twice(client, from, to)?;
                     ensure!(
                         [by_tcp, by_udp] == [usual; 2],
