@@ -13,6 +13,7 @@ use crate::model::explain::{EntryPoint, FlowEnd, FlowEndKind};
 use crate::net::Family;
 use crate::objects::network_policy::PortName;
 use crate::objects::{Backends, EndpointSlice, Node, Pod, Service, ServicePort};
+use crate::topology::gateway::has_host_join_addresses;
 
 /// A Service, and the frontend at which it is called.
 pub(super) struct CalledService<'a> {
@@ -333,8 +334,15 @@ impl<'a> CalledService<'a> {
             notes.insert(note.to_owned());
         }
         let node = self.balancing_node(view, source);
+        let is_own_host =
+            matches!(source.kind, FlowEndKind::Host(_)) && node.is_none_or(|node| source.is_on(node));
+        let network = &view.config.network;
+        let has_own_address = (network.families())
+            .filter(|&family| source.has_family(Some(family)))
+            .all(|family| has_host_join_addresses(&view.config, network.join[family]));
         let entry_point = match node.map(Node::gateway_config) {
             Some(None) => EntryPoint::ManagementPort,
+            _ if is_own_host && has_own_address => EntryPoint::HostJoinAddress,
             _ => EntryPoint::GatewayRouter,
         };
         source.through(node, entry_point, view)

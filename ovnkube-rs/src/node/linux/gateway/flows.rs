@@ -7,6 +7,7 @@
 //! Before OVS 3.3 the userspace datapath drops a packet at its seventh recirculation, and OVN 23.03
 //! takes six for a new connection to a Service. So on that path, `ct` here never names a table.
 
+mod host_to_services;
 mod service_rules;
 
 use std::fmt::{Display, Write};
@@ -37,10 +38,10 @@ const HOST_ROUTED: u8 = 6;
 /// Outgoing UDP from a source port that the other side of the bridge, host or router, serves.
 const SERVED_SOURCE: u8 = 7;
 
-/// Values of `ct_mark`.
-const ROUTERS: u8 = 1;
-const HOSTS: u8 = 2;
-const RELAYED: u8 = 3;
+/// Values of `ct_mark`, which say where the replies of a connection go.
+const MARK_ROUTER: u8 = 1;
+const MARK_HOST: u8 = 2;
+const MARK_RELAYED: u8 = 3;
 
 /// OpenFlow port numbers.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -76,11 +77,12 @@ impl Bridge<'_> {
             }
             return flows.0;
         };
-        let mut writer = Writer::new(self, patch, flows);
-        writer.frames();
+        let mut writer = FlowWriter::new(self, patch, flows);
+        writer.untracked();
         for shared in &self.end.shared {
             writer.outbound(shared.family());
             writer.inbound(shared.family());
+            writer.host_to_services(shared.family(), service_rules);
             writer.between_host_and_router(shared.ip());
         }
         if self.config.gateway.mode == Some(GatewayMode::Shared) {
@@ -106,7 +108,7 @@ impl Flows {
 
 /// The uplink and the patch port carry the VLAN's tag, and the host's port does not. Flows take it
 /// off on the way in, so that the tables past the first need not know.
-struct Writer<'a> {
+struct FlowWriter<'a> {
     bridge: &'a Bridge<'a>,
     flows: Flows,
     zone: u16,
@@ -120,7 +122,7 @@ struct Writer<'a> {
     to_outside: String,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> FlowWriter<'a> {
     fn new(bridge: &'a Bridge<'a>, patch: u32, flows: Flows) -> Self {
         let (Ports { host, uplink, .. }, mac) = (bridge.ports, bridge.mac);
         let (tagged, untag, tag) = match bridge.config.gateway.vlan_id {
@@ -146,9 +148,9 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// What is not tracked: ARP, neighbour discovery and tunnels. The router's frames never take
+    /// The flows for what is not tracked: ARP, neighbour discovery and tunnels. The router's frames never take
     /// the NORMAL action, or the bridge would learn the shared MAC on its port.
-    fn frames(&mut self) {
+    fn untracked(&mut self) {
         let Self {
             flows,
             from_host,
@@ -219,13 +221,18 @@ impl<'a> Writer<'a> {
             CLASSIFY,
             100,
             format_args!("{from_host},{ip}"),
-            format_args!("ct({}),NORMAL", commit(*zone, HOSTS)),
+            format_args!("ct({}),NORMAL", commit(*zone, MARK_HOST)),
         );
-        let claim = format!("{untag}ct({}),{to_outside}", commit(*zone, ROUTERS));
-        flows.add(CLASSIFY, 100, format_args!("{from_router},{ip}"), claim);
+        let commit_and_send = format!("{untag}ct({}),{to_outside}", commit(*zone, MARK_ROUTER));
+        flows.add(
+            CLASSIFY,
+            100,
+            format_args!("{from_router},{ip}"),
+            commit_and_send,
+        );
 
-        // The packet inside may still bear the pod's address: for a host port, and before OVN 23.09
-        // for the router's own SNAT in zone 0.
+        // The packet that an ICMP error quotes may still have the pod's address: for a host port,
+        // and before OVN 23.09 for the router's own SNAT in zone 0.
         let too_big = family.pick("icmp,icmp_type=3,icmp_code=4", "icmp6,icmp_type=2");
         let translate = format!("{untag}ct(zone=0,nat),ct(zone={zone},nat),{to_outside}");
         flows.add(
@@ -235,7 +242,7 @@ impl<'a> Writer<'a> {
             translate,
         );
 
-        // A pod answers for its host port from its own address.
+        // A reply from a host port still has the pod's address, so undo the bridge's DNAT.
         let undo = format!("{untag}ct(zone={zone},nat,table={OUTBOUND})");
         for range in network.inner_ranges(family) {
             flows.add(
@@ -293,7 +300,7 @@ impl<'a> Writer<'a> {
                 format_args!("{untag}{service_rules}"),
             );
         }
-        for (mark, onward) in [(ROUTERS, &to_router), (HOSTS, &to_host)] {
+        for (mark, onward) in [(MARK_ROUTER, &to_router), (MARK_HOST, &to_host)] {
             for state in ["+est", "+rel"] {
                 flows.add(
                     INBOUND,
@@ -309,92 +316,62 @@ impl<'a> Writer<'a> {
             flows.add(
                 table,
                 1,
-                format_args!("{ip},ct_state=+trk,ct_mark={ROUTERS}"),
+                format_args!("{ip},ct_state=+trk,ct_mark={MARK_ROUTER}"),
                 &to_router,
             );
             flows.add(table, 0, ip, &to_host);
         }
     }
 
+    /// The MAC of the dummy next hop by which the host and the router route to each other.
+    fn next_hop_mac(&self, family: Family) -> Mac {
+        let network = &self.bridge.config.network;
+        Mac::derived_from(network.masquerade_address(family, Masquerade::NextHop))
+    }
+
+    /// `output`, as if the dummy next hop had forwarded the packet. The router sends a reject
+    /// straight back to the source MAC, so that must not be the shared one.
+    fn via_next_hop(&self, family: Family, output: &str) -> String {
+        let (next_hop, mac) = (self.next_hop_mac(family), self.bridge.mac);
+        format!("set_field:{next_hop}->eth_src,set_field:{mac}->eth_dst,{output}")
+    }
+
     fn between_host_and_router(&mut self, shared_ip: IpAddr) {
+        let Bridge { config, end, .. } = self.bridge;
+        let (family, ip) = (Family::of(shared_ip), ip_word(Family::of(shared_ip)));
+        let [host, router] = [Masquerade::Host, Masquerade::Ovn]
+            .map(|role| config.network.masquerade_address(family, role));
+        let (host_zone, router_zone) = (self.zone + 1, self.zone + 2);
+        let (to_host, to_router) = (
+            self.via_next_hop(family, &self.to_host),
+            self.via_next_hop(family, &self.to_router),
+        );
         let Self {
             flows,
             from_host,
             from_router,
             untag,
-            to_host,
-            to_router,
             ..
         } = self;
-        let Bridge {
-            config, mac, end, ..
-        } = self.bridge;
-        let (family, ip) = (Family::of(shared_ip), ip_word(Family::of(shared_ip)));
-        let [host, router] = [Masquerade::Host, Masquerade::Ovn]
-            .map(|role| config.network.masquerade_address(family, role));
-        let (host_zone, router_zone) = (self.zone + 1, self.zone + 2);
-        // The router sends a reject straight back to the source MAC, so that must not be the
-        // router's own.
-        let stand_in = Mac::derived_from(
-            config
-                .network
-                .masquerade_address(family, Masquerade::NextHop),
-        );
-        let to_router =
-            format!("set_field:{stand_in}->eth_src,set_field:{mac}->eth_dst,{to_router}");
-        let to_host = format!("set_field:{stand_in}->eth_src,set_field:{mac}->eth_dst,{to_host}");
         flows.add(TO_ROUTER, 0, ip, &to_router);
 
         flows.add(
             OUTBOUND,
             110,
-            format_args!("{ip},ct_mark={RELAYED}"),
+            format_args!("{ip},ct_mark={MARK_RELAYED}"),
             &to_host,
-        );
-
-        // The host routes every Service range to this MAC. Setting the source as well shows it to
-        // the router's flows without a recirculation.
-        let disguise = format!(
-            "ct(commit,zone={host_zone},nat(src={host})),set_field:{host}->{ip}_src,{to_router}"
-        );
-        flows.add(
-            CLASSIFY,
-            480,
-            format_args!("{from_host},{ip},dl_dst={stand_in}"),
-            disguise,
-        );
-        for services in self
-            .bridge
-            .service_ranges
-            .iter()
-            .filter(|it| it.family() == family)
-        {
-            // No load balancer matched this packet for a Service range, and it must not leave the
-            // node.
-            flows.add(
-                CLASSIFY,
-                115,
-                format_args!("{from_router},{ip},{ip}_dst={services}"),
-                "drop",
-            );
-        }
-        let undo = format!("{untag}ct(zone={host_zone},nat),{to_host}");
-        flows.add(
-            CLASSIFY,
-            490,
-            format_args!("{from_router},{ip},{ip}_dst={host}"),
-            undo,
         );
 
         // A Service's connection to a backend on the host itself.
         let from_shared_ip = format!("{from_router},{ip},{ip}_src={shared_ip}");
-        let disguise = format!("ct(commit,zone={router_zone},nat(src={router})),{to_host}");
-        let reveal = format!("{untag}ct(commit,zone={host_zone},nat(dst={shared_ip})),{disguise}");
+        let snat = format!("ct(commit,zone={router_zone},nat(src={router})),{to_host}");
+        let dnat_and_snat =
+            format!("{untag}ct(commit,zone={host_zone},nat(dst={shared_ip})),{snat}");
         flows.add(
             CLASSIFY,
             500,
             format_args!("{from_shared_ip},{ip}_dst={host}"),
-            reveal,
+            dnat_and_snat,
         );
         for other in end
             .host_ips
@@ -405,10 +382,11 @@ impl<'a> Writer<'a> {
                 CLASSIFY,
                 500,
                 format_args!("{from_shared_ip},{ip}_dst={other}"),
-                format_args!("{untag}{disguise}"),
+                format_args!("{untag}{snat}"),
             );
         }
-        // The host forwards this, unless it belongs to a connection that uses the uplink.
+        // The host forwards the router's packets to these networks, unless their connection already
+        // uses the uplink.
         for network in end.host_routed.iter().filter(|it| it.family() == family) {
             let track = format!("{untag}ct(zone={},table={HOST_ROUTED})", self.zone);
             flows.add(
@@ -418,9 +396,9 @@ impl<'a> Writer<'a> {
                 track,
             );
         }
-        let on_uplink = format!("{ip},ct_state=+trk,ct_mark={ROUTERS}");
+        let on_uplink = format!("{ip},ct_state=+trk,ct_mark={MARK_ROUTER}");
         flows.add(HOST_ROUTED, 100, on_uplink, &self.to_outside);
-        flows.add(HOST_ROUTED, 0, ip, &disguise);
+        flows.add(HOST_ROUTED, 0, ip, &snat);
         let undo = format!("ct(zone={router_zone},nat),ct(zone={host_zone},nat,table={TO_ROUTER})");
         flows.add(
             CLASSIFY,
@@ -435,7 +413,7 @@ fn commit(zone: u16, mark: u8) -> String {
     format!("commit,zone={zone},exec(set_field:{mark}->ct_mark)")
 }
 
-/// The name of the protocol, and how the names of its fields start.
+/// The family's keyword in ovs-ofctl, which is also the prefix of its address fields.
 pub(super) fn ip_word(family: Family) -> &'static str {
     family.pick("ip", "ipv6")
 }
