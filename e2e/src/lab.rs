@@ -38,7 +38,7 @@ pub use dns::CLUSTER_DOMAIN;
 pub use host::Host;
 pub use hybrid::HybridNode;
 pub use image::{IMAGE, PORT};
-pub use init::be_init;
+pub use init::run_as_init;
 pub use netns::{Answer, Netns, Protocol, is_refusal, is_timeout};
 pub use options::{Datapath, Options, Uplink};
 pub use ping::{Loss, Ping};

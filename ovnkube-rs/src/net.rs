@@ -155,7 +155,7 @@ pub(crate) enum Masquerade {
     /// The source of a pod's connection to itself through a Service.
     Hairpin = 5,
     /// The source address that replaces a pod's when, in shared gateway mode, the host forwards the
-    /// pod's traffic to the gateway router.
+    /// pod's traffic to the gateway router. It is also the source of what the host forwards to a cluster IP.
     #[cfg(target_os = "linux")]
     Relay = 6,
 }

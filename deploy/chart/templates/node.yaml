@@ -49,6 +49,7 @@ spec:
             - {name: cni-conf, mountPath: /etc/cni/net.d}
             - {name: cni-socket, mountPath: /run/ovn-kubernetes}
             - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
             {{- range $name, $path := $managers }}
             - {name: {{ $name }}, mountPath: {{ $path }}, readOnly: true}
             {{- end }}
@@ -88,6 +89,8 @@ spec:
         - name: {{ $name }}
           hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}
         {{- end }}
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}
         - name: ovn-run
           emptyDir: {}
         {{- if $central }}

@@ -61,7 +61,7 @@ pub(super) fn ask(mut socket: UnixStream, request: &Request) -> Result<Processes
 
 /// Runs as PID 1 of the host whose folder is `dir`, until it is killed. The caller has created the
 /// namespaces.
-pub fn be_init(dir: &Path) -> Result<()> {
+pub fn run_as_init(dir: &Path) -> Result<()> {
     ensure!(
         std::process::id() == 1,
         "this is for the first process of a lab host only"

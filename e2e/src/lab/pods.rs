@@ -150,7 +150,7 @@ impl Namespace<'_> {
     /// Shows that the controller, OVN and every agent are at work: a new NodePort Service leads to
     /// the pod `app`. A new pod would show it too, but on the userspace datapath any change of a
     /// host's interfaces can cost a tunnelled packet.
-    pub fn serve_anew(&self, name: &str, app: &str) -> Result<()> {
+    pub fn ensure_new_service_works(&self, name: &str, app: &str) -> Result<()> {
         let spec = json!({"spec": {"type": "NodePort", "selector": {"app": app}}});
         let mut service = self.lab.api()?.create(&self.service(name).with(spec))?;
         let port: u16 = serde_json::from_value(service["spec"]["ports"][0]["nodePort"].take())?;

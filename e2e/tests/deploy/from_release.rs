@@ -81,7 +81,7 @@ fn replace_the_programs(mode: Mode) -> Result<()> {
             install(host, *role == agent, product)?;
             host.daemon(OVNKUBE).restart()?;
             // Old and new programs must work together in between.
-            workload.serve_anew(&format!("step-{step}"))?;
+            workload.ensure_new_service_works(&format!("step-{step}"))?;
         }
         Ok(())
     })?;
@@ -153,7 +153,7 @@ fn upgrade_the_chart(nodes: u8, values: &[&str]) -> Result<()> {
     println!("restarting Open vSwitch:");
     broken_by(&workload.connections, &workload.forbidden, || {
         cluster.apply(&[&format!("ovs.image={NEXT_IMAGE}")])?;
-        workload.serve_anew("restarted")
+        workload.ensure_new_service_works("restarted")
     })?;
     println!("restarted: {}", versions(&cluster)?);
     for pod in cluster.pods("ovs")? {
@@ -256,8 +256,8 @@ impl<'a> Workload<'a> {
     }
 
     /// Shows that the controller, ovn-northd and each node's agent and ovn-controller are at work.
-    fn serve_anew(&self, name: &str) -> Result<()> {
-        self.namespace.serve_anew(name, "stranger")
+    fn ensure_new_service_works(&self, name: &str) -> Result<()> {
+        self.namespace.ensure_new_service_works(name, "stranger")
     }
 
     /// No connection breaks, no policy opens, and no pod is renumbered.

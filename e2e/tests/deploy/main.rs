@@ -106,7 +106,9 @@ fn an_upgrade_loses_nothing(cluster: &Cluster, workload: &Workload) -> Result<()
     let loss = workload.loss_during(|| {
         cluster.apply(&["image.tag=2"])?;
         // Starting new pods shows that each ovn-controller has restarted and writes flows again.
-        workload.namespace.serve_anew("upgraded", "web")
+        workload
+            .namespace
+            .ensure_new_service_works("upgraded", "web")
     })?;
     assert_eq!(loss.packets, 0, "{loss:?}");
     workload.check()?;

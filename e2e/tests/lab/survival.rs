@@ -105,7 +105,7 @@ fn killing_and_restarting_the_controller_and_every_agent_loses_no_packet() -> Re
         hosts
             .iter()
             .try_for_each(|host| host.daemon(OVNKUBE).restart())?;
-        ns.serve_anew("afterwards", "far")?;
+        ns.ensure_new_service_works("afterwards", "far")?;
         wait_for_traffic(&flows)
     };
     thread::scope(|scope| {

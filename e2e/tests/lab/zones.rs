@@ -53,7 +53,7 @@ fn a_cluster_moves_into_zones_node_by_node_and_then_survives_the_loss_of_one() -
     nodes
         .iter()
         .try_for_each(|node| change_role(&lab, node, Role::Node))?;
-    ns.serve_anew("while-central", "c")?;
+    ns.ensure_new_service_works("while-central", "c")?;
     assert_eq!(ping.loss()?.packets, 0, "turning interconnect on");
 
     // Until the last has moved, the central databases are a zone of several nodes.

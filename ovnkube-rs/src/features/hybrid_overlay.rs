@@ -207,6 +207,7 @@ fn add_overlay_port(plan: &mut Plan, inputs: Inputs, name: &str) {
         ),
         action: "reroute",
         nexthops: vec![address.to_smolstr()],
+        options: Map::default(),
         external_ids: Map::tagged(inputs.network.row_id("HybridOverlay", [name])),
     };
     plan.add_to(Router::policies(inputs.network.cluster_router()), policy);

@@ -35,8 +35,7 @@ pub(crate) enum FlowEndKind<'a> {
     Pod(&'a Pod),
     /// A node, or a pod in its network namespace. `None` where it is not known which.
     Host(Option<&'a Node>),
-    /// A node with its address inside the pod network. Only this kind matches
-    /// `--host-network-namespace`.
+    /// A node with its address inside the pod network.
     HostInside(Option<&'a Node>, EntryPoint),
     Outside,
 }
@@ -45,7 +44,10 @@ pub(crate) enum FlowEndKind<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum EntryPoint {
     ManagementPort,
+    /// The gateway router's join address, which any client of a Service may get.
     GatewayRouter,
+    /// The join address that only the host's own connections to a Service get.
+    HostJoinAddress,
 }
 
 impl<'a> Flow<'a> {
@@ -122,7 +124,7 @@ impl Explanation<'_> {
         let network = &self.config.network;
         let family = block.cidr.family();
         let (ranges, setting) = match end.kind {
-            FlowEndKind::HostInside(_, EntryPoint::GatewayRouter) => {
+            FlowEndKind::HostInside(_, EntryPoint::GatewayRouter | EntryPoint::HostJoinAddress) => {
                 (vec![network.join[family]], "the join subnet")
             }
             FlowEndKind::Pod(_) | FlowEndKind::HostInside(..) => {

@@ -19,3 +19,5 @@ pub(crate) const NETWORK_POLICY_DROP: i64 = 1000;
 pub(crate) const REROUTE_TO_OWN_HOST: i64 = 1004;
 /// Router policy: traffic for a hybrid node leaves through the overlay port.
 pub(crate) const REROUTE_TO_HYBRID_OVERLAY: i64 = 1002;
+/// Router policy, on gateway routers: marks a retransmission for SNAT.
+pub(crate) const MARK_RETRANSMISSION: i64 = 1000;

@@ -52,6 +52,11 @@ impl OvnRelease {
         self < Self::V24_09
     }
 
+    /// Whether a NAT row can have a `match` and a `priority`.
+    pub fn has_conditional_nat(self) -> bool {
+        self >= Self::V24_09
+    }
+
     /// Whether ovn-controller writes no hairpin flows when an existing load balancer is attached
     /// to one more switch.
     pub fn misses_late_hairpin_flows(self) -> bool {

@@ -87,6 +87,7 @@ tables! {
         r#match: SmolStr,
         action: &'static str,
         nexthops: Vec<SmolStr>,
+        options: Map = [],
         external_ids: Map = [],
     }
 
@@ -125,6 +126,8 @@ tables! {
         logical_ip: SmolStr,
         external_ip: SmolStr,
         external_port_range: SmolStr,
+        r#match: SmolStr,
+        priority: i64,
         external_ids: Map = [],
     }
 

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use smol_str::ToSmolStr;
 
 use super::Inputs;
+use super::gateway::host_join_address;
 use crate::net::{Family, Subnet};
 use crate::objects::Pod;
 use crate::ovn::group::Group;
@@ -56,16 +57,16 @@ fn join_address_sets(
     }
 }
 
-/// The source addresses of a host's traffic to pods: those of its management port and
-/// of its gateway router.
+/// The source addresses of a host's own traffic to pods, directly and through a Service. The gateway
+/// router's join address is not one, since every client of a node port has it.
 fn host_sources(inputs: Inputs, node: &str) -> Vec<IpAddr> {
     let Some(allocation) = inputs.nodes.get(node) else {
         return Vec::new();
     };
     let of_subnet = |subnet: ipnetwork::IpNetwork| {
         let join = inputs.network.layer3().join[subnet.family()];
-        let router = allocation.id().map(|id| join.host(id.into()));
-        router.into_iter().chain([subnet.management_address()])
+        let own = (allocation.id()).and_then(|id| host_join_address(inputs.config, join, id));
+        own.into_iter().chain([subnet.management_address()])
     };
     allocation.subnets().flat_map(of_subnet).collect()
 }

@@ -156,6 +156,7 @@ fn add_management_port(plan: &mut Plan, inputs: Inputs, node: &Node, allocation:
             ),
             action: "reroute",
             nexthops: vec![subnet.management_address().to_smolstr()],
+            options: Map::default(),
             external_ids: Map::tagged(
                 inputs
                     .network

@@ -5,6 +5,7 @@ use smol_str::{SmolStr, ToSmolStr};
 
 use super::Inputs;
 use super::chassis::is_undisputed;
+use super::gateway::host_join_address;
 use super::parts::{router_port, switch_port};
 use crate::ipam::NodeAllocation;
 use crate::net::{Mac, Subnet};
@@ -96,9 +97,11 @@ impl<'a> Transit<'a> {
         for transit in &self.networks {
             let family = transit.family();
             // Its gateway router hides outside clients behind its join address, and must get the replies.
-            let gateway =
-                IpNetwork::from(inputs.network.layer3().join[family].host(self.id.into()));
-            for destination in self.allocation.subnet(family).into_iter().chain([gateway]) {
+            let join = inputs.network.layer3().join[family];
+            let gateway = IpNetwork::from(join.host(self.id.into()));
+            let host = host_join_address(inputs.config, join, self.id).map(IpNetwork::from);
+            let destinations = [self.allocation.subnet(family), Some(gateway), host];
+            for destination in destinations.into_iter().flatten() {
                 let ip_prefix = destination.to_smolstr();
                 let route = Route {
                     external_ids: Map::tagged(

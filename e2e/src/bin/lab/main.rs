@@ -149,7 +149,7 @@ fn run(verb: Verb, dir: &Path) -> Result<()> {
             lab.renumber(&lab.host(&node), number)
         }
         Verb::Reload => Lab::attach(dir)?.reload(),
-        Verb::Init { dir } => lab::be_init(&dir),
+        Verb::Init { dir } => lab::run_as_init(&dir),
         Verb::Dns => dns::serve(),
     }
 }

@@ -234,7 +234,7 @@ fn the_hosts_are_in_the_host_network_namespace_and_reach_their_own_pods_anyway()
             &[
                 ("k8s-node1", &own, server, 80, ARRIVES),
                 ("k8s-node0", &other, server, 80, hosts_arrive),
-                ("k8s-node0", &router, server, 80, hosts_arrive),
+                ("k8s-node0", &router, server, 80, false),
                 ("k8s-node0", "198.51.100.7", server, 80, DROPPED),
             ],
         )

@@ -7,7 +7,7 @@ use ovnkube_e2e::lab::{Host, OVNKUBE, PORT, Protocol};
 use ovnkube_e2e::{Kind, eventually, eventually_eq};
 use serde_json::json;
 
-use super::scene::{Party, Scene};
+use super::scene::{PodOrHost, Scene};
 
 const HOST_PORT: u16 = 7200;
 
@@ -39,12 +39,12 @@ pub fn a_firewall_lets_our_traffic_through_and_no_other(scene: &Scene) -> Result
         ..
     } = scene;
     let pod = scene.run_with_host_port("walled", HOST_PORT)?;
-    let backend = Party::of_pod(pod.clone());
+    let backend = PodOrHost::of_pod(pod.clone());
     let service = scene.service("walled", json!({}), &[&backend])?;
     let second = scene.on_second_network(n1)?;
 
     // `cp` reaches these addresses of `ext` only if n1 forwards for it.
-    let beyond = Party {
+    let beyond = PodOrHost {
         ips: scene
             .lab
             .options
@@ -64,7 +64,7 @@ pub fn a_firewall_lets_our_traffic_through_and_no_other(scene: &Scene) -> Result
         .serve_at(&scene.host(ext), "beyond", &beyond.at(PORT))?;
     cp.reaches(ext, &beyond.at(PORT))?;
 
-    let mut frontends = service.entrances(scene)?;
+    let mut frontends = service.external_frontends(scene)?;
     frontends.extend(
         [
             service.node_port(&second)?,
@@ -153,7 +153,7 @@ pub fn node_ports_follow_keepalived(scene: &Scene) -> Result<()> {
         ext,
         ..
     } = scene;
-    let floating = Party {
+    let floating = PodOrHost {
         ips: vec!["172.18.0.200".parse()?, "fd00:18::200".parse()?],
         ..n1.clone()
     };
@@ -179,7 +179,7 @@ pub fn node_ports_follow_keepalived(scene: &Scene) -> Result<()> {
         host.daemon("keepalived")
             .create(["keepalived"].into_iter().chain(flags))?;
     }
-    let held_by = |node: &Party| {
+    let held_by = |node: &PodOrHost| {
         let list =
             "ip -o address show | grep -e 172.18.0.200 -e fd00:18::200 | awk '{print $2}' | xargs";
         node.netns.sh(list)
@@ -220,8 +220,8 @@ pub fn a_renumbering_and_a_reboot_are_followed(scene: &Scene) -> Result<()> {
             .map(|ip| json!({"type": "InternalIP", "address": ip})),
     );
     api.patch_status(Kind::NODE, "n1", &json!({"addresses": addresses}))?;
-    let ensure_served = |pod: &Party| {
-        let host = Party {
+    let ensure_served = |pod: &PodOrHost| {
+        let host = PodOrHost {
             ips: ips.clone(),
             netns: node.netns()?,
             ..n1.clone()
@@ -238,7 +238,7 @@ pub fn a_renumbering_and_a_reboot_are_followed(scene: &Scene) -> Result<()> {
     node.daemon("keepalived").remove()?;
     lab.reboot(&node)?;
     node.netns()?.ask(Protocol::Tcp, ext.at(PORT)[0])?;
-    let [pod] = ns.run([ns.pod("rebooted", "n1")])?.map(Party::of_pod);
+    let [pod] = ns.run([ns.pod("rebooted", "n1")])?.map(PodOrHost::of_pod);
     ensure_served(&pod).context("after the reboot")?;
     ensure_nic_is_untouched(scene, &node)
 }

@@ -9,7 +9,7 @@ use ovnkube_e2e::{eventually, eventually_eq, ovn_version, side_by_side};
 use serde_json::json;
 
 use super::policies::external_local;
-use super::scene::{Party, Scene, at};
+use super::scene::{PodOrHost, Scene, at};
 
 pub struct Flow {
     pub socket: UdpSocket,
@@ -17,7 +17,7 @@ pub struct Flow {
 }
 
 impl Flow {
-    pub fn open(client: &Party, to: SocketAddr) -> Result<Self> {
+    pub fn open(client: &PodOrHost, to: SocketAddr) -> Result<Self> {
         let any = if to.is_ipv4() {
             IpAddr::from(Ipv4Addr::UNSPECIFIED)
         } else {
@@ -32,7 +32,7 @@ impl Flow {
         })
     }
 
-    pub fn open_all(client: &Party, addresses: &[SocketAddr]) -> Result<Vec<Self>> {
+    pub fn open_all(client: &PodOrHost, addresses: &[SocketAddr]) -> Result<Vec<Self>> {
         addresses.iter().map(|&to| Self::open(client, to)).collect()
     }
 
@@ -60,7 +60,7 @@ impl Flow {
 
 /// Waits until `server` answers every flow. Each keeps sending, so none can recover just because
 /// its conntrack entry expired.
-pub fn wait_for(flows: &[Flow], server: &Party) -> Result<()> {
+pub fn wait_for(flows: &[Flow], server: &PodOrHost) -> Result<()> {
     flows.iter().try_for_each(|flow| {
         let what = format!("{} to reach {}", flow.name, server.name);
         eventually_eq(&what, server.name.clone(), || {
@@ -85,12 +85,12 @@ pub fn flows_follow_a_replaced_backend(scene: &Scene) -> Result<()> {
         ..
     } = scene;
     let service = scene.service("dns", json!({}), &[near])?;
-    ext.reaches(near, &service.entrances(scene)?)?;
+    ext.reaches(near, &service.external_frontends(scene)?)?;
     let mut flows = Flow::open_all(client, &service.cluster_ips)?;
     flows.extend(Flow::open_all(n1, &service.cluster_ips)?);
     flows.extend(Flow::open_all(
         ext,
-        &[service.entrances(scene)?, service.node_port(n2)?].concat(),
+        &[service.external_frontends(scene)?, service.node_port(n2)?].concat(),
     )?);
     // The old backends keep running, so a flow that stayed with one would get its answer.
     for backend in [near, far, n1, near] {
@@ -197,7 +197,7 @@ pub fn flows_that_went_stale_while_no_agent_ran_are_flushed(scene: &Scene) -> Re
 pub fn a_flow_recovers_from_losing_its_first_packet_during_a_change(scene: &Scene) -> Result<()> {
     let Scene { ns, n1, .. } = scene;
     let [pod] = ns.run([ns.pod("lossy", "n2")])?;
-    let backend = Party::of_pod(pod.clone());
+    let backend = PodOrHost::of_pod(pod.clone());
     let service = scene.service("lossy", json!({}), &[&backend])?;
     n1.reaches(&backend, &service.cluster_ips)?;
     backend.netns.sh("nft 'add table inet loss

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::model::explain::{Explanation, Flow, FlowEnd, FlowEndKind};
+use crate::model::explain::{EntryPoint, Explanation, Flow, FlowEnd, FlowEndKind};
 use crate::net::selector::Selector;
 use crate::objects::network_policy::{Direction, Peer, PortName};
 use crate::objects::{NetworkPolicy, ObjectKey, Pod};
@@ -121,14 +121,15 @@ fn is_peer(
             };
             in_scope && pods.as_ref().is_none_or(|pods| pods.matches(&pod.labels))
         }
-        (FlowEndKind::HostInside(..), Some(selector), None) => {
+        (FlowEndKind::HostInside(_, entry_point), Some(selector), None) => {
             let hosts = context.config.policy.host_network_namespace.as_ref();
             if hosts.is_none() {
                 let advice =
                     "If the controller has --host-network-namespace, give that flag here too.";
                 context.notes.insert(advice.to_owned());
             }
-            hosts.is_some_and(|name| context.selects_namespace(selector, name))
+            entry_point != EntryPoint::GatewayRouter
+                && hosts.is_some_and(|name| context.selects_namespace(selector, name))
         }
         _ => false,
     }

@@ -13,6 +13,7 @@ use super::{DestinationPort, Path};
 use crate::model::explain::{EntryPoint, FlowEnd, FlowEndKind};
 use crate::net::{Family, Subnet, numeric};
 use crate::objects::{Node, ObjectKey, Pod};
+use crate::topology::gateway::host_join_address;
 
 #[derive(Debug, Clone)]
 pub(super) enum End {
@@ -202,8 +203,12 @@ impl ClusterView {
 
     pub fn end_at(&self, address: IpAddr) -> FlowEnd<'_> {
         let of_node = |node| {
-            let mut entry_points =
-                [EntryPoint::ManagementPort, EntryPoint::GatewayRouter].into_iter();
+            let mut entry_points = [
+                EntryPoint::ManagementPort,
+                EntryPoint::GatewayRouter,
+                EntryPoint::HostJoinAddress,
+            ]
+            .into_iter();
             match entry_points.find(|&entry_point| {
                 self.address_at(entry_point, node, Family::of(address)) == Some(address)
             }) {
@@ -228,6 +233,10 @@ impl ClusterView {
             EntryPoint::ManagementPort => subnet.management_address(),
             EntryPoint::GatewayRouter => {
                 self.config.network.join[family].host((*node.id.as_ref().ok()?)?.into())
+            }
+            EntryPoint::HostJoinAddress => {
+                let join = self.config.network.join[family];
+                host_join_address(&self.config, join, (*node.id.as_ref().ok()?)?)?
             }
         })
     }

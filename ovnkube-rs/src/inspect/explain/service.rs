@@ -334,8 +334,8 @@ impl<'a> CalledService<'a> {
             notes.insert(note.to_owned());
         }
         let node = self.balancing_node(view, source);
-        let is_own_host =
-            matches!(source.kind, FlowEndKind::Host(_)) && node.is_none_or(|node| source.is_on(node));
+        let is_own_host = matches!(source.kind, FlowEndKind::Host(_))
+            && node.is_none_or(|node| source.is_on(node));
         let network = &view.config.network;
         let has_own_address = (network.families())
             .filter(|&family| source.has_family(Some(family)))

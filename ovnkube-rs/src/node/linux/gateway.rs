@@ -32,7 +32,7 @@ use ipnetwork::IpNetwork;
 use tokio::sync::watch;
 
 use self::bridge_sync::BridgeSync;
-pub(super) use self::openflow::Switch;
+pub(super) use self::openflow::FlowTable;
 use self::relays::Relays;
 use self::service_proxy::ServiceProxy;
 use self::service_rules::{ServiceRules, UdpBackends};

@@ -12,7 +12,7 @@ use futures::future::OptionFuture;
 
 pub(super) use self::bridge::{BridgeError, remove};
 use self::flows::{LocalEndpoint, Peer};
-use super::gateway::Switch;
+use super::gateway::FlowTable;
 use super::host::waiting;
 use super::{Agent, AgentError};
 use crate::api_server::watch::{Scope, Watch};
@@ -22,7 +22,7 @@ use crate::objects::Node;
 use crate::objects::store::{Change, Store};
 
 struct Overlay {
-    switch: Switch,
+    switch: FlowTable,
     nodes: Watch<Node>,
     /// Only the nodes that have a hybrid subnet.
     peers: Store<Node>,
@@ -70,7 +70,7 @@ async fn reconcile_bridge(agent: &Agent, overlay: &mut Option<Overlay>) -> Resul
             .await?);
     };
     let overlay = overlay.get_or_insert_with(|| Overlay {
-        switch: Switch::new(&agent.config.node.ovs_run_dir, bridge::NAME),
+        switch: FlowTable::new(&agent.config.node.ovs_run_dir, bridge::NAME),
         nodes: Watch::start(&agent.api, Scope::All),
         peers: Store::default(),
     });

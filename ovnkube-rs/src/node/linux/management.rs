@@ -94,7 +94,7 @@ impl ManagementPort {
         // hop is no longer in the node's subnets.
         for route in &current {
             let is_on_link = |hop| self.subnets.iter().any(|subnet| subnet.contains(hop));
-            let is_ours = route.is_as_we_add_them();
+            let is_ours = route.has_our_protocol_and_metric();
             if !route.gateway.is_none_or(is_on_link) || is_ours && !wanted.contains(route) {
                 netlink.delete_route(route)?;
             }

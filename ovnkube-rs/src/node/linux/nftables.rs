@@ -16,7 +16,7 @@ const ATTEMPTS: usize = 4;
 
 /// All that a table holds, in nft's syntax. Text from users must go through [`quoted`].
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(super) struct Content {
+pub(super) struct TableContent {
     /// The declarations of sets, maps and base chains. They seldom change; if they do, the whole
     /// table is written again.
     pub frame: String,
@@ -27,7 +27,7 @@ pub(super) struct Content {
     pub elements: BTreeMap<(&'static str, String), Option<String>>,
 }
 
-impl From<String> for Content {
+impl From<String> for TableContent {
     fn from(frame: String) -> Self {
         Self {
             frame,
@@ -36,7 +36,7 @@ impl From<String> for Content {
     }
 }
 
-impl Content {
+impl TableContent {
     /// The commands that turn `old`, which has the same frame, into this.
     fn commands_since(&self, old: &Self, table: &str) -> String {
         // Writing to a string cannot fail.
@@ -82,7 +82,7 @@ pub(super) struct Table {
     family: &'static str,
     name: &'static str,
     /// `None` while it is not known what the table holds.
-    installed: Option<Content>,
+    installed: Option<TableContent>,
     notifications: Notifications,
 }
 
@@ -98,7 +98,7 @@ impl Table {
     }
 
     /// Writes what differs. Starts no process if neither `content` nor the table has changed.
-    pub async fn ensure(&mut self, content: &Content) -> Result<(), KernelError> {
+    pub async fn ensure(&mut self, content: &TableContent) -> Result<(), KernelError> {
         // Check for outside changes first: an incremental update is right only if the table is as
         // we left it.
         unconstrained(self.changed_externally()).now_or_never();
@@ -201,7 +201,7 @@ mod tests {
 
     #[test]
     fn only_what_differs_is_written_and_nothing_leads_to_a_missing_chain() {
-        let content = |chains: &[(u16, &str)]| Content {
+        let content = |chains: &[(u16, &str)]| TableContent {
             frame: String::new(),
             chains: (chains.iter())
                 .map(|(port, rule)| (format!("c{port}"), format!("{rule}\n")))

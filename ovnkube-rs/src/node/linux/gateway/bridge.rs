@@ -7,7 +7,7 @@ use ovnkube_ovsdb::{Condition, Datum};
 use tracing::info;
 
 use super::flows::Ports;
-use super::openflow::Switch;
+use super::openflow::FlowTable;
 use super::transfer::move_addresses_and_routes;
 use super::{GatewayError, managers};
 use crate::config::Config;
@@ -151,7 +151,7 @@ impl BridgeNames {
     pub async fn prepare(
         &self,
         ovs: &Ovs,
-        switch: &mut Switch,
+        switch: &mut FlowTable,
         nic: Option<&Link>,
     ) -> Result<(), AgentError> {
         let mac = nic.and_then(|nic| nic.mac).filter(|_| self.ours);

@@ -8,7 +8,7 @@ use ovnkube_ovsdb::{Condition, Datum};
 
 use super::bridge;
 use super::flows::{Flows, ip_word};
-use super::openflow::Switch;
+use super::openflow::FlowTable;
 use super::routing::BridgeRoutes;
 use crate::config::{GatewayMode, Network};
 use crate::net::{Family, Mac, Masquerade, Subnet};
@@ -26,7 +26,7 @@ pub(super) async fn ensure(
     Agent {
         name, config, ovs, ..
     }: &Agent,
-    switch: &mut Switch,
+    switch: &mut FlowTable,
     service_ranges: &[IpNetwork],
     routes: Option<BridgeRoutes>,
 ) -> Result<GatewayConfig, AgentError> {

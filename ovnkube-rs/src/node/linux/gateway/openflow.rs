@@ -39,7 +39,7 @@ const SUBSCRIPTION: &[u8] = &[
     0, 0, 0xff, 0, 0, 0, 0, 0,                      // no match, every table
 ];
 
-pub(in crate::node::linux) struct Switch {
+pub(in crate::node::linux) struct FlowTable {
     name: String,
     socket: PathBuf,
     /// The flows that were last written. `None` while it is not known what the table holds.
@@ -50,7 +50,7 @@ pub(in crate::node::linux) struct Switch {
     own_deletions: Arc<AtomicUsize>,
 }
 
-impl Switch {
+impl FlowTable {
     pub fn new(run_dir: &Path, bridge: &str) -> Self {
         Self {
             name: bridge.to_owned(),

@@ -67,7 +67,7 @@ impl HostEnd {
             addresses.iter().partition(|it| it.link == link.index);
         let mut host_routed = BTreeSet::new();
         if config.gateway.mode == Some(GatewayMode::Local) {
-            host_routed.extend(network.families().map(Route::everywhere));
+            host_routed.extend(network.families().map(Route::default_destination));
         } else {
             for address in others.iter().filter(|it| it.cidr.last_offset() > 0) {
                 if !own.iter().any(|it| it.cidr.overlaps(address.cidr))
@@ -175,7 +175,7 @@ fn preferred(
 
 fn default_route(routes: &[Route], family: Family, link: Option<u32>) -> Option<&Route> {
     let defaults = routes.iter().filter(|route| {
-        route.table == MAIN_TABLE && route.destination == Route::everywhere(family)
+        route.table == MAIN_TABLE && route.destination == Route::default_destination(family)
     });
     defaults
         .filter(|route| link.is_none_or(|link| route.link == link))

@@ -9,7 +9,7 @@ use super::service_rules::{Forwarding, Frontend, ServiceRule, ServiceRules};
 use crate::config::Config;
 use crate::net::{Family, Masquerade};
 use crate::node::linux::management::NAME as MANAGEMENT_INTERFACE;
-use crate::node::linux::nftables::{Content, chain, hook, ranges, rule_lines};
+use crate::node::linux::nftables::{TableContent, chain, hook, ranges, rule_lines};
 
 /// The verdict maps that lead to each frontend's chain, in the order in which they are tried.
 #[derive(Clone, Copy, PartialEq)]
@@ -70,8 +70,13 @@ impl VerdictMap {
 }
 
 /// The content of the gateway's table.
-pub(super) fn table(config: &Config, service_rules: &ServiceRules, relays: &Relays) -> Content {
-    let mut content = Content::from(base_chains_and_maps(config, serves_loopback(service_rules)));
+pub(super) fn table(
+    config: &Config,
+    service_rules: &ServiceRules,
+    relays: &Relays,
+) -> TableContent {
+    let mut content =
+        TableContent::from(base_chains_and_maps(config, serves_loopback(service_rules)));
     for (frontend, service_rule) in service_rules {
         let (protocol, port) = (frontend.protocol.as_str(), frontend.port);
         let (place, key) = match frontend.address {

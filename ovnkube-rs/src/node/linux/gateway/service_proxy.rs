@@ -15,7 +15,7 @@ use super::stale_flows::{self, UdpChanges};
 use super::{BridgeInput, NFT_TABLE, ServiceSnapshot, routing, rules};
 use crate::net::Protocol;
 use crate::node::linux::netlink::{Netlink, Notifications, set_sysctl};
-use crate::node::linux::nftables::{Content, Table};
+use crate::node::linux::nftables::{Table, TableContent};
 use crate::node::linux::{Agent, AgentError, management};
 use crate::node::proxy_health::ProxyHealth;
 use crate::node::reconcile::Reconciler;
@@ -33,7 +33,7 @@ pub(super) struct ServiceProxy {
     is_port_in_use: bool,
     /// `None` until every kind has been listed.
     snapshot: Option<Arc<ServiceSnapshot>>,
-    rules: Content,
+    rules: TableContent,
     bridge_input: watch::Sender<BridgeInput>,
     warned: HashSet<Warning>,
     /// Events are published by a task of their own, so that a slow API server delays no rule.
@@ -90,7 +90,7 @@ impl ServiceProxy {
             proxy_health,
             is_port_in_use: false,
             snapshot: None,
-            rules: Content::default(),
+            rules: TableContent::default(),
             bridge_input,
             warned: HashSet::new(),
             events,

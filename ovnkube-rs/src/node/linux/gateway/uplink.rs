@@ -9,7 +9,7 @@ use tracing::{debug, info};
 
 use super::bridge::{self, BridgeNames};
 use super::flows::{Bridge, Ports};
-use super::openflow::Switch;
+use super::openflow::FlowTable;
 use super::routing::{self, BridgeRoutes, HostEnd};
 use super::{GatewayError, ServiceSnapshot, internal_bridge};
 use crate::config::{Config, GatewayMode};
@@ -33,7 +33,7 @@ pub(super) struct Uplink {
     /// The gateway interface. It is chosen once, so that the gateway does not follow a default
     /// route that moves.
     interface: Option<String>,
-    switch: Option<Switch>,
+    switch: Option<FlowTable>,
     connected_once: bool,
     /// The host's interface on the bridge, once there is one.
     pub host_interface: Option<String>,
@@ -192,9 +192,9 @@ impl Uplink {
         }
     }
 
-    fn switch_for(&mut self, config: &Config, bridge: &str) -> &mut Switch {
+    fn switch_for(&mut self, config: &Config, bridge: &str) -> &mut FlowTable {
         self.switch.take_if(|switch| switch.name() != bridge);
-        (self.switch).get_or_insert_with(|| Switch::new(&config.node.ovs_run_dir, bridge))
+        (self.switch).get_or_insert_with(|| FlowTable::new(&config.node.ovs_run_dir, bridge))
     }
 
     /// Finds the node's bridge with an uplink. In shared mode it may be one that must still be
@@ -394,7 +394,7 @@ pub(in crate::node::linux) async fn remove_gateway(
         if bridge_names.ours {
             bridge_names.restore_nic(ovs).await?;
         } else if with_uplink.is_some() {
-            Switch::new(&config.node.ovs_run_dir, &bridge_names.bridge)
+            FlowTable::new(&config.node.ovs_run_dir, &bridge_names.bridge)
                 .replace("priority=0 actions=NORMAL")
                 .await?;
         }

@@ -8,13 +8,13 @@ use std::net::IpAddr;
 
 use super::{ManagementPort, NAME};
 use crate::net::{Family, Subnet};
-use crate::node::linux::nftables::{Content, chain, hook, ranges};
+use crate::node::linux::nftables::{TableContent, chain, hook, ranges};
 
 const PEERS: [&str; 2] = ["tunnel-peers4", "tunnel-peers6"];
 
 impl ManagementPort {
     /// `peers` are the far ends of the tunnels.
-    pub fn nft_table(&self, peers: &HashSet<IpAddr>, tunnel_port: u16) -> Content {
+    pub fn nft_table(&self, peers: &HashSet<IpAddr>, tunnel_port: u16) -> TableContent {
         let frame = [
             format!("set {} {{ type ipv4_addr; }}\n", PEERS[0]),
             format!("set {} {{ type ipv6_addr; }}\n", PEERS[1]),
@@ -28,7 +28,7 @@ impl ManagementPort {
                 None,
             )
         };
-        Content {
+        TableContent {
             elements: peers.iter().map(element).collect(),
             ..frame.concat().into()
         }

@@ -45,14 +45,14 @@ impl Route {
 
     /// Whether the route has the protocol and metric of ours. `ip route add` uses another protocol,
     /// and network managers set a metric.
-    pub fn is_as_we_add_them(&self) -> bool {
+    pub fn has_our_protocol_and_metric(&self) -> bool {
         self.protocol == RouteProtocol::Static
             && self.table == u32::from(RouteHeader::RT_TABLE_MAIN)
             && self.metric == self.destination.family().pick(0, 1024)
     }
 
     /// The destination of a default route.
-    pub fn everywhere(family: Family) -> IpNetwork {
+    pub fn default_destination(family: Family) -> IpNetwork {
         let any = family.address(0);
         IpNetwork::new(any, 0).unwrap_or_else(|_| any.into())
     }
@@ -63,7 +63,7 @@ impl Route {
         let mut families = Family::ALL.into_iter();
         let family = families.find(|family| address_family(*family) == header.address_family)?;
         let mut route = Self {
-            destination: Self::everywhere(family),
+            destination: Self::default_destination(family),
             link: 0,
             gateway: None,
             source: None,

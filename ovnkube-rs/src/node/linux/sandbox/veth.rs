@@ -54,7 +54,7 @@ pub(super) fn routes(network: &PodNetwork) -> impl Iterator<Item = (IpNetwork, O
         .iter()
         .map(|it| (it.destination, it.next_hop));
     let gateways = network.gateways.iter();
-    listed.chain(gateways.map(|ip| (Route::everywhere(Family::of(*ip)), Some(*ip))))
+    listed.chain(gateways.map(|ip| (Route::default_destination(Family::of(*ip)), Some(*ip))))
 }
 
 pub(super) struct VethSpec {
