@@ -15,7 +15,7 @@ use super::{Host, HostDaemon, IMAGE, Lab, Netns, PORT, Protocol, Sandbox};
 use crate::objects::{self, With, key_of};
 use crate::{Kind, eventually, members};
 
-/// Starts the name of the daemon of each pod that runs with no kubelet.
+/// The prefix of the daemon names of pods that run without a kubelet.
 pub(super) const BARE_POD_PREFIX: &str = "pod-";
 
 /// A running pod.
@@ -150,7 +150,7 @@ impl Namespace<'_> {
     /// Shows that the controller, OVN and every agent are at work: a new NodePort Service leads to
     /// the pod `app`. A new pod would show it too, but on the userspace datapath any change of a
     /// host's interfaces can cost a tunnelled packet.
-    pub fn serve_anew(&self, name: &str, app: &str) -> Result<()> {
+    pub fn ensure_new_service_works(&self, name: &str, app: &str) -> Result<()> {
         let spec = json!({"spec": {"type": "NodePort", "selector": {"app": app}}});
         let mut service = self.lab.api()?.create(&self.service(name).with(spec))?;
         let port: u16 = serde_json::from_value(service["spec"]["ports"][0]["nodePort"].take())?;
@@ -228,7 +228,8 @@ impl Namespace<'_> {
 
     fn stop_bare(&self, chosen: impl Fn(&str) -> bool) -> Result<()> {
         for (_, sandbox, server) in self.bare().extract_if(.., |(key, ..)| chosen(key)) {
-            // A reboot has removed both, and the agent collects what the sandbox left.
+            // After a reboot the server and the sandbox are gone, and the agent removes the port by
+            // itself.
             if !server.exists() {
                 continue;
             }

@@ -6,7 +6,6 @@ use std::net::IpAddr;
 use anyhow::Result;
 use ovnkube_e2e::lab::{Host, Lab, OVNKUBE, Options, Ping, Pod, Protocol, Role};
 
-use crate::agent::wait_until_ready;
 use crate::pods::assert_full_mesh;
 
 const STACK: [&str; 3] = ["ovn-northd", "nb", "sb"];
@@ -15,7 +14,7 @@ fn change_role(lab: &Lab, host: &Host, role: Role) -> Result<()> {
     host.daemon(OVNKUBE).stop()?;
     lab.start_product(host, role, &["--enable-interconnect"])?;
     match role {
-        Role::Node | Role::Zone => wait_until_ready(host),
+        Role::Node | Role::Zone => host.wait_for_agent(),
         Role::Master | Role::ClusterManager => Ok(()),
     }
 }
@@ -45,7 +44,7 @@ fn a_cluster_moves_into_zones_node_by_node_and_then_survives_the_loss_of_one() -
     let pods = ns.run([ns.pod("a", "n1"), ns.pod("b", "n2"), ns.pod("c", "n3")])?;
     let service = ns.expose(&ns.service("c"))?;
     assert_all_works(&pods, &service)?;
-    // Between the two pods that are not on node `index`.
+    // Pings between the two pods that are not on node `index`.
     let ping_without =
         |index: usize| Ping::start(&pods[(index + 1) % 3].netns, pods[(index + 2) % 3].ips[0]);
 
@@ -54,7 +53,7 @@ fn a_cluster_moves_into_zones_node_by_node_and_then_survives_the_loss_of_one() -
     nodes
         .iter()
         .try_for_each(|node| change_role(&lab, node, Role::Node))?;
-    ns.serve_anew("while-central", "c")?;
+    ns.ensure_new_service_works("while-central", "c")?;
     assert_eq!(ping.loss()?.packets, 0, "turning interconnect on");
 
     // Until the last has moved, the central databases are a zone of several nodes.

@@ -4,6 +4,8 @@
 //! go at its end, after the operator's own, and use only what iptables can read back: Docker and
 //! ufw refuse to touch a table that holds anything else.
 
+mod legacy;
+
 use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
@@ -14,20 +16,20 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
+use super::management;
 use super::netlink::Notifications;
 use super::nftables::nft;
-use super::{management, program};
 use crate::net::Subnet;
 use crate::node::changed;
 use crate::node::own_node::OwnNode;
 use crate::report::Report;
 
 /// The prefix of the comments that mark our rules.
-const MARK: &str = "ovnkube-rs: ";
+const COMMENT_PREFIX: &str = "ovnkube-rs: ";
 /// The prefix of our own tables' names.
 const OWN_TABLES: &str = "ovnkube-rs-";
-/// A firewall that is loaded rule by rule gets time to finish.
-const PAUSE: Duration = Duration::from_millis(500);
+/// How long to wait after a change, so that a firewall that is loaded rule by rule can finish.
+const RELOAD_DELAY: Duration = Duration::from_millis(500);
 const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
 
 /// What the host forwards for us, besides the management port's traffic.
@@ -37,34 +39,38 @@ pub(super) struct AllowedForwarding {
     pub gateway: Option<(String, Vec<IpNetwork>)>,
 }
 
+/// A rule that accepts forwarded packets.
+struct AcceptRule<'a> {
+    comment: String,
+    /// Whether `interface` and `range` are where a packet comes from, not where it goes.
+    is_source: bool,
+    interface: &'a str,
+    range: Option<IpNetwork>,
+}
+
 impl AllowedForwarding {
-    /// Each rule's comment and matches, for a table of `family`.
-    fn rules(&self, family: &str) -> Vec<(String, Vec<Value>)> {
-        let equal = |left, right| json!({"match": {"op": "==", "left": left, "right": right}});
-        let interface = |key, name: &str| equal(json!({"meta": {"key": key}}), json!(name));
+    /// The rules for a table of the nftables `family`: `ip`, `ip6` or `inet`.
+    fn rules(&self, family: &str) -> Vec<AcceptRule<'_>> {
         let mut rules = Vec::new();
-        for (word, key, field) in [("from", "iifname", "saddr"), ("to", "oifname", "daddr")] {
+        for (word, is_source) in [("from", true), ("to", false)] {
             // The management port's own table drops what must not reach a pod.
-            rules.push((
-                format!("{MARK}{word} pods"),
-                vec![interface(key, management::NAME)],
-            ));
-            let Some((name, ranges)) = &self.gateway else {
+            rules.push(AcceptRule {
+                comment: format!("{COMMENT_PREFIX}{word} pods"),
+                is_source,
+                interface: management::NAME,
+                range: None,
+            });
+            let Some((interface, ranges)) = &self.gateway else {
                 continue;
             };
             for range in ranges {
-                let protocol = range.family().pick("ip", "ip6");
-                if family == protocol || family == "inet" {
-                    let prefix =
-                        json!({"prefix": {"addr": range.network(), "len": range.prefix()}});
-                    let address = equal(
-                        json!({"payload": {"protocol": protocol, "field": field}}),
-                        prefix,
-                    );
-                    rules.push((
-                        format!("{MARK}{word} {range} on {name}"),
-                        vec![interface(key, name), address],
-                    ));
+                if family == range.family().pick("ip", "ip6") || family == "inet" {
+                    rules.push(AcceptRule {
+                        comment: format!("{COMMENT_PREFIX}{word} {range} on {interface}"),
+                        is_source,
+                        interface,
+                        range: Some(*range),
+                    });
                 }
             }
         }
@@ -72,25 +78,48 @@ impl AllowedForwarding {
     }
 }
 
+impl AcceptRule<'_> {
+    /// The rule's matches and verdict, in nft's JSON.
+    fn statements(&self) -> Vec<Value> {
+        let equal = |left, right| json!({"match": {"op": "==", "left": left, "right": right}});
+        let (key, field) = match self.is_source {
+            true => ("iifname", "saddr"),
+            false => ("oifname", "daddr"),
+        };
+        let mut statements = vec![equal(json!({"meta": {"key": key}}), json!(self.interface))];
+        statements.extend(self.range.map(|range| {
+            let protocol = range.family().pick("ip", "ip6");
+            equal(
+                json!({"payload": {"protocol": protocol, "field": field}}),
+                json!({"prefix": {"addr": range.network(), "len": range.prefix()}}),
+            )
+        }));
+        statements.push(json!({"accept": null}));
+        statements
+    }
+}
+
 /// Another program's chain on the forward hook.
-struct Chain {
-    head: Value,
+struct ForwardChain {
+    header: Value,
     rules: Vec<Value>,
 }
 
-impl Chain {
+impl ForwardChain {
     async fn all() -> io::Result<Vec<Self>> {
         let mut chains = Vec::new();
-        for head in list(json!({"chains": null}), "chain").await? {
-            let is_ours = head["table"]
+        for header in list(json!({"chains": null}), "chain").await? {
+            let is_ours = header["table"]
                 .as_str()
                 .is_some_and(|it| it.starts_with(OWN_TABLES));
-            let is_ip = ["ip", "ip6", "inet"].iter().any(|it| head["family"] == *it);
-            if head["hook"] == "forward" && head["type"] == "filter" && is_ip && !is_ours {
-                let name =
-                    json!({"family": head["family"], "table": head["table"], "name": head["name"]});
+            let is_ip = ["ip", "ip6", "inet"]
+                .iter()
+                .any(|it| header["family"] == *it);
+            if header["hook"] == "forward" && header["type"] == "filter" && is_ip && !is_ours {
+                let [family, table, name] = ["family", "table", "name"].map(|key| &header[key]);
+                let name = json!({"family": family, "table": table, "name": name});
                 let rules = list(json!({"chain": name}), "rule").await?;
-                chains.push(Self { head, rules });
+                chains.push(Self { header, rules });
             }
         }
         Ok(chains)
@@ -104,22 +133,26 @@ impl Chain {
         };
         let only_counts = |it: &Value| ["counter", "log"].iter().any(|key| it.get(key).is_some());
         self.rules.iter().find(|rule| {
-            let steps = rule["expr"].as_array().and_then(|steps| steps.split_last());
-            steps.is_some_and(|(last, before)| refuses(last) && before.iter().all(only_counts))
+            let statements = rule["expr"]
+                .as_array()
+                .and_then(|statements| statements.split_last());
+            statements.is_some_and(|(last, before)| refuses(last) && before.iter().all(only_counts))
         })
     }
 
     /// Describes the rule or policy that blocks forwarding, so that an operator can find it.
-    fn obstacle(&self) -> Option<String> {
+    fn blocking_rule(&self) -> Option<String> {
         let [family, table, name] =
-            ["family", "table", "name"].map(|key| self.head[key].as_str().unwrap_or_default());
+            ["family", "table", "name"].map(|key| self.header[key].as_str().unwrap_or_default());
         let chain = format!("nftables chain `{family} {table} {name}`");
         match self.catch_all() {
             Some(rule) => Some(format!(
                 "the rule with handle {} of {chain}",
                 rule["handle"]
             )),
-            None => (self.head["policy"] == "drop").then(|| format!("the drop policy of {chain}")),
+            None => {
+                (self.header["policy"] == "drop").then(|| format!("the drop policy of {chain}"))
+            }
         }
     }
 
@@ -128,23 +161,26 @@ impl Chain {
             .rules
             .iter()
             .filter_map(|rule| Some((rule["comment"].as_str()?, rule)));
-        commented.filter(|(comment, _)| comment.starts_with(MARK))
+        commented.filter(|(comment, _)| comment.starts_with(COMMENT_PREFIX))
     }
 
-    /// The commands after which the chain has exactly our rules for `openings`, or none if it
+    /// The commands after which the chain has exactly our rules for `allowed`, or none if it
     /// blocks nothing.
-    fn changes(&self, openings: Option<&AllowedForwarding>) -> Vec<Value> {
-        let family = self.head["family"].as_str().unwrap_or_default();
-        let wanted = openings.filter(|_| self.obstacle().is_some());
+    fn changes(&self, allowed: Option<&AllowedForwarding>) -> Vec<Value> {
+        let family = self.header["family"].as_str().unwrap_or_default();
+        let wanted = allowed.filter(|_| self.blocking_rule().is_some());
         let mut wanted = wanted.map(|it| it.rules(family)).unwrap_or_default();
-        let place =
-            || json!({"family": family, "table": self.head["table"], "chain": self.head["name"]});
+        let (table, chain) = (&self.header["table"], &self.header["name"]);
+        let place = || json!({"family": family, "table": table, "chain": chain});
         let catch_all = self.catch_all();
         let position = |rule: &Value| self.rules.iter().position(|other| other == rule);
         let mut commands = Vec::new();
         for (comment, rule) in self.our_rules() {
             let is_reached = catch_all.is_none_or(|end| position(rule) < position(end));
-            match wanted.iter().position(|it| it.0 == comment && is_reached) {
+            match wanted
+                .iter()
+                .position(|it| it.comment == comment && is_reached)
+            {
                 Some(index) => drop(wanted.remove(index)),
                 None => {
                     let mut old = place();
@@ -153,10 +189,9 @@ impl Chain {
                 }
             }
         }
-        for (comment, mut steps) in wanted {
-            steps.push(json!({"accept": null}));
+        for rule in wanted {
             let mut new = place();
-            (new["comment"], new["expr"]) = (comment.into(), steps.into());
+            (new["expr"], new["comment"]) = (rule.statements().into(), rule.comment.into());
             commands.push(match catch_all {
                 Some(end) => {
                     new["handle"] = end["handle"].clone();
@@ -170,7 +205,7 @@ impl Chain {
 }
 
 /// Runs nft with JSON input, so that another program's table or chain name cannot inject syntax.
-async fn run(commands: Vec<Value>) -> io::Result<Vec<u8>> {
+async fn nft_json(commands: Vec<Value>) -> io::Result<Vec<u8>> {
     nft(
         &["--json", "-f", "-"],
         &json!({"nftables": commands}).to_string(),
@@ -179,80 +214,59 @@ async fn run(commands: Vec<Value>) -> io::Result<Vec<u8>> {
 }
 
 async fn list(what: Value, kind: &str) -> io::Result<Vec<Value>> {
-    let mut listing: Value = serde_json::from_slice(&run(vec![json!({"list": what})]).await?)?;
+    let mut listing: Value = serde_json::from_slice(&nft_json(vec![json!({"list": what})]).await?)?;
     let items = listing["nftables"].as_array_mut().into_iter().flatten();
     Ok(items
         .filter_map(|item| Some(item.get_mut(kind)?.take()))
         .collect())
 }
 
-/// The DROP policies in iptables-legacy, whose tables are outside nftables and send no
-/// notifications.
-async fn legacy_obstacles() -> Vec<String> {
-    let mut obstacles = Vec::new();
-    for (tables, tool) in [
-        ("ip_tables_names", "iptables-legacy"),
-        ("ip6_tables_names", "ip6tables-legacy"),
-    ] {
-        let tables = std::fs::read_to_string(format!("/proc/net/{tables}")).unwrap_or_default();
-        if tables.lines().any(|table| table == "filter")
-            && let Ok(rules) = program::run(tool, &["--wait", "--list-rules", "FORWARD"], "").await
-        {
-            let rules = String::from_utf8_lossy(&rules);
-            if rules.contains("-P FORWARD DROP") && !rules.contains(management::NAME) {
-                obstacles.push(format!("the DROP policy of {tool}'s FORWARD chain"));
-            }
-        }
-    }
-    obstacles
-}
-
-/// Gives each chain the rules for `openings`, or removes ours. Returns what still blocks
+/// Gives each chain the rules for `allowed`, or removes ours. Returns what still blocks
 /// forwarding.
-pub(super) async fn apply(openings: Option<&AllowedForwarding>) -> io::Result<BTreeSet<String>> {
-    let mut obstacles = BTreeSet::from_iter(legacy_obstacles().await);
-    for chain in Chain::all().await? {
-        let changes = chain.changes(openings);
+pub(super) async fn apply(allowed: Option<&AllowedForwarding>) -> io::Result<BTreeSet<String>> {
+    let mut blocking_rules = legacy::apply(allowed).await;
+    for chain in ForwardChain::all().await? {
+        let changes = chain.changes(allowed);
         if changes.is_empty() {
             continue;
         }
         match (
-            run(changes).await,
-            chain.obstacle().filter(|_| openings.is_some()),
+            nft_json(changes).await,
+            chain.blocking_rule().filter(|_| allowed.is_some()),
         ) {
-            (Ok(_), Some(obstacle)) => info!("letting pods and Services past {obstacle}"),
-            (Err(error), Some(obstacle)) => drop(obstacles.insert(format!("{obstacle} ({error})"))),
+            (Ok(_), Some(blocking_rule)) => info!("letting pods and Services past {blocking_rule}"),
+            (Err(error), Some(blocking_rule)) => {
+                blocking_rules.insert(format!("{blocking_rule} ({error})"));
+            }
             (outcome, None) => drop(outcome?),
         }
     }
-    Ok(obstacles)
+    Ok(blocking_rules)
 }
 
-/// For `check`: what blocks forwarding now.
-pub(super) async fn obstacles() -> io::Result<Vec<String>> {
-    let chains = Chain::all().await?;
+/// Describes each rule or policy that blocks our forwarding now, for `ovnkube-rs check`.
+pub(super) async fn blocking_rules() -> io::Result<Vec<String>> {
+    let chains = ForwardChain::all().await?;
     let closed = chains
         .iter()
         .filter(|chain| chain.our_rules().next().is_none());
     Ok(closed
-        .filter_map(Chain::obstacle)
-        .chain(legacy_obstacles().await)
+        .filter_map(ForwardChain::blocking_rule)
+        .chain(legacy::blocking_rules().await)
         .collect())
 }
 
-pub(super) fn advice(obstacle: &str) -> String {
+pub(super) fn advice(blocking_rule: &str) -> String {
     format!(
-        "{obstacle} drops what this node forwards for pods and Services; allow forwarding to and \
-         from {} and the gateway bridge there",
+        "{blocking_rule} drops what this node forwards for pods and Services; allow \
+         forwarding to and from {} and the gateway bridge there",
         management::NAME
     )
 }
 
-/// Runs for as long as the agent does. It leaves the rules alone while `wanted` is `None`.
-pub(super) async fn keep_open(
-    node: OwnNode,
-    mut wanted: watch::Receiver<Option<AllowedForwarding>>,
-) {
+/// Keeps our rules in the host's firewall for as long as the agent runs. It changes nothing while
+/// `wanted` is `None`.
+pub(super) async fn run(node: OwnNode, mut wanted: watch::Receiver<Option<AllowedForwarding>>) {
     let groups = [libc::NFNLGRP_NFTABLES as u32];
     let mut notifications = match Notifications::subscribe(NETLINK_NETFILTER, &groups) {
         Ok(notifications) => notifications,
@@ -264,15 +278,15 @@ pub(super) async fn keep_open(
     };
     let mut reported = BTreeSet::new();
     loop {
-        let openings = wanted.borrow_and_update().clone();
-        if let Some(openings) = openings {
-            match apply(Some(&openings)).await {
-                Ok(obstacles) => {
-                    for obstacle in obstacles.difference(&reported) {
-                        node.warn("FirewallBlocksForwarding", &advice(obstacle))
+        let allowed = wanted.borrow_and_update().clone();
+        if let Some(allowed) = allowed {
+            match apply(Some(&allowed)).await {
+                Ok(blocking_rules) => {
+                    for blocking_rule in blocking_rules.difference(&reported) {
+                        node.warn("FirewallBlocksForwarding", &advice(blocking_rule))
                             .await;
                     }
-                    reported = obstacles;
+                    reported = blocking_rules;
                 }
                 // This happens if a chain is deleted between two listings. That sends a
                 // notification, so another pass follows.
@@ -281,7 +295,10 @@ pub(super) async fn keep_open(
         }
         tokio::select! {
             () = changed(&mut wanted) => {}
-            () = notifications.changed_where(is_foreign) => tokio::time::sleep(PAUSE).await,
+            () = notifications.changed_matching(is_foreign) => {
+                tokio::time::sleep(RELOAD_DELAY).await;
+            }
+            () = legacy::next_poll() => {}
         }
         notifications.discard();
     }

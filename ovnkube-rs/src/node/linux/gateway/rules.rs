@@ -3,18 +3,19 @@
 
 use std::net::SocketAddr;
 
+use super::internal_bridge::NAME as INTERNAL_BRIDGE;
 use super::relays::Relays;
 use super::service_rules::{Forwarding, Frontend, ServiceRule, ServiceRules};
 use crate::config::Config;
 use crate::net::{Family, Masquerade};
 use crate::node::linux::management::NAME as MANAGEMENT_INTERFACE;
-use crate::node::linux::nftables::{Content, chain, hook, ranges, rule_lines};
+use crate::node::linux::nftables::{TableContent, chain, hook, ranges, rule_lines};
 
 /// The verdict maps that lead to each frontend's chain, in the order in which they are tried.
 #[derive(Clone, Copy, PartialEq)]
-enum Map {
+enum VerdictMap {
     /// External IPs and load balancer addresses.
-    Outer,
+    External,
     /// Host ports with a `hostIP`, which counts only while it is the host's.
     HostIp,
     /// Node ports and host ports, which are served at every address of the host.
@@ -23,21 +24,21 @@ enum Map {
     Internal,
 }
 
-impl Map {
-    const ALL: [Self; 4] = [Self::Outer, Self::HostIp, Self::Port, Self::Internal];
+impl VerdictMap {
+    const ALL: [Self; 4] = [Self::External, Self::HostIp, Self::Port, Self::Internal];
 
     fn of(frontend: &Frontend, forwarding: &Forwarding) -> Self {
         match (frontend.address, forwarding) {
             (None, _) => Self::Port,
             (_, Forwarding::HostPort(_)) => Self::HostIp,
             (_, Forwarding::InternalLocal(_)) => Self::Internal,
-            _ => Self::Outer,
+            _ => Self::External,
         }
     }
 
     fn name(self, family: Family) -> &'static str {
         match self {
-            Self::Outer => family.pick("outer4", "outer6"),
+            Self::External => family.pick("outer4", "outer6"),
             Self::HostIp => family.pick("host-ips4", "host-ips6"),
             Self::Port => family.pick("ports4", "ports6"),
             Self::Internal => family.pick("internal4", "internal6"),
@@ -56,21 +57,26 @@ impl Map {
     fn look_up(self, family: Family) -> String {
         let ip = ip_word(family);
         let key = match self {
-            // Loopback is left alone: its packets could not be answered from anywhere else.
+            // Loopback addresses are left out, since a pod could not reply to a loopback source.
             Self::Port => format!(
                 "fib daddr type local {ip} daddr != {}",
                 family.pick("127.0.0.0/8", "::1")
             ),
             Self::HostIp => format!("fib daddr type local {ip} daddr ."),
-            Self::Outer | Self::Internal => format!("{ip} daddr ."),
+            Self::External | Self::Internal => format!("{ip} daddr ."),
         };
         format!("{key} meta l4proto . th dport vmap @{}", self.name(family))
     }
 }
 
 /// The content of the gateway's table.
-pub(super) fn table(config: &Config, service_rules: &ServiceRules, relays: &Relays) -> Content {
-    let mut content = Content::from(frame(config, serves_loopback(service_rules)));
+pub(super) fn table(
+    config: &Config,
+    service_rules: &ServiceRules,
+    relays: &Relays,
+) -> TableContent {
+    let mut content =
+        TableContent::from(base_chains_and_maps(config, serves_loopback(service_rules)));
     for (frontend, service_rule) in service_rules {
         let (protocol, port) = (frontend.protocol.as_str(), frontend.port);
         let (place, key) = match frontend.address {
@@ -81,7 +87,7 @@ pub(super) fn table(config: &Config, service_rules: &ServiceRules, relays: &Rela
             None => (frontend.family.to_string(), format!("{protocol} . {port}")),
         };
         let name = format!("to-{place}-{protocol}-{port}");
-        let map = Map::of(frontend, &service_rule.forwarding).name(frontend.family);
+        let map = VerdictMap::of(frontend, &service_rule.forwarding).name(frontend.family);
         content
             .elements
             .insert((map, key), Some(format!("goto {name}")));
@@ -93,46 +99,71 @@ pub(super) fn table(config: &Config, service_rules: &ServiceRules, relays: &Rela
     content
 }
 
-fn frame(config: &Config, serves_loopback: bool) -> String {
+fn base_chains_and_maps(config: &Config, serves_loopback: bool) -> String {
     let mut parts = Vec::new();
-    let mut for_all = Vec::new();
+    let mut frontend_lookups = Vec::new();
     let mut output = vec![hook("nat", "output", -100)];
-    for map in Map::ALL {
+    for map in VerdictMap::ALL {
         for family in Family::ALL {
             parts.push(map.declaration(family));
-            let rules = if map == Map::Internal {
+            let rules = if map == VerdictMap::Internal {
                 &mut output
             } else {
-                &mut for_all
+                &mut frontend_lookups
             };
             rules.push(map.look_up(family));
         }
     }
-    output.push("jump entrances".into());
+    output.push("jump frontends".into());
 
     let mut prerouting = vec![hook("nat", "prerouting", -100)];
     let mut postrouting = vec![hook("nat", "postrouting", 90)];
+    // A connection to the host's own node port starts with another source than the bridge's.
+    postrouting.push(format!(
+        "oifname \"{INTERNAL_BRIDGE}\" fib saddr type local masquerade"
+    ));
+    let mut forward = vec![hook("filter", "forward", -10)];
     for family in config.network.families() {
-        let (ip, router) = (
-            ip_word(family),
-            config.network.masquerade_address(family, Masquerade::Ovn),
+        let ip = ip_word(family);
+        let [router, host, next_hop, forwarded] = [
+            Masquerade::Ovn,
+            Masquerade::Host,
+            Masquerade::NextHop,
+            Masquerade::Relay,
+        ]
+        .map(|role| config.network.masquerade_address(family, role));
+        // The router takes any source of the host's for one of its processes, and
+        // `--host-network-namespace` trusts those. So no forwarded packet may claim or get one.
+        let to_router = format!("rt {ip} nexthop {next_hop}");
+        forward.push(format!("{to_router} fib saddr type local drop"));
+        forward.push(format!("{to_router} {ip} saddr {host} drop"));
+        let not_own = format!(
+            "{to_router} {ip} daddr != {} fib saddr type != local",
+            config.network.masquerade[family]
         );
-        // The gateway router has balanced this already.
-        prerouting.push(format!("{ip} saddr {router} return"));
-        let inside = ranges(config.network.pod_ranges(family).chain([router.into()]));
+        let pods = ranges(config.network.pod_ranges(family));
         postrouting.push(format!(
-            "oifname != {{ \"{MANAGEMENT_INTERFACE}\", \"lo\" }} {ip} saddr {inside} masquerade"
+            "{not_own} {ip} saddr {pods} snat {ip} to {forwarded}"
+        ));
+        // This changes nothing, and so keeps a firewall's later masquerade rule from applying.
+        postrouting.push(format!("{not_own} snat {ip} to {ip} saddr"));
+        // The gateway router has already chosen a backend for its packets, so skip the DNAT.
+        prerouting.push(format!("{ip} saddr {router} return"));
+        let masqueraded = ranges(config.network.pod_ranges(family).chain([router.into()]));
+        postrouting.push(format!(
+            "oifname != {{ \"{MANAGEMENT_INTERFACE}\", \"lo\" }} {ip} saddr {masqueraded} masquerade"
         ));
     }
-    prerouting.push("jump entrances".into());
+    prerouting.push("jump frontends".into());
 
     parts.extend([
-        chain("entrances", &for_all),
+        chain("frontends", &frontend_lookups),
         chain("prerouting", &prerouting),
         chain("output", &output),
     ]);
     if config.gateway.mode.is_some() {
         parts.push(chain("postrouting", &postrouting));
+        parts.push(chain("forward", &forward));
     }
     if serves_loopback {
         parts.push(chain("loopback-guard", &loopback_guard_rules()));
