@@ -25,20 +25,41 @@ impl Kind<'static> {
     pub const NODE: Self = Self("v1", "Node");
     pub const POD: Self = Self("v1", "Pod");
     pub const SERVICE: Self = Self("v1", "Service");
+
+    pub const CRD: Self = Self("apiextensions.k8s.io/v1", "CustomResourceDefinition");
+    pub const ADMIN_POLICY: Self = Self("policy.networking.k8s.io/v1alpha1", "AdminNetworkPolicy");
+    pub const BASELINE_POLICY: Self = Self(
+        "policy.networking.k8s.io/v1alpha1",
+        "BaselineAdminNetworkPolicy",
+    );
+    pub const CLUSTER_POLICY: Self =
+        Self("policy.networking.k8s.io/v1alpha2", "ClusterNetworkPolicy");
+    pub const DNS_ANSWERS: Self = Self("k8s.ovn.org/v1alpha1", "DNSAnswers");
+    pub const DNS_NAME_RESOLVER: Self = Self("network.openshift.io/v1alpha1", "DNSNameResolver");
+    pub const EGRESS_FIREWALL: Self = Self("k8s.ovn.org/v1", "EgressFirewall");
+    pub const EGRESS_QOS: Self = Self("k8s.ovn.org/v1", "EgressQoS");
+    pub const NETWORK_QOS: Self = Self("k8s.ovn.org/v1alpha1", "NetworkQoS");
 }
 
 impl Kind<'_> {
     /// The URL path of the objects in `namespace`, or of all.
     pub fn collection(self, namespace: Option<&str>) -> String {
-        let Self(version, kind) = self;
+        let Self(version, _) = self;
         let root = if version.contains('/') { "apis" } else { "api" };
         let scope = namespace
             .map(|name| format!("/namespaces/{name}"))
             .unwrap_or_default();
-        let kind = kind.to_lowercase();
+        format!("/{root}/{version}{scope}/{}", self.plural())
+    }
+
+    /// The name of its resource.
+    pub fn plural(self) -> String {
+        let kind = self.1.to_lowercase();
         match kind.strip_suffix('y') {
-            Some(stem) => format!("/{root}/{version}{scope}/{stem}ies"),
-            None => format!("/{root}/{version}{scope}/{kind}s"),
+            Some(stem) => format!("{stem}ies"),
+            None if kind.ends_with("qos") => format!("{kind}es"),
+            None if kind.ends_with('s') => kind,
+            None => format!("{kind}s"),
         }
     }
 

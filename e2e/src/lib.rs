@@ -8,6 +8,7 @@ mod api;
 mod background;
 mod chart;
 mod control_plane;
+mod crds;
 mod daemon;
 mod families;
 pub mod lab;

@@ -7,6 +7,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use crate::api::unless_missing;
+use crate::crds::CUSTOM_KINDS;
 use crate::objects::{With, key_of, named};
 use crate::{Api, ApiServer, Kind, eventually};
 
@@ -71,10 +72,10 @@ const KINDS: [Kind; 9] = [
 ];
 
 fn wipe(api: &Api) -> Result<()> {
-    for kind in KINDS {
+    for kind in CUSTOM_KINDS.into_iter().chain(KINDS) {
         eventually(&format!("every {} to go", kind.1), || {
             let (built_in, left): (Vec<_>, Vec<_>) = api
-                .list(kind)?
+                .list_if_installed(kind)?
                 .into_iter()
                 .partition(|object| is_built_in(kind, object));
             if kind == Kind::NAMESPACE {

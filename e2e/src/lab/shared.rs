@@ -11,9 +11,22 @@ use super::crash::Crash;
 use super::{DIR_VARIABLE, Lab, Options, product};
 use crate::daemon::fail_test;
 
+/// A kept lab needs these too, each after `--flag`, for the tests of those features.
+const FEATURE_FLAGS: [&str; 5] = [
+    "--enable-admin-network-policy",
+    "--enable-egress-firewall",
+    "--enable-egress-qos",
+    "--enable-multicast",
+    "--enable-network-qos",
+];
+
 static SHARED: LazyLock<Result<Lab>> = LazyLock::new(|| {
     let Some(dir) = env::var_os(DIR_VARIABLE) else {
-        return Lab::start(Options::default());
+        let flags = FEATURE_FLAGS.map(str::to_owned).into();
+        return Lab::start(Options {
+            flags,
+            ..Options::default()
+        });
     };
     let lab = Lab::attach(dir.as_ref())?;
     let _alone = lock(&lab, true)?;

@@ -1,5 +1,6 @@
 //! Real packets between real pods, one module per subject. The tests share one lab, and need root.
 
+mod admin_policy;
 mod agent;
 mod agent_bandwidth;
 mod agent_services;
@@ -11,14 +12,18 @@ mod cni_runtime;
 mod cni_trust;
 mod crashes;
 mod demo;
+mod dns_names;
+mod egress_firewall;
 mod equipment;
 mod gateway;
 mod hosts;
 mod hybrid;
+mod multicast;
 mod old_guides;
 mod operations;
 mod pods;
 mod policy;
+mod qos;
 mod roles;
 mod survival;
 mod zones;

@@ -155,7 +155,8 @@ impl StalenessCheck {
             let is_left_over = self.is_first && (is_ours || self.is_cluster_ip(reply_source.ip()));
             return !is_rule_target && (service_rule.is_some() || change.is_some() || is_left_over);
         }
-        // OVN SNATs only the first packet of a flow until that is answered. If it was lost, as is
+        // Before 24.09, on the userspace datapath, OVN SNATs only the first packet of a flow until that is
+        // answered. If it was lost, as is
         // likely during a change, the backend cannot answer the others either.
         if change.is_some() && !connection.is_answered {
             return true;
