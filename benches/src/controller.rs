@@ -153,6 +153,15 @@ impl Controller {
         Ok(self.wait_for(&pod_milestones(workload, pod))? - created)
     }
 
+    /// Like [`Self::add_pod`], for the workload's next pod that is in `namespace`.
+    pub fn add_pod_in(&mut self, namespace: &str) -> Result<Duration> {
+        let prefix = format!("{namespace}/");
+        while !(self.cluster.workload.pod_key(self.last_pod + 1)).starts_with(&prefix) {
+            self.last_pod += 1;
+        }
+        self.add_pod()
+    }
+
     fn next_pod(&mut self) -> usize {
         self.last_pod += 1;
         while !self.cluster.workload.is_local(self.last_pod) {

@@ -1,6 +1,7 @@
 //! Measures controllers and the node agent from outside, against real servers.
 //! `docs/performance.md` defines each figure.
 
+mod admin_policies;
 mod chart;
 mod cleanups;
 mod cluster;
@@ -64,6 +65,9 @@ struct Settings {
     /// Go on to a node's joining, status updates, a large rolling update and a resync
     #[arg(long)]
     lopsided: bool,
+    /// Go on to new pods under a firewall of 8,000 rules, and under 100 admin policies of 25 rules
+    #[arg(long, conflicts_with = "zone")]
+    admin_policies: bool,
     /// Do not measure the API server alone
     #[arg(long)]
     no_floors: bool,
@@ -168,10 +172,13 @@ fn compare(settings: &Settings) -> Result<()> {
         .then(|| floors::measure(&cluster()?))
         .transpose()?;
 
-    let ours = OtherController {
+    let mut ours = OtherController {
         name: "ovnkube-rs".into(),
         command: vec![product("ovnkube-rs")?.display().to_string()],
     };
+    if settings.admin_policies {
+        ours.command.extend(admin_policies::FLAGS.map(String::from));
+    }
     let mut columns = Vec::new();
     for contender in [&ours].into_iter().chain(&settings.peer) {
         let mut column = Column::new(&contender.name);
@@ -183,6 +190,9 @@ fn compare(settings: &Settings) -> Result<()> {
         controller.measure_northd(&mut column)?;
         controller.warm_start(&mut column)?;
         controller.add_pods(&mut column)?;
+        if settings.admin_policies && columns.is_empty() {
+            admin_policies::measure(&mut controller, &mut column)?;
+        }
         if settings.lopsided && columns.is_empty() {
             lopsided::measure(&mut controller, &mut column)?;
         }

@@ -134,6 +134,23 @@ impl Api {
         Ok(serde_json::from_value(list["items"].take())?)
     }
 
+    /// Creates the object `key` with this `spec`, or replaces its whole spec.
+    pub fn put_spec(&self, kind: Kind, key: &str, spec: Value) -> Result<Value> {
+        eventually("a write with no conflict", || {
+            match self.find(kind, key)? {
+                Some(mut object) => {
+                    object["spec"] = spec.clone();
+                    self.request(Method::PUT, &kind.path(key), Some(&object))
+                }
+                None => {
+                    let mut object = objects::named(kind, key);
+                    object["spec"] = spec.clone();
+                    self.create(&object)
+                }
+            }
+        })
+    }
+
     /// Applies a JSON merge patch, in which `null` removes a field.
     pub fn patch(&self, kind: Kind, key: &str, patch: &Value) -> Result<Value> {
         self.request(Method::PATCH, &kind.path(key), Some(patch))
@@ -143,6 +160,15 @@ impl Api {
     pub fn patch_status(&self, kind: Kind, key: &str, status: &Value) -> Result<Value> {
         let path = format!("{}/status", kind.path(key));
         self.request(Method::PATCH, &path, Some(&json!({"status": status})))
+    }
+
+    /// A server-side apply of `object`'s status, as `manager`.
+    pub fn apply_status(&self, kind: Kind, manager: &str, object: &Value) -> Result<Value> {
+        let path = format!(
+            "{}/status?fieldManager={manager}",
+            kind.path(&objects::key_of(object))
+        );
+        self.request(Method::PATCH, &path, Some(object))
     }
 
     /// Sets an annotation, or removes it.
@@ -201,6 +227,7 @@ impl Api {
     pub fn request_text(&self, method: Method, path: &str, body: Option<&Value>) -> Result<String> {
         let what = format!("{method} {path}");
         let content_type = match method {
+            Method::PATCH if path.contains("fieldManager=") => "application/apply-patch+yaml",
             Method::PATCH => "application/merge-patch+json",
             _ => "application/json",
         };

@@ -1,6 +1,8 @@
-//! A reference evaluator of NetworkPolicy, which works from the objects' JSON alone and shares no
-//! code with the product.
+//! A reference evaluator of NetworkPolicy, the admin tiers and EgressFirewall, which works from the
+//! objects' JSON alone and shares no code with the product.
 
+mod admin;
+mod firewall;
 pub mod random;
 
 use std::net::{IpAddr, SocketAddr};
@@ -30,6 +32,11 @@ pub struct Evaluator {
     pub pods: Vec<(Value, Vec<IpAddr>)>,
     /// As the API server stores them, defaults included.
     pub policies: Vec<Value>,
+    /// Of all three kinds.
+    pub admin_policies: Vec<Value>,
+    /// The EgressFirewalls.
+    pub firewalls: Vec<Value>,
+    nodes: Vec<Value>,
 }
 
 impl Evaluator {
@@ -46,7 +53,19 @@ impl Evaluator {
                 pods.push((pod, addresses.iter().map(IpNetwork::ip).collect()));
             }
         }
+        let admin_kinds = [
+            Kind::ADMIN_POLICY,
+            Kind::BASELINE_POLICY,
+            Kind::CLUSTER_POLICY,
+        ];
+        let admin_policies = admin_kinds.map(|kind| api.list_if_installed(kind));
         Ok(Self {
+            admin_policies: admin_policies
+                .into_iter()
+                .collect::<Result<Vec<_>>>()?
+                .concat(),
+            firewalls: api.list_if_installed(Kind::EGRESS_FIREWALL)?,
+            nodes: api.list(Kind::NODE)?,
             namespaces: api.list(Kind::NAMESPACE)?,
             pods,
             policies: api.list(Kind::NETWORK_POLICY)?,
@@ -63,6 +82,7 @@ impl Evaluator {
     pub fn allows(&self, probe: Probe) -> bool {
         let (from, to) = (probe.source, probe.destination.ip());
         self.passes(probe, from, to, ["Egress", "egress", "to"])
+            && self.firewall_allows(probe)
             && self.passes(probe, to, from, ["Ingress", "ingress", "from"])
     }
 
@@ -76,6 +96,10 @@ impl Evaluator {
         let Some(pod) = self.pod_at(own) else {
             return true;
         };
+        let tier = |tier| self.tier_verdict(tier, probe, pod, other, [rules, peers]);
+        if let Some(verdict) = tier("Admin") {
+            return verdict;
+        }
         let mut isolating = (self.policies.iter())
             .filter(|policy| {
                 policy["metadata"]["namespace"] == pod["metadata"]["namespace"]
@@ -85,19 +109,19 @@ impl Evaluator {
                     && selects(&policy["spec"]["podSelector"], pod)
             })
             .peekable();
-        isolating.peek().is_none()
-            || isolating.any(|policy| {
-                members(&policy["spec"][rules]).iter().any(|rule| {
-                    empty_or_any(&rule[peers], |peer| self.is_peer(peer, other, policy))
-                        && empty_or_any(&rule["ports"], |port| self.is_port(port, probe))
-                })
+        if isolating.peek().is_none() {
+            return tier("Baseline").unwrap_or(true);
+        }
+        isolating.any(|policy| {
+            members(&policy["spec"][rules]).iter().any(|rule| {
+                empty_or_any(&rule[peers], |peer| self.is_peer(peer, other, policy))
+                    && empty_or_any(&rule["ports"], |port| self.is_port(port, probe))
             })
+        })
     }
 
     fn is_peer(&self, peer: &Value, address: IpAddr, policy: &Value) -> bool {
-        let holds = |cidr: &Value| {
-            serde_json::from_value(cidr.clone()).is_ok_and(|cidr: IpNetwork| cidr.contains(address))
-        };
+        let holds = |cidr: &Value| cidr_holds(cidr, address);
         if let Some(block) = peer.get("ipBlock") {
             return holds(&block["cidr"]) && !members(&block["except"]).iter().any(holds);
         }
@@ -105,12 +129,25 @@ impl Evaluator {
             let name = &pod["metadata"]["namespace"];
             let namespace_fits = match peer.get("namespaceSelector") {
                 None => *name == policy["metadata"]["namespace"],
-                Some(selector) => (self.namespaces.iter()).any(|namespace| {
-                    namespace["metadata"]["name"] == *name && selects(selector, namespace)
-                }),
+                Some(selector) => self.selects_namespace_of(selector, pod),
             };
             namespace_fits && selects(&peer["podSelector"], pod)
         })
+    }
+
+    fn selects_namespace_of(&self, selector: &Value, pod: &Value) -> bool {
+        let is_its =
+            |namespace: &&Value| namespace["metadata"]["name"] == pod["metadata"]["namespace"];
+        (self.namespaces.iter().find(is_its)).is_some_and(|namespace| selects(selector, namespace))
+    }
+
+    /// The addresses of the nodes that `selector` matches.
+    fn node_addresses(&self, selector: &Value) -> Vec<IpAddr> {
+        let nodes = self.nodes.iter().filter(|node| selects(selector, node));
+        let addresses = nodes.flat_map(|node| members(&node["status"]["addresses"]));
+        addresses
+            .filter_map(|it| it["address"].as_str()?.parse().ok())
+            .collect()
     }
 
     fn is_port(&self, port: &Value, probe: Probe) -> bool {
@@ -134,6 +171,10 @@ impl Evaluator {
                 }
             }
     }
+}
+
+fn cidr_holds(cidr: &Value, address: IpAddr) -> bool {
+    serde_json::from_value(cidr.clone()).is_ok_and(|cidr: IpNetwork| cidr.contains(address))
 }
 
 fn empty_or_any(list: &Value, test: impl Fn(&Value) -> bool) -> bool {

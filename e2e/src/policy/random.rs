@@ -1,6 +1,8 @@
 //! Generates seeded random policies, labels and probes. The vocabulary is small, so that selectors
 //! and ports often match.
 
+mod admin;
+
 use std::net::{IpAddr, SocketAddr};
 
 use fastrand::Rng;

@@ -99,11 +99,6 @@ pub fn rows(ovn: &Ovn) -> Result<Dump> {
 
 /// What a new controller, on a lease of its own, builds in an empty database. Every node and pod
 /// must have its annotation by now, or that controller would choose one.
-pub fn fresh_plan(plane: &ControlPlane) -> Result<Dump> {
-    fresh_plan_in(plane, &Databases::start()?.ovn(), &[])
-}
-
-/// Like [`fresh_plan`], in an empty database of the caller's, and with more `flags`.
 pub fn fresh_plan_in(plane: &ControlPlane, empty: &Ovn, flags: &[&str]) -> Result<Dump> {
     let own = [
         &format!("--nb-address={}", empty.nb),
@@ -139,9 +134,14 @@ pub fn wait_for_rows(ovn: &Ovn, wanted: &Dump) -> Result<()> {
     eventually("the right rows", || compare(&rows(ovn)?, wanted))
 }
 
-/// Waits until the database equals [`fresh_plan`], and returns that.
+/// Waits until the database equals [`fresh_plan_in`], and returns that.
 pub fn converge(plane: &ControlPlane) -> Result<Dump> {
-    let wanted = fresh_plan(plane)?;
+    converge_with(plane, &[])
+}
+
+/// Like [`converge`], for a controller that has these `flags`.
+pub fn converge_with(plane: &ControlPlane, flags: &[&str]) -> Result<Dump> {
+    let wanted = fresh_plan_in(plane, &Databases::start()?.ovn(), flags)?;
     wait_for_rows(&plane.ovn, &wanted)?;
     Ok(wanted)
 }

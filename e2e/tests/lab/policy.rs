@@ -9,16 +9,16 @@ use ovnkube_e2e::{Kind, eventually, side_by_side};
 use serde_json::{Value, json};
 
 /// Who sends what to whom, and whether an answer should come.
-struct Probe<'a> {
-    label: String,
-    from: &'a Netns,
-    protocol: Protocol,
-    to: SocketAddr,
-    answered: bool,
+pub struct Probe<'a> {
+    pub label: String,
+    pub from: &'a Netns,
+    pub protocol: Protocol,
+    pub to: SocketAddr,
+    pub answered: bool,
 }
 
 /// Waits until all of `probes`, sent at once, fare as they should.
-fn expect(what: &str, probes: &[Probe]) -> Result<()> {
+pub fn expect(what: &str, probes: &[Probe]) -> Result<()> {
     eventually(what, || {
         side_by_side(probes, |probe| {
             probe.check().with_context(|| probe.label.clone())
