@@ -100,8 +100,8 @@ fn word(text: &SmolStr) -> String {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct WireSelector {
-    match_labels: BTreeMap<SmolStr, SmolStr>,
-    match_expressions: Vec<Expression>,
+    match_labels: Option<BTreeMap<SmolStr, SmolStr>>,
+    match_expressions: Option<Vec<Expression>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -109,7 +109,7 @@ pub(crate) struct WireSelector {
 struct Expression {
     key: SmolStr,
     operator: SmolStr,
-    values: BTreeSet<SmolStr>,
+    values: Option<BTreeSet<SmolStr>>,
 }
 
 impl TryFrom<WireSelector> for Selector {
@@ -117,13 +117,13 @@ impl TryFrom<WireSelector> for Selector {
 
     fn try_from(wire: WireSelector) -> Result<Self, String> {
         let mut requirements = BTreeSet::new();
-        for (key, value) in wire.match_labels {
+        for (key, value) in wire.match_labels.into_iter().flatten() {
             let test = Test::In([value].into());
             requirements.insert(Requirement { key, test });
         }
-        for expression in wire.match_expressions {
+        for expression in wire.match_expressions.into_iter().flatten() {
             let (key, operator) = (expression.key, expression.operator);
-            let values = Box::from_iter(expression.values);
+            let values = Box::from_iter(expression.values.into_iter().flatten());
             let test = match (operator.as_str(), values.len()) {
                 ("In", 1..) => Test::In(values),
                 ("NotIn", 1..) => Test::NotIn(values),

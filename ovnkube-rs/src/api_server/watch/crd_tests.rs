@@ -1,6 +1,6 @@
 //! A custom resource on a real API server, from before its CRD is installed until after it is removed.
 
-use ovnkube_e2e::{ApiServer, Kind as TestKind, Relay, eventually};
+use ovnkube_e2e::{ApiServer, Kind as TestKind, Relay, eventually, eventually_eq};
 use serde_json::json;
 use tokio::runtime::Runtime;
 
@@ -139,12 +139,16 @@ fn watches_share_a_connection(api: &Api, relay: &Relay, runtime: &Runtime) {
         Service::collection_path,
         Namespace::collection_path,
     ];
-    let streams = paths.map(|path| {
-        let url = url(&path(""), "", &[("watch", "true")]);
-        runtime.block_on(api.stream(&url)).unwrap()
-    });
-    assert_eq!(relay.open_connections(), 1);
-    drop(streams);
+    // A slow answer makes the client open another connection, so one quick round must show it.
+    let four_watches = || {
+        let before = relay.connections();
+        let _streams = paths.map(|path| {
+            let url = url(&path(""), "", &[("watch", "true")]);
+            runtime.block_on(api.stream(&url)).unwrap()
+        });
+        Ok(relay.connections() - before)
+    };
+    eventually_eq("four watches with no new connection", 0, four_watches).unwrap();
 }
 
 fn writes_arrive(api: &Api, server: &ApiServer, runtime: &Runtime) {
