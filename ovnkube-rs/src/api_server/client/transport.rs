@@ -1,10 +1,10 @@
 //! The HTTP connections under kube's client, which notice when the server or our own address has gone.
 //!
-//! All watches share one HTTP/2 connection. Other requests use HTTP/1.1, where a request that times
-//! out closes its connection, so that one dead connection cannot cost the leader its lease.
+//! All watches share one HTTP/2 connection. Other requests use HTTP/1.1, so that neither a watch that
+//! is read slowly nor one dead connection can hold up the renewal of a lease.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use http::{Request, Response};
@@ -23,8 +23,8 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(3);
 const KEEPALIVE_PROBES: u32 = 3;
 /// For a connect and a TCP acknowledgement. The keepalive probes take as long in all.
 const TIMEOUT: Duration = Duration::from_secs(20);
-/// A server answers a watch at once, so a longer wait suggests that the shared connection is dead.
-const HEDGE_DELAY: Duration = Duration::from_secs(1);
+/// A request that has no answer for this long may be on a connection that has died in silence.
+const SUSPECT_AFTER: Duration = Duration::from_secs(1);
 const STREAM_WINDOW: u32 = 1 << 20;
 /// Far above the sum of the streams' windows, so that a watch that nobody reads blocks no other.
 const CONNECTION_WINDOW: u32 = 1 << 30;
@@ -49,16 +49,14 @@ pub(super) fn new(config: &kube::Config) -> Result<Transport, BoxError> {
         .pool_timer(TokioTimer::new())
         .http2_initial_stream_window_size(STREAM_WINDOW)
         .http2_initial_connection_window_size(CONNECTION_WINDOW);
-    let requests = client.build(connector().enable_http1().wrap_connector(tcp()));
-    let connector = connector().enable_all_versions().wrap_connector(tcp());
-    let watches = Arc::new(WatchClient {
-        current: Mutex::new(Arc::new(client.build(connector.clone()))),
-        builder: client,
-        connector,
-    });
+    let requests = Pool::new(&client, connector().enable_http1().wrap_connector(tcp()));
+    let watches = Pool::new(
+        &client,
+        connector().enable_all_versions().wrap_connector(tcp()),
+    );
     let http = tower::service_fn(move |request: Request<Body>| match is_watch(&request) {
-        true => watches.clone().send(request).boxed(),
-        false => requests.request(request).boxed(),
+        true => watches.clone().send_hedged(request).boxed(),
+        false => requests.clone().send(request).boxed(),
     });
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
@@ -71,38 +69,84 @@ pub(super) fn new(config: &kube::Config) -> Result<Transport, BoxError> {
 
 type Connector = HttpsConnector<HttpConnector>;
 
-/// The client whose connection the watches share.
-struct WatchClient {
-    current: Mutex<Arc<Client<Connector, Body>>>,
+type PooledClient = Arc<Client<Connector, Body>>;
+
+/// A client whose idle connections can all be given up. A proxy or a firewall that has silently
+/// dropped one has probably dropped the others too.
+struct Pool {
+    current: Mutex<PooledClient>,
     builder: Builder,
     connector: Connector,
 }
 
-impl WatchClient {
-    fn current(&self) -> MutexGuard<'_, Arc<Client<Connector, Body>>> {
+impl Pool {
+    fn new(builder: &Builder, connector: Connector) -> Arc<Self> {
+        Arc::new(Self {
+            current: Mutex::new(Arc::new(builder.build(connector.clone()))),
+            builder: builder.clone(),
+            connector,
+        })
+    }
+
+    fn current(&self) -> MutexGuard<'_, PooledClient> {
         self.current.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A connection can die in silence behind a proxy or a firewall. So a request that gets no
-    /// answer is sent again on a new connection, which later watches then share.
+    /// Does nothing if another request has already replaced `suspect`.
+    fn replace(&self, suspect: &PooledClient) {
+        let mut current = self.current();
+        if Arc::ptr_eq(&current, suspect) {
+            *current = Arc::new(self.builder.build(self.connector.clone()));
+        }
+    }
+
+    /// If the caller tires of waiting and drops this, later requests get new connections.
     async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Incoming>, Error> {
+        let client = self.current().clone();
+        let reply = client.request(request);
+        let mut waiting = Unanswered {
+            pool: &self,
+            client,
+            since: Some(Instant::now()),
+        };
+        let reply = reply.await;
+        waiting.since = None;
+        reply
+    }
+
+    /// For a request with no body that a server answers at once, as it does a watch. If it gets no
+    /// answer, it is sent again on a new connection.
+    async fn send_hedged(
+        self: Arc<Self>,
+        request: Request<Body>,
+    ) -> Result<Response<Incoming>, Error> {
         let (head, _) = request.into_parts();
         let request = || Request::from_parts(head.clone(), Body::empty());
         let first = self.current().clone();
         let second = async {
-            sleep(HEDGE_DELAY).await;
-            let reply = {
-                let mut current = self.current();
-                if Arc::ptr_eq(&current, &first) {
-                    *current = Arc::new(self.builder.build(self.connector.clone()));
-                }
-                current.request(request())
-            };
+            sleep(SUSPECT_AFTER).await;
+            self.replace(&first);
+            let reply = self.current().request(request());
             reply.await
         };
         tokio::select! {
             reply = first.request(request()) => reply,
             reply = second => reply,
+        }
+    }
+}
+
+struct Unanswered<'a> {
+    pool: &'a Pool,
+    client: PooledClient,
+    /// `None` once it is answered.
+    since: Option<Instant>,
+}
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        if self.since.is_some_and(|it| it.elapsed() >= SUSPECT_AFTER) {
+            self.pool.replace(&self.client);
         }
     }
 }
