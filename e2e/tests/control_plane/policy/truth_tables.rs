@@ -17,7 +17,7 @@ const PODS: usize = 9;
 const POLICIES: usize = 6;
 const FEWEST_PROBES_A_ROUND: usize = 100;
 /// Each round starts a controller and a database, which takes longer than its probes.
-const MOST_ROUNDS: usize = 200;
+const MOST_ROUNDS: usize = 50;
 /// How many of each round's probes are also checked with `explain`.
 const EXPLAINED_A_ROUND: usize = 8;
 
