@@ -9,6 +9,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 const SHOP: &str = include_str!("data/shop.yaml");
+const TIERS: &str = include_str!("data/tiers.yaml");
 
 /// Runs `explain` in `folder` with `input` on standard input, and returns its exit status and
 /// output.
@@ -64,6 +65,28 @@ fn answers_name_the_policy_and_the_rule() {
         format!("$ explain {question}\n{text}[{status}]\n")
     });
     insta::assert_snapshot!(transcript.join("\n"));
+}
+
+#[test]
+fn answers_name_the_tier_and_the_firewall() {
+    let questions = [
+        "front/report back/db -p 9187",
+        "front/report back/db -p 5432",
+        "front/report front/web -p 80",
+        "front/web dns/WWW.example.org. -p 443",
+        "front/web dns/a.b.example.org -p 443",
+        "front/web 192.0.2.1 -p 443",
+        "dns/example.org front/web -p 443",
+    ];
+    let transcript = questions.map(|question| {
+        let (status, text) = ask(question, format!("{SHOP}---\n{TIERS}"));
+        format!("$ explain {question}\n{text}[{status}]\n")
+    });
+    insta::assert_snapshot!(transcript.join("\n"));
+
+    let misspelt = format!("{SHOP}---\n{}", TIERS.replace("  ingress:", "  ingres:"));
+    let (status, text) = ask(questions[0], misspelt);
+    assert!(status == 2 && text.contains("spec.ingres is not"), "{text}");
 }
 
 #[test]
