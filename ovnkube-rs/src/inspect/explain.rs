@@ -25,9 +25,9 @@ use crate::model::explain::{Explanation, FlowEnd};
 use crate::net::{Family, Protocol};
 
 const NOTES: &str = "Each end is NAMESPACE/POD, svc/NAMESPACE/SERVICE or an IP address, and the \
-    destination may be dns/NAME, for an address that the source has looked up. A node's \
-    address with a node port or a host port stands for what is behind it. In manifests, a \
-    Deployment or another workload stands for its pods.\n\n\
+    destination may be dns/NAME, for an address that the source has looked up, or a \
+    multicast group's address. A node's address with a node port or a host port stands for \
+    what is behind it. In manifests, a Deployment or another workload stands for its pods.\n\n\
     The exit status is 0 if the connection is allowed, 1 if it is denied, 3 if that depends on \
     the backend or the address family, 4 if the Service has no backend, and 2 if there is no answer.";
 

@@ -178,7 +178,8 @@ fn check_spec_fields(manifest: &Manifest) -> Result<()> {
         "AdminNetworkPolicy" => &["priority", "subject", "ingress", "egress"],
         "BaselineAdminNetworkPolicy" => &["subject", "ingress", "egress"],
         "ClusterNetworkPolicy" => &["tier", "priority", "subject", "ingress", "egress"],
-        "EgressFirewall" => &["egress"],
+        "EgressFirewall" | "EgressQoS" => &["egress"],
+        "NetworkQoS" => &["networkSelectors", "podSelector", "priority", "egress"],
         _ => return Ok(()),
     };
     let spec = manifest.object["spec"]

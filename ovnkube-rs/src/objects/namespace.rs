@@ -18,6 +18,8 @@ pub(crate) struct Namespace {
     pub logging: AclLogging,
     /// What is wrong with the annotation behind `logging`.
     pub malformed: Vec<Malformed>,
+    /// Whether its pods may exchange multicast, where `--enable-multicast` is given.
+    pub allows_multicast: bool,
 }
 
 kind! {
@@ -41,6 +43,8 @@ struct Wire {
 struct Annotations {
     #[serde(rename = "k8s.ovn.org/acl-logging")]
     logging: Option<String>,
+    #[serde(rename = "k8s.ovn.org/multicast-enabled")]
+    multicast: Option<String>,
 }
 
 impl From<Wire> for Namespace {
@@ -55,6 +59,7 @@ impl From<Wire> for Namespace {
             labels: Some(labels).into(),
             logging,
             malformed,
+            allows_multicast: metadata.annotations.multicast.as_deref() == Some("true"),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Every ACL tier, ACL priority and router policy priority, so that their order is seen in one place.
+//! Every ACL tier, and every priority of an ACL, a QoS rule or a router policy, so that their order
+//! is seen in one place.
 //!
 //! OVN goes through the tiers from the lowest. Within a tier, and among router policies, the highest
 //! priority wins.
@@ -23,8 +24,18 @@ pub(crate) const SOURCE_RANGES_DROP: i64 = 1020;
 pub(crate) const KNOWN_PEER_PASS: i64 = 901;
 pub(crate) const UNKNOWN_PEER_DROP: i64 = 900;
 
+/// In the tier of NetworkPolicy and above its ACLs, so NetworkPolicy has no say in multicast.
+pub(crate) const MULTICAST_INFRASTRUCTURE_ALLOW: i64 = 1013;
+pub(crate) const MULTICAST_NAMESPACE_ALLOW: i64 = 1012;
+pub(crate) const MULTICAST_DROP: i64 = 1011;
+
 pub(crate) const NETWORK_POLICY_ALLOW: i64 = 1001;
 pub(crate) const NETWORK_POLICY_DROP: i64 = 1000;
+
+/// QoS: the first rule of a NetworkQoS of priority 0. Later rules and higher priorities count up.
+pub(crate) const LOWEST_NETWORK_QOS_RULE: i64 = 10_000;
+/// QoS: each later rule of an EgressQoS has a priority that is one lower.
+pub(crate) const FIRST_EGRESS_QOS_RULE: i64 = 1000;
 
 /// Router policy: a pod reaches its own host through the management port.
 pub(crate) const REROUTE_TO_OWN_HOST: i64 = 1004;

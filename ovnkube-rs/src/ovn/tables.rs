@@ -1,9 +1,20 @@
 //! The tables and columns that are ours. A column that the server's schema lacks is left
 //! out of every transaction.
 
+use ovnkube_ovsdb::Datum;
 use smol_str::SmolStr;
 
-use super::rows::{Map, tables};
+use super::rows::{Field, Map, tables};
+
+/// The value of a column that maps names to integers.
+#[derive(Debug, Default)]
+pub(crate) struct IntegerMap(pub Vec<(&'static str, i64)>);
+
+impl Field for IntegerMap {
+    fn into_datum(self) -> Datum {
+        Datum::map(self.0)
+    }
+}
 
 tables! {
     NORTHBOUND:
@@ -16,14 +27,16 @@ tables! {
 
     Switch = "Logical_Switch" by Columns("name") {
         name: SmolStr,
-        other_config: Map = ["subnet", "ipv6_prefix", "exclude_ips"],
+        other_config: Map = [
+            "subnet", "ipv6_prefix", "exclude_ips",
+            "mcast_snoop", "mcast_querier", "mcast_eth_src", "mcast_ip4_src", "mcast_ip6_src",
+        ],
     } + sets {
         ports: Members,
         acls: Members,
         load_balancer: Members,
         load_balancer_group: Members,
-    } + swept {
-        qos_rules,
+        qos_rules: Members,
     }
 
     SwitchPort = "Logical_Switch_Port" by Columns("name") {
@@ -43,7 +56,7 @@ tables! {
     Router = "Logical_Router" by Columns("name") {
         name: SmolStr,
         enabled: Option<bool>,
-        options: Map = ["snat-ct-zone"],
+        options: Map = ["snat-ct-zone", "mcast_relay"],
         external_ids: Map = [],
     } + sets {
         ports: Members,
@@ -102,6 +115,15 @@ tables! {
         severity: Option<&'static str>,
         meter: Option<&'static str>,
         options: Map = ["apply-after-lb"],
+        external_ids: Map = [],
+    }
+
+    Qos = "QoS" by Tag {
+        direction: &'static str,
+        priority: i64,
+        r#match: SmolStr,
+        action: IntegerMap,
+        bandwidth: IntegerMap,
         external_ids: Map = [],
     }
 
@@ -173,11 +195,7 @@ tables! {
         external_ids: Map = [],
     }
 
-    // No plan has these two. Go ovnkube leaves them, for EgressIP and for its service templates.
-    Qos = "QoS" by Tag {
-        external_ids: Map = [],
-    }
-
+    // No plan has this one. Go ovnkube leaves it, for its service templates.
     TemplateVariables = "Chassis_Template_Var" by Columns("chassis") {
         chassis: SmolStr,
         variables: Map,

@@ -46,7 +46,10 @@ pub(super) fn plan(inputs: Inputs) -> Plan {
 
     plan.add(Router {
         name: network.cluster_router(),
-        options: Map::of("always_learn_from_arp_request", false),
+        options: Map::of("always_learn_from_arp_request", false).with_some(
+            "mcast_relay",
+            inputs.config.features.multicast.then_some(true),
+        ),
         external_ids: Map::of("k8s-cluster-router", "yes"),
         ..Router::default()
     });

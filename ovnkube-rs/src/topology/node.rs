@@ -1,5 +1,7 @@
 //! A node's switch, its link to the cluster router, and its management port.
 
+use std::net::Ipv6Addr;
+
 use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::gateway::Gateway;
@@ -55,14 +57,18 @@ pub(super) fn gateway_mtu(inputs: Inputs, node: &Node) -> Option<u32> {
 }
 
 fn add_switch(plan: &mut Plan, inputs: Inputs, node: &Node, allocation: &NodeAllocation) {
+    let mut other_config = Map::default()
+        .with_some("subnet", allocation.subnet(Family::V4))
+        .with_some(
+            "ipv6_prefix",
+            allocation.subnet(Family::V6).map(|subnet| subnet.ip()),
+        );
+    if inputs.config.features.multicast {
+        other_config = with_multicast_snooping(other_config, allocation);
+    }
     plan.add(Switch {
         name: inputs.network.node_switch(node.name()),
-        other_config: Map::default()
-            .with_some("subnet", allocation.subnet(Family::V4))
-            .with_some(
-                "ipv6_prefix",
-                allocation.subnet(Family::V6).map(|subnet| subnet.ip()),
-            ),
+        other_config,
     });
     for group in [
         inputs.network.cluster_balancers(),
@@ -73,6 +79,44 @@ fn add_switch(plan: &mut Plan, inputs: Inputs, node: &Node, allocation: &NodeAll
             LoadBalancerGroup::TABLE.key(group),
         );
     }
+}
+
+/// The switch learns who listens from IGMP and MLD, and sends its queries as the router port.
+fn with_multicast_snooping(other_config: Map, allocation: &NodeAllocation) -> Map {
+    let mac = Mac::of_port(allocation.subnets().map(Subnet::router_address));
+    let ipv4 = allocation.subnet(Family::V4).map(Subnet::router_address);
+    let ipv6 = allocation
+        .subnet(Family::V6)
+        .and(mac)
+        .map(link_local_address);
+    other_config
+        .with("mcast_snoop", true)
+        .with("mcast_querier", true)
+        .with_some("mcast_eth_src", mac)
+        .with_some("mcast_ip4_src", ipv4)
+        .with_some("mcast_ip6_src", ipv6)
+}
+
+/// The modified EUI-64 address that OVN gives a router port.
+fn link_local_address(Mac([a, b, c, d, e, f]): Mac) -> Ipv6Addr {
+    Ipv6Addr::from([
+        0xfe,
+        0x80,
+        0,
+        0,
+        0,
+        0,
+        0,
+        0,
+        a ^ 2,
+        b,
+        c,
+        0xff,
+        0xfe,
+        d,
+        e,
+        f,
+    ])
 }
 
 fn add_router_link(plan: &mut Plan, inputs: Inputs, node: &Node, allocation: &NodeAllocation) {

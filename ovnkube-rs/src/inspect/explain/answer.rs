@@ -76,6 +76,7 @@ pub(super) enum EndpointKind {
     Pod,
     Node,
     Outside,
+    MulticastGroup,
 }
 
 #[derive(Serialize)]
@@ -103,6 +104,18 @@ impl Side {
         }
     }
 
+    pub fn decided_by_multicast(self, allowed: bool) -> Self {
+        let reason = match allowed {
+            true => Reason::MulticastEnabled,
+            false => Reason::MulticastNotEnabled,
+        };
+        Self {
+            allowed,
+            reason,
+            ..self
+        }
+    }
+
     /// Records what a tier's rule says, and returns whether that is final.
     pub fn take_decision(&mut self, decision: Option<Decision>) -> bool {
         match decision {
@@ -126,6 +139,10 @@ pub(super) enum Reason {
     Rule,
     NoRule,
     AdminRule,
+    MulticastEnabled,
+    MulticastNotEnabled,
+    /// The destination is a multicast group, and who has joined it is not known.
+    Listeners,
 }
 
 impl Display for Answer {
@@ -198,6 +215,12 @@ impl Side {
             Reason::AdminRule => (self.decided_by.iter())
                 .try_for_each(|it| writeln!(f, "{}", describe(it, direction))),
             Reason::NotAPod => writeln!(f, "allowed: the {subject} is not on the pod network"),
+            Reason::MulticastEnabled => writeln!(f, "allowed: its namespace enables multicast"),
+            Reason::MulticastNotEnabled => writeln!(
+                f,
+                "DENIED: the source is not a pod of a namespace with k8s.ovn.org/multicast-enabled=true"
+            ),
+            Reason::Listeners => writeln!(f, "judged at each pod that has joined the group"),
             Reason::Itself => writeln!(f, "allowed: a pod can always reach itself"),
             Reason::OwnNode => writeln!(f, "allowed: a node can always reach its own pods"),
             Reason::NotIsolated => writeln!(f, "allowed: no policy isolates the {subject}"),

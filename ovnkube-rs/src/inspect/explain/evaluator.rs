@@ -4,7 +4,7 @@ use super::Path;
 use super::answer::{Connection, ConnectionEnd, EndpointKind, Reason, Side};
 use super::view::ClusterView;
 use crate::features::network_policy::explain::NetworkPolicyEvaluator;
-use crate::features::{admin_policy, egress_firewall};
+use crate::features::{admin_policy, egress_firewall, multicast};
 use crate::model::explain::{EntryPoint, Explanation, Flow, FlowEnd, FlowEndKind};
 use crate::objects::admin_policy::{Action, Tier};
 use crate::objects::network_policy::Direction;
@@ -46,8 +46,14 @@ impl PolicyEvaluator<'_> {
 
     fn side(&mut self, flow: Flow, direction: Direction) -> Side {
         let (subject, peer) = flow.subject_and_peer(direction);
+        let multicast = multicast::explain::evaluate(&mut self.context, flow);
         let Some(pod) = subject.pod() else {
-            return Side::because(Reason::NotAPod);
+            let is_group = subject.address.is_some_and(|it| it.is_multicast());
+            return match multicast {
+                _ if is_group => Side::because(Reason::Listeners),
+                Some(allowed) => Side::because(Reason::NotAPod).decided_by_multicast(allowed),
+                None => Side::because(Reason::NotAPod),
+            };
         };
         if peer.pod().is_some_and(|other| other.key == pod.key) {
             if !self.view.workloads.contains(&pod.key) {
@@ -63,6 +69,9 @@ impl PolicyEvaluator<'_> {
             admin_policy::explain::evaluate(&mut self.context, Tier::Admin, pod, flow, direction);
         if side.take_decision(admin) {
             return side;
+        }
+        if let Some(allowed) = multicast {
+            return side.decided_by_multicast(allowed);
         }
         let from_own_node = matches!(peer.kind, FlowEndKind::HostInside(Some(node), EntryPoint::ManagementPort) if *node.name() == pod.node);
         if direction == Direction::Ingress && from_own_node {
@@ -99,13 +108,20 @@ fn endpoint(end: &FlowEnd) -> ConnectionEnd {
         FlowEndKind::Host(_) | FlowEndKind::HostInside(..) => {
             (EndpointKind::Node, end.node().map(str::to_owned))
         }
+        FlowEndKind::Outside if end.address.is_some_and(|it| it.is_multicast()) => {
+            (EndpointKind::MulticastGroup, None)
+        }
         FlowEndKind::Outside => (EndpointKind::Outside, None),
         FlowEndKind::Name(name) => (EndpointKind::Outside, Some(name.to_owned())),
+    };
+    let text = match (&kind, end.address) {
+        (EndpointKind::MulticastGroup, Some(group)) => format!("the multicast group {group}"),
+        _ => end.to_string(),
     };
     ConnectionEnd {
         kind,
         name,
         address: end.address,
-        text: end.to_string(),
+        text,
     }
 }
