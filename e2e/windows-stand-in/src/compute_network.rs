@@ -97,6 +97,9 @@ export!(HcnCreateLoadBalancer(id: &GUID, settings: PCWSTR, made: *mut Handle) |h
 export!(HcnModifyNetwork(id: &String, request: PCWSTR) |host| {
     host.modify_network(id, &document(request)?)?
 });
+export!(HcnModifyEndpoint(id: &String, request: PCWSTR) |host| {
+    host.modify_endpoint(id, &document(request)?)?
+});
 export!(HcnModifyNamespace(id: &String, request: PCWSTR) |host| {
     host.modify_namespace(id, &document(request)?)?
 });

@@ -31,6 +31,10 @@ pub struct Host {
     pub failing: BTreeMap<String, u32>,
     /// Every call that changed something.
     pub changes: Vec<String>,
+    /// Each list of policies that a local endpoint has had, by the endpoint's address.
+    pub policy_history: BTreeMap<String, Vec<Value>>,
+    /// An endpoint with more policies than this is refused.
+    pub most_policies: Option<usize>,
     /// Every call that the schema does not allow.
     pub malformed: Vec<String>,
     /// Makes ids and router MACs that were never used before.

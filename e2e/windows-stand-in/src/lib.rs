@@ -5,6 +5,8 @@
 //! It shows that the calls are well formed and in a workable order, not how Windows answers them.
 
 #[cfg(windows)]
+pub mod acl;
+#[cfg(windows)]
 mod compute_network;
 #[cfg(windows)]
 mod host;

@@ -72,6 +72,13 @@ strict! {
         flags: Option<u32>,
     }
     pub enum RequestType { Add, Remove }
+    pub enum EndpointRequestType { Update }
+    pub struct EndpointRequest {
+        resource_type: NetworkResource,
+        request_type: EndpointRequestType,
+        settings: EndpointPolicies,
+    }
+    pub struct EndpointPolicies { policies: Vec<EndpointPolicy> }
     pub struct Request<Resource, Settings> {
         resource_type: Resource,
         pub request_type: RequestType,
@@ -111,6 +118,9 @@ policies! {
         },
     }
     pub enum EndpointPolicy {
+        /// `Acls::read` checks the settings.
+        #[serde(rename = "ACL")]
+        Acl(serde_json::Value),
         #[serde(rename = "OutBoundNAT")]
         OutboundNat { exceptions: Option<Vec<Prefix>>, destinations: Option<Vec<Ipv4Addr>> },
         #[serde(rename = "SDNRoute")]

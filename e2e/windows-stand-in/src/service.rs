@@ -4,11 +4,12 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use windows_sys::Win32::Foundation::{
     HCN_E_ADAPTER_NOT_FOUND, HCN_E_ADDR_INVALID_OR_RESERVED, HCN_E_ENDPOINT_ALREADY_ATTACHED,
-    HCN_E_ENDPOINT_NOT_FOUND, HCN_E_INVALID_IP, HCN_E_INVALID_JSON, HCN_E_NETWORK_ALREADY_EXISTS,
-    HCN_E_NETWORK_NOT_FOUND, HCN_E_POLICY_ALREADY_EXISTS, HCN_E_POLICY_NOT_FOUND,
-    HCN_E_PORT_ALREADY_EXISTS,
+    HCN_E_ENDPOINT_NOT_FOUND, HCN_E_INVALID_IP, HCN_E_INVALID_JSON, HCN_E_INVALID_POLICY,
+    HCN_E_NETWORK_ALREADY_EXISTS, HCN_E_NETWORK_NOT_FOUND, HCN_E_POLICY_ALREADY_EXISTS,
+    HCN_E_POLICY_NOT_FOUND, HCN_E_PORT_ALREADY_EXISTS,
 };
 
+use crate::acl::Acls;
 use crate::host::{Adapter, Host, Objects, Refusal};
 use crate::schema::{self, NetworkPolicy, Request, RequestType};
 
@@ -141,7 +142,29 @@ impl Host {
             let is_free = !host_ports(other).iter().any(|port| ports.contains(port));
             require(is_free, HCN_E_PORT_ALREADY_EXISTS, "the host port is taken")?;
         }
+        if !is_remote {
+            self.accept_policies(address.to_string(), &document["Policies"])?;
+        }
         Ok(self.insert(Kind::Endpoint, document))
+    }
+
+    /// An update replaces all of the endpoint's policies, and not only those of the types that it has.
+    pub fn modify_endpoint(&mut self, id: &str, document: &Value) -> Result<(), Refusal> {
+        parse::<schema::EndpointRequest>(document)?;
+        let address = parse(&self.find(Kind::Endpoint, id)?["IpConfigurations"][0]["IpAddress"])?;
+        let policies = &document["Settings"]["Policies"];
+        self.accept_policies(address, policies)?;
+        self.find(Kind::Endpoint, id)?["Policies"] = policies.clone();
+        Ok(())
+    }
+
+    fn accept_policies(&mut self, address: String, policies: &Value) -> Result<(), Refusal> {
+        Acls::read(policies).map_err(|why| (HCN_E_INVALID_JSON, why))?;
+        let fits = (self.most_policies).is_none_or(|most| list(policies).count() <= most);
+        require(fits, HCN_E_INVALID_POLICY, "there are too many policies")?;
+        let history = self.policy_history.entry(address).or_default();
+        history.push(policies.clone());
+        Ok(())
     }
 
     pub fn create_balancer(&mut self, document: Value) -> Result<String, Refusal> {

@@ -52,8 +52,18 @@ impl Feature for HybridOverlay {
         vec![&OVERLAY_ADDRESS]
     }
 
-    /// A hybrid pod's warning names the policies that select it, so it follows their changes.
+    /// A hybrid pod's warning depends on the policies that select it, and on its node's system.
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
+        if let ClusterDelta::Node(Delta {
+            key,
+            old: Some(old),
+        }) = delta
+            && let Some(new) = inputs.cluster.nodes.get(key)
+            && new.runs_windows() != old.runs_windows()
+        {
+            let pods = inputs.cluster.pods.iter().filter(|it| it.node == key.name);
+            (marks.stale).extend(pods.map(|pod| Subject::Pod(pod.key.clone())));
+        }
         let ClusterDelta::NetworkPolicy(Delta { key, old }) = delta else {
             return;
         };
@@ -214,9 +224,10 @@ fn add_overlay_port(plan: &mut Plan, inputs: Inputs, name: &str) {
     plan.needs.push(AddressSet::TABLE.key(subnets));
 }
 
-/// Says that the policies which select a hybrid node's pod do nothing to it.
+/// Says that the policies which select a hybrid node's pod do nothing to it. A Windows node's agent
+/// enforces them itself.
 fn unenforced_policies(inputs: Inputs, pod: &Pod) -> Option<Warning> {
-    if !inputs.nodes.is_hybrid(&pod.node) {
+    if !inputs.nodes.is_hybrid(&pod.node) || inputs.cluster.node(&pod.node)?.runs_windows() {
         return None;
     }
     let policies = inputs
@@ -227,8 +238,8 @@ fn unenforced_policies(inputs: Inputs, pod: &Pod) -> Option<Warning> {
     let names = joined(selecting.map(|policy| &policy.key.name), ", ");
     (!names.is_empty()).then(|| {
         let message = format!(
-            "NetworkPolicy is not enforced on Windows nodes or others of the hybrid overlay, such as \
-             {}, so these policies do not restrict this pod: {names}",
+            "NetworkPolicy is not enforced on {}, a node of the hybrid overlay that does not run \
+             Windows, so these policies do not restrict this pod: {names}",
             pod.node
         );
         Warning::about(pod, "NetworkPolicyNotEnforced", message)

@@ -6,6 +6,7 @@ mod hcn;
 mod host;
 mod listener;
 mod networks;
+mod policy;
 mod reconciler;
 mod sandbox;
 mod stored;
@@ -18,6 +19,7 @@ use tokio::sync::{Notify, watch};
 
 use self::host::{Host, SharedHost};
 use self::listener::Listener;
+use self::policy::PlannedAcls;
 use self::sandbox::Sandboxes;
 use super::cni::{CniServer, config_file};
 use super::own_node::OwnNode;
@@ -50,6 +52,20 @@ pub(crate) enum AgentError {
     Annotation(#[from] Malformed),
     #[error(transparent)]
     Interrupted(#[from] tokio::task::JoinError),
+    #[error(
+        "this agent may not list {0}, so it starts no pod and updates no pod's ACLs; give its user \
+         the role in deploy/windows/rbac.yaml"
+    )]
+    Forbidden(String),
+    #[error("the ACLs of {0} are not planned yet")]
+    Unplanned(String),
+    #[error("pod {pod} {effect}")]
+    Acls {
+        pod: String,
+        effect: &'static str,
+        #[source]
+        cause: hcn::HcnError,
+    },
     /// The agent needs something from the controller, kubelet or Windows. This is normal soon after
     /// start.
     #[error("waiting for {0}")]
@@ -82,6 +98,7 @@ struct Agent {
     pods: Pods,
     host: SharedHost,
     readiness: watch::Receiver<Readiness>,
+    acls: watch::Receiver<PlannedAcls>,
     /// Wakes the reconciler.
     recheck: Arc<Notify>,
     proxy_health: ProxyHealth,
@@ -106,10 +123,12 @@ pub(super) async fn run(
     let proxy_health = ProxyHealth::default();
     let answering = proxy_health.clone().serve(config.clone(), node.clone());
     let _answering = (!config.has_kube_proxy).then(|| spawn(answering));
+    let (planned, acls) = policy::unplanned();
     let agent = Agent {
         name,
         proxy_health,
-        host: SharedHost::new(&config),
+        host: SharedHost::new(&config, acls.clone()),
+        acls,
         config,
         api,
         node,
@@ -123,7 +142,8 @@ pub(super) async fn run(
         tokio::join!(listener.serve(&server), sandbox::collect_orphans(&server));
         Ok(())
     };
-    tokio::try_join!(reconciler::run(agent, report), serve).map(drop)
+    let policies = policy::run(agent.clone(), planned);
+    tokio::try_join!(reconciler::run(agent, report), policies, serve).map(drop)
 }
 
 async fn report_health(mut readiness: watch::Receiver<Readiness>, health: RoleHealth) {
@@ -145,7 +165,7 @@ pub(super) async fn prerequisites(_: &Config) -> Vec<Check> {
 pub(super) async fn clean_up(config: &Config) -> Result<(), AgentError> {
     let _no_agent_runs = Listener::bind()?;
     config_file::remove(&config.node)?;
-    let host = SharedHost::new(&Arc::new(config.clone()));
+    let host = SharedHost::new(&Arc::new(config.clone()), policy::unplanned().1);
     host.with(remove_everything).await?;
     let state = stored::directory(config);
     match std::fs::remove_dir_all(&state) {

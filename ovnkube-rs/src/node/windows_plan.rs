@@ -2,6 +2,7 @@
 //! there from those it has. Nothing here calls Windows, so it is tested on any system.
 
 pub(super) mod network;
+pub(super) mod policy;
 pub(super) mod sandbox;
 pub(super) mod schema;
 pub(super) mod services;

@@ -197,20 +197,25 @@ fn the_manager_addresses_windows_pods_and_each_zone_its_own_nodes() {
 }
 
 #[test]
-fn each_policy_that_selects_a_windows_pod_is_named_in_its_warning() {
+fn a_hybrid_pod_is_warned_of_its_policies_unless_its_node_runs_windows() {
     let web = |key, node| labelled(pod(key, node), json!({"app": "web"}));
-    let pods = [
+    let objects = [
         web("a/linux", "node0"),
         web("a/windows", "win0"),
-        pod("a/other", "win0"),
+        web("a/hybrid", "edge"),
+        pod("a/other", "edge"),
+        node(0),
+        windows_node(0),
+        labelled(object("Node", "edge"), json!({"edge": "yes"})),
     ];
-    let mut cluster = Simulation::new(DUAL, pods.into_iter().chain([node(0), windows_node(0)]));
+    let flags = format!("{DUAL} --enable-hybrid-overlay --no-hostsubnet-nodes=edge=yes");
+    let mut cluster = Simulation::new(&flags, objects);
     for key in ["a/one", "a/two", "b/three"] {
         let spec = json!({"podSelector": {"matchLabels": {"app": "web"}}});
         cluster.put(policy(key, spec)).settle();
     }
-    assert_eq!(cluster.warnings(), ["a/windows: NetworkPolicyNotEnforced"]);
-    let warning = &cluster.plans[&Subject::Pod(ObjectKey::new("a", "windows"))].warnings[0];
+    assert_eq!(cluster.warnings(), ["a/hybrid: NetworkPolicyNotEnforced"]);
+    let warning = &cluster.plans[&Subject::Pod(ObjectKey::new("a", "hybrid"))].warnings[0];
     assert!(warning.message.ends_with(": one, two"), "{warning}");
 }
 

@@ -1,5 +1,5 @@
-//! A cache of the host's endpoints or load balancers. They are never modified in place, so each is
-//! read from Windows only once.
+//! A cache of the host's endpoints or load balancers. Only this agent modifies them, so each is read
+//! from Windows only once.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -15,7 +15,7 @@ use windows_sys::Win32::System::HostComputeNetwork as dll;
 use windows_sys::core::{GUID, HRESULT, PCWSTR, PWSTR};
 
 use crate::node::windows_plan::network::PolicyChange;
-use crate::node::windows_plan::schema::{Guid, HcnEndpoint, LoadBalancer, Network};
+use crate::node::windows_plan::schema::{Guid, HcnEndpoint, LoadBalancer, Network, Policy};
 
 /// `ERROR_NOT_FOUND`, which stands in where a kind has no code of its own.
 const ELEMENT_NOT_FOUND: HRESULT = 0x8007_0490_u32.cast_signed();
@@ -208,6 +208,18 @@ pub(super) fn change_policy(network: Guid, change: &PolicyChange) -> Result<(), 
         let settings = json!({"Policies": [policy]});
         handle.modify(dll::HcnModifyNetwork, verb, "Policy", settings)
     })
+}
+
+/// Replaces all of an endpoint's policies in one call.
+pub(super) fn replace_policies(endpoint: Guid, policies: &[Policy]) -> Result<(), HcnError> {
+    attempt(
+        format!("update the policies of endpoint {endpoint}"),
+        || {
+            let handle = Handle::open(endpoint, dll::HcnOpenEndpoint, dll::HcnCloseEndpoint)?;
+            let settings = json!({"Policies": policies});
+            handle.modify(dll::HcnModifyEndpoint, "Update", "Policy", settings)
+        },
+    )
 }
 
 pub(super) fn attach(endpoint: Guid, namespace: Guid) -> Result<(), HcnError> {

@@ -1,18 +1,20 @@
 //! This host's HCN objects, and the pods' endpoints among them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ovnkube_cni::Attachment;
-use tokio::sync::Mutex;
-use tracing::{info, warn};
+use tokio::sync::{Mutex, watch};
+use tracing::{debug, info, warn};
 
 use super::cache::ObjectCache;
 use super::networks::Networks;
+use super::policy::PlannedAcls;
 use super::stored::StateFile;
 use super::{AgentError, hcn};
 use crate::config::Config;
 use crate::node::windows_plan::Overlay;
+use crate::node::windows_plan::policy::{self, Acl, PodAcls};
 use crate::node::windows_plan::sandbox::{self, SandboxRecord};
 use crate::node::windows_plan::schema::{Guid, HcnEndpoint, LoadBalancer};
 use crate::node::windows_plan::services::HcnChange;
@@ -24,9 +26,10 @@ use crate::report::Report;
 pub(super) struct SharedHost(Arc<Mutex<Host>>);
 
 impl SharedHost {
-    pub fn new(config: &Arc<Config>) -> Self {
+    pub fn new(config: &Arc<Config>, acls: watch::Receiver<PlannedAcls>) -> Self {
         Self(Arc::new(Mutex::new(Host {
             config: config.clone(),
+            acls,
             networks: Networks::new(config),
             endpoints: ObjectCache::default(),
             balancers: ObjectCache::default(),
@@ -46,6 +49,8 @@ impl SharedHost {
 
 pub(super) struct Host {
     config: Arc<Config>,
+    /// It is read with the lock held, so no endpoint is given an older plan than it has.
+    acls: watch::Receiver<PlannedAcls>,
     pub networks: Networks,
     pub endpoints: ObjectCache<HcnEndpoint>,
     pub balancers: ObjectCache<LoadBalancer>,
@@ -84,7 +89,8 @@ impl Host {
     /// address. A failure is rolled back.
     pub fn connect(&mut self, record: &SandboxRecord, overlay: &Overlay) -> Result<(), AgentError> {
         self.endpoints.refresh()?;
-        let wanted = record.endpoint(overlay, &self.config);
+        let wanted = self.wanted_endpoint(record, overlay);
+        let wanted = wanted.ok_or_else(|| AgentError::Unplanned(record.pod().to_string()))?;
         let name = wanted.name.clone();
         let conflicting = self.endpoints.objects.iter().filter(|(_, it)| {
             let is_here = it.host_compute_network == wanted.host_compute_network;
@@ -136,17 +142,48 @@ impl Host {
                 }
                 Some((&id, _)) => self.attach(id, record.namespace),
                 None => {
-                    let (namespace, pod) = (&record.pod_namespace, &record.pod_name);
-                    info!("restoring the endpoint of pod {namespace}/{pod}");
+                    // The pass that follows the pod's plan restores it.
+                    let Some(wanted) = self.wanted_endpoint(&record, overlay) else {
+                        return Ok(());
+                    };
+                    info!("restoring the endpoint of pod {}", record.pod());
                     (self.ids_named(&name).into_iter())
                         .try_for_each(|it| self.remove_endpoint(it))?;
-                    let id = (self.endpoints).create(record.endpoint(overlay, &self.config))?;
+                    let id = self.endpoints.create(wanted)?;
                     self.attach(id, record.namespace)
                 }
             }
         };
         let outcomes = records.into_iter().map(restore);
         outcomes.filter_map(Result::err).collect()
+    }
+
+    /// The endpoints whose ACLs are not the planned ones.
+    pub fn with_outdated_acls(&mut self) -> Result<Vec<Guid>, AgentError> {
+        self.endpoints.refresh()?;
+        let is_outdated = |endpoint: &HcnEndpoint| {
+            let planned = self.planned_for(endpoint);
+            planned.is_some_and(|it| !has_acls(endpoint, &it.acls))
+        };
+        let outdated = self.endpoints.objects.iter().filter(|it| is_outdated(it.1));
+        Ok(outdated.map(|(id, _)| *id).collect())
+    }
+
+    /// Gives an endpoint its planned ACLs. If Windows refuses them the pod is cut off, since its old
+    /// ones may allow too much.
+    pub fn update_acls(&mut self, id: Guid) -> Result<(), AgentError> {
+        let endpoint = self.endpoints.objects.get(&id);
+        let Some(planned) = endpoint.and_then(|it| self.planned_for(it)) else {
+            return Ok(());
+        };
+        self.set_acls(id, &planned.acls).map_err(|cause| {
+            let effect = match self.set_acls(id, &policy::block_everything()) {
+                Ok(()) => "is cut off until Windows accepts its ACLs",
+                Err(_) => "keeps its old ACLs until Windows accepts a change",
+            };
+            let pod = planned.key.to_string();
+            AgentError::Acls { pod, effect, cause }
+        })
     }
 
     pub fn apply(&mut self, change: HcnChange) -> Result<(), AgentError> {
@@ -170,6 +207,41 @@ impl Host {
             }
         }
         (endpoints.into_keys()).try_for_each(|id| self.remove_endpoint(id))
+    }
+
+    /// The pod's endpoint with its ACLs; `None` until they are planned.
+    fn wanted_endpoint(&self, record: &SandboxRecord, overlay: &Overlay) -> Option<HcnEndpoint> {
+        let planned = self.acls.borrow();
+        let planned = planned.as_ref().ok()?.get(&record.address.ip());
+        let planned = planned.filter(|it| it.key == record.pod())?;
+        let mut endpoint = record.endpoint(overlay, &self.config);
+        endpoint.policies = policy::with_acls(endpoint.policies, &planned.acls);
+        Some(endpoint)
+    }
+
+    /// The plan is found by address, so that it covers an endpoint whose record is lost or that
+    /// another plugin made. An endpoint that outlives its pod does not get the next pod's ACLs.
+    fn planned_for(&self, endpoint: &HcnEndpoint) -> Option<Arc<PodAcls>> {
+        let address = endpoint.address().filter(|_| !endpoint.is_remote())?;
+        let planned = self.acls.borrow().as_ref().ok()?.get(&address)?.clone();
+        let record = self.records.get().get(&endpoint.name);
+        (record.is_none_or(|it| it.pod() == planned.key)).then_some(planned)
+    }
+
+    fn set_acls(&mut self, id: Guid, acls: &[Acl]) -> Result<(), hcn::HcnError> {
+        let cached = self.endpoints.objects.get_mut(&id);
+        let Some(cached) = cached.filter(|it| !has_acls(it, acls)) else {
+            return Ok(());
+        };
+        // An update replaces every policy, so the others are sent back as Windows shows them now.
+        let Some(current) = hcn::get::<HcnEndpoint>(id)? else {
+            return Ok(());
+        };
+        let policies = policy::with_acls(current.policies, acls);
+        hcn::replace_policies(id, &policies)?;
+        debug!("updated the ACLs of endpoint {}", cached.name);
+        cached.policies = policies;
+        Ok(())
     }
 
     fn ids_named(&self, name: &str) -> Vec<Guid> {
@@ -196,4 +268,10 @@ impl Host {
         }
         Ok(self.endpoints.delete(id)?)
     }
+}
+
+/// The order is not compared, because the priorities decide and Windows may list ACLs in any.
+fn has_acls(endpoint: &HcnEndpoint, wanted: &[Acl]) -> bool {
+    let actual = Acl::among(&endpoint.policies);
+    actual.len() == wanted.len() && BTreeSet::from_iter(&actual) == BTreeSet::from_iter(wanted)
 }

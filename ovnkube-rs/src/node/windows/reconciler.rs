@@ -108,10 +108,16 @@ impl HostReconciler {
             let changed = host.with(move |_| Ok(hcn::change_policy(overlay.id, &change)?));
             self.record_problems(changed.await.err());
         }
+        let unplanned = self.agent.acls.borrow().as_ref().err().cloned();
         self.restore_pods(overlay).await?;
-        config_file::write(&self.agent.config.node)?;
-        if self.readiness_sender.send_replace(Ok(overlay)) != Ok(overlay) {
-            info!("node {name} is ready with subnet {subnet} and router MAC {mac}");
+        if let Some(awaited) = unplanned {
+            // Running pods still need their Services.
+            self.report_not_ready(&waiting(awaited));
+        } else {
+            config_file::write(&self.agent.config.node)?;
+            if self.readiness_sender.send_replace(Ok(overlay)) != Ok(overlay) {
+                info!("node {name} is ready with subnet {subnet} and router MAC {mac}");
+            }
         }
         self.sync_services(overlay, &node, &peers).await
     }
@@ -121,7 +127,7 @@ impl HostReconciler {
         // Until the pods are known, every one would seem to be gone.
         pods.all().await;
         let is_current = move |record: &SandboxRecord| {
-            let pod = pods.get(&ObjectKey::new(&record.pod_namespace, &record.pod_name));
+            let pod = pods.get(&record.pod());
             let network = pod.and_then(|pod| pod.network.clone().ok()?);
             overlay.subnet.contains(record.address.ip())
                 && network.is_some_and(|it| it.addresses.contains(&record.address))

@@ -9,6 +9,7 @@ use ovnkube_cni::{Attachment, Code, Error, Expected, Network as CniNetwork, Repl
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
+use super::policy::PlannedAcls;
 use super::{Agent, AgentError, hcn};
 use crate::net::Subnet;
 use crate::node::changed;
@@ -16,7 +17,6 @@ use crate::node::cni::{Backend, CniServer};
 use crate::node::windows_plan::Overlay;
 use crate::node::windows_plan::sandbox::{SandboxRecord, namespace_of};
 use crate::node::windows_plan::schema::Network;
-use crate::objects::ObjectKey;
 use crate::objects::annotations::POD_NETWORKS;
 use crate::report::Report;
 
@@ -101,7 +101,7 @@ impl Backend for Sandboxes {
 }
 
 impl Sandboxes {
-    /// Waits for the network, and for the pod's address.
+    /// Waits for the network, for the pod's address, and for its ACLs.
     async fn prepare(
         &self,
         sandbox: &Sandbox,
@@ -126,6 +126,15 @@ impl Sandboxes {
                 pod.key, record.address, overlay.subnet
             );
             return Err(Error::new(Code::INVALID_CONFIG, message));
+        }
+        let mut acls = self.0.acls.clone();
+        let is_planned = |planned: &PlannedAcls| {
+            let planned = planned.as_ref().ok();
+            let planned = planned.and_then(|it| it.get(&record.address.ip()));
+            planned.is_some_and(|it| it.uid == pod.revision.uid)
+        };
+        while !is_planned(&acls.borrow_and_update()) {
+            changed(&mut acls).await;
         }
         Ok((overlay, record))
     }
@@ -159,6 +168,9 @@ impl Sandboxes {
             Ok(_) if is_missing => {
                 "the overlay network is gone and is not back yet; see the Node's Events".to_owned()
             }
+            Ok(_) if self.0.pods.of(sandbox).is_some_and(|pod| pod.is_confirmed) => {
+                "the pod's ACLs are not planned yet; see the Node's Events".to_owned()
+            }
             Ok(_) => self.0.pods.refusal(sandbox).unwrap_or_else(|| {
                 format!("the controller has not written {POD_NETWORKS}; is it running?")
             }),
@@ -190,7 +202,7 @@ pub(super) async fn collect_orphans(server: &CniServer<Sandboxes>) {
         .map(|pod| pod.key.clone())
         .collect();
     let orphans: HashSet<_> = (records.iter())
-        .filter(|it| !alive.contains(&ObjectKey::new(&it.pod_namespace, &it.pod_name)))
+        .filter(|it| !alive.contains(&it.pod()))
         .map(SandboxRecord::attachment)
         .collect();
     if let Err(error) = server

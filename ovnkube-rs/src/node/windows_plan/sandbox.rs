@@ -9,6 +9,7 @@ use super::Overlay;
 use super::schema::{self, Dns, Guid, HcnEndpoint, IpConfig, Policy, Route};
 use crate::config::Config;
 use crate::net::{Family, Mac, Protocol, Subnet};
+use crate::objects::ObjectKey;
 use crate::objects::annotations::{POD_NETWORKS, PodNetwork};
 
 /// The suffix of our pods' endpoint names. It distinguishes them from other programs' endpoints on
@@ -21,8 +22,8 @@ const SUFFIX: &str = "_ovnkube";
 pub(in crate::node) struct SandboxRecord {
     container: String,
     interface: String,
-    pub pod_namespace: String,
-    pub pod_name: String,
+    pod_namespace: String,
+    pod_name: String,
     pub namespace: Guid,
     pub address: IpNetwork,
     pub mac: Mac,
@@ -53,6 +54,10 @@ impl SandboxRecord {
             },
             port_mappings: port_mappings.collect::<Result<_, _>>()?,
         })
+    }
+
+    pub fn pod(&self) -> ObjectKey {
+        ObjectKey::new(&self.pod_namespace, &self.pod_name)
     }
 
     pub fn attachment(&self) -> Attachment {
