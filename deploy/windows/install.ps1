@@ -12,6 +12,7 @@ disturbs no running pod.
 
 .PARAMETER Kubeconfig
 The agent's credentials, with certificates embedded or named by absolute paths. The file is copied.
+Its user needs the role in rbac.yaml.
 
 .PARAMETER ClusterSubnets
 The controller's --cluster-subnets.
@@ -37,6 +38,12 @@ The controller's --hybrid-overlay-vxlan-port.
 .PARAMETER KubeProxy
 Leaves Services to kube-proxy.
 
+.PARAMETER AdminNetworkPolicy
+The controller's --enable-admin-network-policy.
+
+.PARAMETER EgressFirewall
+The controller's --enable-egress-firewall.
+
 .PARAMETER ExtraConfig
 Further lines for ovn_k8s.conf, with their section headers.
 
@@ -57,6 +64,8 @@ param(
     [ValidateRange(1, 65535)]
     [int] $VxlanPort = 4789,
     [switch] $KubeProxy,
+    [switch] $AdminNetworkPolicy,
+    [switch] $EgressFirewall,
     [string[]] $ExtraConfig = @()
 )
 
@@ -141,6 +150,9 @@ $settings = @(
     Format-Setting 'conf-dir' $CniConfDir
     '[logging]'
     Format-Setting 'logfile' $log
+    '[ovnkubernetesfeature]'
+    Format-Setting 'enable-admin-network-policy' $AdminNetworkPolicy.IsPresent.ToString().ToLowerInvariant()
+    Format-Setting 'enable-egress-firewall' $EgressFirewall.IsPresent.ToString().ToLowerInvariant()
     '[windows]'
     Format-Setting 'kube-proxy' $KubeProxy.IsPresent.ToString().ToLowerInvariant()
 ) + $ExtraConfig

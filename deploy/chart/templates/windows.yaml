@@ -40,4 +40,21 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /config, readOnly: true}
       volumes: {{- include "volume.config" . | nindent 8 }}
+---
+# A Windows agent enforces policies itself, so it reads them.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: ovnkube-rs-windows
+  labels: {{- include "labels" "windows" | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
+    verbs: [list, watch]
+  - {apiGroups: [k8s.ovn.org], resources: [egressfirewalls], verbs: [list, watch]}
+  - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [watch]}
+---
+{{ include "binding" (dict "root" . "kind" "ClusterRole" "name" "ovnkube-rs-windows" "roles" (list "node")) }}
 {{- end }}

@@ -1,6 +1,7 @@
 //! The cluster around the Windows node. Tests that choose addresses annotate it themselves.
 
 use std::fs;
+use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
 use ovnkube_e2e::objects::{self, With};
@@ -67,19 +68,26 @@ impl Cluster {
 
     /// `default/NAME` at 10.128.2.`host`.
     pub fn add_pod(&self, name: &str, host: u8) -> Result<()> {
+        let pod = objects::pod(&format!("default/{name}"), NODE);
+        self.add_addressed(pod, Ipv4Addr::new(10, 128, 2, host))
+    }
+
+    /// Creates a pod with what a controller records when it assigns `address`.
+    pub fn add_addressed(&self, pod: Value, address: Ipv4Addr) -> Result<()> {
+        let [a, b, c, d] = address.octets();
+        let mac = format!("0a:58:{a:02x}:{b:02x}:{c:02x}:{d:02x}");
         let networks = json!({"default": {
-            "ip_addresses": [format!("10.128.2.{host}/23")],
-            "mac_address": format!("0a:58:0a:80:02:{host:02x}"),
-            "gateway_ips": ["10.128.2.1"],
+            "ip_addresses": [format!("{address}/23")],
+            "mac_address": mac,
+            "gateway_ips": [Ipv4Addr::new(a, b, c, 1)],
         }});
         let annotations = json!({"k8s.ovn.org/pod-networks": networks.to_string()});
-        let pod = objects::pod(&format!("default/{name}"), NODE);
         let pod = pod.with(json!({"metadata": {"annotations": annotations}}));
         let uid = text(&self.plane.api.create(&pod)?["metadata"]["uid"]);
-        let message = format!("0a:58:0a:80:02:{host:02x} 10.128.2.{host}; pod UID {uid}");
+        let message = format!("{mac} {address}; pod UID {uid}");
         let assigned =
             json!({"type": "k8s.ovn.org/AddressesAssigned", "status": "True", "message": message});
-        let (key, status) = (format!("default/{name}"), json!({"conditions": [assigned]}));
+        let (key, status) = (objects::key_of(&pod), json!({"conditions": [assigned]}));
         (self.plane.api)
             .patch_status(Kind::POD, &key, &status)
             .map(drop)

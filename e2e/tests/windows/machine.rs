@@ -122,7 +122,8 @@ impl Machine {
         self.edit(edit)
     }
 
-    /// Calls the plugin as containerd would for `default/POD`. `Err` inside is a CNI error.
+    /// Calls the plugin as containerd would for `pod`, whose namespace is `default` unless it has
+    /// one. `Err` inside is a CNI error.
     pub fn cni(
         &self,
         verb: &str,
@@ -131,6 +132,7 @@ impl Machine {
         more: Value,
     ) -> Result<Result<Value, Value>> {
         let config = json!({"cniVersion": "1.1.0", "name": "ovn-kubernetes"}).with(more);
+        let (pod_namespace, pod) = pod.split_once('/').unwrap_or(("default", pod));
         let input = format!(r"{FILES}\input-{verb}-{sandbox}");
         fs::write(self.wine.path(&input), config.to_string())?;
         let output = (self.wine)
@@ -141,7 +143,7 @@ impl Machine {
             .env("CNI_IFNAME", "eth0")
             .env(
                 "CNI_ARGS",
-                format!("K8S_POD_NAMESPACE=default;K8S_POD_NAME={pod}"),
+                format!("K8S_POD_NAMESPACE={pod_namespace};K8S_POD_NAME={pod}"),
             )
             .stdin(fs::File::open(self.wine.path(&input))?)
             .output()?;
