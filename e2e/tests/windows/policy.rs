@@ -58,7 +58,7 @@ fn wait_for_event(machine: &Machine, kind: Kind, key: &str, words: [&str; 2]) ->
 }
 
 fn admit_clients(machine: &Machine, port: u16) -> Result<()> {
-    let rule = json!({"from": [app("client")], "ports": [{"port": port}]});
+    let rule = json!({"from": [{"podSelector": app("client")}], "ports": [{"port": port}]});
     let spec = json!({"podSelector": {}, "ingress": [rule]});
     (machine.cluster.plane.api)
         .put_spec(Kind::NETWORK_POLICY, "default/clients", spec)

@@ -53,6 +53,17 @@ fn record(netns: &str, runtime: Value) -> Result<SandboxRecord, ovnkube_cni::Err
     SandboxRecord::new(&sandbox, &from_value(network).unwrap())
 }
 
+#[test]
+fn a_record_names_its_pod_under_the_keys_that_every_release_stores() {
+    let record = record(NAMESPACE, Value::Null).unwrap();
+    assert_eq!(record.pod().to_string(), "default/a");
+    let stored = json!(record);
+    assert_eq!(
+        [&stored["podNamespace"], &stored["podName"]],
+        ["default", "a"]
+    );
+}
+
 fn pod_endpoint() -> HcnEndpoint {
     let record = record(NAMESPACE, Value::Null).unwrap();
     record.endpoint(&overlay(), &Config::for_test(""))

@@ -1,15 +1,17 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::PolicyPlan;
 use super::addresses::Addresses;
+use super::{Acl, PolicyPlan, block_everything, with_acls};
 use crate::config::Config;
 use crate::fixtures::objects::{
     annotated, labelled, node, object, pod_at, policy, windows_node, with_spec,
 };
 use crate::fixtures::seeded;
+use crate::node::windows_plan::schema::Policy;
 use crate::objects::annotations::NODE_SUBNETS;
 use crate::objects::cluster::{Cluster, ClusterChange};
+use crate::objects::warning::Warning;
 
 const RANGES: &str = "--cluster-subnets=10.128.0.0/14/23 --k8s-service-cidrs=172.30.0.0/16";
 
@@ -176,7 +178,7 @@ fn past_a_limit_a_pod_is_allowed_less_and_told_so() {
     };
     for (count, limit) in [(1100, "1000 ACLs"), (2500, "4000000 steps")] {
         let plan = plan("", [rules(count)]);
-        let says_it = |it: &crate::objects::warning::Warning| it.message.contains(limit);
+        let says_it = |it: &Warning| it.message.contains(limit);
         assert!(plan.warnings.iter().any(says_it), "{:?}", plan.warnings);
         let lines = lines(&plan, "In");
         assert_eq!(lines[0], "Allow 10.128.2.4/32,172.18.0.50/32");
@@ -190,6 +192,19 @@ fn past_a_limit_a_pod_is_allowed_less_and_told_so() {
             );
         }
     }
+}
+
+#[test]
+fn acls_replace_only_acls_and_are_recognised_with_the_fields_that_windows_adds() {
+    let nat = Policy::new("OutBoundNAT", json!({}));
+    let old = Policy::new("ACL", json!({"Action": "Allow"}));
+    let mut policies = with_acls(vec![old, nat.clone()], &block_everything());
+    assert_eq!(policies[0], nat);
+    for acl in &mut policies[1..] {
+        acl.settings["Protocols"] = json!("256");
+        acl.settings["Scope"] = json!(0);
+    }
+    assert_eq!(Acl::among(&policies), block_everything());
 }
 
 /// A set within 0.0.0.0/26, and the same as one bit for each address.
