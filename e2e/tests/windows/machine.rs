@@ -50,6 +50,7 @@ impl Machine {
                 route(3, "203.0.113.0", 24, "192.0.2.1"),
             ],
             "namespaces": namespaces.collect::<Value>(),
+            "policy_history": {"10.128.2.11": []},
         });
         fs::write(wine.path(r"C:\host\state.json"), state.to_string())?;
         let cluster = Cluster::start()?;

@@ -17,7 +17,7 @@ use crate::machine::Machine;
 
 const NAMESPACES: [&str; 3] = ["x", "y", "z"];
 const PODS: u8 = 6;
-const PROBES_A_ROUND: usize = 200;
+const PROBES_A_ROUND: usize = 300;
 const CUSTOM_KINDS: [Kind; 4] = [
     Kind::ADMIN_POLICY,
     Kind::BASELINE_POLICY,
@@ -129,7 +129,7 @@ fn the_acls_agree_with_the_evaluator_on_every_tier_and_the_firewall() -> Result<
         pod["spec"]["containers"][0]["ports"] = generator.named_ports();
         let pod = pod.with(json!({"metadata": {"labels": generator.labels()}}));
         // Some addresses are adjacent, so that ranges both merge and split.
-        let address = Ipv4Addr::new(10, 128, 2, 11 + index + index / 3);
+        let address = Ipv4Addr::new(10, 128, 2, 21 + index + index / 3);
         machine.cluster.add_addressed(pod, address)?;
         machine.succeeds("ADD", &key("pod", index), index + 1, json!({}))?;
     }

@@ -31,7 +31,7 @@ pub struct Host {
     pub failing: BTreeMap<String, u32>,
     /// Every call that changed something.
     pub changes: Vec<String>,
-    /// Each list of policies that a local endpoint has had, by the endpoint's address.
+    /// Each list of policies that a local endpoint has had, for the addresses that a test puts here.
     pub policy_history: BTreeMap<String, Vec<Value>>,
     /// An endpoint with more policies than this is refused.
     pub most_policies: Option<usize>,

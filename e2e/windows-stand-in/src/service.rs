@@ -162,8 +162,9 @@ impl Host {
         Acls::read(policies).map_err(|why| (HCN_E_INVALID_JSON, why))?;
         let fits = (self.most_policies).is_none_or(|most| list(policies).count() <= most);
         require(fits, HCN_E_INVALID_POLICY, "there are too many policies")?;
-        let history = self.policy_history.entry(address).or_default();
-        history.push(policies.clone());
+        if let Some(history) = self.policy_history.get_mut(&address) {
+            history.push(policies.clone());
+        }
         Ok(())
     }
 
