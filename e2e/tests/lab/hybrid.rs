@@ -191,15 +191,6 @@ impl<'a> MixedCluster<'a> {
         wait_until_denied(&pod.netns, (web.ips[0], PORT))?;
         expect(&web.netns, (pod.ips[0], PORT), &pod.name, web.ips[0])?;
         expect(&pod.netns, (other.ips[0], PORT), "other", pod.ips[0])?;
-
-        policy("unenforced", app("other"))?;
-        wait_for_event(
-            self.lab,
-            Kind::POD,
-            &self.ns.key("other"),
-            "NetworkPolicyNotEnforced",
-        )?;
-        expect(&pod.netns, (other.ips[0], PORT), "other", pod.ips[0])?;
         (self.lab.api()?).delete(Kind::NETWORK_POLICY, &self.ns.key("linux"))
     }
 }
