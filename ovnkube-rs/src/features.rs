@@ -1,6 +1,7 @@
 //! What is built on the topology, one folder each. No feature imports another.
 
 pub(crate) mod admin_policy;
+mod dns_names;
 pub(crate) mod egress_firewall;
 mod hybrid_overlay;
 pub(crate) mod multicast;
@@ -26,6 +27,7 @@ type Features = all_of![
     qos::Qos,
     egress_firewall::EgressFirewalls,
     admin_policy::AdminPolicies,
+    dns_names::DnsNames,
 ];
 
 /// The model with every feature.

@@ -30,6 +30,7 @@ use crate::objects::{Node, ObjectId, ObjectKey, Pod};
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
 use crate::selections::Selections;
+use crate::topology::dns_names::InheritedAddresses;
 use crate::topology::{Inputs, NodeIndex, records};
 pub(crate) use commit_states::{CommitState, CommitStates};
 pub(crate) use feature::{Feature, Marks};
@@ -55,6 +56,7 @@ struct State {
     pods: PodAllocator,
     selections: Selections,
     index: NodeIndex,
+    inherited: InheritedAddresses,
     ovn: OvnRelease,
 }
 
@@ -68,6 +70,7 @@ impl State {
             pods: &self.pods,
             selections: &self.selections,
             index: &self.index,
+            inherited: &self.inherited,
             ovn: self.ovn,
         }
     }
@@ -93,6 +96,7 @@ impl<F: Feature> Model<F> {
                 network: Arc::new(network),
                 selections: Selections::default(),
                 index: NodeIndex::default(),
+                inherited: InheritedAddresses::new(),
                 ovn: OvnRelease::default(),
             },
             features: F::default(),
@@ -129,6 +133,12 @@ impl<F: Feature> Model<F> {
         }
     }
 
+    /// Takes the addresses of DNS names that the database holds from Go ovnkube. They count until
+    /// the DNS proxy of every node in this zone is warm.
+    pub fn inherit(&mut self, addresses: InheritedAddresses) {
+        self.state.inherited = addresses;
+    }
+
     pub fn apply(&mut self, change: impl Into<ClusterChange>) {
         for delta in self.state.cluster.apply(change.into()) {
             self.handle_delta(delta);
@@ -150,6 +160,11 @@ impl<F: Feature> Model<F> {
     /// Allocates for what has changed, and returns every owner whose plan may now be different.
     pub fn allocate_and_take_stale(&mut self, ports: &impl ExistingPorts) -> BTreeSet<Owner> {
         self.allocate(ports);
+        let inputs = self.state.inputs();
+        let is_warm = |node: &SmolStr| inputs.dns_proxy_of(node).is_some_and(|it| it.is_warm);
+        if !inputs.inherited.is_empty() && inputs.index.local_nodes.iter().all(is_warm) {
+            self.state.inherited.clear();
+        }
         (self.features).on_allocated(self.state.inputs(), &mut self.marks);
         self.apply_declarations();
         let (state, mut stale) = (&mut self.state, take(&mut self.marks.stale));

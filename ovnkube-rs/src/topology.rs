@@ -6,6 +6,7 @@
 pub(crate) mod acls;
 mod chassis;
 mod cluster;
+pub(crate) mod dns_names;
 pub(crate) mod gateway;
 mod groups;
 mod node;
@@ -33,6 +34,7 @@ use crate::ovn::release::OvnRelease;
 use crate::selections::Selections;
 use chassis::ChassisClaims;
 pub(crate) use chassis::NodeChassis;
+use dns_names::InheritedAddresses;
 pub(crate) use pod::{pod_network, pod_refusal};
 
 /// Look-ups that spare planners a scan of all nodes.
@@ -54,6 +56,7 @@ pub(crate) struct Inputs<'a> {
     pub pods: &'a PodAllocator,
     pub selections: &'a Selections,
     pub index: &'a NodeIndex,
+    pub inherited: &'a InheritedAddresses,
     pub ovn: OvnRelease,
 }
 

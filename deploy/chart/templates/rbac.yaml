@@ -22,7 +22,18 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   {{- if eq $role "node" }}
   - {apiGroups: [""], resources: [pods], verbs: [get]}
+  {{- /* An agent records the DNS answers for the names that these policies use. */}}
+  - {apiGroups: [k8s.ovn.org], resources: [dnsanswers], verbs: [create, patch]}
+  {{- if not $zones }}
+  - {apiGroups: [k8s.ovn.org], resources: [egressfirewalls], verbs: [list, watch]}
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
+    verbs: [list, watch]
   {{- end }}
+  {{- end }}
+  - {apiGroups: [k8s.ovn.org], resources: [dnsanswers], verbs: [list, watch]}
+  # To notice at once when a missing CRD is installed.
+  - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [watch]}
   {{- if or $zones (eq $role "controller") }}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
@@ -33,8 +44,7 @@ rules:
   - {apiGroups: [{{ $group }}], resources: [{{ join ", " $kinds }}], verbs: [list, watch]}
   - {apiGroups: [{{ $group }}], resources: [{{ join "/status, " $kinds }}/status], verbs: [patch]}
   {{- end }}
-  # To notice at once when a missing CRD is installed.
-  - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [watch]}
+  - {apiGroups: [network.openshift.io], resources: [dnsnameresolvers], verbs: [list, watch]}
   {{- end }}
 ---
 {{ include "binding" (dict "root" $ "kind" "ClusterRole" "name" (print "ovnkube-rs-" $role) "roles" (list $role)) }}

@@ -21,7 +21,7 @@ use tracing::warn;
 use super::api::{Api, ApiError};
 use crate::config::Config;
 use crate::objects::store::Change;
-use crate::objects::{Kind, ObjectKey, Source};
+use crate::objects::{Kind, ObjectKey, Source, dns_answers};
 use watcher::Watcher;
 
 const PAGE_SIZE: usize = 500;
@@ -37,19 +37,31 @@ pub(crate) enum Scope {
     Named(ObjectKey),
     /// The pods that are scheduled to this node.
     OnNode(SmolStr),
+    /// The objects that have this label with this value.
+    Labelled(&'static str, String),
 }
 
 impl Scope {
+    /// The selector is encoded as a part of a URL's query.
     fn path_and_selector<K: Kind>(&self) -> (String, String) {
-        let (namespace, selector) = match self {
-            Self::All => ("", String::new()),
+        let (namespace, parameter, selector) = match self {
+            Self::All => ("", "fieldSelector", String::new()),
             Self::Named(key) => (
                 key.namespace.as_str(),
+                "fieldSelector",
                 format!("metadata.name={}", key.name),
             ),
-            Self::OnNode(node) => ("", format!("spec.nodeName={node}")),
+            Self::OnNode(node) => ("", "fieldSelector", format!("spec.nodeName={node}")),
+            Self::Labelled(label, value) => ("", "labelSelector", format!("{label}={value}")),
         };
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        let selector = query.append_pair(parameter, &selector).finish();
         (K::collection_path(namespace), selector)
+    }
+
+    /// The DNSAnswers that the agent of `node` writes.
+    pub fn dns_answers_of(node: &str) -> Self {
+        Self::Labelled(dns_answers::NODE_LABEL, dns_answers::node_label(node))
     }
 }
 
@@ -205,9 +217,8 @@ fn decode_object<K: Kind>(object: &Value) -> serde_json::Result<K> {
 fn url(path: &str, selector: &str, query: &[(&str, &str)]) -> String {
     let query = form_urlencoded::Serializer::new(String::new())
         .extend_pairs(query)
-        .append_pair("fieldSelector", selector)
         .finish();
-    format!("{path}?{query}")
+    format!("{path}?{query}&{selector}")
 }
 
 /// The objects, and the version that they are of.

@@ -4,11 +4,11 @@ use futures::future::{BoxFuture, FutureExt, join_all};
 use tokio::sync::mpsc;
 
 use super::api::{Api, ApiError};
-use super::watch::{self, Kinds, ListFailures, Watch};
+use super::watch::{self, Kinds, ListFailures, Scope, Watch};
 use crate::config::Config;
 use crate::objects::cluster::{Cluster, ClusterChange, with_watched_kinds};
 use crate::objects::store::Change;
-use crate::objects::{self, Kind};
+use crate::objects::{self, DnsAnswers, Kind, Source};
 
 macro_rules! watches {
     ($($field:ident: $kind:ident),* $(,)?) => {
@@ -36,7 +36,10 @@ macro_rules! watches {
         impl Watches {
             pub fn start(api: &Api, config: &Config) -> (Self, LocalSenders) {
                 let failures = ListFailures::default();
-                $(let $field = Watch::of_source(api, objects::$kind::source(config), failures.clone());)*
+                $(let $field = match narrower_scope::<objects::$kind>(config) {
+                    Some(scope) => (Watch::reporting_to(api, scope, failures.clone()), None),
+                    None => Watch::of_source(api, objects::$kind::source(config), failures.clone()),
+                };)*
                 (Self { $($field: $field.0,)* failures }, LocalSenders { $($field: $field.1,)* })
             }
 
@@ -61,6 +64,13 @@ macro_rules! watches {
 }
 
 with_watched_kinds!(watches);
+
+/// A zone of one node needs only that node's DNS answers, which change too often to send to all.
+fn narrower_scope<K: Kind>(config: &Config) -> Option<Scope> {
+    let node = (config.roles.node.as_ref()).filter(|node| **node == config.network.zone)?;
+    (K::KIND == DnsAnswers::KIND && K::source(config) == Source::ApiServer)
+        .then(|| Scope::dns_answers_of(node))
+}
 
 impl Watches {
     /// The kinds that `cluster` still lacks, each with the cause if listing it has failed.

@@ -4,6 +4,7 @@
 mod tests;
 
 use std::mem::take;
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -25,13 +26,17 @@ use crate::controller::northbound::{self, Northbound, NorthboundError};
 use crate::controller::southbound::{self, Southbound};
 use crate::features::Model;
 use crate::ipam::NodeAllocator;
+use crate::net::domain::DomainPattern;
 use crate::networks::{Network, Owner};
 use crate::objects::cluster::Cluster;
 use crate::objects::placement::Placement;
 use crate::objects::{Kind, Node, Pod};
 use crate::ovn::connection::{AddressError, ClusterRecord, Connection};
+use crate::ovn::reconcile::Actual;
+use crate::ovn::tables::AddressSet;
 use crate::report::Report;
 use crate::telemetry::ControllerMetrics;
+use crate::topology::dns_names::{INHERITED_OWNER_TYPE, InheritedAddresses};
 use crate::topology::records::{ALLOCATION_EPOCH, lacks_allocation};
 
 /// The connections to OVN's databases. A cluster manager has neither.
@@ -254,8 +259,12 @@ impl Standby {
     }
 
     pub fn into_leader(self, term: Term) -> Leader {
+        let mut model = Model::new(self.config, self.view.cluster);
+        if let Some(northbound) = &self.databases.northbound {
+            model.inherit(inherited_addresses(northbound.reconciler.actual()));
+        }
         let leader = Leader::new(
-            Model::new(self.config, self.view.cluster),
+            model,
             self.view.watches,
             self.databases.northbound,
             self.databases.southbound.map(|connection| {
@@ -278,6 +287,23 @@ impl Standby {
         watches.drain(|change| drop(cluster.apply(change)));
         Ok(())
     }
+}
+
+/// The addresses of DNS names in Go ovnkube's sets, or in the copies that an earlier leader made.
+fn inherited_addresses(actual: &Actual) -> InheritedAddresses {
+    let (table, mut inherited) = (AddressSet::TABLE, InheritedAddresses::new());
+    for (_, set) in actual.records(table) {
+        let id = |key| table.entry(set, "external_ids", key);
+        if id("k8s.ovn.org/owner-type") == Some(INHERITED_OWNER_TYPE)
+            && let Some(pattern) = id("k8s.ovn.org/name").and_then(DomainPattern::from_display)
+        {
+            let members = table.value(set, "addresses").into_iter();
+            let ips = (members.flat_map(|it| it.atoms()))
+                .filter_map(|it| it.as_str()?.parse::<IpAddr>().ok());
+            inherited.entry(pattern).or_default().extend(ips);
+        }
+    }
+    inherited
 }
 
 /// The paths of the Nodes that still lack their allocation. An earlier leader may have a patch

@@ -16,6 +16,7 @@ use smol_str::{SmolStr, format_smolstr};
 
 use crate::model::status::{EntryFormat, Report, StatusFormat};
 use crate::model::{CommitStates, Feature, Marks};
+use crate::net::domain::DomainPattern;
 use crate::networks::{Network, Subject, SubjectKind};
 use crate::objects::admin_policy::{AdminKind, AdminPolicy, MOST_RULES_IN_A_TIER, Tier};
 use crate::objects::cluster::ClusterDelta;
@@ -23,10 +24,11 @@ use crate::objects::network_policy::Direction;
 use crate::objects::patch::Patch;
 use crate::objects::store::{Delta, Store};
 use crate::objects::warning::Warning;
-use crate::objects::{Kind, ObjectId, ObjectKey};
+use crate::objects::{DnsAnswers, Kind, ObjectId, ObjectKey};
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::tables::PortGroup;
 use crate::topology::Inputs;
+use crate::topology::dns_names::admin_policy_names;
 
 static TIER: SubjectKind = SubjectKind {
     label: "the policy tier",
@@ -66,6 +68,8 @@ fn marker_name(network: &Network, tier: Tier) -> SmolStr {
 pub(crate) struct AdminPolicies {
     /// The tiers whose selections must be declared again. That is done once for a batch of changes.
     changed: BTreeSet<Tier>,
+    /// The patterns for which a pod's address sets came or went in this batch of changes.
+    changed_names: BTreeSet<DomainPattern>,
     /// Each policy that has rules past the limit of its tier.
     over_limit: BTreeSet<(AdminKind, ObjectKey)>,
 }
@@ -83,6 +87,13 @@ impl Feature for AdminPolicies {
             ClusterDelta::ClusterNetworkPolicy(it) => {
                 self.on_policy(it, &cluster.cluster_policies, marks)
             }
+            ClusterDelta::DnsAnswers(Delta { key, old }) => {
+                let [old, new] = [old.as_deref(), cluster.dns_answers.get(key)];
+                if !DnsAnswers::have_same_acls(old, new) {
+                    let names = old.into_iter().chain(new).flat_map(|it| it.names.keys());
+                    self.changed_names.extend(names.cloned());
+                }
+            }
             ClusterDelta::Node(it) if inputs.may_have_lost_a_zone(it) => {
                 cluster
                     .all_admin_policies()
@@ -99,6 +110,12 @@ impl Feature for AdminPolicies {
     }
 
     fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
+        let names = std::mem::take(&mut self.changed_names);
+        if !names.is_empty() {
+            let policies = (inputs.cluster.all_admin_policies())
+                .filter(|it| admin_policy_names(it).any(|name| names.contains(name)));
+            marks.stale.extend(policies.map(|it| subject(it.spec.tier)));
+        }
         if self.changed.is_empty() {
             return;
         }

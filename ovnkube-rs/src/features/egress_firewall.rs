@@ -7,18 +7,23 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
+use std::mem::{replace, take};
+
 use crate::model::status::{EntryFormat, Report, StatusFormat, Summary};
 use crate::model::{CommitStates, Feature, LocalNamespaces, Marks};
+use crate::net::domain::DomainPattern;
 use crate::networks::{Subject, SubjectKind};
 use crate::objects::cluster::ClusterDelta;
 use crate::objects::egress_firewall::{EgressFirewall, NAME};
 use crate::objects::patch::Patch;
 use crate::objects::store::Delta;
 use crate::objects::warning::{ObjectRef, Warning};
-use crate::objects::{ObjectId, ObjectKey};
+use crate::objects::{DnsAnswers, ObjectId, ObjectKey};
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::tables::PortGroup;
 use crate::topology::Inputs;
+use crate::topology::dns_names::firewall_names;
 
 static FIREWALL: SubjectKind = SubjectKind {
     label: "EgressFirewall",
@@ -38,6 +43,9 @@ const STATUS: StatusFormat = StatusFormat {
 #[derive(Debug, Default)]
 pub(crate) struct EgressFirewalls {
     local_namespaces: LocalNamespaces,
+    /// The names that have gained or lost a DNSNameResolver in this batch of changes.
+    changed_names: BTreeSet<DomainPattern>,
+    had_inherited_addresses: bool,
 }
 
 impl Feature for EgressFirewalls {
@@ -63,6 +71,19 @@ impl Feature for EgressFirewalls {
                         .extend(firewalls.map(|it| FIREWALL.subject(it.key.clone())));
                 }
             }
+            ClusterDelta::DnsAnswers(Delta { key, old })
+                if !DnsAnswers::have_same_acls(old.as_deref(), cluster.dns_answers.get(key)) =>
+            {
+                let firewalls = cluster.egress_firewalls.in_namespace(&key.namespace);
+                (marks.stale).extend(firewalls.map(|it| FIREWALL.subject(it.key.clone())));
+            }
+            ClusterDelta::DnsNameResolver(Delta { key, old }) => {
+                let versions = [old.as_deref(), cluster.dns_name_resolvers.get(key)];
+                let [old, new] = versions.map(|it| it.and_then(|it| it.pattern.clone()));
+                if old != new {
+                    self.changed_names.extend(old.into_iter().chain(new));
+                }
+            }
             ClusterDelta::Node(delta) if inputs.may_have_lost_a_zone(delta) => {
                 cluster
                     .egress_firewalls
@@ -74,6 +95,15 @@ impl Feature for EgressFirewalls {
     }
 
     fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
+        let has_inherited = !inputs.inherited.is_empty();
+        let all_changed =
+            replace(&mut self.had_inherited_addresses, has_inherited) != has_inherited;
+        let changed = take(&mut self.changed_names);
+        if all_changed || !changed.is_empty() {
+            let firewalls = (inputs.cluster.egress_firewalls.iter())
+                .filter(|it| firewall_names(it).any(|name| all_changed || changed.contains(name)));
+            (marks.stale).extend(firewalls.map(|it| FIREWALL.subject(it.key.clone())));
+        }
         for namespace in self.local_namespaces.update(marks, inputs) {
             for firewall in inputs.cluster.egress_firewalls.in_namespace(&namespace) {
                 self.declare(&firewall.key, inputs, marks);

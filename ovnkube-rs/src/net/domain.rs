@@ -44,6 +44,14 @@ impl DomainPattern {
         })
     }
 
+    /// Reads what [`fmt::Display`] wrote.
+    pub fn from_display(text: &str) -> Option<Self> {
+        match text.strip_prefix('*').filter(|it| it.starts_with("*.")) {
+            Some(rest) => Self::parse(rest, Wildcard::OneOrMoreLabels).ok(),
+            None => Self::parse(text, Wildcard::OneLabel).ok(),
+        }
+    }
+
     /// `name` comes from [`normalised_name`]. A wildcard never matches the bare domain.
     pub fn matches(&self, name: &str) -> bool {
         let labels = (name.strip_suffix(self.domain.as_str())).and_then(|it| it.strip_suffix('.'));
@@ -85,6 +93,8 @@ mod tests {
         ] {
             let pattern = DomainPattern::parse(text, wildcard).unwrap();
             assert_eq!(names.map(|name| pattern.matches(name)), expected, "{text}");
+            let shown = pattern.to_string();
+            assert_eq!(DomainPattern::from_display(&shown), Some(pattern));
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod chassis;
 mod cleanup;
+mod dns_proxy;
 mod firewall;
 mod gateway;
 mod host;
@@ -131,6 +132,7 @@ pub(super) async fn run(
         host::run(agent.clone(), report),
         gateway::run(agent.clone(), proxy_health, allowed_forwarding),
         hybrid::run(agent.clone()),
+        dns_proxy::run(agent.clone()),
         serve,
         encap_port
     )

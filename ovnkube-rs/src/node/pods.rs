@@ -26,6 +26,8 @@ pub(super) struct Pod {
     /// On the mirror of a static pod: the UID that kubelet and the runtime know it by.
     static_uid: Option<SmolStr>,
     terminating: bool,
+    /// Succeeded or failed, so that its address may be another pod's.
+    is_finished: bool,
     /// The addresses in its annotation. `None` if the status shows that the controller assigned
     /// others.
     pub network: Result<Option<PodNetwork>, Malformed>,
@@ -72,6 +74,7 @@ impl From<PodWire> for Pod {
             node: spec.node_name,
             static_uid: annotations.mirror.clone(),
             terminating: metadata.deletion_timestamp.is_some(),
+            is_finished: status.is_finished(),
             network,
             is_confirmed,
             refusal,
@@ -127,6 +130,18 @@ impl Pods {
         let known = self.known.borrow();
         let pods = known.iter().flat_map(HashMap::values);
         pods.filter(|pod| pod.is_confirmed).cloned().collect()
+    }
+
+    /// The pod that is running with `address`.
+    #[cfg(target_os = "linux")]
+    pub fn at(&self, address: std::net::IpAddr) -> Option<Arc<Pod>> {
+        let known = self.known.borrow();
+        let mut pods = known.iter().flat_map(HashMap::values);
+        let has_address = |pod: &&Arc<Pod>| {
+            let mut addresses = pod.network.iter().flatten().flat_map(|it| &it.addresses);
+            pod.is_confirmed && !pod.is_finished && addresses.any(|it| it.ip() == address)
+        };
+        pods.find(has_address).cloned()
     }
 
     /// The pods that have host ports, if the pods are known yet.

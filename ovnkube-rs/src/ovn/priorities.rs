@@ -32,3 +32,7 @@ pub(crate) const REROUTE_TO_OWN_HOST: i64 = 1004;
 pub(crate) const REROUTE_TO_HYBRID_OVERLAY: i64 = 1002;
 /// Router policy, on gateway routers: marks a retransmission for SNAT.
 pub(crate) const MARK_RETRANSMISSION: i64 = 1000;
+/// Router policy: a pod's query to the cluster's DNS goes to the proxy on its own host.
+pub(crate) const REROUTE_TO_DNS_PROXY: i64 = 1005;
+/// Router policy: matches no packet. An agent watches for its flows, to know that an answer is in force.
+pub(crate) const DNS_SERIALS: i64 = 1;

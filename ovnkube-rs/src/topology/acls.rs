@@ -1,6 +1,7 @@
 //! The parts that the ACLs of all policy features share: direction, logging, and pieces of a match.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 
 use ipnetwork::IpNetwork;
@@ -15,6 +16,28 @@ use crate::ovn::tables::{Acl, AddressSet};
 /// Limits the rate of the ACLs' log messages.
 pub(crate) const METER: &str = "acl-logging";
 const LONGEST_NAME: usize = 63;
+
+const MULTICAST: [(IpAddr, u8); 2] = [
+    (IpAddr::V4(Ipv4Addr::new(224, 0, 0, 0)), 4),
+    (IpAddr::V6(Ipv6Addr::new(0xff00, 0, 0, 0, 0, 0, 0, 0)), 8),
+];
+const ON_LINK: [(IpAddr, u8); 2] = [
+    (IpAddr::V4(Ipv4Addr::BROADCAST), 32),
+    (IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)), 10),
+];
+
+/// The destinations that no firewall rule covers. Its ACLs share a pipeline with ingress policies and
+/// outrank them, so a rule that allows must match no packet that can be delivered to a pod.
+pub(crate) fn exempt_ranges(network: &Network, allows: bool) -> Vec<IpNetwork> {
+    let special = MULTICAST
+        .into_iter()
+        .chain(ON_LINK.into_iter().filter(|_| allows));
+    let special = special.filter_map(|(address, prefix)| IpNetwork::new(address, prefix).ok());
+    let pods = Family::ALL
+        .into_iter()
+        .flat_map(|family| network.pod_ranges(family));
+    pods.chain(special).collect()
+}
 
 /// An ACL that still lacks its tier, priority and action.
 pub(crate) fn new(identity: &Identity, direction: Direction, r#match: &str) -> Acl {

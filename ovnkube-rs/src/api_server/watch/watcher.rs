@@ -195,7 +195,7 @@ impl<K: Kind> Watcher<K> {
     /// Completes when the kind's CRD exists, or after a minute if the CRD cannot be watched.
     async fn until_crd_exists(&self) {
         let group = K::API_VERSION.split('/').next().unwrap_or_default();
-        let selector = format!("metadata.name={}.{group}", K::PLURAL);
+        let selector = format!("fieldSelector=metadata.name%3D{}.{group}", K::PLURAL);
         let query = [("watch", "true"), ("timeoutSeconds", WATCH_SECONDS)];
         match self.api.stream(&url(CRDS, &selector, &query)).await {
             // Such a watch starts with an event for the CRD if it exists already.

@@ -1,10 +1,12 @@
 //! The rules of a tier, as ACLs on the groups of shared selections.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use ipnetwork::IpNetwork;
 
 use super::unknown_peers;
+use crate::networks::{Identity, Network};
 use crate::objects::admin_policy::{
     Action, AdminPolicy, Peer, PodSelector, RankedRule, Rule, Tier,
 };
@@ -18,6 +20,7 @@ use crate::ovn::tables::{Acl, PortGroup};
 use crate::selections::{Role, Selection};
 use crate::topology::Inputs;
 use crate::topology::acls::{self, Ports};
+use crate::topology::dns_names::{PodSets, rule_names};
 
 /// The part of a rule that has one protocol or one named port.
 struct Clause {
@@ -85,9 +88,13 @@ fn clauses(policy: &AdminPolicy, rule: &Rule, direction: Direction) -> Vec<Claus
 }
 
 pub(super) fn add_acls(plan: &mut Plan, inputs: Inputs, tier: Tier) {
+    let pod_sets = LazyCell::new(|| PodSets::of(inputs.cluster.dns_answers.iter()));
     for direction in Direction::ALL {
         for ranked in inputs.cluster.rules_of_tier(tier, direction) {
             for clause in clauses(ranked.policy, ranked.rule, direction) {
+                if rule_names(ranked.rule).next().is_some() {
+                    add_name_acls(plan, inputs, ranked, &clause, &pod_sets);
+                }
                 let peers = clause
                     .peers
                     .iter()
@@ -108,21 +115,42 @@ pub(super) fn add_acls(plan: &mut Plan, inputs: Inputs, tier: Tier) {
     }
 }
 
+/// One ACL for each pod that has looked up a name of the rule, which is an egress rule that allows.
+fn add_name_acls(
+    plan: &mut Plan,
+    Inputs { network, .. }: Inputs,
+    ranked: RankedRule,
+    clause: &Clause,
+    pod_sets: &PodSets,
+) {
+    // Only a pod has named ports.
+    if matches!(clause.ports, Ports::Named(_)) {
+        return;
+    }
+    let direction = Direction::Egress;
+    let port_group = network.port_group(clause.subjects.id().into());
+    for (uid, told) in pod_sets.matches(plan, network, rule_names(ranked.rule), true) {
+        let terms = [
+            Some(acls::subjects(direction, &port_group)),
+            Some(told),
+            clause.ports.to_match(None),
+        ];
+        let identity = identity(network, ranked, direction, clause).with("pod", uid);
+        let acl = acl(ranked, direction, &identity, &terms);
+        plan.add_to(PortGroup::acls(port_group.clone()), acl);
+    }
+}
+
 fn add_acl(
     plan: &mut Plan,
     Inputs { network, .. }: Inputs,
-    RankedRule {
-        policy,
-        index,
-        rank,
-        rule,
-    }: RankedRule,
+    ranked: RankedRule,
     direction: Direction,
     clause: &Clause,
     subjects: Group,
     peers: &[Group],
 ) {
-    let peer_match = match rule.peers {
+    let peer_match = match ranked.rule.peers {
         None => "ip".to_owned(),
         Some(_) => acls::peers(network, direction, peers, &clause.networks),
     };
@@ -139,12 +167,38 @@ fn add_acl(
             .ports
             .to_match(named_port.and_then(|group| group.port)),
     ];
-    let identity = (network.identity(policy.kind.as_str(), &policy.key.name))
-        .with("direction", direction.as_str())
-        .with("gress-index", index)
-        .with("port-policy-protocol", clause.ports.protocol_name());
+    let identity = identity(network, ranked, direction, clause);
     let identity =
         (named_port.into_iter()).fold(identity, |it, group| it.with("named-port", group));
+    let acl = acl(ranked, direction, &identity, &terms);
+    plan.add_to(PortGroup::acls(port_group), acl);
+    plan.needs.extend(acls::address_sets(network, peers));
+}
+
+fn identity(
+    network: &Network,
+    RankedRule { policy, index, .. }: RankedRule,
+    direction: Direction,
+    clause: &Clause,
+) -> Identity {
+    (network.identity(policy.kind.as_str(), &policy.key.name))
+        .with("direction", direction.as_str())
+        .with("gress-index", index)
+        .with("port-policy-protocol", clause.ports.protocol_name())
+}
+
+/// The ACL that matches all of `terms`.
+fn acl(
+    RankedRule {
+        policy,
+        index,
+        rank,
+        rule,
+    }: RankedRule,
+    direction: Direction,
+    identity: &Identity,
+    terms: &[Option<String>],
+) -> Acl {
     let logging = policy.spec.logging;
     let (action, severity) = match rule.action {
         Action::Allow => ("allow-related", logging.allow),
@@ -158,11 +212,7 @@ fn add_acl(
         },
         priority: FIRST_ADMIN_RULE - rank as i64,
         action,
-        ..acls::new(
-            &identity,
-            direction,
-            &joined(terms.iter().flatten(), " && "),
-        )
+        ..acls::new(identity, direction, &joined(terms.iter().flatten(), " && "))
     };
     let name = format!(
         "{}:{}:{}:{index}",
@@ -170,9 +220,5 @@ fn add_acl(
         policy.key,
         direction.as_str()
     );
-    plan.add_to(
-        PortGroup::acls(port_group),
-        acls::logged(acl, &name, severity),
-    );
-    plan.needs.extend(acls::address_sets(network, peers));
+    acls::logged(acl, &name, severity)
 }

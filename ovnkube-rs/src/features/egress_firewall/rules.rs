@@ -1,7 +1,5 @@
 //! A firewall's rules, as ACLs on the port group of its namespace's pods.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-
 use ipnetwork::IpNetwork;
 
 use crate::net::Family;
@@ -16,32 +14,12 @@ use crate::ovn::rows::joined;
 use crate::ovn::tables::{Acl, PortGroup};
 use crate::selections::{Cidrs, Role, Selection};
 use crate::topology::Inputs;
+pub(super) use crate::topology::acls::exempt_ranges;
 use crate::topology::acls::{self, Ports};
-
-const MULTICAST: [(IpAddr, u8); 2] = [
-    (IpAddr::V4(Ipv4Addr::new(224, 0, 0, 0)), 4),
-    (IpAddr::V6(Ipv6Addr::new(0xff00, 0, 0, 0, 0, 0, 0, 0)), 8),
-];
-const ON_LINK: [(IpAddr, u8); 2] = [
-    (IpAddr::V4(Ipv4Addr::BROADCAST), 32),
-    (IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)), 10),
-];
+use crate::topology::dns_names::{PodSets, SharedSets, firewall_names};
 
 pub(super) fn port_group(network: &Network, namespace: &str) -> Identity {
     network.identity("EgressFirewall", namespace)
-}
-
-/// The destinations that no rule covers. The ACLs share a pipeline with ingress policies and outrank
-/// them, so a rule that allows must match no packet that can be delivered to a pod.
-pub(super) fn exempt_ranges(network: &Network, allows: bool) -> Vec<IpNetwork> {
-    let special = MULTICAST
-        .into_iter()
-        .chain(ON_LINK.into_iter().filter(|_| allows));
-    let special = special.filter_map(|(address, prefix)| IpNetwork::new(address, prefix).ok());
-    let pods = Family::ALL
-        .into_iter()
-        .flat_map(|family| network.pod_ranges(family));
-    pods.chain(special).collect()
 }
 
 pub(super) fn selections(firewall: &EgressFirewall, network: &Network) -> Vec<Selection> {
@@ -75,37 +53,44 @@ pub(super) fn add_rows(plan: &mut Plan, inputs: Inputs, firewall: &EgressFirewal
     let logging = (inputs.cluster.namespace(namespace))
         .map(|it| it.logging)
         .unwrap_or_default();
+    let has_names = firewall_names(firewall).next().is_some();
+    let name_sets = has_names.then(|| {
+        let answers = inputs.cluster.dns_answers.in_namespace(namespace);
+        (PodSets::of(answers), SharedSets::of(inputs))
+    });
     for (index, rule) in firewall.spec.rules.iter().enumerate() {
-        let destinations = destination_match(plan, network, rule);
-        if destinations.is_empty() {
-            continue;
+        let identity = identity.clone().with("rule-index", index);
+        let mut parts = Vec::new();
+        if let (Destination::DomainName(pattern), Some((own, shared))) = (&rule.to, &name_sets) {
+            for (uid, r#match) in own.matches(plan, network, [pattern], rule.allows) {
+                parts.push((identity.clone().with("pod", uid), r#match));
+            }
+            parts.push((identity, shared.to_match(plan, network, pattern)));
+        } else {
+            parts.push((identity, destination_match(plan, network, rule)));
         }
         let ports = Ports::of(rule.ports.as_deref());
         let ports = ports
             .iter()
             .filter_map(|it| Some(format!("({})", it.to_match(None)?)));
-        let terms = [
-            acls::subjects(Direction::Egress, &group),
-            destinations,
-            acls::either(ports),
-        ];
-        let r#match = joined(terms.iter().filter(|it| !it.is_empty()), " && ");
+        let ports = acls::either(ports);
         let (action, severity) = match rule.allows {
             true => ("allow-related", logging.allow),
             false => ("drop", logging.deny),
         };
-        let acl = Acl {
-            tier: TIER_NETWORK_POLICY,
-            priority: FIRST_FIREWALL_RULE - index as i64,
-            action,
-            ..acls::new(
-                &identity.clone().with("rule-index", index),
-                Direction::Ingress,
-                &r#match,
-            )
-        };
-        let acl = acls::logged(acl, &format!("EF:{namespace}:{index}"), severity);
-        plan.add_to(PortGroup::acls(group.clone()), acl);
+        for (identity, destinations) in parts.iter().filter(|(_, it)| !it.is_empty()) {
+            let subjects = acls::subjects(Direction::Egress, &group);
+            let terms = [&subjects, destinations, &ports];
+            let r#match = joined(terms.iter().filter(|it| !it.is_empty()), " && ");
+            let acl = Acl {
+                tier: TIER_NETWORK_POLICY,
+                priority: FIRST_FIREWALL_RULE - index as i64,
+                action,
+                ..acls::new(identity, Direction::Ingress, &r#match)
+            };
+            let acl = acls::logged(acl, &format!("EF:{namespace}:{index}"), severity);
+            plan.add_to(PortGroup::acls(group.clone()), acl);
+        }
     }
 }
 

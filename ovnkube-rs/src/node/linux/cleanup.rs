@@ -6,7 +6,9 @@ use super::listener::Listener;
 use super::netlink::ActionContext;
 use super::ovs::Ovs;
 use super::userspace::UplinkFilter;
-use super::{AgentError, chassis, firewall, gateway, hybrid, management, nftables, spawn};
+use super::{
+    AgentError, chassis, dns_proxy, firewall, gateway, hybrid, management, nftables, spawn,
+};
 use crate::config::Config;
 use crate::node::cni::config_file;
 
@@ -19,6 +21,7 @@ pub(in crate::node) async fn clean_up(config: &Config) -> Result<(), AgentError>
     config_file::remove(&config.node)?;
     nftables::remove("inet", gateway::NFT_TABLE).await?;
     nftables::remove("inet", management::NFT_TABLE).await?;
+    nftables::remove("inet", dns_proxy::NFT_TABLE).await?;
     UplinkFilter::remove().await?;
     (firewall::apply(None).await).attempt(|| "remove our rules from the host's firewall".into())?;
     gateway::remove_gateway(config, &ovs).await?;
