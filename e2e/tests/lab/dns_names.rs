@@ -19,10 +19,10 @@ const NEVER_TOLD: u16 = 60_000;
 const FAMILIES: [bool; 2] = [true, false];
 
 /// Deletes the objects that lie outside the test's namespaces.
-struct Created<'a>(&'a Api, Vec<(Kind, String)>);
+struct Created<'a>(&'a Api, Vec<(Kind<'static>, String)>);
 
 impl Created<'_> {
-    fn add(&mut self, kind: Kind, key: &str, content: Value) -> Result<Value> {
+    fn add(&mut self, kind: Kind<'static>, key: &str, content: Value) -> Result<Value> {
         let object = self.0.create(&named(kind, key).with(content))?;
         self.1.push((kind, key.to_owned()));
         Ok(object)

@@ -52,7 +52,7 @@ pub fn firewalls() -> impl Strategy<Value = Step> {
 fn dns_objects() -> impl Strategy<Value = Step> {
     let namespace = prop::sample::select(vec!["a", "b"]);
     let pattern = prop::sample::select(vec!["a.org", "*.a.org", "**.a.org"]);
-    (namespace, 0..2, pattern, 1..3, 0..12).prop_map(|(namespace, index, pattern, host, choice)| {
+    (namespace, 0..2u8, pattern, 1..3u8, 0..12).prop_map(|(namespace, index, pattern, host, choice)| {
         let (node, uid) = (format!("node{index}"), format!("uid{index}"));
         let [answers, announcement, resolver] = [
             format!("{namespace}/{uid}"),
