@@ -229,5 +229,9 @@ fn rules_past_the_limit_of_a_tier_fail_closed() {
         cluster.acls("AdminNetworkPolicy:late"),
         ["1 767 drop inport == @ && ip"]
     );
-    assert_eq!(cluster.warnings(), ["late: InvalidAdminPolicy"]);
+    // The rules that fill the tier have names, and the node has no DNS proxy.
+    assert_eq!(
+        cluster.warnings(),
+        ["node0: DnsAnswersNotSeen", "late: InvalidAdminPolicy"]
+    );
 }
