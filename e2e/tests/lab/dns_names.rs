@@ -234,7 +234,9 @@ fn a_pod_reaches_the_addresses_that_it_was_told_and_no_others() -> Result<()> {
     outlives_a_restart(&lab, &scene, &a, [long, lasting[1].2])?;
     ensure_open(&lasting[0].3)?;
     inherits_from_go(&lab, &scene, &a, long)?;
-    scene.rotate(&b, &a, "cdn.test", rounds)?;
+    // Nothing waits for this pod's rules, so its very first query must count.
+    let [new] = walled.run([walled.pod("new", "n1")])?;
+    scene.rotate(&new, &b, "cdn.test", rounds)?;
     for range in RANGES {
         ext.sh(&format!("ip route del local {range} dev lo"))?;
     }
@@ -269,6 +271,7 @@ fn inherits_from_go(lab: &Lab, scene: &Scene, pod: &Pod, allowed: IpAddr) -> Res
     let (controller, ovn) = (lab.zone_host("n1").daemon(OVNKUBE), lab.ovn_of("n1"));
     let old = address(true, NEVER_TOLD + 1);
     controller.stop()?;
+    (scene.look_up(pod, "a.cdn.test.", true)).context("DNS without the controller")?;
     set_warm(false)?;
     let id = "default-network-controller:EgressFirewallDNS:old.test:v4";
     ovn.nbctl(&[
