@@ -50,24 +50,31 @@ impl Scene {
         (pod.netns).enter(|| look_up(server, Protocol::Udp, name, is_ipv4))
     }
 
-    /// Sends the `denied` datagrams, and then one that must be the first to arrive. It is never sent
-    /// again, so it shows that a connection's first packet is allowed.
+    /// Sends the `denied` datagrams, and then `allowed` ones, which alone must arrive. None is sent
+    /// again, so this shows that a connection's first packet is allowed.
     fn ensure_only(&self, allowed: (&Pod, IpAddr), denied: &[(&Pod, IpAddr)]) -> Result<()> {
-        let id = fastrand::u64(..);
-        let text = |(pod, to): (&Pod, IpAddr)| format!("{} to {to} ({id})", pod.name);
-        for (&(pod, to), count) in denied.iter().map(|it| (it, 2)).chain([(&allowed, 1)]) {
+        let send = |(pod, to): (&Pod, IpAddr), count| {
+            let text = format!("{} to {to} ({})", pod.name, fastrand::u64(..));
             let socket = pod.netns.enter(|| Ok(UdpSocket::bind("[::]:0")?))?;
-            // A second datagram finds a conntrack entry, and must not pass for an established one.
             for _ in 0..count {
-                socket.send_to(text((pod, to)).as_bytes(), (to, PORT))?;
+                socket.send_to(text.as_bytes(), (to, PORT))?;
             }
-        }
-        let (wanted, mut leaked, mut packet) = (text(allowed), Vec::new(), [0; 200]);
-        loop {
-            let size = (self.udp.recv(&mut packet)).with_context(|| format!("lost: {wanted}"))?;
-            match String::from_utf8_lossy(&packet[..size]).into_owned() {
-                arrived if arrived == wanted => break,
-                arrived => leaked.push(arrived),
+            anyhow::Ok(text)
+        };
+        // A second datagram finds a conntrack entry, and must not pass for an established one.
+        denied.iter().try_for_each(|&it| send(it, 2).map(drop))?;
+        let (mut leaked, mut packet) = (Vec::new(), [0; 200]);
+        // The datapath can reorder a batch, so the first allowed datagram may overtake a leak. The
+        // second is sent only once the first has arrived.
+        for _ in 0..2 {
+            let wanted = send(allowed, 1)?;
+            loop {
+                let size =
+                    (self.udp.recv(&mut packet)).with_context(|| format!("lost: {wanted}"))?;
+                match String::from_utf8_lossy(&packet[..size]).into_owned() {
+                    arrived if arrived == wanted => break,
+                    arrived => leaked.push(arrived),
+                }
             }
         }
         ensure!(leaked.is_empty(), "not denied: {leaked:?}");
@@ -89,7 +96,7 @@ impl Scene {
                 let denied = [(pod, address(is_ipv4, NEVER_TOLD))];
                 let told = self.look_up(pod, name, is_ipv4)?;
                 self.ensure_only((pod, told), &denied)?;
-                // The address was reachable before the Deny came, so ask again now that it holds.
+                // That address may have been reached before the Deny came, so ask again now that it holds.
                 self.ensure_only((pod, self.look_up(pod, name, is_ipv4)?), &denied)
             })
         })
