@@ -20,6 +20,7 @@ fn a_central_cluster_is_installed_upgraded_and_removed() -> Result<()> {
     status_and_check_pass_in_the_pods(&cluster)?;
     only_the_right_certificates_open_a_database(&cluster)?;
     an_agent_can_change_only_its_own_node(&cluster)?;
+    the_roles_suffice_for_a_firewall_with_a_name(&cluster)?;
     an_upgrade_loses_nothing(&cluster, &workload)?;
 
     let before = cluster.pods("ovs")?;
@@ -39,6 +40,7 @@ fn a_cluster_with_zones_is_installed_and_upgraded() -> Result<()> {
     let workload = Workload::start(&cluster.lab)?;
     status_and_check_pass_in_the_pods(&cluster)?;
     an_agent_can_change_only_its_own_node(&cluster)?;
+    the_roles_suffice_for_a_firewall_with_a_name(&cluster)?;
     an_upgrade_loses_nothing(&cluster, &workload)
 }
 
@@ -160,6 +162,36 @@ fn an_agent_can_change_only_its_own_node(cluster: &Cluster) -> Result<()> {
     assert!(format!("{:?}", refusal.err()).contains("forbidden"));
     api.annotate(Kind::NODE, "n1", "example.com/note", None)
         .map(drop)
+}
+
+/// The chart's CRDs are there, the controller reports on a firewall, and each agent announces its DNS proxy.
+fn the_roles_suffice_for_a_firewall_with_a_name(cluster: &Cluster) -> Result<()> {
+    let (api, key) = (cluster.lab.api()?, "default/default");
+    let rule = json!({"type": "Deny", "to": {"dnsName": "example.org"}});
+    api.put_spec(Kind::EGRESS_FIREWALL, key, json!({"egress": [rule]}))?;
+    eventually("the status and both proxies", || {
+        let status = api.get(Kind::EGRESS_FIREWALL, key)?["status"].take();
+        ensure!(
+            status["status"] == "EgressFirewall Rules applied",
+            "{status}"
+        );
+        let announcement =
+            |node| api.get(Kind::DNS_ANSWERS, &format!("{}/{node}", Chart::NAMESPACE));
+        ["n1", "n2"]
+            .into_iter()
+            .try_for_each(|node| announcement(node).map(drop))
+    })?;
+    let path = Kind::DNS_ANSWERS.path(&format!("{}/n2", Chart::NAMESPACE));
+    let patch = json!({"metadata": {"labels": {"changed": "true"}}});
+    let refusal = cluster
+        .agent_of("n1")?
+        .request(Method::PATCH, &path, Some(&patch));
+    let refusal = format!("{:?}", refusal.err());
+    assert!(
+        refusal.contains("only its own node's DNS answers"),
+        "{refusal}"
+    );
+    api.delete(Kind::EGRESS_FIREWALL, key)
 }
 
 /// The steps of docs/install.md.

@@ -1,6 +1,7 @@
 //! Pod addresses.
 
 mod evidence;
+mod problem;
 pub(super) mod reservations;
 
 use std::collections::BTreeSet;
@@ -21,6 +22,7 @@ use crate::networks::Network;
 use crate::objects::cluster::Cluster;
 use crate::objects::placement::Placement;
 use crate::objects::{Node, ObjectKey, Pod, PodAddresses};
+pub(crate) use problem::PodProblem;
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Assignment {
@@ -28,26 +30,6 @@ pub(crate) struct Assignment {
     /// False for a port made by a Go ovnkube that did not yet set `iface-id-ver` to the pod's UID.
     /// The OVS interface lacks the UID too, so adding it to the port would unbind the pod.
     pub port_bears_uid: bool,
-}
-
-#[derive(Debug, Clone, PartialEq, thiserror::Error)]
-pub(crate) enum PodProblem {
-    #[error("its node has no subnet yet")]
-    NodeNotReady,
-    #[error("its annotation cannot be read")]
-    Unreadable,
-    #[error("its namespace has not been seen yet")]
-    NamespaceUnknown,
-    #[error("its port would have the name of a node's gateway port; rename the pod")]
-    ReservedName,
-    #[error(
-        "no address is free in {0}, its node's subnet; it gets one as soon as another pod there ends"
-    )]
-    Exhausted(IpNetwork),
-    #[error("its address {0} belongs to {kind} {1}; delete this pod to get a free one", kind = if .1.namespace.is_empty() { "node" } else { "pod" })]
-    Taken(IpAddr, Box<ObjectKey>),
-    #[error("its address {0} is not a pod address of its node's subnet; delete the pod to get one")]
-    OutsideSubnet(IpAddr),
 }
 
 #[derive(Debug)]
