@@ -37,6 +37,10 @@ impl Kind<'static> {
     pub const DNS_ANSWERS: Self = Self("k8s.ovn.org/v1alpha1", "DNSAnswers");
     pub const DNS_NAME_RESOLVER: Self = Self("network.openshift.io/v1alpha1", "DNSNameResolver");
     pub const EGRESS_FIREWALL: Self = Self("k8s.ovn.org/v1", "EgressFirewall");
+    pub const EGRESS_IP: Self = Self("k8s.ovn.org/v1", "EgressIP");
+    pub const EGRESS_SERVICE: Self = Self("k8s.ovn.org/v1", "EgressService");
+    pub const EXTERNAL_ROUTE: Self = Self("k8s.ovn.org/v1", "AdminPolicyBasedExternalRoute");
+    pub const CLOUD_ADDRESS: Self = Self("cloud.network.openshift.io/v1", "CloudPrivateIPConfig");
     pub const EGRESS_QOS: Self = Self("k8s.ovn.org/v1", "EgressQoS");
     pub const NETWORK_QOS: Self = Self("k8s.ovn.org/v1alpha1", "NetworkQoS");
 }

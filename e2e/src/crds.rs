@@ -10,13 +10,17 @@ use crate::api::unless_missing;
 use crate::{Api, Kind, eventually};
 
 /// Every custom kind that the product reads.
-pub(crate) const CUSTOM_KINDS: [Kind; 8] = [
+pub(crate) const CUSTOM_KINDS: [Kind; 12] = [
     Kind::ADMIN_POLICY,
     Kind::BASELINE_POLICY,
     Kind::CLUSTER_POLICY,
     Kind::DNS_ANSWERS,
     Kind::DNS_NAME_RESOLVER,
     Kind::EGRESS_FIREWALL,
+    Kind::CLOUD_ADDRESS,
+    Kind::EGRESS_IP,
+    Kind::EGRESS_SERVICE,
+    Kind::EXTERNAL_ROUTE,
     Kind::EGRESS_QOS,
     Kind::NETWORK_QOS,
 ];
@@ -68,7 +72,7 @@ fn crd_of(kind: Kind) -> Result<Value> {
             },
         },
     });
-    let is_cluster_scoped = group == "policy.networking.k8s.io";
+    let is_cluster_scoped = group == "policy.networking.k8s.io" || kind == Kind::CLOUD_ADDRESS;
     Ok(json!({
         "apiVersion": Kind::CRD.0,
         "kind": Kind::CRD.1,

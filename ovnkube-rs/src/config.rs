@@ -6,6 +6,7 @@ mod builder;
 #[cfg(not(planner_only))]
 mod command_line;
 mod database;
+mod egress;
 mod election;
 mod error;
 mod file;
@@ -35,6 +36,7 @@ use crate::net::{Family, Masquerade, PerFamily, Subnet};
 pub(crate) use api_access::{ApiAccess, Credential};
 pub(crate) use bind_address::BindAddress;
 pub use builder::ConfigBuilder;
+pub(crate) use egress::Egress;
 pub use error::ConfigError;
 pub(crate) use found::{FoundRanges, Origin};
 pub use process::{LogFormat, ProcessSettings};
@@ -52,6 +54,7 @@ pub struct Config {
     pub(crate) hybrid: Hybrid,
     pub(crate) policy: Policy,
     pub(crate) features: FeatureFlags,
+    pub(crate) egress: Egress,
     pub(crate) kubernetes: Kubernetes,
     pub(crate) election: Election,
     pub(crate) overrides: Overrides,
@@ -240,6 +243,9 @@ pub(crate) struct FeatureFlags {
     pub multicast: bool,
     pub egress_qos: bool,
     pub network_qos: bool,
+    pub egress_ip: bool,
+    pub egress_service: bool,
+    pub external_gateways: bool,
 }
 
 #[derive(Debug, Clone)]

@@ -2,6 +2,7 @@
 
 pub(crate) mod admin_policy;
 mod dns_names;
+pub(crate) mod egress;
 pub(crate) mod egress_firewall;
 mod hybrid_overlay;
 pub(crate) mod multicast;
@@ -28,6 +29,7 @@ type Features = all_of![
     egress_firewall::EgressFirewalls,
     admin_policy::AdminPolicies,
     dns_names::DnsNames,
+    egress::Egress,
 ];
 
 /// The model with every feature.

@@ -317,7 +317,7 @@ impl<F: Feature> Model<F> {
         if before != after {
             self.changed_pods.extend(pods.on_node(&key.name).cloned());
         } else if let [Some(old), Some(new)] = versions
-            && old.differs_only_in_labels(new)
+            && old.differs_only_in_labels_or_readiness(new)
         {
             return;
         }

@@ -52,7 +52,7 @@ fn help_and_version_go_to_standard_output() {
     }
     let help = printed("-help");
     assert!(help.contains("[kubernetes] kubeconfig, $KUBECONFIG"));
-    assert!(!help.contains("--enable-egress-ip"));
+    assert!(!help.contains("--enable-evpn"));
     assert!(help.lines().all(|line| line.len() <= 100));
     assert!(printed("-h").contains("\nRoles:\n"));
 }

@@ -186,7 +186,7 @@ pub(super) async fn list_for<K: Kind>(
         Err(error) if !is_enabled && error.code() == Some(403) => return Ok(None),
         listed => listed?,
     };
-    objects.retain(|it| is_enabled || it.status().is_some_and(|it| !it.is_empty()));
+    objects.retain(|it| is_enabled || it.is_in_effect());
     Ok(Some(Change::Listed(objects)))
 }
 

@@ -8,7 +8,8 @@ use super::setting::Setting;
 use super::sources::{Host, Layer, Sources};
 use super::{
     Config, ConfigError, Defaulted, Duties, FeatureFlags, Gateway, GatewayMode, Kubernetes, Node,
-    Overrides, Policy, Roles, api_access, database, election, hybrid, network, process, table,
+    Overrides, Policy, Roles, api_access, database, egress, election, hybrid, network, process,
+    table,
 };
 use crate::config::GLOBAL_ZONE;
 
@@ -30,7 +31,11 @@ pub(super) fn config(sources: Sources, host: &Host) -> Result<Config, ConfigErro
             multicast: sources.get(table::MULTICAST, boolean)?,
             egress_qos: sources.get(table::EGRESS_QOS, boolean)?,
             network_qos: sources.get(table::NETWORK_QOS, boolean)?,
+            egress_ip: sources.get(table::EGRESS_IP, boolean)?,
+            egress_service: sources.get(table::EGRESS_SERVICE, boolean)?,
+            external_gateways: sources.get(table::EXTERNAL_GATEWAYS, boolean)?,
         },
+        egress: egress::read(&sources)?,
         kubernetes: Kubernetes {
             config_namespace: sources.get(table::CONFIG_NAMESPACE, parse::namespace)?,
             write_concurrency: sources.get(table::WRITE_CONCURRENCY, number(1..=1024))?,

@@ -197,6 +197,29 @@ table! {
         ACL_LOGGING_RATE = value("acl-logging-rate-limit", "N").section("logging").default("20")
             .help("The most packets that policies log in a second");
     }
+    "Egress" {
+        EGRESS_IP = switch("enable-egress-ip").section("ovnkubernetesfeature")
+            .help("Apply EgressIP objects");
+        EGRESS_SERVICE = switch("enable-egress-service").section("ovnkubernetesfeature")
+            .help("Apply EgressService objects");
+        EXTERNAL_GATEWAYS = switch("enable-multi-external-gateway").section("ovnkubernetesfeature")
+            .help("Apply AdminPolicyBasedExternalRoute objects");
+        EGRESS_FALL_BACK = switch("egress-fall-back-to-node").section("ovnkubernetesfeature")
+            .help("While no node holds a pod's egress address, let it leave with its node's, as Go \
+                   ovnkube does. Without this its traffic is dropped");
+        EGRESS_PROBE_TIMEOUT = value("egressip-reachability-total-timeout", "SECONDS")
+            .section("ovnkubernetesfeature").default("1")
+            .help("An egress node that answers no probe for this long loses its addresses; 0 for \
+                   no probes");
+        EGRESS_HEALTH_PORT = value("egressip-node-healthcheck-port", "PORT")
+            .section("ovnkubernetesfeature").default("0")
+            .help("Agents serve gRPC health checks here, and probes go here; with 0 they go to port 9");
+        PLATFORM_TYPE = value("platform-type", "NAME").section("kubernetes")
+            .help("With AWS, Azure, GCP or OpenStack, an egress address is first requested from \
+                   the cloud, by a CloudPrivateIPConfig");
+        DISABLE_GATEWAY_SNAT = switch("disable-snat-multiple-gws").section("gateway")
+            .help("Pods reach their external gateways with their own addresses");
+    }
     "Leader election" {
         CONFIG_NAMESPACE = value("ovn-config-namespace", "NAME").section("kubernetes")
             .default("ovn-kubernetes")

@@ -180,7 +180,7 @@ fn refusals_name_the_setting() {
         --k8s-apiserver=master:6443
         --k8s-write-concurrency=0
         --ovn-config-namespace=a/b
-        -enable-egress-ip
+        -enable-evpn
         --zone=a
         --init-master=a --enable-interconnect --zone=a
         --init-cluster-manager=a --init-node=a

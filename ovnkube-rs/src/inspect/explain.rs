@@ -146,6 +146,7 @@ fn explain(view: &ClusterView, arguments: &Arguments) -> Result<Answer> {
             cluster: &view.cluster,
             config: &view.config,
             notes: &mut notes,
+            is_offline: view.is_offline,
         },
         network_policies: Default::default(),
     };

@@ -124,11 +124,49 @@ pub(crate) struct Decision {
     pub action: Action,
 }
 
+/// How a pod's connection leaves the cluster. Scripts depend on the JSON's names.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Departure {
+    /// The kind and key of the object that decides. `None` where the pod leaves like any other.
+    pub decided_by: Option<(&'static str, String)>,
+    /// Each connection takes one of these. With none it is dropped.
+    pub exits: Vec<Exit>,
+    /// Why, as a clause.
+    pub reason: String,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Exit {
+    /// `None` where no node has been chosen yet, as in manifests.
+    pub node: Option<SmolStr>,
+    /// `None` stands for an address of the node that its routes choose.
+    pub address: Option<IpAddr>,
+}
+
+impl fmt::Display for Departure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let exits = self.exits.iter().map(|Exit { node, address }| {
+            let node = node
+                .as_ref()
+                .map_or("a node".to_owned(), |it| format!("node {it}"));
+            let address = address.map_or("the node's address".to_owned(), |it| it.to_string());
+            format!("from {node} with {address}")
+        });
+        match Vec::from_iter(exits).join(", or ") {
+            exits if exits.is_empty() => write!(f, "DROPPED: {}", self.reason),
+            exits => write!(f, "{exits}: {}", self.reason),
+        }
+    }
+}
+
 /// What a feature reads to judge a flow, and where it leaves remarks for the user.
 pub(crate) struct Explanation<'a> {
     pub cluster: &'a Cluster,
     pub config: &'a Config,
     pub notes: &'a mut BTreeSet<String>,
+    /// Whether the objects are manifests, which have no statuses.
+    pub is_offline: bool,
 }
 
 impl Explanation<'_> {

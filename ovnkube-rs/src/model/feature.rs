@@ -16,7 +16,7 @@ use crate::topology::Inputs;
 ///
 /// Whenever [`Self::plan`] may give another result for a subject, the feature must mark that subject
 /// stale. The model itself marks each Node and Pod that has changed, except that a change of only a
-/// Node's labels marks nothing.
+/// Node's labels or readiness marks nothing.
 pub(crate) trait Feature: Default {
     /// The addresses that the feature needs in the subnet of each node of this zone.
     fn reservations() -> Vec<&'static Reservation> {

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod admin_steps;
+mod egress_steps;
 mod extension;
 mod qos_steps;
 
@@ -22,7 +23,8 @@ use crate::objects::annotations::{
 
 /// Room for two nodes of three, and for four pods on each.
 const CRAMPED: &str = "--cluster-subnets=10.0.0.0/28/29,fd01::/48 --k8s-service-cidrs=172.30.0.0/16,fd02::/112 \
-                       --gateway-mode=shared --nodeport --host-network-namespace=b --enable-multicast";
+                       --gateway-mode=shared --nodeport --host-network-namespace=b --enable-multicast \
+                       --enable-egress-ip --enable-egress-service";
 
 const HYBRID_RANGE: &str = "--no-hostsubnet-nodes=foreign --enable-hybrid-overlay \
                             --hybrid-overlay-cluster-subnets=10.9.0.0/28/29";
@@ -249,7 +251,7 @@ fn hybrid_steps() -> impl Strategy<Value = Step> {
 }
 
 fn steps() -> impl Strategy<Value = Step> {
-    prop_oneof![2 => node_steps(), 4 => pod_steps(), 3 => service_steps(), 4 => policy_steps(), 4 => label_steps(), 3 => hybrid_steps(), 4 => admin_steps::admin_policies(), 2 => admin_steps::firewalls(), 3 => qos_steps::multicast_and_qos(), 1 => Just(Step::Plan)]
+    prop_oneof![2 => node_steps(), 4 => pod_steps(), 3 => service_steps(), 4 => policy_steps(), 4 => label_steps(), 3 => hybrid_steps(), 4 => admin_steps::admin_policies(), 2 => admin_steps::firewalls(), 3 => qos_steps::multicast_and_qos(), 5 => egress_steps::egress(), 1 => Just(Step::Plan)]
 }
 
 proptest! {

@@ -32,6 +32,10 @@ impl Identity {
         }
     }
 
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
     pub fn external_ids(&self) -> Map {
         self.keys.clone().with(ID_TAG, &self.id)
     }

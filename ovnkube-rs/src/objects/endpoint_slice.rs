@@ -19,6 +19,8 @@ pub(crate) struct EndpointSlice {
     ports: Vec<Port>,
     /// Only those that can take a connection: ready, or still serving while they terminate.
     pub endpoints: Vec<Endpoint>,
+    /// The other endpoints.
+    pub unready: Vec<Endpoint>,
     /// The first address and the first port that are left out, and why.
     pub problems: Box<[String]>,
 }
@@ -156,16 +158,18 @@ impl From<Wire> for EndpointSlice {
                 "port {number} is left out; a port is from 1 to 65535"
             ));
         }
+        let (endpoints, unready): (Vec<_>, Vec<_>) =
+            endpoints.into_iter().partition(WireEndpoint::is_usable);
+        let read =
+            |all: Vec<WireEndpoint>| all.into_iter().filter_map(WireEndpoint::read).collect();
         Self {
             key: wire.metadata.key(),
             revision: wire.metadata.revision(),
             service: service
                 .map(|name| ObjectKey::new(wire.metadata.namespace.clone(), name.clone())),
             ports,
-            endpoints: endpoints
-                .into_iter()
-                .filter_map(WireEndpoint::usable)
-                .collect(),
+            endpoints: read(endpoints),
+            unready: read(unready),
             problems: problems.into(),
         }
     }
@@ -173,27 +177,29 @@ impl From<Wire> for EndpointSlice {
 
 /// The API server accepts forms such as `010.0.0.1` and `::ffff:10.0.0.1`, which programs read in
 /// different ways.
-fn plain_address(text: &str) -> Option<IpAddr> {
+pub(super) fn plain_address(text: &str) -> Option<IpAddr> {
     text.parse()
         .ok()
         .filter(|ip: &IpAddr| *ip == ip.to_canonical())
 }
 
 impl WireEndpoint {
-    fn usable(self) -> Option<Endpoint> {
+    fn is_usable(&self) -> bool {
         let Conditions {
             ready,
             serving,
             terminating,
         } = self.conditions;
-        let ready = ready.unwrap_or(true);
-        let draining = serving.unwrap_or(true) && terminating.unwrap_or(false);
+        let is_draining = serving.unwrap_or(true) && terminating.unwrap_or(false);
+        ready.unwrap_or(true) || is_draining
+    }
+
+    fn read(self) -> Option<Endpoint> {
         let names = |hints: Vec<Hint>| hints.into_iter().map(|hint| hint.name).collect();
-        let ip = plain_address(self.addresses.first()?)?;
-        (ready || draining).then(|| Endpoint {
-            ip,
+        Some(Endpoint {
+            ip: plain_address(self.addresses.first()?)?,
             node: self.node_name,
-            ready,
+            ready: self.conditions.ready.unwrap_or(true),
             for_zones: names(self.hints.for_zones),
             for_nodes: names(self.hints.for_nodes),
         })

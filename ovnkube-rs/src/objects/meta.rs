@@ -56,6 +56,11 @@ pub(crate) trait Kind: DeserializeOwned + Send + 'static {
         None
     }
 
+    /// Whether the object shows that a controller applies it.
+    fn is_in_effect(&self) -> bool {
+        self.status().is_some_and(|status| !status.is_empty())
+    }
+
     /// What to use in place of an object whose body does not decode. It must fail closed. Without
     /// one the kind's list fails, which is right where leaving an object out would free its addresses.
     fn stand_in(_metadata: &Value, _problem: &str) -> Option<Self> {

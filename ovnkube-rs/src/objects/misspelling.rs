@@ -87,7 +87,7 @@ mod tests {
             ("serving.knative.dev/v1", "Service"),
             ("longhorn.io/v1beta2", "Node"),
             ("crd.antrea.io/v1beta1", "ClusterNetworkPolicy"),
-            ("k8s.ovn.org/v1", "EgressIP"),
+            ("k8s.ovn.org/v1", "RouteAdvertisements"),
         ] {
             assert_eq!(check(version, kind), Ok(()));
         }

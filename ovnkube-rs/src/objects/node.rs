@@ -14,6 +14,7 @@ use super::annotations::{
     HYBRID_ROUTER_MAC, HYBRID_SUBNET, MANAGEMENT_MACS, Malformed, NODE_ID, NODE_SUBNETS,
     OtherNetworks, TRANSIT_ADDRESSES,
 };
+use super::egress_node::{ASSIGNABLE_LABEL, EgressNetworks};
 use super::{Meta, ObjectKey, Revision, kind};
 use crate::net::{Labels, Mac, Subnet};
 
@@ -59,6 +60,10 @@ pub(crate) struct Node {
     pub awaits_routes: bool,
     /// It is being deleted or scaled away, so load balancers should stop using it.
     pub is_leaving: bool,
+    /// Its `Ready` condition is true.
+    pub is_ready: bool,
+    /// `None` unless it is labelled to hold egress addresses.
+    pub egress_networks: Option<Box<EgressNetworks>>,
     /// Malformed annotations whose fields still hold the previous version's value.
     overridden: Vec<Malformed>,
 }
@@ -105,11 +110,11 @@ impl Node {
         os.is_some_and(|os| os == "windows")
     }
 
-    pub fn differs_only_in_labels(&self, other: &Self) -> bool {
-        let labels = other.labels.clone();
+    pub fn differs_only_in_labels_or_readiness(&self, other: &Self) -> bool {
         *other
             == Self {
-                labels,
+                labels: other.labels.clone(),
+                is_ready: other.is_ready,
                 ..self.clone()
             }
     }
@@ -231,6 +236,10 @@ struct Annotations {
     mtu_support: Option<String>,
     #[serde(rename = "k8s.ovn.org/node-pod-mtu")]
     pod_mtu: Option<String>,
+    #[serde(rename = "k8s.ovn.org/node-primary-ifaddr")]
+    primary_addresses: Option<String>,
+    #[serde(rename = "cloud.network.openshift.io/egress-ipconfig")]
+    cloud_interfaces: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -309,6 +318,12 @@ impl From<Wire> for Node {
             external_ips: addresses("ExternalIP"),
             is_leaving: metadata.deletion_timestamp.is_some()
                 || (spec.taints.iter()).any(|it| it.key == "ToBeDeletedByClusterAutoscaler"),
+            is_ready: (status.conditions.iter())
+                .any(|it| it.r#type == "Ready" && it.status == "True"),
+            egress_networks: metadata.labels.get(ASSIGNABLE_LABEL).map(|_| {
+                let (primary, cloud) = (&text.primary_addresses, &text.cloud_interfaces);
+                EgressNetworks::read(primary.as_deref(), host_cidrs, cloud.as_deref()).into()
+            }),
             awaits_routes: status.conditions.iter().any(|condition| {
                 condition.r#type == "NetworkUnavailable"
                     && condition.reason == "NoRouteCreated"

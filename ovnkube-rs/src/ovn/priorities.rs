@@ -36,6 +36,8 @@ pub(crate) const NETWORK_POLICY_DROP: i64 = 1000;
 pub(crate) const LOWEST_NETWORK_QOS_RULE: i64 = 10_000;
 /// QoS: each later rule of an EgressQoS has a priority that is one lower.
 pub(crate) const FIRST_EGRESS_QOS_RULE: i64 = 1000;
+/// QoS, and the only one that is `from-lport`: marks the replies of pods whose egress is rerouted.
+pub(crate) const MARK_EGRESS_REPLY: i64 = 103;
 
 /// Router policy: a pod reaches its own host through the management port.
 pub(crate) const REROUTE_TO_OWN_HOST: i64 = 1004;
@@ -45,5 +47,18 @@ pub(crate) const REROUTE_TO_HYBRID_OVERLAY: i64 = 1002;
 pub(crate) const MARK_RETRANSMISSION: i64 = 1000;
 /// Router policy: a pod's query to the cluster's DNS goes to the proxy on its own host.
 pub(crate) const REROUTE_TO_DNS_PROXY: i64 = 1005;
+/// Router policies of EgressService and EgressIP. What stays in the cluster is exempt. What another
+/// zone has sent here leaves by the node at which it arrived, or is dropped. The rest is from this
+/// zone's own pods.
+pub(crate) const EGRESS_EXEMPTION: i64 = 102;
+pub(crate) const EGRESS_SERVICE_ARRIVAL: i64 = 101;
+pub(crate) const EGRESS_IP_ARRIVAL: i64 = 100;
+pub(crate) const EGRESS_ARRIVAL_DROP: i64 = 99;
+pub(crate) const EGRESS_SERVICE_REROUTE: i64 = 98;
+pub(crate) const EGRESS_IP_REROUTE: i64 = 97;
 /// Router policy: matches no packet. An agent watches for its flows, to know that an answer is in force.
 pub(crate) const DNS_SERIALS: i64 = 1;
+
+/// NAT rows that have a `match`. A pod reaches a node with its own node's address, whatever selects it.
+pub(crate) const SNAT_TO_NODES: i64 = 3;
+pub(crate) const SNAT_TO_EGRESS_IP: i64 = 2;

@@ -49,6 +49,11 @@ impl OvnRelease {
         self >= Self::V24_03
     }
 
+    /// Whether a QoS row can set `pkt.mark`.
+    pub fn has_qos_marks(self) -> bool {
+        self >= Self::V24_03
+    }
+
     /// Whether a load balancer can choose its backend by the client's IPv6 address.
     pub fn hashes_ipv6_addresses(self) -> bool {
         self >= Self::V25_03

@@ -100,7 +100,8 @@ impl<'a> Gateway<'a> {
         }
     }
 
-    fn join_network(self, family: Family) -> IpNetwork {
+    /// The router's address on the join switch, with the prefix length.
+    pub fn join_network(self, family: Family) -> IpNetwork {
         let join = self.inputs.network.layer3().join[family];
         join.with_address(join.host(self.id.into()))
     }
@@ -273,20 +274,26 @@ impl<'a> Gateway<'a> {
         }
     }
 
+    /// The `external_port_range` of its SNAT rows.
+    pub fn snat_ports(self) -> SmolStr {
+        let ports = &self.inputs.config.gateway.ephemeral_ports;
+        format_smolstr!("{}-{}", ports.start(), ports.end())
+    }
+
     fn add_snat(self, plan: &mut Plan, external_ip: IpAddr) {
         let (config, family) = (self.inputs.config, Family::of(external_ip));
-        let ports = &config.gateway.ephemeral_ports;
-        let ports = format_smolstr!("{}-{}", ports.start(), ports.end());
-        let pods = self
-            .inputs
-            .network
-            .pod_ranges(family)
-            .map(|range| range.to_smolstr());
+        // Another node's pod can be rerouted here before this node has the SNAT to its egress address.
+        // Left untranslated, its packet is dropped by the bridge, and does not leave as this node's.
+        let pods = match config.features.egress_ip {
+            true => Vec::from_iter(self.allocation.subnet(family)),
+            false => Vec::from_iter(self.inputs.network.pod_ranges(family)),
+        };
+        let pods = pods.into_iter().map(|range| range.to_smolstr());
         for source in pods.chain([self.join_network(family).ip().to_smolstr()]) {
             let snat = Nat {
                 r#type: "snat",
                 external_ip: external_ip.to_smolstr(),
-                external_port_range: ports.clone(),
+                external_port_range: self.snat_ports(),
                 external_ids: Map::tagged(
                     self.inputs
                         .network

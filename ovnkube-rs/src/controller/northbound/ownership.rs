@@ -65,7 +65,10 @@ pub(super) fn is_ours(
             .iter()
             .any(|prefix| name.starts_with(prefix)),
         "Logical_Router_Policy" => {
-            text("match").starts_with("inport == \"rtos-") && text("match").ends_with(" */")
+            let r#match = text("match");
+            let is_to_own_host =
+                r#match.starts_with("inport == \"rtos-") && r#match.ends_with(" */");
+            is_to_own_host || external_id("EgressSVC").is_some()
         }
         "Load_Balancer" => {
             external_id(names::KIND_KEY) == Some("Service")

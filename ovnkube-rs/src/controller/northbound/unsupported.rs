@@ -10,6 +10,7 @@ use std::fmt;
 use ovnkube_ovsdb::{Atom, Condition, Datum, Monitor, Record, Replica, TableRequest};
 
 use crate::config::FeatureFlags;
+use crate::ovn::priorities::EGRESS_EXEMPTION;
 use crate::ovn::rows::{ID_TAG, joined};
 
 const OWNER_TYPE: &str = "k8s.ovn.org/owner-type";
@@ -38,8 +39,8 @@ const FEATURE_ROWS: &[(&str, &[(&str, RowTest)])] = &[
         ("NetworkQoS", RowTest::OwnerType("NetworkQoS")),
     ]),
     ("Logical_Router_Policy", &[
-        ("EgressIP", RowTest::Predicate(|row| row.id(OWNER_TYPE) == Some("EgressIP") && row.priority() == Some(100))),
-        ("EgressService", RowTest::Predicate(|row| row.id("EgressSVC").is_some())),
+        ("EgressIP", RowTest::Predicate(|row| row.id(OWNER_TYPE) == Some("EgressIP") && row.priority() != Some(EGRESS_EXEMPTION))),
+        ("EgressService", RowTest::Predicate(|row| row.id("EgressSVC").is_some() || row.id(OWNER_TYPE) == Some("EgressService"))),
         ("KubeVirt live migration", RowTest::OwnerType("VirtualMachine")),
     ]),
     ("Logical_Router_Static_Route", &[
@@ -106,6 +107,8 @@ fn flag_of(feature: &str, flags: FeatureFlags) -> Option<(&'static str, bool)> {
         "multicast" => ("--enable-multicast", flags.multicast),
         "EgressQoS" => ("--enable-egress-qos", flags.egress_qos),
         "NetworkQoS" => ("--enable-network-qos", flags.network_qos),
+        "EgressIP" => ("--enable-egress-ip", flags.egress_ip),
+        "EgressService" => ("--enable-egress-service", flags.egress_service),
         _ => return None,
     })
 }

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use serde::Serialize;
 
 use crate::features::network_policy::explain::{PolicyMatches, RuleName};
-use crate::model::explain::Decision;
+use crate::model::explain::{Decision, Departure};
 use crate::net::Protocol;
 use crate::objects::admin_policy::Action;
 use crate::objects::network_policy::Direction;
@@ -58,6 +58,8 @@ pub(super) struct Connection {
     pub egress: Side,
     /// The rule of the source's EgressFirewall that matches, if one does.
     pub firewall: Option<Decision>,
+    /// For a pod's connection to the outside.
+    pub departure: Option<Departure>,
     pub ingress: Side,
 }
 
@@ -173,6 +175,9 @@ impl Display for Answer {
             connection.egress.write(f, Direction::Egress)?;
             if let Some(decision) = &connection.firewall {
                 writeln!(f, "           {}", describe(decision, Direction::Egress))?;
+            }
+            if let Some(departure) = &connection.departure {
+                writeln!(f, "  leaves:  {departure}")?;
             }
             connection.ingress.write(f, Direction::Ingress)?;
         }

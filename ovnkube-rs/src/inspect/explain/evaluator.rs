@@ -4,7 +4,7 @@ use super::Path;
 use super::answer::{Connection, ConnectionEnd, EndpointKind, Reason, Side};
 use super::view::ClusterView;
 use crate::features::network_policy::explain::NetworkPolicyEvaluator;
-use crate::features::{admin_policy, egress_firewall, multicast};
+use crate::features::{admin_policy, egress, egress_firewall, multicast};
 use crate::model::explain::{EntryPoint, Explanation, Flow, FlowEnd, FlowEndKind};
 use crate::objects::admin_policy::{Action, Tier};
 use crate::objects::network_policy::Direction;
@@ -33,8 +33,13 @@ impl PolicyEvaluator<'_> {
         let passes_firewall = firewall
             .as_ref()
             .is_none_or(|it| it.action == Action::Allow);
+        let departure = (egress.allowed && passes_firewall)
+            .then(|| egress::explain::evaluate(&mut self.context, first_hop))
+            .flatten();
+        let can_leave = departure.as_ref().is_none_or(|it| !it.exits.is_empty());
         Connection {
-            allowed: egress.allowed && passes_firewall && ingress.allowed,
+            allowed: egress.allowed && passes_firewall && can_leave && ingress.allowed,
+            departure,
             firewall,
             source: endpoint(&path.source),
             destination: endpoint(&path.destination),

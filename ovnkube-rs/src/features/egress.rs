@@ -1,0 +1,21 @@
+//! EgressIP and EgressService: selected pods leave the cluster through a chosen node, with a chosen
+//! address, and never with another.
+//!
+//! The cluster manager chooses the nodes, and records them in the objects' statuses. Each zone plans
+//! its rows from those statuses alone.
+
+mod exemptions;
+pub(crate) mod explain;
+mod ip_routes;
+mod reroute;
+mod service_routes;
+#[cfg(test)]
+mod tests;
+
+pub(crate) type Egress = (
+    exemptions::Exemptions,
+    (
+        ip_routes::EgressIpRoutes,
+        service_routes::EgressServiceRoutes,
+    ),
+);

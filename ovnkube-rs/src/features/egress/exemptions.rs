@@ -1,0 +1,271 @@
+//! The rows that all EgressIPs and EgressServices share: what is never rerouted, and what may not
+//! leave. A cluster with no such object has none of them.
+
+use std::collections::BTreeSet;
+use std::mem::replace;
+
+use ipnetwork::IpNetwork;
+use smol_str::{SmolStr, ToSmolStr, format_smolstr};
+
+use super::reroute::arrives_at;
+use crate::model::{Feature, Marks};
+use crate::net::selector::Selector;
+use crate::net::{Family, Subnet};
+use crate::networks::{Identity, Subject, SubjectKind};
+use crate::objects::ObjectKey;
+use crate::objects::cluster::ClusterDelta;
+use crate::ovn::names::Link;
+use crate::ovn::plan::{Plan, Stage};
+use crate::ovn::priorities::{
+    EGRESS_ARRIVAL_DROP, EGRESS_EXEMPTION, MARK_EGRESS_REPLY, SNAT_TO_NODES,
+};
+use crate::ovn::rows::{Map, joined};
+use crate::ovn::tables::{AddressSet, IntegerMap, Nat, Qos, Route, Router, RouterPolicy, Switch};
+use crate::selections::Selection;
+use crate::topology::Inputs;
+use crate::topology::gateway::Gateway;
+
+static EXEMPTIONS: SubjectKind = SubjectKind {
+    label: "the exemptions from egress routing",
+    object: |_, _| None,
+};
+
+/// The `pkt.mark` of a reply to an outside client, which must leave by the node that it came in by.
+const REPLY_MARK: i64 = 42;
+
+#[derive(Debug, Default)]
+pub(crate) struct Exemptions {
+    /// Whether any EgressIP or EgressService exists.
+    are_needed: bool,
+    /// The nodes that have a switch in this zone, while there are zones.
+    zone_nodes: BTreeSet<SmolStr>,
+}
+
+impl Feature for Exemptions {
+    fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
+        if !matches!(
+            delta,
+            ClusterDelta::EgressIp(_) | ClusterDelta::EgressService(_)
+        ) {
+            return;
+        }
+        let cluster = inputs.cluster;
+        let are_needed = cluster.egress_ips.iter().next().is_some()
+            || cluster.egress_services.iter().next().is_some();
+        if replace(&mut self.are_needed, are_needed) != are_needed {
+            marks.declare_with_handover(subject(), Vec::from_iter(are_needed.then(all_nodes)));
+            let nodes = inputs.index.local_nodes.iter().cloned();
+            marks.stale.extend(nodes.map(Subject::Node));
+        }
+    }
+
+    fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
+        if !inputs.config.network.interconnect {
+            return;
+        }
+        let mut has_changed = false;
+        for subject in &marks.stale {
+            if let Subject::Node(name) = subject {
+                has_changed |= self.zone_nodes.remove(name);
+                has_changed |=
+                    inputs.local_node(name).is_some() && self.zone_nodes.insert(name.clone());
+            }
+        }
+        if has_changed && self.are_needed {
+            marks.stale.insert(subject());
+        }
+    }
+
+    fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
+        if !self.are_needed {
+            return;
+        }
+        if let Subject::Node(name) = subject {
+            add_node_rows(plan, inputs, name);
+        } else if EXEMPTIONS.key_of(subject).is_some() {
+            plan.stage = Stage::Foundation;
+            let replies = format_smolstr!("pkt.mark == {REPLY_MARK}");
+            let identity = inputs.network.identity("Egress", "exempt-replies");
+            add_policy(
+                plan,
+                inputs,
+                (EGRESS_EXEMPTION, "allow"),
+                replies,
+                &identity,
+            );
+            for family in inputs.network.families() {
+                add_exemptions(plan, inputs, family);
+                self.add_arrival_routes(plan, inputs, family);
+            }
+        }
+    }
+}
+
+impl Exemptions {
+    /// Routing comes before policies, and would drop what another zone's pod sends to the outside.
+    /// The next hop hardly matters, since a policy then reroutes or drops the packet.
+    fn add_arrival_routes(&self, plan: &mut Plan, inputs: Inputs, family: Family) {
+        let mut nodes = self.zone_nodes.iter();
+        let Some(subnet) = nodes.find_map(|name| inputs.nodes.get(name)?.subnet(family)) else {
+            return;
+        };
+        for range in inputs.network.pod_ranges(family).map(|it| it.to_smolstr()) {
+            let route = Route {
+                external_ids: Map::tagged(inputs.network.row_id("EgressArrival", [range.as_str()])),
+                ip_prefix: range,
+                nexthop: subnet.management_address().to_smolstr(),
+                policy: Some("src-ip"),
+                ..Route::default()
+            };
+            plan.add_to(
+                Router::static_routes(inputs.network.cluster_router()),
+                route,
+            );
+        }
+    }
+}
+
+fn subject() -> Subject {
+    EXEMPTIONS.subject(ObjectKey::default())
+}
+
+fn all_nodes() -> Selection {
+    Selection::nodes(&Selector::default())
+}
+
+fn identity(inputs: Inputs, name: &str, family: Family) -> Identity {
+    (inputs.network.identity("Egress", name)).with("ip-family", family.pick("v4", "v6"))
+}
+
+/// The name of the address set of every pod that an EgressIP or an EgressService applies to.
+pub(super) fn served_pods(inputs: Inputs, family: Family) -> SmolStr {
+    identity(inputs, "served-pods", family).hashed_name()
+}
+
+/// The name of the address set of all nodes, which `plan` then needs.
+fn nodes(plan: &mut Plan, inputs: Inputs, family: Family) -> SmolStr {
+    let name = inputs.network.address_set(all_nodes().id().into(), family);
+    plan.needs.push(AddressSet::TABLE.key(name.clone()));
+    name
+}
+
+/// The ranges that only the cluster uses.
+pub(super) fn inner_ranges(inputs: Inputs, family: Family) -> impl Iterator<Item = IpNetwork> {
+    let own = [
+        inputs.network.layer3().join[family],
+        inputs.config.network.masquerade[family],
+    ];
+    inputs.network.pod_ranges(family).chain(own)
+}
+
+fn add_policy(
+    plan: &mut Plan,
+    inputs: Inputs,
+    (priority, action): (i64, &'static str),
+    r#match: SmolStr,
+    identity: &Identity,
+) {
+    let policy = RouterPolicy {
+        priority,
+        r#match,
+        action,
+        nexthops: Vec::new(),
+        options: Map::default(),
+        external_ids: identity.external_ids(),
+    };
+    plan.add_to(Router::policies(inputs.network.cluster_router()), policy);
+}
+
+fn add_exemptions(plan: &mut Plan, inputs: Inputs, family: Family) {
+    plan.add(AddressSet {
+        name: served_pods(inputs, family),
+        external_ids: identity(inputs, "served-pods", family).external_ids(),
+    });
+    let (ip, nodes) = (family.pick("ip4", "ip6"), nodes(plan, inputs, family));
+    for (name, destination) in [
+        (
+            "exempt-cluster",
+            format!("{{{}}}", joined(inner_ranges(inputs, family), ", ")),
+        ),
+        ("exempt-nodes", format!("${nodes}")),
+    ] {
+        let r#match = format_smolstr!("{ip}.dst == {destination}");
+        let identity = identity(inputs, name, family);
+        add_policy(
+            plan,
+            inputs,
+            (EGRESS_EXEMPTION, "allow"),
+            r#match,
+            &identity,
+        );
+    }
+}
+
+fn add_node_rows(plan: &mut Plan, inputs: Inputs, name: &SmolStr) {
+    let Some((node, allocation)) = inputs.local_node(name) else {
+        return;
+    };
+    for subnet in allocation.subnets() {
+        let family = subnet.family();
+        let (ip, served) = (family.pick("ip4", "ip6"), served_pods(inputs, family));
+        let identity = |what| identity(inputs, what, family).with("node", name);
+        let inner = joined(inner_ranges(inputs, family), ", ");
+        plan.needs.push(AddressSet::TABLE.key(served.clone()));
+
+        if inputs.ovn.has_qos_marks() {
+            // Only replies to the outside get the mark, since the userspace datapath finds no tunnel
+            // route for a marked packet.
+            let mark = Qos {
+                direction: "from-lport",
+                priority: MARK_EGRESS_REPLY,
+                r#match: format_smolstr!(
+                    "{ip}.src == ${served} && ct.trk && ct.rpl && {ip}.dst != {{{inner}}}"
+                ),
+                action: IntegerMap(vec![("mark", REPLY_MARK)]),
+                bandwidth: IntegerMap::default(),
+                external_ids: identity("mark-replies").external_ids(),
+            };
+            plan.add_to(Switch::qos_rules(inputs.network.node_switch(name)), mark);
+        }
+        if inputs.config.network.interconnect {
+            let pods = joined(inputs.network.pod_ranges(family), ", ");
+            let r#match = format_smolstr!("{} && {ip}.src == {{{pods}}}", arrives_at(inputs, name));
+            let identity = identity("drop-arrivals");
+            add_policy(
+                plan,
+                inputs,
+                (EGRESS_ARRIVAL_DROP, "drop"),
+                r#match,
+                &identity,
+            );
+        }
+
+        // An exempt packet of this node's own pod passes the same router as those that are not.
+        let gateway = Gateway::of(inputs, name).filter(|gateway| {
+            node.egress_networks.is_some()
+                && gateway.shares_host_address()
+                && inputs.ovn.has_conditional_nat()
+        });
+        if let Some(gateway) = gateway
+            && let Some(own) = gateway.addresses().find(|it| it.family() == family)
+        {
+            let (port, nodes) = (
+                Link::external(&gateway.router()).router_port,
+                nodes(plan, inputs, family),
+            );
+            let host = inputs.config.network.masquerade[family];
+            let snat = Nat {
+                r#type: "snat",
+                logical_ip: subnet.to_smolstr(),
+                external_ip: own.ip().to_smolstr(),
+                external_port_range: gateway.snat_ports(),
+                r#match: format_smolstr!(
+                    "outport == \"{port}\" && {ip}.dst == {{${nodes}, {host}}}"
+                ),
+                priority: SNAT_TO_NODES,
+                external_ids: identity("snat-to-nodes").external_ids(),
+            };
+            plan.add_to(Router::nat(gateway.router()), snat);
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! The address sets and router policies that send one object's pods to its egress nodes.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use smol_str::{SmolStr, ToSmolStr, format_smolstr};
+
+use super::exemptions;
+use crate::net::{Family, Subnet};
+use crate::networks::Identity;
+use crate::objects::Node;
+use crate::objects::egress_node::EgressPath;
+use crate::objects::placement::Placement;
+use crate::ovn::names::Link;
+use crate::ovn::plan::Plan;
+use crate::ovn::rows::Map;
+use crate::ovn::tables::{AddressSet, Router, RouterPolicy};
+use crate::topology::Inputs;
+use crate::topology::gateway::Gateway;
+
+/// Where the cluster router sends a packet that is to leave by one node.
+pub(super) struct Hop<'a> {
+    node: &'a Node,
+    next_hop: IpAddr,
+    is_local: bool,
+}
+
+impl<'a> Hop<'a> {
+    /// `None` while the node lacks what the path needs.
+    pub fn of(inputs: Inputs, node: &'a Node, path: EgressPath, family: Family) -> Option<Self> {
+        let placement = Placement::of(node, inputs.config);
+        let subnet = inputs.nodes.get(node.name())?.subnet(family)?;
+        let next_hop = match (placement, path) {
+            (Placement::Local, EgressPath::Router) => {
+                Gateway::of(inputs, node.name())?.join_network(family).ip()
+            }
+            (Placement::Local, EgressPath::Host) => subnet.management_address(),
+            (Placement::Remote, _) if inputs.config.network.interconnect => {
+                let mut transit = node.transit_addresses.iter().flatten();
+                transit.find(|it| it.family() == family)?.ip()
+            }
+            _ => return None,
+        };
+        let is_local = placement == Placement::Local;
+        Some(Self {
+            node,
+            next_hop,
+            is_local,
+        })
+    }
+}
+
+/// The rows of one EgressIP or EgressService.
+pub(super) struct Reroute {
+    pub identity: Identity,
+    /// The priorities for this zone's own pods, and for packets that other zones send here.
+    pub priorities: [i64; 2],
+}
+
+impl Reroute {
+    /// The name of the address set of the object's pods.
+    pub fn address_set(&self, family: Family) -> SmolStr {
+        self.identity_in(family).hashed_name()
+    }
+
+    pub fn identity_in(&self, family: Family) -> Identity {
+        (self.identity.clone()).with("ip-family", family.pick("v4", "v6"))
+    }
+
+    /// The match for the packets of the object's pods.
+    pub fn source(&self, family: Family) -> SmolStr {
+        let ip = family.pick("ip4", "ip6");
+        format_smolstr!("{ip}.src == ${}", self.address_set(family))
+    }
+
+    /// Puts a pod's address under the object.
+    pub fn add_member(&self, plan: &mut Plan, inputs: Inputs, address: IpAddr) {
+        let family = Family::of(address);
+        if inputs.network.families().any(|it| it == family) {
+            for set in [
+                self.address_set(family),
+                exemptions::served_pods(inputs, family),
+            ] {
+                plan.join(AddressSet::addresses(set), address.to_smolstr());
+            }
+        }
+    }
+
+    /// The set and its policies are in one plan, so no pod is ever in a set that nothing matches.
+    pub fn add_rows(&self, plan: &mut Plan, inputs: Inputs, family: Family, hops: &[Hop]) {
+        let (identity, source) = (self.identity_in(family), self.source(family));
+        plan.add(AddressSet {
+            name: self.address_set(family),
+            external_ids: identity.external_ids(),
+        });
+        // The exemptions are in the plan of this set, and must precede any reroute.
+        let served_pods = exemptions::served_pods(inputs, family);
+        plan.needs.push(AddressSet::TABLE.key(served_pods));
+
+        let [own_pods, arrivals] = self.priorities;
+        let mut add = |priority, r#match, hops: &[Hop], identity: &Identity| {
+            let next_hops = BTreeSet::from_iter(hops.iter().map(|it| it.next_hop.to_smolstr()));
+            let policy = RouterPolicy {
+                priority,
+                r#match,
+                action: if hops.is_empty() { "drop" } else { "reroute" },
+                nexthops: next_hops.into_iter().collect(),
+                options: Map::default(),
+                external_ids: identity.external_ids(),
+            };
+            plan.add_to(Router::policies(inputs.network.cluster_router()), policy);
+        };
+        if !hops.is_empty() || !inputs.config.egress.falls_back_to_node {
+            add(own_pods, source.clone(), hops, &identity);
+        }
+        if inputs.config.network.interconnect {
+            for hop in hops.iter().filter(|hop| hop.is_local) {
+                let node = hop.node.name();
+                let r#match = format_smolstr!("{} && {source}", arrives_at(inputs, node));
+                let identity = identity.clone().with("node", node);
+                add(arrivals, r#match, std::slice::from_ref(hop), &identity);
+            }
+        }
+    }
+}
+
+/// The match for what other zones send to a node. A node's name is a DNS name, so it cannot end
+/// the string.
+pub(super) fn arrives_at(inputs: Inputs, node: &str) -> String {
+    let port = Link::transit(&inputs.network.scoped(node)).router_port;
+    format!("inport == \"{port}\"")
+}
