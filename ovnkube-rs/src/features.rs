@@ -4,6 +4,7 @@ pub(crate) mod admin_policy;
 mod dns_names;
 pub(crate) mod egress;
 pub(crate) mod egress_firewall;
+pub(crate) mod external_gateways;
 mod hybrid_overlay;
 pub(crate) mod multicast;
 pub(crate) mod network_policy;
@@ -30,6 +31,7 @@ type Features = all_of![
     admin_policy::AdminPolicies,
     dns_names::DnsNames,
     egress::Egress,
+    external_gateways::ExternalGateways,
 ];
 
 /// The model with every feature.

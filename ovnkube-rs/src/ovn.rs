@@ -7,6 +7,7 @@ pub(crate) mod connection;
 #[cfg(not(planner_only))]
 pub(crate) mod database_ports;
 pub(crate) mod group;
+pub(crate) mod marks;
 pub(crate) mod names;
 pub(crate) mod plan;
 pub(crate) mod priorities;

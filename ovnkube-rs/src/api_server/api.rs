@@ -256,7 +256,7 @@ impl Api {
     }
 }
 
-/// An applied condition must have a time, and planners have no clock.
+/// An applied condition, and some statuses, must have a time, and planners have no clock.
 fn with_transition_times<'a>(method: &PatchMethod, body: &'a Value) -> Cow<'a, Value> {
     let mut body = Cow::Borrowed(body);
     if let PatchMethod::ApplyStatus { .. } = method
@@ -265,6 +265,9 @@ fn with_transition_times<'a>(method: &PatchMethod, body: &'a Value) -> Cow<'a, V
         for condition in conditions {
             condition["lastTransitionTime"] = format!("{:.0}", Timestamp::now()).into();
         }
+    }
+    if body.pointer("/status/lastTransitionTime").is_some() {
+        body.to_mut()["status"]["lastTransitionTime"] = format!("{:.0}", Timestamp::now()).into();
     }
     body
 }

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod adoption;
+mod annotated_gateways;
 mod ownership;
 #[cfg(test)]
 #[cfg(target_os = "linux")]
@@ -19,6 +20,7 @@ use crate::ovn::connection::{AddressError, Connection, Kind, OtherCluster};
 use crate::ovn::release::OvnRelease;
 use crate::ovn::tables::{NORTHBOUND, NorthboundGlobal};
 use addresses::{AddressRefCounts, Ports};
+use annotated_gateways::AnnotatedGateways;
 use unsupported::Unsupported;
 use zone::OtherZone;
 
@@ -41,6 +43,8 @@ pub(crate) enum NorthboundError {
     Unsupported(#[from] Unsupported),
     #[error("refusing to lead")]
     OtherZone(#[from] OtherZone),
+    #[error("refusing to lead")]
+    AnnotatedGateways(#[from] AnnotatedGateways),
 }
 
 impl Northbound {
@@ -67,6 +71,14 @@ impl Northbound {
         let foreign_node = adoption::node_of_another_cluster(self.reconciler.actual(), cluster);
         let judged = self.served_cluster().zip(foreign_node);
         judged.map_or(Ok(()), |(ours, node)| ours.check_unrecorded(&KIND, node))
+    }
+
+    /// Refuses a database with routes that Go ovnkube made for annotations, which no plan would keep.
+    pub fn check_annotations(&self, cluster: &Cluster) -> Result<(), NorthboundError> {
+        Ok(annotated_gateways::check(
+            self.reconciler.actual(),
+            cluster,
+        )?)
     }
 
     /// Known once the database has been connected to.

@@ -133,6 +133,7 @@ impl Standby {
         }
         let (cluster, northbound) = (&self.view.cluster, self.databases.northbound.as_ref());
         northbound.map_or(Ok(()), |it| it.check_cluster(cluster))?;
+        northbound.map_or(Ok(()), |it| it.check_annotations(cluster))?;
         let records = [
             northbound.and_then(Connection::recorded_pod_ranges),
             lease_ranges,

@@ -79,6 +79,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     let checked = || -> Result<()> {
         take_over_check?;
         northbound.check_cluster(&cluster)?;
+        northbound.check_annotations(&cluster)?;
         Ok(stranded::check(
             &cluster,
             &config,

@@ -16,6 +16,7 @@ use crate::objects::admin_policy::{Action, Tier};
 use crate::objects::cluster::Cluster;
 use crate::objects::network_policy::{Direction, IpBlock, Port};
 use crate::objects::{Node, Pod};
+use crate::ovn::rows::joined;
 
 /// The first packet of a connection, after load balancing.
 #[derive(Clone, Copy)]
@@ -132,6 +133,9 @@ pub(crate) struct Departure {
     pub decided_by: Option<(&'static str, String)>,
     /// Each connection takes one of these. With none it is dropped.
     pub exits: Vec<Exit>,
+    /// The external gateways that connections are spread over. With none, the node's routes decide.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub next_hops: Vec<IpAddr>,
     /// Why, as a clause.
     pub reason: String,
 }
@@ -155,7 +159,11 @@ impl fmt::Display for Departure {
         });
         match Vec::from_iter(exits).join(", or ") {
             exits if exits.is_empty() => write!(f, "DROPPED: {}", self.reason),
-            exits => write!(f, "{exits}: {}", self.reason),
+            exits if self.next_hops.is_empty() => write!(f, "{exits}: {}", self.reason),
+            exits => {
+                let hops = joined(&self.next_hops, " or ");
+                write!(f, "{exits}, by way of {hops}: {}", self.reason)
+            }
         }
     }
 }

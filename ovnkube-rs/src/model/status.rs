@@ -39,6 +39,8 @@ pub(crate) enum EntryFormat {
     },
     /// `ZONE: text` in `messages`.
     Message,
+    /// The same, with these words before the cause of a failure, and the time in `lastTransitionTime`.
+    TimedMessage { failure: &'static str },
 }
 
 pub(crate) struct Summary {
@@ -69,6 +71,17 @@ struct Entry<'a> {
 impl StatusFormat {
     /// The next write that `object` needs, if any.
     pub fn patch<K: Kind>(&self, object: &K, report: &Report, inputs: Inputs) -> Option<Patch> {
+        self.patch_with_success(self.success, object, report, inputs)
+    }
+
+    /// For a kind whose text of success differs from object to object.
+    pub fn patch_with_success<K: Kind>(
+        &self,
+        success: &str,
+        object: &K,
+        report: &Report,
+        inputs: Inputs,
+    ) -> Option<Patch> {
         let duties = &inputs.config.roles.duties;
         let refusal = match report.rows {
             CommitState::Pending => return None,
@@ -87,10 +100,10 @@ impl StatusFormat {
             failure: Some(causes.as_str()).filter(|it| !it.is_empty()),
             is_current: true,
         };
-        let entries = self.entries(report);
+        let entries = Self::entries(success, report);
         let has_entry = |zone| entries.iter().any(|entry| entry.zone == zone);
         let apply = |manager, entry: Option<&Entry>, summary: Option<&str>| {
-            let mut status = self.to_json(entry, report.generation);
+            let mut status = self.to_json(success, entry, report.generation);
             if let Some(summary) = summary {
                 status["status"] = summary.into();
             }
@@ -125,7 +138,7 @@ impl StatusFormat {
         }
     }
 
-    fn entries<'a>(&self, report: &Report<'a>) -> Vec<Entry<'a>> {
+    fn entries<'a>(success: &str, report: &Report<'a>) -> Vec<Entry<'a>> {
         let conditions = report.status.conditions.iter().filter_map(|condition| {
             Some(Entry {
                 zone: match condition.r#type.as_str() {
@@ -141,7 +154,7 @@ impl StatusFormat {
             let cause = text.split_once(": ").map_or(text, |(_, cause)| cause);
             Some(Entry {
                 zone,
-                failure: (text != self.success).then_some(cause),
+                failure: (text != success).then_some(cause),
                 is_current: true,
             })
         });
@@ -149,18 +162,26 @@ impl StatusFormat {
     }
 
     /// Applying a status with no entry removes the field manager's earlier one.
-    fn to_json(&self, entry: Option<&Entry>, generation: i64) -> Value {
+    fn to_json(&self, success: &str, entry: Option<&Entry>, generation: i64) -> Value {
         let EntryFormat::Condition {
             success_reason,
             failure_reason,
         } = self.entry
         else {
-            let failed = self.summary.as_ref().map_or("failed", |it| it.failure);
+            let failed = match self.entry {
+                EntryFormat::TimedMessage { failure } => failure,
+                _ => self.summary.as_ref().map_or("failed", |it| it.failure),
+            };
             let message = entry.map(|Entry { zone, failure, .. }| match failure {
-                None => format!("{zone}: {}", self.success),
+                None => format!("{zone}: {success}"),
                 Some(cause) => format!("{zone}: {failed}: {cause}"),
             });
-            return json!({"messages": message.as_slice()});
+            let mut status = json!({"messages": message.as_slice()});
+            if let (EntryFormat::TimedMessage { .. }, Some(_)) = (&self.entry, entry) {
+                // The client fills it in.
+                status["lastTransitionTime"] = Value::Null;
+            }
+            return status;
         };
         let condition = entry.map(|Entry { zone, failure, .. }| {
             json!({
@@ -170,7 +191,7 @@ impl StatusFormat {
                 },
                 "status": failure.map_or("True", |_| "False"),
                 "reason": failure.map_or(success_reason, |_| failure_reason),
-                "message": failure.unwrap_or(self.success),
+                "message": failure.unwrap_or(success),
                 "observedGeneration": generation,
             })
         });

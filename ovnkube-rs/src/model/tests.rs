@@ -4,6 +4,7 @@ mod addresses;
 mod admin_steps;
 mod egress_steps;
 mod extension;
+mod gateway_steps;
 mod qos_steps;
 
 use proptest::prelude::*;
@@ -24,7 +25,7 @@ use crate::objects::annotations::{
 /// Room for two nodes of three, and for four pods on each.
 const CRAMPED: &str = "--cluster-subnets=10.0.0.0/28/29,fd01::/48 --k8s-service-cidrs=172.30.0.0/16,fd02::/112 \
                        --gateway-mode=shared --nodeport --host-network-namespace=b --enable-multicast \
-                       --enable-egress-ip --enable-egress-service";
+                       --enable-egress-ip --enable-egress-service --disable-snat-multiple-gws";
 
 const HYBRID_RANGE: &str = "--no-hostsubnet-nodes=foreign --enable-hybrid-overlay \
                             --hybrid-overlay-cluster-subnets=10.9.0.0/28/29";
@@ -251,7 +252,7 @@ fn hybrid_steps() -> impl Strategy<Value = Step> {
 }
 
 fn steps() -> impl Strategy<Value = Step> {
-    prop_oneof![2 => node_steps(), 4 => pod_steps(), 3 => service_steps(), 4 => policy_steps(), 4 => label_steps(), 3 => hybrid_steps(), 4 => admin_steps::admin_policies(), 2 => admin_steps::firewalls(), 3 => qos_steps::multicast_and_qos(), 5 => egress_steps::egress(), 1 => Just(Step::Plan)]
+    prop_oneof![2 => node_steps(), 4 => pod_steps(), 3 => service_steps(), 4 => policy_steps(), 4 => label_steps(), 3 => hybrid_steps(), 4 => admin_steps::admin_policies(), 2 => admin_steps::firewalls(), 3 => qos_steps::multicast_and_qos(), 5 => egress_steps::egress(), 4 => gateway_steps::external_gateways(), 1 => Just(Step::Plan)]
 }
 
 proptest! {

@@ -3,8 +3,8 @@
 use super::store::{Change, Delta, Store};
 use super::{
     AdminNetworkPolicy, BaselineAdminNetworkPolicy, ClusterNetworkPolicy, DnsAnswers,
-    DnsNameResolver, EgressFirewall, EgressIp, EgressQos, EgressService, EndpointSlice, Kind,
-    Namespace, NetworkPolicy, NetworkQos, Node, ObjectKey, Pod, Service,
+    DnsNameResolver, EgressFirewall, EgressIp, EgressQos, EgressService, EndpointSlice,
+    ExternalRoute, Kind, Namespace, NetworkPolicy, NetworkQos, Node, ObjectKey, Pod, Service,
 };
 
 /// The one list of watched kinds. It is handed to a macro that declares something for each.
@@ -27,6 +27,7 @@ macro_rules! with_watched_kinds {
             network_qoses: NetworkQos,
             egress_ips: EgressIp,
             egress_services: EgressService,
+            external_routes: ExternalRoute,
         }
     };
 }

@@ -20,6 +20,8 @@ pub(crate) struct Namespace {
     pub malformed: Vec<Malformed>,
     /// Whether its pods may exchange multicast, where `--enable-multicast` is given.
     pub allows_multicast: bool,
+    /// Whether it has the annotation by which Go ovnkube gives it external gateways.
+    pub names_gateways: bool,
 }
 
 kind! {
@@ -45,6 +47,8 @@ struct Annotations {
     logging: Option<String>,
     #[serde(rename = "k8s.ovn.org/multicast-enabled")]
     multicast: Option<String>,
+    #[serde(rename = "k8s.ovn.org/routing-external-gws")]
+    gateways: Option<String>,
 }
 
 impl From<Wire> for Namespace {
@@ -60,6 +64,10 @@ impl From<Wire> for Namespace {
             logging,
             malformed,
             allows_multicast: metadata.annotations.multicast.as_deref() == Some("true"),
+            names_gateways: metadata
+                .annotations
+                .gateways
+                .is_some_and(|it| !it.is_empty()),
         }
     }
 }

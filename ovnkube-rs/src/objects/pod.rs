@@ -7,6 +7,7 @@ use smol_str::SmolStr;
 
 use super::annotations::{Malformed, OtherNetworks, POD_NETWORKS, PodNetwork};
 use super::network_policy::PortName;
+use super::pod_hops::HopAddresses;
 use super::pod_spec::{HostPort, NamedPort, PodSpec};
 use super::pod_status::{AddressCondition, PodAddresses, PodIps, PodStatus};
 use super::{Meta, ObjectKey, Revision, kind};
@@ -31,6 +32,10 @@ pub(crate) struct Pod {
     pub address_condition: Option<AddressCondition>,
     /// What kubelet has reported for its sandbox. Empty for a `hostNetwork` pod.
     pub running_ips: PodIps,
+    /// Where it can be an external gateway. `None` unless it is ready and not being deleted.
+    pub hop_addresses: Option<Box<HopAddresses>>,
+    /// Whether it has the annotation by which Go ovnkube makes it an external gateway.
+    pub names_routed_namespaces: bool,
     /// Whether it mirrors a static pod, whose sandbox keeps running when the mirror is deleted.
     is_mirror: bool,
 }
@@ -107,6 +112,10 @@ pub(crate) struct PodAnnotations {
     /// On the mirror of a static pod: the UID that kubelet and the runtime know it by.
     #[serde(rename = "kubernetes.io/config.mirror")]
     pub mirror: Option<SmolStr>,
+    #[serde(rename = "k8s.v1.cni.cncf.io/network-status")]
+    network_status: Option<String>,
+    #[serde(rename = "k8s.ovn.org/routing-namespaces")]
+    routed_namespaces: Option<SmolStr>,
 }
 
 impl PodAnnotations {
@@ -128,6 +137,14 @@ impl From<PodWire> for Pod {
             Ok((network, others)) => (Ok(network.as_ref().map(PodAddresses::from)), others),
             Err(malformed) => (Err(Box::new(malformed)), OtherNetworks::default()),
         };
+        let (host_ips, running_ips) = match spec.host_network {
+            true => (status.running_ips(), PodIps::new()),
+            false => (PodIps::new(), status.running_ips()),
+        };
+        let annotations = &metadata.annotations;
+        let is_serving = status.is_ready() && metadata.deletion_timestamp.is_none();
+        let hop_addresses = is_serving
+            .then(|| HopAddresses::read(&host_ips, annotations.network_status.as_deref()));
         Self {
             key: metadata.key(),
             revision: metadata.revision(),
@@ -138,10 +155,12 @@ impl From<PodWire> for Pod {
             host_network: spec.host_network,
             finished: status.is_finished(),
             address_condition: status.address_condition(&metadata.uid),
-            running_ips: match spec.host_network {
-                true => PodIps::new(),
-                false => status.running_ips(),
-            },
+            running_ips,
+            hop_addresses: hop_addresses.flatten(),
+            names_routed_namespaces: annotations
+                .routed_namespaces
+                .iter()
+                .any(|it| !it.is_empty()),
             is_mirror: metadata.annotations.mirror.is_some(),
             recorded,
             other_networks,

@@ -124,6 +124,11 @@ impl PodStatus {
         matches!(self.phase.as_str(), "Succeeded" | "Failed")
     }
 
+    pub fn is_ready(&self) -> bool {
+        let mut conditions = self.conditions.iter();
+        !self.is_finished() && conditions.any(|it| it.r#type == "Ready" && it.status == "True")
+    }
+
     /// The addresses that kubelet has reported for the pod's sandbox, IPv4 first.
     pub fn running_ips(&self) -> PodIps {
         let texts = self.pod_ips.iter().map(|it| &it.ip).chain([&self.pod_ip]);

@@ -69,6 +69,16 @@ impl OvnRelease {
         self >= Self::V24_09
     }
 
+    /// Whether a route with `ecmp_symmetric_reply` is an ECMP group even if it is the only one.
+    pub fn groups_a_lone_symmetric_route(self) -> bool {
+        self >= Self::V25_03
+    }
+
+    /// Whether ovn-controller can forget the connections that are pinned to a next hop that has gone.
+    pub fn flushes_lost_hops(self) -> bool {
+        self >= Self::V25_03
+    }
+
     /// Whether ovn-controller writes no hairpin flows when an existing load balancer is attached
     /// to one more switch.
     pub fn misses_late_hairpin_flows(self) -> bool {

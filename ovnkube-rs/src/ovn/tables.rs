@@ -20,8 +20,8 @@ tables! {
     NORTHBOUND:
 
     NorthboundGlobal = "NB_Global" (borrowed) by Columns() {
-        name: SmolStr,
         options: Map = [],
+        name: SmolStr,
         external_ids: Map = [],
     }
 
@@ -92,6 +92,15 @@ tables! {
         policy: Option<&'static str>,
         output_port: Option<SmolStr>,
         route_table: &'static str,
+        options: Map = [],
+        external_ids: Map = [],
+    } + sets {
+        bfd: Members,
+    }
+
+    Bfd = "BFD" by Columns("logical_port", "dst_ip") {
+        logical_port: SmolStr,
+        dst_ip: SmolStr,
         external_ids: Map = [],
     }
 

@@ -288,8 +288,9 @@ impl<'a> Gateway<'a> {
             true => Vec::from_iter(self.allocation.subnet(family)),
             false => Vec::from_iter(self.inputs.network.pod_ranges(family)),
         };
-        let pods = pods.into_iter().map(|range| range.to_smolstr());
-        for source in pods.chain([self.join_network(family).ip().to_smolstr()]) {
+        let pods = (pods.into_iter()).map(|range| (range.to_smolstr(), self.pod_snat_condition()));
+        let own = self.join_network(family).ip().to_smolstr();
+        for (source, r#match) in pods.chain([(own, SmolStr::default())]) {
             let snat = Nat {
                 r#type: "snat",
                 external_ip: external_ip.to_smolstr(),
@@ -300,6 +301,7 @@ impl<'a> Gateway<'a> {
                         .row_id("Snat", [self.router().as_str(), &source]),
                 ),
                 logical_ip: source,
+                r#match,
                 ..Nat::default()
             };
             plan.add_to(Router::nat(self.router()), snat);

@@ -5,11 +5,15 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 use ovnkube_ovsdb::{Atom, Record};
 
+use super::annotated_gateways::is_gateway_route;
 use crate::net::Subnet;
 use crate::ovn::names::{self, Link};
 use crate::ovn::reconcile::Actual;
 use crate::ovn::rows::{ID_TAG, RowKey, Table};
-use crate::ovn::tables::{RouterPort, Switch, SwitchPort, TemplateVariables};
+use crate::ovn::tables::{Bfd, Route, RouterPort, Switch, SwitchPort, TemplateVariables};
+
+/// The priority of the policy by which Go ovnkube, in local mode, sends pods to the gateway router.
+const GO_TO_EXTERNAL_GATEWAYS: i64 = 501;
 
 pub(super) fn is_ours(
     actual: &Actual,
@@ -31,7 +35,12 @@ pub(super) fn is_ours(
     match table.name {
         "Logical_Switch" if name == names::TRANSIT_SWITCH => true,
         "Logical_Switch_Port" if text("type") == "remote" => name.starts_with("tstor-"),
-        "Logical_Router_Static_Route" => is_go_route(actual, table, record),
+        "Logical_Router_Static_Route" => {
+            is_gateway_route(record) || is_go_route(actual, table, record)
+        }
+        "BFD" => {
+            text("logical_port").starts_with("rtoe-GR_") && !watches_another_route(actual, record)
+        }
         // A gateway router's translation to its node's own address.
         "NAT" => {
             let mut own = networks(actual, &Link::external(holder).router_port);
@@ -68,7 +77,13 @@ pub(super) fn is_ours(
             let r#match = text("match");
             let is_to_own_host =
                 r#match.starts_with("inport == \"rtos-") && r#match.ends_with(" */");
-            is_to_own_host || external_id("EgressSVC").is_some()
+            let priority = table
+                .value(record, "priority")
+                .and_then(|it| it.as_atom()?.as_integer());
+            let is_to_gateways = priority == Some(GO_TO_EXTERNAL_GATEWAYS)
+                && r#match.starts_with("inport == \"rtos-")
+                && r#match.contains(".src == $a");
+            is_to_own_host || is_to_gateways || external_id("EgressSVC").is_some()
         }
         "Load_Balancer" => {
             external_id(names::KIND_KEY) == Some("Service")
@@ -119,6 +134,15 @@ fn is_go_route(actual: &Actual, table: &Table, record: &Record) -> bool {
         (false, Some(join)) => next_hop == join.ip() || prefix == next_hop.into(),
         (false, None) => prefix.prefix() == 0 && text("output_port").starts_with("rtoe-GR_"),
     }
+}
+
+/// Whether an operator has put a BFD session on a route that leads to no external gateway.
+fn watches_another_route(actual: &Actual, session: &Record) -> bool {
+    let others = (actual.records(Route::TABLE)).filter(|(_, route)| !is_gateway_route(route));
+    let mut sessions =
+        others.filter_map(|(_, route)| Route::TABLE.value(route, "bfd")?.as_atom()?.as_uuid());
+    let key = Bfd::TABLE.identify(|column| session.columns().get(column));
+    sessions.any(|uuid| actual.key(uuid) == key.as_ref())
 }
 
 /// A router port's addresses.

@@ -45,8 +45,9 @@ const FEATURE_ROWS: &[(&str, &[(&str, RowTest)])] = &[
     ]),
     ("Logical_Router_Static_Route", &[
         ("external gateways", RowTest::Predicate(|row| {
-            row.entry("options", "ecmp_symmetric_reply") == Some("true") && row.text("output_port").contains("rtoe-GR_")
+            row.entry("options", "ecmp_symmetric_reply") == Some("true") && row.text("output_port").starts_with("rtoe-GR_")
         })),
+        ("--exgw-interface", RowTest::Predicate(|row| row.text("output_port").starts_with("exgw-rtoe-GR_"))),
     ]),
     ("Logical_Switch", &[
         ("secondary or user-defined networks", RowTest::Predicate(|row| row.id("k8s.ovn.org/network").is_some_and(|name| name != "default"))),
@@ -109,6 +110,7 @@ fn flag_of(feature: &str, flags: FeatureFlags) -> Option<(&'static str, bool)> {
         "NetworkQoS" => ("--enable-network-qos", flags.network_qos),
         "EgressIP" => ("--enable-egress-ip", flags.egress_ip),
         "EgressService" => ("--enable-egress-service", flags.egress_service),
+        "external gateways" => ("--enable-multi-external-gateway", flags.external_gateways),
         _ => return None,
     })
 }

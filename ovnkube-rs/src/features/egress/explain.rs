@@ -20,6 +20,7 @@ pub(crate) fn evaluate(context: &mut Explanation, flow: Flow) -> Option<Departur
         return Some(Departure {
             decided_by: None,
             exits: vec![own_node(pod)],
+            next_hops: Vec::new(),
             reason: "no EgressIP or EgressService selects it".to_owned(),
         });
     };
@@ -76,6 +77,7 @@ fn by_egress_service(context: &Explanation, pod: &Pod, address: IpAddr) -> Optio
     Some(Departure {
         decided_by: Some((EgressService::KIND, object.key.to_string())),
         exits: Vec::from_iter(exit),
+        next_hops: Vec::new(),
         reason,
     })
 }
@@ -120,6 +122,7 @@ fn by_egress_ip(context: &mut Explanation, pod: &Pod, family: Option<Family>) ->
     Some(Departure {
         decided_by: Some((EgressIp::KIND, name.to_string())),
         exits,
+        next_hops: Vec::new(),
         reason: format!("EgressIP {name} selects it{problem}"),
     })
 }

@@ -4,7 +4,7 @@ use super::Path;
 use super::answer::{Connection, ConnectionEnd, EndpointKind, Reason, Side};
 use super::view::ClusterView;
 use crate::features::network_policy::explain::NetworkPolicyEvaluator;
-use crate::features::{admin_policy, egress, egress_firewall, multicast};
+use crate::features::{admin_policy, egress, egress_firewall, external_gateways, multicast};
 use crate::model::explain::{EntryPoint, Explanation, Flow, FlowEnd, FlowEndKind};
 use crate::objects::admin_policy::{Action, Tier};
 use crate::objects::network_policy::Direction;
@@ -35,7 +35,12 @@ impl PolicyEvaluator<'_> {
             .is_none_or(|it| it.action == Action::Allow);
         let departure = (egress.allowed && passes_firewall)
             .then(|| egress::explain::evaluate(&mut self.context, first_hop))
-            .flatten();
+            .flatten()
+            .map(|usual| match usual.decided_by {
+                Some(_) => usual,
+                None => external_gateways::explain::evaluate(&mut self.context, first_hop)
+                    .unwrap_or(usual),
+            });
         let can_leave = departure.as_ref().is_none_or(|it| !it.exits.is_empty());
         Connection {
             allowed: egress.allowed && passes_firewall && can_leave && ingress.allowed,

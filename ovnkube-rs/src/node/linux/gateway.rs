@@ -7,6 +7,7 @@
 
 mod bridge;
 mod bridge_sync;
+mod exposed_pods;
 mod flows;
 mod health;
 mod internal_bridge;

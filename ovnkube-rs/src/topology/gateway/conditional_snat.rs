@@ -3,19 +3,17 @@
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
-use smol_str::{ToSmolStr, format_smolstr};
+use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::{Gateway, add_route, route};
 use crate::config::Config;
 use crate::net::{Family, Masquerade, Subnet};
+use crate::ovn::marks::{RETRANSMISSION, TO_EXTERNAL_GATEWAY};
 use crate::ovn::names::Link;
 use crate::ovn::plan::Plan;
 use crate::ovn::priorities::MARK_RETRANSMISSION;
 use crate::ovn::rows::Map;
 use crate::ovn::tables::{Nat, Router, RouterPolicy};
-
-/// The `pkt.mark` of a load-balanced packet that `lb_force_snat_ip` would miss.
-const RETRANSMISSION_MARK: u32 = 1010;
 
 /// Added to a node's id, this gives an offset in the join subnet above every router's address.
 const HOST_JOIN_OFFSET: u128 = 32_766;
@@ -38,6 +36,22 @@ impl Gateway<'_> {
             self.add_retransmission_snat(plan, address.ip());
             self.add_host_snat(plan, address.family());
         }
+    }
+
+    /// The `match` of the pods' SNAT, which spares what goes to external gateways with the pod's own
+    /// address. Any match lifts a row above the load balancers' SNAT, so this spares their packets too.
+    pub(super) fn pod_snat_condition(self) -> SmolStr {
+        let inputs = self.inputs;
+        let is_needed = inputs.config.egress.shows_pods_to_gateways
+            && inputs.ovn.has_conditional_nat()
+            && inputs.cluster.external_routes.iter().next().is_some();
+        if !is_needed {
+            return SmolStr::default();
+        }
+        format_smolstr!(
+            "pkt.mark != {{{RETRANSMISSION}, {TO_EXTERNAL_GATEWAY}}} \
+             && flags.force_snat_for_lb == 0 && flags.skip_snat_for_lb == 0"
+        )
     }
 
     /// SNATs a load-balanced packet that follows an unanswered first one, such as a second SYN. The
@@ -65,13 +79,13 @@ impl Gateway<'_> {
             ),
             action: "allow",
             nexthops: Vec::new(),
-            options: Map::of("pkt_mark", RETRANSMISSION_MARK),
+            options: Map::of("pkt_mark", RETRANSMISSION),
             external_ids: id("RetransmissionMark", &router),
         };
         plan.add_to(Router::policies(router.clone()), policy);
 
         // Only this node's pods ever see a client's own address, so the others need no mark.
-        let marked = format!("pkt.mark == {RETRANSMISSION_MARK}");
+        let marked = format!("pkt.mark == {RETRANSMISSION}");
         let remote =
             format!("!ct.trk && {unflagged} && inport == \"{external}\" && {ip}.dst != {subnet}");
         for (port, source, condition) in [

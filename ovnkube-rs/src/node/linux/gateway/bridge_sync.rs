@@ -92,7 +92,11 @@ impl BridgeSync {
         let (conntrack, updates) = mpsc::unbounded_channel();
         Ok(Self {
             kernel: Netlink::notifications()?,
-            uplink: agent.config.gateway.mode.map(Uplink::new),
+            uplink: agent
+                .config
+                .gateway
+                .mode
+                .map(|mode| Uplink::new(mode, &agent)),
             proxy_health,
             input_changes: input.subscribe(),
             input,

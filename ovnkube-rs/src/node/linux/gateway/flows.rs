@@ -7,6 +7,7 @@
 //! Before OVS 3.3 the userspace datapath drops a packet at its seventh recirculation, and OVN 23.03
 //! takes six for a new connection to a Service. So on that path, `ct` here never names a table.
 
+mod external_gateways;
 mod host_to_services;
 mod service_rules;
 
@@ -42,6 +43,8 @@ const SERVED_SOURCE: u8 = 7;
 const MARK_ROUTER: u8 = 1;
 const MARK_HOST: u8 = 2;
 const MARK_RELAYED: u8 = 3;
+/// From an external gateway to a pod's own address.
+const MARK_TO_POD: u8 = 4;
 
 /// OpenFlow port numbers.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -58,6 +61,8 @@ pub(super) struct Bridge<'a> {
     pub mac: Mac,
     pub end: &'a HostEnd,
     pub service_ranges: &'a [IpNetwork],
+    /// The pods that the outside may connect to at their own addresses.
+    pub exposed_pods: &'a [IpAddr],
 }
 
 impl Bridge<'_> {
@@ -84,6 +89,9 @@ impl Bridge<'_> {
             writer.inbound(shared.family());
             writer.host_to_services(shared.family(), service_rules);
             writer.between_host_and_router(shared.ip());
+            if self.config.features.external_gateways {
+                writer.external_gateways(shared.ip());
+            }
         }
         if self.config.gateway.mode == Some(GatewayMode::Shared) {
             writer.service_rules(service_rules);

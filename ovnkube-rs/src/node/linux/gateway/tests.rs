@@ -234,6 +234,7 @@ fn source_ranges_that_cannot_be_read_admit_nobody() {
         mac: Mac([2; 6]),
         end: &end,
         service_ranges: &[],
+        exposed_pods: &[],
     };
     let flows = bridge.flows(&known.service_rules(), &Relays::default());
     let actions = flows

@@ -1,6 +1,7 @@
 //! Reconciles the gateway bridge: its uplink port, its flows, the host's routes through it, and the
 //! Node's gateway annotation.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use ipnetwork::IpNetwork;
@@ -8,6 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use tracing::{debug, info};
 
 use super::bridge::{self, BridgeNames};
+use super::exposed_pods::ExposedPods;
 use super::flows::{Bridge, Ports};
 use super::openflow::FlowTable;
 use super::routing::{self, BridgeRoutes, HostEnd};
@@ -42,7 +44,8 @@ pub(super) struct Uplink {
     /// An IP family that pods use but in which the bridge has no address. It has been reported.
     missing_family: Option<Family>,
     /// The inputs from which `flows` was built, including the version of the `ServiceSnapshot`.
-    flow_inputs: Option<(HostEnd, Ports, Option<u64>)>,
+    flow_inputs: Option<(HostEnd, Ports, Option<u64>, Vec<IpAddr>)>,
+    exposed_pods: ExposedPods,
     flows: String,
     next_check: Instant,
     next_probe: Instant,
@@ -50,7 +53,7 @@ pub(super) struct Uplink {
 }
 
 impl Uplink {
-    pub fn new(mode: GatewayMode) -> Self {
+    pub fn new(mode: GatewayMode, agent: &Agent) -> Self {
         Self {
             mode,
             interface: None,
@@ -60,6 +63,7 @@ impl Uplink {
             reported_addresses: Vec::new(),
             missing_family: None,
             flow_inputs: None,
+            exposed_pods: ExposedPods::start(agent),
             flows: String::new(),
             next_check: Instant::now() + CHECK_INTERVAL,
             next_probe: Instant::now(),
@@ -178,6 +182,7 @@ impl Uplink {
         loop {
             tokio::select! {
                 () = switch.flows_lost() => return,
+                () = self.exposed_pods.changed() => return,
                 () = sleep_until(self.next_check) => {
                     self.next_check = Instant::now() + CHECK_INTERVAL;
                     return switch.invalidate();
@@ -303,17 +308,23 @@ impl Uplink {
         let (Some(switch), Some(mac)) = (&mut self.switch, host_end.link.mac) else {
             return Ok(());
         };
-        // Keep the previous agent's flows until Services are listed, since they may serve some not
-        // known yet.
-        if snapshot.is_none() && self.flow_inputs.is_none() && switch.is_programmed().await? {
+        // Keep the previous agent's flows until Services and exposed pods are listed, since they may
+        // serve some not known yet.
+        let exposed_pods = self.exposed_pods.addresses();
+        let is_listed = snapshot.is_some() && exposed_pods.is_some();
+        if !is_listed && self.flow_inputs.is_none() && switch.is_programmed().await? {
             return Ok(());
         }
-        let flow_inputs = Some((host_end.clone(), ports, snapshot.map(|it| it.version)));
+        let (version, exposed_pods) = (
+            snapshot.map(|it| it.version),
+            exposed_pods.unwrap_or_default(),
+        );
+        let flow_inputs = Some((host_end.clone(), ports, version, exposed_pods.clone()));
         if self.flow_inputs != flow_inputs {
             if self
                 .flow_inputs
                 .as_ref()
-                .is_none_or(|(known, known_ports, _)| (known, *known_ports) != (host_end, ports))
+                .is_none_or(|(known, known_ports, ..)| (known, *known_ports) != (host_end, ports))
             {
                 self.probe_delay = FIRST_PROBE_DELAY;
                 self.next_probe = Instant::now();
@@ -324,6 +335,7 @@ impl Uplink {
                 mac,
                 end: host_end,
                 service_ranges,
+                exposed_pods: &exposed_pods,
             };
             let nothing = ServiceSnapshot::default();
             let ServiceSnapshot {

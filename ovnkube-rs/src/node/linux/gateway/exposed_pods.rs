@@ -1,0 +1,95 @@
+//! Which pods of this node their external gateways may connect to, under
+//! `--disable-snat-multiple-gws`.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use futures::future::OptionFuture;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::api_server::watch::{Scope, Watch};
+use crate::node::linux::Agent;
+use crate::node::{changed, spawn};
+use crate::objects::store::Store;
+use crate::objects::{ExternalRoute, Namespace, ObjectKey};
+
+pub(super) struct ExposedPods {
+    /// `None` until all that they depend on has been listed.
+    addresses: watch::Receiver<Option<Vec<IpAddr>>>,
+    task: Option<AbortOnDropHandle<()>>,
+}
+
+impl ExposedPods {
+    pub fn start(agent: &Agent) -> Self {
+        let config = &agent.config;
+        let is_enabled = config.features.external_gateways && config.egress.shows_pods_to_gateways;
+        let (publisher, addresses) = watch::channel((!is_enabled).then(Vec::new));
+        Self {
+            addresses,
+            task: is_enabled.then(|| spawn(follow(agent.clone(), publisher))),
+        }
+    }
+
+    pub fn addresses(&mut self) -> Option<Vec<IpAddr>> {
+        self.addresses.borrow_and_update().clone()
+    }
+
+    /// Cancel safe.
+    pub async fn changed(&mut self) {
+        match self.task {
+            Some(_) => changed(&mut self.addresses).await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+/// Namespaces are watched only while a policy exists, since most clusters with these flags have none.
+async fn follow(mut agent: Agent, publisher: watch::Sender<Option<Vec<IpAddr>>>) {
+    let mut policy_changes = Watch::<ExternalRoute>::start(&agent.api, Scope::All);
+    let mut namespace_changes: Option<Watch<Namespace>> = None;
+    let (mut policies, mut namespaces) = (Store::default(), Store::default());
+    loop {
+        let has_changed = tokio::select! {
+            change = policy_changes.next() => {
+                policies.apply(change);
+                true
+            }
+            Some(change) = OptionFuture::from(namespace_changes.as_mut().map(Watch::next)) => {
+                let is_first = !namespaces.is_listed();
+                !namespaces.apply(change).is_empty() || is_first
+            }
+            () = agent.pods.changed() => true,
+        };
+        let addresses = if !has_changed || !policies.is_listed() {
+            continue;
+        } else if policies.iter().next().is_none() {
+            (namespace_changes, namespaces) = (None, Store::default());
+            Vec::new()
+        } else if namespaces.is_listed() {
+            selected_addresses(&agent, &policies, &namespaces).await
+        } else {
+            namespace_changes.get_or_insert_with(|| Watch::start(&agent.api, Scope::All));
+            continue;
+        };
+        publisher.send_if_modified(|current| current.replace(addresses) != *current);
+    }
+}
+
+async fn selected_addresses(
+    agent: &Agent,
+    policies: &Store<ExternalRoute>,
+    namespaces: &Store<Namespace>,
+) -> Vec<IpAddr> {
+    let mut addresses = BTreeSet::new();
+    for pod in agent.pods.all().await {
+        let namespace = namespaces.get(&ObjectKey::cluster_scoped(pod.key.namespace.clone()));
+        if namespace.is_some_and(|it| !ExternalRoute::of_namespace(policies, &it.labels).is_empty())
+        {
+            let claimed = pod.network.iter().flatten().flat_map(|it| &it.addresses);
+            let is_own = |ip: &IpAddr| agent.pods.at(*ip).is_some_and(|it| it.key == pod.key);
+            addresses.extend(claimed.map(|it| it.ip()).filter(is_own));
+        }
+    }
+    addresses.into_iter().collect()
+}

@@ -1,0 +1,10 @@
+//! The values of `pkt.mark` that more than one planner, or a planner and the agent, must agree on.
+
+/// A pod's reply to an outside client, which must leave by the path that its connection came by.
+pub(crate) const REPLY: i64 = 42;
+/// A load-balanced packet that `lb_force_snat_ip` would miss.
+pub(crate) const RETRANSMISSION: i64 = 1010;
+/// A packet that may leave only for one of its pod's external gateways.
+pub(crate) const TO_EXTERNAL_GATEWAY: i64 = 1011;
+/// Replaces that mark where the packet leaves like any other pod's. A policy cannot clear a mark.
+pub(crate) const FALLEN_BACK: i64 = 1012;
