@@ -6,6 +6,7 @@ mod chart;
 mod cleanups;
 mod cluster;
 mod controller;
+mod egress_ips;
 mod figures;
 mod floors;
 mod lopsided;
@@ -68,6 +69,9 @@ struct Settings {
     /// Go on to new pods under a firewall of 8,000 rules, and under 100 admin policies of 25 rules
     #[arg(long, conflicts_with = "zone")]
     admin_policies: bool,
+    /// Go on to new pods under 200 EgressIPs, and to a node's fail-over
+    #[arg(long, conflicts_with = "zone")]
+    egress_ips: bool,
     /// Do not measure the API server alone
     #[arg(long)]
     no_floors: bool,
@@ -179,6 +183,9 @@ fn compare(settings: &Settings) -> Result<()> {
     if settings.admin_policies {
         ours.command.extend(admin_policies::FLAGS.map(String::from));
     }
+    if settings.egress_ips {
+        ours.command.extend(egress_ips::FLAGS.map(String::from));
+    }
     let mut columns = Vec::new();
     for contender in [&ours].into_iter().chain(&settings.peer) {
         let mut column = Column::new(&contender.name);
@@ -190,6 +197,9 @@ fn compare(settings: &Settings) -> Result<()> {
         controller.measure_northd(&mut column)?;
         controller.warm_start(&mut column)?;
         controller.add_pods(&mut column)?;
+        if settings.egress_ips && columns.is_empty() {
+            egress_ips::measure(&mut controller, &mut column)?;
+        }
         if settings.admin_policies && columns.is_empty() {
             admin_policies::measure(&mut controller, &mut column)?;
         }

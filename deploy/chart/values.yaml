@@ -37,6 +37,10 @@ features:
   dnsNameResolver: false
   egressQoS: true
   networkQoS: true
+  egressIP: true
+  egressService: true
+  # AdminPolicyBasedExternalRoute.
+  multiExternalGateway: true
   # Drops the multicast of every namespace that does not ask for it.
   multicast: false
 

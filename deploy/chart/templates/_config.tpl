@@ -11,6 +11,7 @@
 {{- range $value, $flag := dict
       "adminNetworkPolicy" "admin-network-policy" "egressFirewall" "egress-firewall"
       "dnsNameResolver" "dns-name-resolver" "egressQoS" "egress-qos" "networkQoS" "network-qos"
+      "egressIP" "egress-ip" "egressService" "egress-service" "multiExternalGateway" "multi-external-gateway"
       "multicast" "multicast" }}
   {{- if get ($.Values.features | default dict) $value }}
     {{- $_ := set $features (print "enable-" $flag) true }}

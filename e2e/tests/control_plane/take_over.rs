@@ -1,5 +1,7 @@
 //! Starting on what Go ovnkube v1.3.0 left behind.
 
+mod egress;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
