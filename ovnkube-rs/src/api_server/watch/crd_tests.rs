@@ -143,7 +143,11 @@ fn watches_share_a_connection(api: &Api, relay: &Relay, runtime: &Runtime) {
     let four_watches = || {
         let before = relay.connections();
         let _streams = paths.map(|path| {
-            let url = url(&path(""), "", &[("watch", "true")]);
+            let url = url(
+                &path(""),
+                "",
+                &[("watch", "true"), ("resourceVersion", "0")],
+            );
             runtime.block_on(api.stream(&url)).unwrap()
         });
         Ok(relay.connections() - before)

@@ -196,7 +196,12 @@ impl<K: Kind> Watcher<K> {
     async fn until_crd_exists(&self) {
         let group = K::API_VERSION.split('/').next().unwrap_or_default();
         let selector = format!("fieldSelector=metadata.name%3D{}.{group}", K::PLURAL);
-        let query = [("watch", "true"), ("timeoutSeconds", WATCH_SECONDS)];
+        // With no version, the server would first wait for its cache to reach etcd's latest.
+        let query = [
+            ("watch", "true"),
+            ("resourceVersion", "0"),
+            ("timeoutSeconds", WATCH_SECONDS),
+        ];
         match self.api.stream(&url(CRDS, &selector, &query)).await {
             // Such a watch starts with an event for the CRD if it exists already.
             Ok(stream) => drop(pin!(stream).fill_buf().await),
