@@ -6,6 +6,8 @@ image:
   repository: localhost/ovnkube-rs
   # The chart's appVersion if empty.
   tag: ""
+  # As sha256:HEX. It pins the Linux image, whatever the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   # Names of Secrets.
   pullSecrets: []
@@ -48,6 +50,17 @@ features:
 # `ovnkube-rs --help` lists them.
 config: {}
 
+# For every pod. A change restarts Open vSwitch too, which drops packets.
+podLabels: {}
+podAnnotations: {}
+
+# Objects for the Prometheus operator, whose CRDs must be installed.
+monitoring:
+  podMonitor: false
+  prometheusRule: false
+  # By which your Prometheus selects them.
+  labels: {}
+
 cni:
   binDir: /opt/cni/bin
   confDir: /etc/cni/net.d
@@ -81,6 +94,10 @@ controller:
 node:
   # How many nodes an upgrade takes at a time.
   maxUnavailable: 10%
+  # With `OnDelete`, an upgrade replaces a node's agent only when you delete its pod.
+  updateStrategy: RollingUpdate
+  # The Linux nodes that get an agent and Open vSwitch.
+  nodeSelector: {}
   resources:
     requests: {cpu: 20m, memory: 32Mi}
 

@@ -4,6 +4,11 @@
 {{ ternary (printf "[%s]" .) . (contains ":" .) }}
 {{- end }}
 
+{{/* Not empty if lookups work. */}}
+{{- define "seesCluster" -}}
+{{ if lookup "v1" "Namespace" "" "kube-system" }}true{{ end }}
+{{- end }}
+
 {{- define "apiServer" -}}
 {{- $url := .Values.apiServer }}
 {{- if not $url }}
@@ -29,7 +34,7 @@
     {{- $mode = regexFind "shared|local" . }}
   {{- end }}
 {{- end }}
-{{- if and (not $mode) .Release.IsInstall (lookup "v1" "Namespace" "" "kube-system") }}
+{{- if and (not $mode) .Release.IsInstall (include "seesCluster" .) }}
   {{- /* The userspace datapath needs its tunnel address on a bridge. */}}
   {{- $mode = ternary "shared" "local" (eq .Values.ovs.datapath "userspace") }}
 {{- end }}
@@ -69,6 +74,9 @@
     {{- fail (printf "database.members is %d, but %d Linux nodes with an InternalIP were found: lower it, or list them in database.nodes" $wanted (len $nodes)) }}
   {{- end }}
 {{- end }}
+{{- if eq (mod (len $nodes) 2) 0 }}
+  {{- fail (printf "database.nodes lists %d nodes, which survive no more failures than one fewer: list an odd number" (len $nodes)) }}
+{{- end }}
 {{- toJson $nodes }}
 {{- end }}
 
@@ -83,6 +91,9 @@
 
 {{- define "ovs.image" -}}
 {{- $image := include "image" . }}
+{{- if not (or .Values.ovs.image (include "seesCluster" .)) }}
+  {{- fail (printf "the image that Open vSwitch runs cannot be read from the cluster, and each change of it drops packets: set ovs.image, to %s for a new install" $image) }}
+{{- end }}
 {{- $running := lookup "apps/v1" "DaemonSet" .Release.Namespace "ovnkube-ovs" }}
 {{- range dig "spec" "template" "spec" "containers" list $running }}
   {{- if eq .name "ovs" }}{{ $image = .image }}{{ end }}

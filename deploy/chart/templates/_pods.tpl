@@ -6,7 +6,32 @@ app.kubernetes.io/component: {{ . }}
 {{- end }}
 
 {{- define "image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion | toString }}
+{{- with .Values.image.digest }}{{ $tag = print (splitList "@" $tag | first) "@" . }}{{ end -}}
+{{ .Values.image.repository }}:{{ $tag }}
+{{- end }}
+
+{{/* A pod template's metadata. Takes the root, the component, and the chart's own annotations. */}}
+{{- define "pod.metadata" -}}
+{{- $values := (first .).Values -}}
+labels: {{- merge (include "labels" (index . 1) | fromYaml) ($values.podLabels | default dict) | toYaml | nindent 2 }}
+{{- with merge (last .) ($values.podAnnotations | default dict) }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "node.selector" -}}
+nodeSelector: {{- merge (dict "kubernetes.io/os" "linux") (.Values.node.nodeSelector | default dict) | toYaml | nindent 2 }}
+{{- end }}
+
+{{- define "node.updateStrategy" -}}
+updateStrategy:
+{{- if eq (.Values.node.updateStrategy | default "") "OnDelete" }}
+  type: OnDelete
+{{- else }}
+  type: RollingUpdate
+  rollingUpdate: {maxUnavailable: {{ .Values.node.maxUnavailable }}}
+{{- end }}
 {{- end }}
 
 {{- define "container.image" -}}

@@ -6,6 +6,9 @@ database trusts that of the control plane alone, and so no node can open it. The
 {{- $control := (lookup "v1" "Secret" .Release.Namespace "ovnkube-control-tls").data }}
 {{- $node := (lookup "v1" "Secret" .Release.Namespace "ovnkube-node-tls").data }}
 {{- if not (and $control $node) }}
+  {{- if not (include "seesCluster" .) }}
+    {{- fail "the databases' certificates cannot be read from the cluster, and each rendering would replace them: set database.createCertificates=false and provide the two Secrets, or use mode=zones" }}
+  {{- end }}
   {{- $days := 3650 }}
   {{- $controlCA := genCA "ovnkube-rs control plane CA" $days }}
   {{- $nodeCA := genCA "ovnkube-rs node CA" $days }}

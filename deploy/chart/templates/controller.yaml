@@ -14,10 +14,7 @@ spec:
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   template:
-    metadata:
-      labels: {{- include "labels" "controller" | nindent 8 }}
-      annotations:
-        checksum/config: {{ include "config" . | sha256sum }}
+    metadata: {{- include "pod.metadata" (list . "controller" (dict "checksum/config" (include "config" . | sha256sum))) | nindent 6 }}
     spec:
       {{- include "pod.host" . | nindent 6 }}
       serviceAccountName: ovnkube-controller
@@ -37,6 +34,7 @@ spec:
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
         - {key: node.kubernetes.io/network-unavailable, operator: Exists}
         - {key: node.kubernetes.io/not-ready, operator: Exists}
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 20}
         {{- with .Values.controller.tolerations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -63,3 +61,17 @@ spec:
         - name: tls
           secret: {secretName: ovnkube-control-tls, defaultMode: 0440}
         {{- end }}
+{{- if gt (int .Values.controller.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: ovnkube-controller
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "labels" "controller" | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "labels" "controller" | nindent 6 }}
+{{- end }}

@@ -12,8 +12,7 @@ spec:
   updateStrategy:
     rollingUpdate: {maxUnavailable: 1}
   template:
-    metadata:
-      labels: {{- include "labels" "database" | nindent 8 }}
+    metadata: {{- include "pod.metadata" (list . "database" (dict)) | nindent 6 }}
     spec:
       {{- include "pod.onEveryNode" . | nindent 6 }}
       automountServiceAccountToken: false

@@ -13,18 +13,13 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "labels" "node" | nindent 6 }}
-  updateStrategy:
-    rollingUpdate: {maxUnavailable: {{ .Values.node.maxUnavailable }}}
+  {{- include "node.updateStrategy" . | nindent 2 }}
   template:
-    metadata:
-      labels: {{- include "labels" "node" | nindent 8 }}
-      annotations:
-        checksum/config: {{ include "config" . | sha256sum }}
-        kubectl.kubernetes.io/default-container: agent
+    metadata: {{- include "pod.metadata" (list . "node" (dict "checksum/config" (include "config" . | sha256sum) "kubectl.kubernetes.io/default-container" "agent")) | nindent 6 }}
     spec:
       {{- include "pod.onEveryNode" . | nindent 6 }}
       serviceAccountName: ovnkube-node
-      nodeSelector: {kubernetes.io/os: linux}
+      {{- include "node.selector" . | nindent 6 }}
       # Some runtimes name a pod's network namespace by a process id.
       hostPID: true
       containers:

@@ -20,12 +20,11 @@ spec:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   minReadySeconds: 10
   template:
-    metadata:
-      labels: {{- include "labels" "ovs" | nindent 8 }}
+    metadata: {{- include "pod.metadata" (list . "ovs" (dict)) | nindent 6 }}
     spec:
       {{- include "pod.onEveryNode" . | nindent 6 }}
       automountServiceAccountToken: false
-      nodeSelector: {kubernetes.io/os: linux}
+      {{- include "node.selector" . | nindent 6 }}
       # ovs-appctl finds a daemon by its process id.
       hostPID: true
       terminationGracePeriodSeconds: 60

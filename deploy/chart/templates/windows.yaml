@@ -9,13 +9,9 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "labels" "windows" | nindent 6 }}
-  updateStrategy:
-    rollingUpdate: {maxUnavailable: {{ .Values.node.maxUnavailable }}}
+  {{- include "node.updateStrategy" . | nindent 2 }}
   template:
-    metadata:
-      labels: {{- include "labels" "windows" | nindent 8 }}
-      annotations:
-        checksum/config: {{ include "config" . | sha256sum }}
+    metadata: {{- include "pod.metadata" (list . "windows" (dict "checksum/config" (include "config" . | sha256sum))) | nindent 6 }}
     spec:
       {{- include "pod.onEveryNode" . | nindent 6 }}
       serviceAccountName: ovnkube-node
@@ -25,7 +21,7 @@ spec:
         windowsOptions: {hostProcess: true, runAsUserName: 'NT AUTHORITY\SYSTEM'}
       containers:
         - name: agent
-          image: {{ .Values.windows.image | default (print (include "image" .) "-windows") | quote }}
+          image: {{ .Values.windows.image | default (print (include "image" . | splitList "@" | first) "-windows") | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command:
             - '{{ $root }}\ovnkube-rs.exe'

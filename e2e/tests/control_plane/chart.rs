@@ -76,12 +76,79 @@ fn the_chart_finds_its_settings_and_keeps_what_must_not_change() -> Result<()> {
     chart.apply(&["mode=zones", "gateway.mode="])?;
     let config = get(Kind::CONFIG_MAP, "ovnkube-config")?["data"].to_string();
     assert!(config.contains(r#"mode = \"shared\""#), "{config}");
-    let blind = ["mode=zones", "apiServer=https://api.lab.invalid"];
+    let blind = [
+        "mode=zones",
+        "apiServer=https://api.lab.invalid",
+        "ovs.image=ovs:1",
+    ];
     let error = format!("{:#}", chart.render(&blind).unwrap_err());
     assert!(error.contains("set gateway.mode="), "{error}");
-    chart.render(&[&blind[..], &["gateway.mode=local"]].concat())?;
+    renders_are_stable_or_fail(&chart)?;
+
+    // The API server checks what the optional values become.
+    let digest = format!("sha256:{}", "0".repeat(64));
+    chart.apply(&[
+        &format!("image.digest={digest}"),
+        "podLabels.team=network",
+        "podAnnotations.note=kept",
+        "node.updateStrategy=OnDelete",
+        "node.nodeSelector.pool=ovn",
+        "controller.replicas=2",
+    ])?;
+    let daemon_set = |name| anyhow::Ok(get(Kind("apps/v1", "DaemonSet"), name)?["spec"].take());
+    let (agent, windows) = (daemon_set("ovnkube-node")?, daemon_set("ovnkube-windows")?);
+    let (pod, image) = (&agent["template"], "localhost/ovnkube-rs:next");
+    assert_eq!(agent["updateStrategy"]["type"], "OnDelete");
+    assert_eq!(pod["metadata"]["labels"]["team"], "network");
+    assert_eq!(pod["metadata"]["annotations"]["note"], "kept");
+    assert_eq!(pod["spec"]["nodeSelector"]["pool"], "ovn");
+    assert_eq!(
+        pod["spec"]["containers"][0]["image"],
+        format!("{image}@{digest}")
+    );
+    assert_eq!(
+        windows["template"]["spec"]["containers"][0]["image"],
+        format!("{image}-windows")
+    );
+    get(
+        Kind("policy/v1", "PodDisruptionBudget"),
+        "ovnkube-controller",
+    )?;
 
     let databases = Chart::key("ovnkube-database");
     assert_eq!(api.find(Kind("apps/v1", "DaemonSet"), &databases)?, None);
+    Ok(())
+}
+
+/// As with GitOps, which renders the chart again and again with no cluster to look at.
+fn renders_are_stable_or_fail(chart: &Chart) -> Result<()> {
+    let complete = [
+        "apiServer=https://api.lab.invalid",
+        "gateway.mode=local",
+        "database.nodes[0].name=a,database.nodes[0].address=192.0.2.1",
+        "database.createCertificates=false",
+        "ovs.image=ovs:1",
+        "clusterSubnets={10.244.0.0/16/24,fd01::/48}",
+        "serviceCIDRs={10.96.0.0/12,fd02::/112}",
+        "monitoring.podMonitor=true,monitoring.prometheusRule=true",
+    ];
+    let rendered = chart.render(&complete)?;
+    assert_eq!(rendered, chart.render(&complete)?);
+    assert!(rendered.contains("kind: PodMonitor") && rendered.contains("alert: OvnkubeNoLeader"));
+    for (value, words) in [
+        ("database.createCertificates=true", "would replace them"),
+        ("ovs.image=", "set ovs.image"),
+        (
+            "database.nodes[1].name=b,database.nodes[1].address=192.0.2.2",
+            "an odd number",
+        ),
+        ("clusterSubnets={10.244.0.0/33}", "clusterSubnets"),
+        ("serviceCIDRs={10.256.0.0/16}", "serviceCIDRs"),
+    ] {
+        let error = chart
+            .render(&[&complete[..], &[value]].concat())
+            .unwrap_err();
+        assert!(format!("{error:#}").contains(words), "{value}: {error:#}");
+    }
     Ok(())
 }

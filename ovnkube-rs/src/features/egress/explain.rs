@@ -16,7 +16,15 @@ pub(crate) fn evaluate(context: &mut Explanation, flow: Flow) -> Option<Departur
     }
     let family = to.address.or(flow.source.address).map(Family::of);
     let by_service = (flow.source.address).and_then(|it| by_egress_service(context, pod, it));
-    let Some(mut departure) = by_service.or_else(|| by_egress_ip(context, pod, family)) else {
+    let may_fall_back = context.config.egress.falls_back_to_node;
+    // An EgressService that reroutes nothing leaves its pod to an EgressIP.
+    let departure = match by_service {
+        Some((SourceIpBy::LoadBalancerIp, it)) if !(may_fall_back && it.exits.is_empty()) => {
+            Some(it)
+        }
+        other => by_egress_ip(context, pod, family).or(other.map(|(_, it)| it)),
+    };
+    let Some(mut departure) = departure else {
         return Some(Departure {
             decided_by: None,
             exits: vec![own_node(pod)],
@@ -24,7 +32,7 @@ pub(crate) fn evaluate(context: &mut Explanation, flow: Flow) -> Option<Departur
             reason: "no EgressIP or EgressService selects it".to_owned(),
         });
     };
-    if departure.exits.is_empty() && context.config.egress.falls_back_to_node {
+    if departure.exits.is_empty() && may_fall_back {
         departure.exits.push(own_node(pod));
         departure.reason += ", so --egress-fall-back-to-node applies";
     }
@@ -38,7 +46,11 @@ fn own_node(pod: &Pod) -> Exit {
     }
 }
 
-fn by_egress_service(context: &Explanation, pod: &Pod, address: IpAddr) -> Option<Departure> {
+fn by_egress_service(
+    context: &Explanation,
+    pod: &Pod,
+    address: IpAddr,
+) -> Option<(SourceIpBy, Departure)> {
     let cluster = context.cluster;
     let claims = EgressService::claims(
         &pod.key.namespace,
@@ -74,12 +86,13 @@ fn by_egress_service(context: &Explanation, pod: &Pod, address: IpAddr) -> Optio
     if let (Some(_), Some(table)) = (&exit, &object.routing_table) {
         reason += &format!(", which uses the routing table {table}");
     }
-    Some(Departure {
+    let departure = Departure {
         decided_by: Some((EgressService::KIND, object.key.to_string())),
         exits: Vec::from_iter(exit),
         next_hops: Vec::new(),
         reason,
-    })
+    };
+    Some((object.source, departure))
 }
 
 fn by_egress_ip(context: &mut Explanation, pod: &Pod, family: Option<Family>) -> Option<Departure> {
