@@ -103,6 +103,7 @@ impl Sources {
             }
             sources.choose(setting, found)?;
         }
+        sources.refuse_missing_features()?;
         let mut unknown: Vec<_> = unread.into_values().collect();
         unknown.sort_by_key(|entry| entry.line);
         let warning = |entry: &Entry| {
@@ -126,10 +127,6 @@ impl Sources {
         let name = &given.name;
         let is_default = given.is_default(setting)?;
         match setting.support {
-            Support::Missing if !is_default => {
-                let problem = "ovnkube-rs does not have this feature; remove the setting";
-                return Err(ConfigError::new(name, problem));
-            }
             Support::Unneeded if !is_default => {
                 let warning = format!("{name}: ovnkube-rs does not need it; it has no effect");
                 self.warnings.push(warning);
@@ -147,6 +144,21 @@ impl Sources {
         }
         self.given.insert(setting.flag, given);
         Ok(())
+    }
+
+    /// Names them all, so that a command line is not corrected one start at a time.
+    fn refuse_missing_features(&self) -> Result<(), ConfigError> {
+        let missing = table::all().filter(|setting| setting.support == Support::Missing);
+        let names = Vec::from_iter(missing.filter_map(|setting| {
+            let given = self.given.get(setting.flag)?;
+            matches!(given.is_default(setting), Ok(false)).then_some(given.name.as_str())
+        }));
+        let problem = match names[..] {
+            [] => return Ok(()),
+            [_] => "ovnkube-rs does not have this feature; remove the setting",
+            _ => "ovnkube-rs does not have these features; remove the settings",
+        };
+        Err(ConfigError::new(names.join(", "), problem))
     }
 
     /// Sets `setting` to a value discovered in the Kubernetes object `name`, unless it was given.

@@ -48,6 +48,42 @@ fn defaults() {
 }
 
 #[test]
+fn the_command_lines_of_go_ovnkubes_chart_parse_without_node_identity() {
+    let common = "--enable-admin-network-policy --enable-egress-firewall --enable-egress-ip \
+        --egressip-node-healthcheck-port=9107 --enable-egress-qos --enable-egress-service \
+        --enable-multi-external-gateway --cluster-subnets 10.244.0.0/16/24 --k8s-service-cidr=10.96.0.0/16 \
+        --gateway-mode=shared --host-network-namespace ovn-host-network --logfile-maxage=5 --loglevel=4 \
+        --metrics-bind-address 172.18.0.2:9410 --metrics-enable-pprof --ovn-config-namespace ovn-kubernetes";
+    let node = "--export-ovs-metrics --gateway-router-subnet= --inactivity-probe=100000 --mtu=1400 \
+        --nodeport --ovn-metrics-bind-address 172.18.0.2:9476";
+    for own in [
+        "--init-cluster-manager n --enable-interconnect --enable-persistent-ips".to_owned(),
+        "--init-ovnkube-controller n --enable-interconnect --zone n --enable-svc-template-support"
+            .to_owned(),
+        format!("--init-ovnkube-controller n --init-node n --enable-interconnect --zone n {node}"),
+        format!("--init-node n {node}"),
+    ] {
+        let config = read(&format!("{common} {own}"), b"", &[]).unwrap();
+        assert!(config.warnings.concat().contains("--metrics-enable-pprof"));
+    }
+}
+
+#[test]
+fn every_missing_feature_is_named_at_once() {
+    let file = b"[kubernetes]\ncert-dir = /certificates";
+    let error = read(
+        "--enable-evpn --enable-multi-network --simulate-dpu=false",
+        file,
+        &[],
+    );
+    assert_eq!(
+        error.unwrap_err(),
+        "--enable-evpn, --enable-multi-network, [kubernetes] cert-dir (FILE, line 2): \
+         ovnkube-rs does not have these features; remove the settings"
+    );
+}
+
+#[test]
 fn the_command_lines_of_old_guides_parse() {
     let common = "-k8s-kubeconfig kubeconfig.yaml -loglevel=4 -k8s-apiserver=http://MASTER:8080 \
         -nodeport -nb-address=tcp://MASTER:6631 -sb-address=tcp://MASTER:6632 \

@@ -12,17 +12,9 @@ const fn text(flag: &'static str) -> Setting {
 pub(super) const UNSUPPORTED: &[Setting] = &[
     // Hybrid overlay
     text("win-hnsnetwork-id").missing(),
-    // Metrics, health and flow export
-    text("ovn-metrics-bind-address").section("kubernetes").keys(&[("metrics", "ovn-metrics-bind-address")]).missing(),
-    switch("metrics-enable-pprof").section("kubernetes").keys(&[("metrics", "enable-pprof")]).missing(),
-    switch("export-ovs-metrics").section("metrics").missing(),
-    switch("metrics-enable-config-duration").keys(&[("metrics", "enable-config-duration")]).missing(),
-    switch("metrics-enable-scale").keys(&[("metrics", "enable-scale-metrics")]).missing(),
+    // Metrics over TLS, which must not be served without it
     text("node-server-privkey").section("metrics").missing(),
     text("node-server-cert").section("metrics").missing(),
-    text("netflow-targets").section("monitoring").missing(),
-    text("sflow-targets").section("monitoring").missing(),
-    text("ipfix-targets").section("monitoring").missing(),
     // Feature gates
     switch("ovn-empty-lb-events").section("kubernetes").missing(),
     switch("allow-icmp-network-policy").section("ovnkubernetesfeature").missing(),
@@ -33,11 +25,12 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     switch("enable-network-connect").section("ovnkubernetesfeature").missing(),
     switch("enable-network-segmentation").section("ovnkubernetesfeature").missing(),
     switch("enable-observability").section("ovnkubernetesfeature").missing(),
-    switch("enable-persistent-ips").section("ovnkubernetesfeature").missing(),
     switch("enable-preconfigured-udn-addresses").section("ovnkubernetesfeature").missing(),
     switch("enable-route-advertisements").section("ovnkubernetesfeature").missing(),
     switch("enable-stateless-netpol").section("ovnkubernetesfeature").missing(),
+    switch("enable-uplink").section("ovnkubernetesfeature").missing(),
     // Other kinds of node and gateway
+    switch("simulate-dpu").section("ovnkubenode").missing(),
     text("transport").section("default").default("geneve").missing(),
     text("routable-mtu").section("default").default("0").missing(),
     switch("unprivileged-mode").missing(),
@@ -71,7 +64,22 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     text("nb-db-location").keys(&[("ovnnorth", "db-location")]).unneeded(),
     text("sb-raft-election-timer").keys(&[("ovnsouth", "election-timer")]).unneeded(),
     text("sb-db-location").keys(&[("ovnsouth", "db-location")]).unneeded(),
+    // What Go ovnkube only exports
+    text("ovn-metrics-bind-address").section("kubernetes").keys(&[("metrics", "ovn-metrics-bind-address")]).unneeded(),
+    switch("metrics-enable-pprof").section("kubernetes").keys(&[("metrics", "enable-pprof")]).unneeded(),
+    switch("export-ovs-metrics").section("metrics").unneeded(),
+    switch("metrics-enable-config-duration").keys(&[("metrics", "enable-config-duration")]).unneeded(),
+    switch("metrics-enable-scale").keys(&[("metrics", "enable-scale-metrics")]).unneeded(),
+    text("netflow-targets").section("monitoring").unneeded(),
+    text("sflow-targets").section("monitoring").unneeded(),
+    text("ipfix-targets").section("monitoring").unneeded(),
     // Tuning of the features above
+    switch("enable-persistent-ips").section("ovnkubernetesfeature").unneeded(),
+    text("cluster-default-nad").section("default").unneeded(),
+    text("tls-min-version").section("tls").unneeded(),
+    text("tls-cipher-suites").section("tls").unneeded(),
+    text("ovnkube-node-routing-table-id-start").keys(&[("ovnkubenode", "routing-table-id-start")]).unneeded(),
+    text("dpu-host-gateway-representor-interface").section("gateway").unneeded(),
     text("ipfix-sampling").keys(&[("ipfix", "sampling")]).unneeded(),
     text("ipfix-cache-max-flows").keys(&[("ipfix", "cache-max-flows")]).unneeded(),
     text("ipfix-cache-active-timeout").keys(&[("ipfix", "cache-active-timeout")]).unneeded(),
