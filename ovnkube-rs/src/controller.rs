@@ -4,7 +4,9 @@ mod heartbeat;
 mod leader;
 pub(crate) mod northbound;
 mod own_thread;
+mod prober;
 mod recorder;
+mod settling;
 pub(crate) mod southbound;
 mod standby;
 #[cfg(test)]

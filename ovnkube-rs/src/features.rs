@@ -22,6 +22,7 @@ macro_rules! all_of {
 
 /// The list of features.
 type Features = all_of![
+    egress::Manager,
     services::Services,
     network_policy::NetworkPolicies,
     hybrid_overlay::HybridOverlay,
@@ -36,3 +37,9 @@ type Features = all_of![
 
 /// The model with every feature.
 pub(crate) type Model = crate::model::Model<Features>;
+
+impl Model {
+    pub fn egress_manager(&self) -> &egress::Manager {
+        &self.features().0
+    }
+}

@@ -116,6 +116,10 @@ impl<F: Feature> Model<F> {
         self.state.inputs()
     }
 
+    pub fn features(&self) -> &F {
+        &self.features
+    }
+
     pub fn network(&self) -> &Arc<Network> {
         &self.state.network
     }

@@ -27,6 +27,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
 /// The most that a `Retry-After` header can hold a request back.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 const JSON: &str = "application/json";
+const MERGE: &str = "application/merge-patch+json";
 /// Spares the server encoding a whole object that we would throw away.
 const METADATA_ONLY: &str =
     "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
@@ -189,7 +190,15 @@ impl Api {
     ) -> Result<(), ApiError> {
         let body = &with_transition_times(method, body);
         let (path, format) = match method {
-            PatchMethod::MergeObject => (object_path.to_owned(), "application/merge-patch+json"),
+            PatchMethod::Create => {
+                return self.create(object_path, body).await.map(|IgnoredAny| ());
+            }
+            PatchMethod::Delete => {
+                let reply = self.call(Method::DELETE, object_path, JSON, JSON, Some(body));
+                return reply.await.map(|IgnoredAny| ());
+            }
+            PatchMethod::MergeCustomStatus => (format!("{object_path}/status"), MERGE),
+            PatchMethod::MergeObject => (object_path.to_owned(), MERGE),
             PatchMethod::MergeStatus => (
                 format!("{object_path}/status"),
                 "application/strategic-merge-patch+json",

@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 use std::convert::Infallible;
 
 use futures::future::OptionFuture;
-use tokio::time::sleep_until;
+use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
 use super::ControllerError;
 use super::heartbeat::Heartbeat;
+use super::prober::{Prober, Verdicts};
 use super::recorder::MetricsRecorder;
+use super::settling::Settling;
 use super::standby::View;
 use super::warnings::Warnings;
 use super::writer::Writer;
@@ -38,6 +40,10 @@ pub(super) struct Leader {
     recorder: MetricsRecorder,
     term: Term,
     heartbeat: Option<Heartbeat>,
+    prober: Option<Prober>,
+    /// Kept for the next term's prober.
+    verdicts: Option<Verdicts>,
+    settling: Settling,
     in_sync_once: bool,
 }
 
@@ -64,6 +70,9 @@ impl Leader {
             southbound,
             term,
             heartbeat: None,
+            prober: None,
+            verdicts: None,
+            settling: Settling::default(),
             in_sync_once: false,
         }
     }
@@ -72,11 +81,23 @@ impl Leader {
         Self { heartbeat, ..self }
     }
 
+    pub fn with_prober(self, prober: Option<Prober>, verdicts: Option<Verdicts>) -> Self {
+        Self {
+            prober,
+            verdicts,
+            ..self
+        }
+    }
+
     /// Ends every write that is under way, and keeps what a standby needs.
-    pub fn into_view(self) -> View {
+    pub fn into_view(mut self) -> View {
+        for change in self.settling.release() {
+            self.model.apply(change);
+        }
         View {
             watches: self.watches,
             cluster: self.model.into_cluster(),
+            verdicts: self.verdicts,
         }
     }
 
@@ -87,18 +108,22 @@ impl Leader {
             if self.term.is_valid() {
                 self.plan_and_commit();
             }
+            if let Some(prober) = &self.prober {
+                prober.follow(self.model.egress_manager().probe_targets());
+            }
             self.update_metrics(was_in_sync);
             let writable = self
                 .northbound
                 .as_ref()
                 .filter(|northbound| northbound.is_writable() && self.term.is_valid());
             let retry = writable.and_then(|northbound| northbound.reconciler.next_retry());
+            let timer = retry.into_iter().chain(self.settling.due()).min();
             tokio::select! {
                 Some(()) = OptionFuture::from(self.northbound.as_mut().map(Northbound::follow)) => {}
-                change = self.watches.next() => apply_change(change, &mut self.model, &mut self.writer, &mut self.recorder),
+                change = self.watches.next() => admit(change, &mut self.settling, &mut self.model, &mut self.writer, &mut self.recorder),
                 () = self.writer.progress() => {}
                 () = self.recorder.gauges_due() => self.recorder.update_gauges(self.model.inputs(), self.warnings.reasons()),
-                Some(()) = OptionFuture::from(retry.map(sleep_until)) => {}
+                Some(()) = OptionFuture::from(timer.map(sleep_until)) => {}
                 Some(()) = OptionFuture::from(self.heartbeat.as_mut().map(Heartbeat::due)) => {
                     let client = self.northbound.as_ref().and_then(Northbound::fenced_client);
                     self.heartbeat.as_mut().map_or(Ok(()), |it| it.check(client))?;
@@ -109,22 +134,22 @@ impl Leader {
             }
             self.writer.wait_for_free_slots().await;
             for (object, cause) in self.writer.take_refusals() {
-                let Some(subject) = Subject::of_core_object(&object) else {
+                let core = Subject::of_core_object(&object).map(|it| (it, "AnnotationRefused"));
+                let (manager, cluster) = (self.model.egress_manager(), self.model.inputs().cluster);
+                let egress = || Some((manager.subject_of(&object, cluster)?, "WriteRefused"));
+                let Some((subject, reason)) = core.or_else(egress) else {
                     warn!("cannot write to {object}, will retry: {cause}");
                     continue;
                 };
                 let owner = self.model.inputs().network.owner(subject);
-                self.report(Some(owner), "AnnotationRefused", &cause);
+                self.report(Some(owner), reason, &cause);
             }
             // What has arrived meanwhile goes into the same batch.
-            self.watches.drain(|change| {
-                apply_change(
-                    change,
-                    &mut self.model,
-                    &mut self.writer,
-                    &mut self.recorder,
-                )
-            });
+            let (model, writer, recorder) = (&mut self.model, &mut self.writer, &mut self.recorder);
+            (self.watches).drain(|it| admit(it, &mut self.settling, model, writer, recorder));
+            for change in self.settling.take_due(Instant::now()) {
+                apply_change(change, model, writer, recorder);
+            }
         }
     }
 
@@ -221,6 +246,21 @@ impl Leader {
     }
 }
 
+fn admit(
+    change: ClusterChange,
+    settling: &mut Settling,
+    model: &mut Model,
+    writer: &mut Writer,
+    recorder: &mut MetricsRecorder,
+) {
+    let ClusterChange::EgressIp(change) = change else {
+        return apply_change(change, model, writer, recorder);
+    };
+    for change in settling.admit(change, model.inputs().cluster, Instant::now()) {
+        apply_change(change, model, writer, recorder);
+    }
+}
+
 fn apply_change(
     change: ClusterChange,
     model: &mut Model,
@@ -228,6 +268,7 @@ fn apply_change(
     recorder: &mut MetricsRecorder,
 ) {
     recorder.observe(&change, model.inputs().cluster);
+    recorder.observe_egress(&change, model.inputs());
     writer.observe(&change);
     model.apply(change);
 }

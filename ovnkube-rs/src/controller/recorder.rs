@@ -14,7 +14,7 @@ use crate::ipam::Usage;
 use crate::networks::Subject;
 use crate::objects::cluster::{Cluster, ClusterChange};
 use crate::objects::store::Change;
-use crate::objects::{ObjectKey, Pod};
+use crate::objects::{EgressIp, ObjectKey, Pod};
 use crate::telemetry::{ControllerMetrics, set};
 use crate::topology::Inputs;
 
@@ -82,6 +82,28 @@ impl MetricsRecorder {
         }
     }
 
+    /// Counts lost egress nodes and moved addresses. Call it before `change` is applied.
+    pub fn observe_egress(&mut self, change: &ClusterChange, inputs: Inputs) {
+        let objects = &inputs.cluster.egress_ips;
+        match change {
+            ClusterChange::Reachability(Change::Applied(verdict)) if !verdict.is_alive => {
+                let mut held = objects.iter().flat_map(EgressIp::held);
+                let had_addresses = held.any(|it| it.node == verdict.key.name);
+                self.metrics.egress_nodes_lost.inc_by(had_addresses.into());
+            }
+            ClusterChange::EgressIp(Change::Applied(new))
+                if inputs.config.roles.duties.manages_cluster =>
+            {
+                let before = objects.get(&new.key).into_iter().flat_map(EgressIp::held);
+                let moved = before.filter(|it| {
+                    new.addresses.contains(&it.address) && !new.assignments.contains(it)
+                });
+                self.metrics.egress_ips_moved.inc_by(moved.count() as u64);
+            }
+            _ => {}
+        }
+    }
+
     /// Records that `subject` has been planned. `in_sync` says that the database holds all of its
     /// plan.
     pub fn planned(&mut self, subject: &Subject, inputs: Inputs, in_sync: bool) {
@@ -145,6 +167,8 @@ impl MetricsRecorder {
         }
 
         if inputs.config.roles.duties.manages_cluster {
+            let held = inputs.cluster.egress_ips.iter().flat_map(EgressIp::held);
+            metrics.egress_ips.set(held.count() as i64);
             for family in inputs.network.families() {
                 let Usage { used, capacity } = inputs.nodes.usage(family);
                 set(&metrics.subnets[family], &inputs.network.name, capacity);

@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::mem::take;
 use std::net::IpAddr;
 use std::pin::pin;
@@ -15,6 +16,7 @@ use tracing::warn;
 
 use super::heartbeat::Heartbeat;
 use super::leader::Leader;
+use super::prober::{Prober, Verdicts};
 use super::{ControllerError, WAITING};
 use crate::api_server::api::Api;
 use crate::api_server::lease::{Acquired, Candidate, Term};
@@ -29,8 +31,10 @@ use crate::ipam::NodeAllocator;
 use crate::net::domain::DomainPattern;
 use crate::networks::{Network, Owner};
 use crate::objects::cluster::Cluster;
+use crate::objects::patch::PatchMethod;
 use crate::objects::placement::Placement;
-use crate::objects::{Kind, Node, Pod};
+use crate::objects::store::Change;
+use crate::objects::{EgressIp, Kind, Node, Pod, Reachability};
 use crate::ovn::connection::{AddressError, ClusterRecord, Connection};
 use crate::ovn::reconcile::Actual;
 use crate::ovn::tables::AddressSet;
@@ -81,14 +85,29 @@ impl Databases {
 pub(super) struct View {
     pub watches: Watches,
     pub cluster: Cluster,
+    pub verdicts: Option<Verdicts>,
 }
 
 impl View {
     pub fn start(api: &Api, config: &Config) -> Self {
-        Self {
-            watches: Watches::start(api, config).0,
+        let (watches, senders) = Watches::start(api, config);
+        let mut view = Self {
+            watches,
             cluster: Cluster::default(),
-        }
+            verdicts: senders.reachability,
+        };
+        view.forget_verdicts();
+        view
+    }
+
+    /// Only a leader probes, and each term begins with no verdict, so that nothing waits for one.
+    fn forget_verdicts(&mut self) {
+        let none = Change::<Reachability>::Listed(Vec::new());
+        self.cluster.apply(none.into());
+    }
+
+    fn apply_waiting(&mut self) {
+        (self.watches).drain(|change| drop(self.cluster.apply(change)));
     }
 }
 
@@ -248,10 +267,17 @@ impl Standby {
         if acquired.has_predecessor && self.config.roles.duties.manages_cluster {
             let mut paths = nodes_with_possible_patches(&self.view.cluster, &self.config);
             paths.extend(pods_with_possible_patches(&self.view.cluster, &self.config));
+            let mut paths =
+                Vec::from_iter(paths.into_iter().map(|it| (it, PatchMethod::MergeStatus)));
+            paths.extend(
+                contending_egress_ips(&self.view.cluster).map(|it| (it, PatchMethod::MergeObject)),
+            );
             if !paths.is_empty() {
                 let (api, at_once) = (self.api.clone(), self.config.kubernetes.write_concurrency);
                 let invalidating = stream::iter(paths)
-                    .for_each_concurrent(at_once, |path| invalidate_pending_patch(&api, path));
+                    .for_each_concurrent(at_once, |(path, method)| {
+                        invalidate_pending_patch(&api, path, method)
+                    });
                 self.follow_until(invalidating).await?;
                 self.catch_up().await?;
             }
@@ -259,7 +285,11 @@ impl Standby {
         Ok(())
     }
 
-    pub fn into_leader(self, term: Term) -> Leader {
+    pub fn into_leader(mut self, term: Term) -> Leader {
+        self.view.apply_waiting();
+        self.view.forget_verdicts();
+        let verdicts = self.view.verdicts;
+        let prober = (verdicts.clone()).and_then(|it| Prober::start(self.config.clone(), it));
         let mut model = Model::new(self.config, self.view.cluster);
         if let Some(northbound) = &self.databases.northbound {
             model.inherit(inherited_addresses(northbound.reconciler.actual()));
@@ -275,7 +305,7 @@ impl Standby {
             term,
             self.metrics,
         );
-        leader.with_heartbeat(self.heartbeat)
+        (leader.with_heartbeat(self.heartbeat)).with_prober(prober, verdicts)
     }
 
     pub fn into_view(self) -> View {
@@ -284,8 +314,7 @@ impl Standby {
 
     async fn catch_up(&mut self) -> Result<(), ControllerError> {
         self.follow_until(self.view.watches.catch_up()).await?;
-        let View { watches, cluster } = &mut self.view;
-        watches.drain(|change| drop(cluster.apply(change)));
+        self.view.apply_waiting();
         Ok(())
     }
 }
@@ -342,12 +371,28 @@ fn pods_with_possible_patches(cluster: &Cluster, config: &Config) -> impl Iterat
         .map(|pod| Pod::path(&pod.key))
 }
 
+/// The paths of the EgressIPs that want an address which another wants too, and none has. An earlier
+/// leader may have a patch under way that gives it to one, while we give it to the other.
+fn contending_egress_ips(cluster: &Cluster) -> impl Iterator<Item = String> {
+    let mut contenders = BTreeMap::<IpAddr, usize>::new();
+    for address in cluster.egress_ips.iter().flat_map(|it| it.addresses.iter()) {
+        *contenders.entry(*address).or_default() += 1;
+    }
+    for held in cluster.egress_ips.iter().flat_map(EgressIp::held) {
+        contenders.remove(&held.address);
+    }
+    let is_contested = move |address: &IpAddr| contenders.get(address).is_some_and(|it| *it > 1);
+    (cluster.egress_ips.iter())
+        .filter(move |it| it.addresses.iter().any(&is_contested))
+        .map(|it| EgressIp::path(&it.key))
+}
+
 /// Changes the object's resourceVersion, so that a late patch from the old leader fails its
 /// precondition.
-async fn invalidate_pending_patch(api: &Api, path: String) {
+async fn invalidate_pending_patch(api: &Api, path: String, method: PatchMethod) {
     let patch = json!({"metadata": {"annotations": {ALLOCATION_EPOCH: format!("{:016x}", fastrand::u64(..))}}});
     let mut backoff = Backoff::default();
-    while let Err(error) = api.patch_status_at(&path, &patch).await {
+    while let Err(error) = api.patch(&path, &method, &patch).await {
         warn!("cannot mark {path} for a new leader: {}", Report(&error));
         if !error.is_transient() {
             break;

@@ -15,7 +15,7 @@ use tracing::{debug, warn};
 use crate::api_server::api::{Api, ApiError};
 use crate::backoff::Backoff;
 use crate::objects::cluster::ClusterChange;
-use crate::objects::patch::Patch;
+use crate::objects::patch::{Patch, PatchMethod};
 use crate::objects::{Node, ObjectId};
 use crate::report::Report;
 
@@ -29,11 +29,15 @@ struct Attempt {
     resource_version: Option<SmolStr>,
     under_way: bool,
     backoff: Backoff,
+    is_creation: bool,
 }
 
 pub(super) struct Writer {
     api: Api,
     concurrency: usize,
+    /// The records of egress nodes. They go first, since a node's death also brings a wave of pods.
+    fail_overs: VecDeque<ObjectId>,
+    fail_overs_under_way: usize,
     /// Nodes and Pods.
     urgent: VecDeque<ObjectId>,
     /// Every other kind, which waits for as long as a Node or a Pod does.
@@ -51,6 +55,8 @@ impl Writer {
         Self {
             api,
             concurrency,
+            fail_overs: VecDeque::new(),
+            fail_overs_under_way: 0,
             urgent: VecDeque::new(),
             others: VecDeque::new(),
             queued: HashSet::default(),
@@ -80,6 +86,7 @@ impl Writer {
         if self.queued.insert(object.clone()) {
             match object.is_on_a_pods_path() {
                 true => push(&mut self.urgent, object),
+                false if object.is_on_a_fail_overs_path() => push(&mut self.fail_overs, object),
                 false => push(&mut self.others, object),
             }
         }
@@ -105,7 +112,9 @@ impl Writer {
         };
         for object in changed {
             // It has been through the queue once, so it goes to the front.
-            if self.attempts.contains_key(&object) {
+            if let Some(attempt) = self.attempts.get_mut(&object) {
+                // An object that was created and is gone again has the same empty version as before.
+                attempt.resource_version.take_if(|_| attempt.is_creation);
                 self.enqueue(object, VecDeque::push_front);
             }
         }
@@ -113,9 +122,13 @@ impl Writer {
 
     /// Other kinds get at most half of the slots, so that a new pod always finds one.
     fn pop(&mut self) -> Option<ObjectId> {
-        let busy = self.requests.len();
-        let urgent = self.urgent.pop_front_if(|_| busy < self.concurrency);
-        urgent.or_else(|| (self.others).pop_front_if(|_| busy < self.concurrency.div_ceil(2)))
+        let (busy, half) = (self.requests.len(), self.concurrency.div_ceil(2));
+        if busy >= self.concurrency {
+            return None;
+        }
+        let fail_over = (self.fail_overs).pop_front_if(|_| self.fail_overs_under_way < half);
+        let first = fail_over.or_else(|| self.urgent.pop_front());
+        first.or_else(|| self.others.pop_front_if(|_| busy < half))
     }
 
     /// Starts requests while there is room. Each patch is made at the last moment, from the newest state.
@@ -142,6 +155,8 @@ impl Writer {
                 continue;
             }
             attempt.under_way = true;
+            attempt.is_creation = patch.method == PatchMethod::Create;
+            self.fail_overs_under_way += usize::from(object.is_on_a_fail_overs_path());
             debug!("patching {object}");
             let (api, mut backoff) = (self.api.clone(), attempt.backoff);
             self.requests.spawn(async move {
@@ -183,13 +198,13 @@ impl Writer {
     }
 
     fn handle_reply(&mut self, object: ObjectId, result: Result<(), ApiError>) {
+        self.fail_overs_under_way -= usize::from(object.is_on_a_fail_overs_path());
         let Some(attempt) = self.attempts.get_mut(&object) else {
             return;
         };
-        if let Some(error) = result
-            .err()
-            .filter(|error| !error.is_conflict() && !error.is_not_found())
-        {
+        let is_outdated =
+            |it: &ApiError| it.is_conflict() || (it.is_not_found() && !attempt.is_creation);
+        if let Some(error) = result.err().filter(|error| !is_outdated(error)) {
             attempt.resource_version = None;
             let delay = attempt.backoff.next_delay();
             if !error.is_transient() {

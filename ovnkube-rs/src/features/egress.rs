@@ -7,11 +7,15 @@
 mod exemptions;
 pub(crate) mod explain;
 mod ip_routes;
+mod manager;
 mod reroute;
 mod service_routes;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use manager::{Manager, Obstacle};
+
+/// The rows.
 pub(crate) type Egress = (
     exemptions::Exemptions,
     (

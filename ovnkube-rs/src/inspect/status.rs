@@ -1,5 +1,6 @@
 //! `status`: who leads, which databases answer, and what is stuck.
 
+mod egress;
 mod leaders;
 mod stuck;
 
@@ -12,6 +13,7 @@ use ipnetwork::IpNetwork;
 use serde::Serialize;
 use smol_str::SmolStr;
 
+use self::egress::Egress;
 use self::leaders::Leader;
 use self::stuck::{Bindings, Stuck};
 use super::databases::{self, ServerStatus};
@@ -45,6 +47,8 @@ struct Status {
     leaders: Vec<Leader>,
     databases: Vec<ServerStatus>,
     nodes: Vec<NodeStatus>,
+    #[serde(flatten)]
+    egress: Egress,
     stuck: Vec<Stuck>,
 }
 
@@ -104,6 +108,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
             bindings.as_ref(),
         ));
     }
+    let egress = Egress::read(&model, &mut stuck);
     stuck::add_events(&mut stuck, &api).await;
 
     let nodes = inputs.cluster.nodes.iter();
@@ -111,6 +116,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
         nodes: nodes.map(|node| NodeStatus::of(node, inputs)).collect(),
         leaders,
         databases,
+        egress,
         stuck,
     };
     arguments
@@ -172,6 +178,7 @@ impl fmt::Display for Status {
             ]
         });
         table(f, ["NODE", "ZONE", "SUBNETS", "PODS", "CHASSIS"], nodes)?;
+        self.egress.fmt(f)?;
         (self.stuck.iter().take(MAX_SHOWN)).try_for_each(|stuck| stuck.fmt(f))?;
         match self.stuck.len() {
             0 => writeln!(f, "Nothing is stuck."),

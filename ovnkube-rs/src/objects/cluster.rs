@@ -6,6 +6,7 @@ use super::{
     DnsNameResolver, EgressFirewall, EgressIp, EgressQos, EgressService, EndpointSlice,
     ExternalRoute, Kind, Namespace, NetworkPolicy, NetworkQos, Node, ObjectKey, Pod, Service,
 };
+use super::{CloudAddress, Reachability};
 
 /// The one list of watched kinds. It is handed to a macro that declares something for each.
 macro_rules! with_watched_kinds {
@@ -25,6 +26,8 @@ macro_rules! with_watched_kinds {
             dns_name_resolvers: DnsNameResolver,
             egress_qoses: EgressQos,
             network_qoses: NetworkQos,
+            cloud_addresses: CloudAddress,
+            reachability: Reachability,
             egress_ips: EgressIp,
             egress_services: EgressService,
             external_routes: ExternalRoute,

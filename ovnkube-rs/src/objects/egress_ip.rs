@@ -17,6 +17,9 @@ use crate::config::Config;
 use crate::net::Labels;
 use crate::net::selector::Selector;
 
+/// The annotation that gives an object a number, with which other networks mark its packets.
+pub(crate) const MARK: &str = "k8s.ovn.org/egressip-mark";
+
 /// OVN spreads connections over at most 256 next hops.
 static ADDRESSES: Limit = Limit {
     most: 256,
@@ -83,6 +86,15 @@ impl EgressIp {
     /// Of two objects that want one pod or one address, the lower gets it: the older, then by name.
     pub fn rank(&self) -> (Option<&str>, &str) {
         (self.created.as_deref(), self.name())
+    }
+
+    /// Whether two versions of one object differ at most in what the cluster manager writes.
+    pub fn has_same_spec(&self, other: &Self) -> bool {
+        self.revision.is_same_object(&other.revision)
+            && self.addresses == other.addresses
+            && self.problems == other.problems
+            // Only the store gives a version with unreadable selectors those that it inherits.
+            && (self.selectors == other.selectors || other.selectors.is_none())
     }
 
     pub fn selects_namespace(&self, labels: &Labels) -> bool {

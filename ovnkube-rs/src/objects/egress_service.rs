@@ -66,6 +66,11 @@ impl EgressService {
     /// `status.host` under `sourceIPBy: Network`.
     pub const ALL_HOSTS: &str = "ALL";
 
+    /// Of two objects that want one pod or one label, the lower gets it: the older, then by name.
+    pub fn rank(&self) -> (Option<&str>, &ObjectKey) {
+        (self.created.as_deref(), &self.key)
+    }
+
     /// Its Service, once that has an ingress address. Until then the object has no effect.
     pub fn service<'a>(&self, services: &'a Store<Service>) -> Option<&'a Service> {
         (services.get(&self.key)).filter(|service| !service.ingress_ips.is_empty())
@@ -86,7 +91,6 @@ impl EgressService {
         network: &Network,
     ) -> BTreeMap<IpAddr, Claim<'a>> {
         let mut claims = BTreeMap::<_, Claim>::new();
-        let rank = |it: &'a Self| (&it.created, &it.key);
         for slice in slices.in_namespace(namespace) {
             let object = slice.service.as_ref().and_then(|key| objects.get(key));
             let Some((object, service)) = object.and_then(|it| Some((it, it.service(services)?)))
@@ -101,7 +105,7 @@ impl EgressService {
                     node: &endpoint.node,
                 };
                 let known = claims.entry(endpoint.ip).or_insert(claim);
-                if rank(object) < rank(known.object) {
+                if object.rank() < known.object.rank() {
                     *known = claim;
                 }
             }

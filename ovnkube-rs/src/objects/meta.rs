@@ -18,7 +18,6 @@ pub(crate) enum Source {
     Disabled,
     /// A task in this process sends them, as for what is measured and not stored in Kubernetes. The
     /// controller waits for that task's first list, as it does for a watch's.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no such kind exists yet"))]
     ThisProcess,
 }
 

@@ -1,11 +1,11 @@
-//! Writes to Kubernetes objects, as data: annotations, statuses and finalizers.
+//! Writes to Kubernetes objects, as data: annotations, statuses, finalizers and whole objects.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use smol_str::SmolStr;
 
-use super::{Kind, ObjectId};
+use super::{CloudAddress, EgressIp, EgressService, Kind, ObjectId, ObjectKey};
 
 /// What should change in a Node or a Pod. The core and the features add to it, and it is sent as
 /// one patch.
@@ -13,6 +13,8 @@ use super::{Kind, ObjectId};
 pub(crate) struct Edits {
     /// `None` removes an annotation.
     pub annotations: BTreeMap<&'static str, Option<String>>,
+    /// `None` removes a label. Only a Node takes labels through its status.
+    pub labels: BTreeMap<SmolStr, Option<SmolStr>>,
     /// Merged into the object's status.
     pub status: Option<Value>,
 }
@@ -20,8 +22,9 @@ pub(crate) struct Edits {
 /// A write for one version of an object. The writer sends at most one for each version.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Patch {
-    /// The URL path of the object.
+    /// The URL path of the object, or of its collection if it is to be created.
     pub path: String,
+    /// Empty for an object that is to be created.
     pub resource_version: SmolStr,
     pub method: PatchMethod,
     pub body: Value,
@@ -32,19 +35,28 @@ pub(crate) enum PatchMethod {
     /// A strategic merge patch of the `status` subresource, which only built-in kinds accept.
     MergeStatus,
     /// A forced server-side apply to the `status` subresource.
-    ApplyStatus { field_manager: SmolStr },
+    ApplyStatus {
+        field_manager: SmolStr,
+    },
     /// A JSON merge patch of the object itself.
     MergeObject,
+    /// A JSON merge patch of the `status` subresource.
+    MergeCustomStatus,
+    Create,
+    Delete,
 }
 
 impl Edits {
     /// `None` if nothing is to change. The patch fails if the object has changed since.
     pub fn into_patch<K: Kind>(self, object: &K) -> Option<Patch> {
-        if self.annotations.is_empty() && self.status.is_none() {
+        if self.annotations.is_empty() && self.labels.is_empty() && self.status.is_none() {
             return None;
         }
         let mut body = json!({"metadata": preconditions(object)});
         body["metadata"]["annotations"] = json!(self.annotations);
+        if !self.labels.is_empty() {
+            body["metadata"]["labels"] = json!(self.labels);
+        }
         if let Some(status) = self.status {
             body["status"] = status;
         }
@@ -60,6 +72,39 @@ impl Patch {
             method,
             body,
         }
+    }
+
+    /// Merges `body` into the object, unless that has changed since.
+    pub fn merge<K: Kind>(object: &K, mut body: Value) -> Self {
+        let revision = object.revision();
+        body["metadata"]["uid"] = json!(revision.uid);
+        body["metadata"]["resourceVersion"] = json!(revision.resource_version);
+        Self::new(object, PatchMethod::MergeObject, body)
+    }
+
+    /// Merges `status` into that of a custom resource, unless it has changed since.
+    pub fn merge_custom_status<K: Kind>(object: &K, status: Value) -> Self {
+        let body = json!({"metadata": preconditions(object), "status": status});
+        Self::new(object, PatchMethod::MergeCustomStatus, body)
+    }
+
+    /// Creates the object `key` with the fields of `body`, unless it exists.
+    pub fn create<K: Kind>(key: &ObjectKey, mut body: Value) -> Self {
+        body["apiVersion"] = K::API_VERSION.into();
+        body["kind"] = K::KIND.into();
+        body["metadata"]["name"] = json!(key.name);
+        Self {
+            path: K::collection_path(&key.namespace),
+            resource_version: SmolStr::default(),
+            method: PatchMethod::Create,
+            body,
+        }
+    }
+
+    /// Deletes the object, unless it has changed since.
+    pub fn delete<K: Kind>(object: &K) -> Self {
+        let options = json!({"preconditions": preconditions(object)});
+        Self::new(object, PatchMethod::Delete, options)
     }
 
     /// Makes `status` all that `field_manager` has in the object's status, and leaves the fields of
@@ -100,6 +145,11 @@ fn preconditions(object: &impl Kind) -> Value {
 }
 
 impl ObjectId {
+    /// Whether egress traffic may be lost until it is written.
+    pub fn is_on_a_fail_overs_path(&self) -> bool {
+        [EgressIp::KIND, EgressService::KIND, CloudAddress::KIND].contains(&self.kind)
+    }
+
     /// Nodes and Pods are written before any other kind, since pods wait for them.
     pub fn is_on_a_pods_path(&self) -> bool {
         self.key_of::<super::Node>().is_some() || self.key_of::<super::Pod>().is_some()

@@ -1,6 +1,8 @@
 //! The controller's metrics. As in Go ovnkube, each of its two duties has a prefix.
 
-use prometheus::{Histogram, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Result};
+use prometheus::{
+    Histogram, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Result,
+};
 
 use super::registrar::LATENCY_BUCKETS;
 use super::{Health, Registrar, RoleHealth};
@@ -25,6 +27,9 @@ pub(crate) struct ControllerMetrics {
     pub addresses_allocated: IntGaugeVec,
     pub subnets: PerFamily<IntGaugeVec>,
     pub subnets_allocated: PerFamily<IntGaugeVec>,
+    pub egress_ips: IntGauge,
+    pub egress_nodes_lost: IntCounter,
+    pub egress_ips_moved: IntCounter,
 }
 
 pub(crate) fn set(gauges: &IntGaugeVec, label: &str, value: impl TryInto<i64>) {
@@ -61,6 +66,18 @@ impl ControllerMetrics {
             subnets_allocated: subnets("allocated", "Node subnets that nodes have")?,
             health: health.role("controller", readiness),
             leader,
+            egress_ips: registrar.gauge(
+                "ovnkube_clustermanager_num_egress_ips",
+                "Egress addresses that are assigned to a node",
+            )?,
+            egress_nodes_lost: registrar.counter(
+                "ovnkube_clustermanager_egress_ips_node_unreachable_total",
+                "Times that a node with egress addresses stopped answering probes",
+            )?,
+            egress_ips_moved: registrar.counter(
+                "ovnkube_clustermanager_egress_ips_rebalance_total",
+                "Times that an egress address was taken from its node",
+            )?,
             events: registrar.counters(
                 "ovnkube_controller_resource_update_total",
                 &["name", "event"],
@@ -168,6 +185,7 @@ impl ControllerMetrics {
         if leading {
             return;
         }
+        self.egress_ips.set(0);
         let (all, used) = (&self.subnets, &self.subnets_allocated);
         let subnets = [&all.v4, &all.v6, &used.v4, &used.v6];
         let others = [

@@ -2,8 +2,8 @@
 
 use prometheus::core::Collector;
 use prometheus::{
-    Gauge, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
-    Result, exponential_buckets,
+    Gauge, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
+    Registry, Result, exponential_buckets,
 };
 
 /// Dropping it takes the metrics out again, so that a program can start the roles anew.
@@ -28,6 +28,10 @@ impl Registrar {
 
     pub(super) fn gauge(&mut self, name: &str, help: &str) -> Result<IntGauge> {
         self.add(IntGauge::new(name, help)?)
+    }
+
+    pub(super) fn counter(&mut self, name: &str, help: &str) -> Result<IntCounter> {
+        self.add(IntCounter::new(name, help)?)
     }
 
     pub(super) fn seconds(&mut self, name: &str, help: &str) -> Result<Gauge> {

@@ -119,6 +119,7 @@ pub(crate) fn node_edits(node: &Node, inputs: Inputs) -> Option<Edits> {
     Some(Edits {
         annotations,
         status,
+        ..Edits::default()
     })
 }
 

@@ -76,6 +76,7 @@ async fn a_kind_that_cannot_be_listed_is_named_with_the_cause() {
         "endpointslices",
         "namespaces",
         "networkpolicies",
+        "reachabilities",
     ];
     assert_eq!(Vec::from_iter(cluster.loading_kinds()), required);
 }

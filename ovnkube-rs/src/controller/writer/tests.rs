@@ -7,9 +7,8 @@ use std::future::pending;
 use serde_json::Value;
 
 use super::*;
-use crate::objects::patch::PatchMethod;
 use crate::objects::store::Change;
-use crate::objects::{ObjectKey, Pod, Service};
+use crate::objects::{EgressIp, ObjectKey, Pod, Service};
 
 fn writer(concurrency: usize) -> Writer {
     type Answer = Result<http::Response<kube::client::Body>, Infallible>;
@@ -97,4 +96,19 @@ async fn other_kinds_wait_for_pods_and_leave_them_half_of_the_slots() {
     assert_eq!(dispatch(&mut writer, Some("1")), [pod("1"), other("1")]);
     writer.consider(pod("2"));
     assert_eq!(dispatch(&mut writer, Some("1")), [pod("2")]);
+}
+
+#[tokio::test]
+async fn a_fail_over_passes_waiting_pods_and_leaves_them_half_of_the_slots() {
+    let mut writer = writer(4);
+    let address = |name: &str| ObjectId::new::<EgressIp>(ObjectKey::cluster_scoped(name));
+    for object in ["1", "2", "3"]
+        .map(pod)
+        .into_iter()
+        .chain(["1", "2", "3"].map(address))
+    {
+        writer.consider(object);
+    }
+    let first = [address("1"), address("2"), pod("1"), pod("2")];
+    assert_eq!(dispatch(&mut writer, Some("1")), first);
 }

@@ -107,6 +107,13 @@ impl Stuck {
         Self::new(&Subject::Network, "DatabaseUnavailable", Report(&**error))
     }
 
+    pub fn unassigned(object: String, cause: &str) -> Self {
+        Self {
+            object,
+            ..Self::new(&Subject::Network, "Unassigned", cause)
+        }
+    }
+
     /// The warnings in the owner's plan, or else the step that it is waiting for.
     pub fn of(
         owner: &Subject,

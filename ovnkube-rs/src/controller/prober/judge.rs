@@ -1,0 +1,259 @@
+//! Turns the replies to probes into verdicts. It counts rounds, and reads no clock.
+//!
+//! A round counts against a silent node only if another node answered in it, by the same path. So
+//! a fault of this host, or a stall of this process, condemns nobody.
+
+use std::collections::BTreeMap;
+use std::mem::take;
+
+use smol_str::SmolStr;
+
+use crate::objects::reachability::ProbeTarget;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Path {
+    Tunnel,
+    Direct,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Reply {
+    Answer {
+        path: Path,
+        is_this_host: bool,
+    },
+    /// This host could not send the probe.
+    NotSent,
+}
+
+/// What came of one node's probes in one round.
+#[derive(Debug, Default, Clone, Copy)]
+struct Heard {
+    tunnel: bool,
+    direct: bool,
+    not_sent: bool,
+}
+
+#[derive(Debug)]
+struct Record {
+    target: ProbeTarget,
+    is_this_host: bool,
+    heard: Heard,
+    /// For how many more rounds its last answer through the tunnel shows that the tunnels work.
+    vouches_for_tunnel: u32,
+    silent_rounds: u32,
+    is_alive: Option<bool>,
+}
+
+#[derive(Debug)]
+pub(super) struct Judge {
+    /// How many silent rounds make a node dead.
+    limit: u32,
+    records: BTreeMap<SmolStr, Record>,
+    rounds_without_witness: u32,
+}
+
+impl Judge {
+    pub fn new(limit: u32) -> Self {
+        Self {
+            limit,
+            records: BTreeMap::new(),
+            rounds_without_witness: 0,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.records.is_empty()
+    }
+
+    pub fn targets(&self) -> impl Iterator<Item = &ProbeTarget> {
+        self.records.values().map(|it| &it.target)
+    }
+
+    /// Returns the new targets, and the nodes whose verdicts no longer hold. A node whose addresses
+    /// have changed is among both.
+    pub fn retarget(&mut self, targets: &[ProbeTarget]) -> (Vec<ProbeTarget>, Vec<SmolStr>) {
+        let (mut before, mut added) = (take(&mut self.records), Vec::new());
+        for target in targets {
+            let is_same = (before.get(&target.node)).is_some_and(|it| it.target == *target);
+            let known = is_same.then(|| before.remove(&target.node)).flatten();
+            let record = known.unwrap_or_else(|| {
+                added.push(target.clone());
+                Record {
+                    target: target.clone(),
+                    is_this_host: false,
+                    heard: Heard::default(),
+                    vouches_for_tunnel: 0,
+                    silent_rounds: 0,
+                    is_alive: None,
+                }
+            });
+            self.records.insert(target.node.clone(), record);
+        }
+        (added, before.into_keys().collect())
+    }
+
+    pub fn hear(&mut self, target: &ProbeTarget, reply: Reply) {
+        let record = self.records.get_mut(&target.node);
+        let Some(record) = record.filter(|it| it.target == *target) else {
+            return;
+        };
+        match reply {
+            Reply::Answer { path, is_this_host } => {
+                record.is_this_host |= is_this_host;
+                record.heard.direct |= path == Path::Direct;
+                if path == Path::Tunnel {
+                    record.heard.tunnel = true;
+                    record.vouches_for_tunnel = self.limit + 1;
+                }
+            }
+            Reply::NotSent => record.heard.not_sent = true,
+        }
+    }
+
+    /// Returns the nodes whose verdicts have changed, each with whether it is alive.
+    pub fn end_round(&mut self) -> Vec<(SmolStr, bool)> {
+        let others = self.records.values().filter(|it| !it.is_this_host);
+        let vouching = (others.clone().filter(|it| it.vouches_for_tunnel > 0)).count();
+        let has_tunnel_witness = others.clone().any(|it| it.heard.tunnel);
+        // This host answers itself even when it is cut off. It is a witness only in a cluster of two.
+        let is_pair = others.count() <= 1;
+        let has_direct_witness =
+            (self.records.values()).any(|it| it.heard.direct && (is_pair || !it.is_this_host));
+        self.rounds_without_witness = match has_tunnel_witness || has_direct_witness {
+            true => 0,
+            false => self.rounds_without_witness.saturating_add(1),
+        };
+
+        let mut changed = Vec::new();
+        for (node, record) in &mut self.records {
+            let heard = take(&mut record.heard);
+            let vouches = !record.is_this_host && record.vouches_for_tunnel > 0;
+            record.vouches_for_tunnel = record.vouches_for_tunnel.saturating_sub(1);
+            let (has_answered, has_witness) = match vouching > usize::from(vouches) {
+                true => (heard.tunnel, has_tunnel_witness),
+                false => (heard.tunnel || heard.direct, has_direct_witness),
+            };
+            if has_answered {
+                record.silent_rounds = 0;
+            } else if has_witness && !heard.not_sent {
+                record.silent_rounds = record.silent_rounds.saturating_add(1);
+            }
+            if (has_answered || record.silent_rounds >= self.limit)
+                && record.is_alive.replace(has_answered) != Some(has_answered)
+            {
+                changed.push((node.clone(), has_answered));
+            }
+        }
+        changed
+    }
+
+    /// Whether, with this round, every other node has been silent for as long as a dead one.
+    pub fn has_just_lost_all(&self) -> bool {
+        self.rounds_without_witness == self.limit
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn target(node: &str) -> ProbeTarget {
+        ProbeTarget {
+            node: node.to_lowercase().into(),
+            management: None,
+            direct: None,
+        }
+    }
+
+    /// Judges `nodes`, one letter each, with a limit of three rounds. The node `s` is this host.
+    fn judge(nodes: &str) -> Judge {
+        let mut judge = Judge::new(3);
+        judge.retarget(&Vec::from_iter(nodes.split_whitespace().map(target)));
+        judge
+    }
+
+    /// Runs `count` rounds with these answers, of which those in capitals come through the tunnel.
+    fn rounds(judge: &mut Judge, count: usize, answers: &str) -> String {
+        let mut verdicts = Vec::new();
+        for _ in 0..count {
+            for node in answers.split_whitespace() {
+                let path = match node == node.to_lowercase() {
+                    true => Path::Direct,
+                    false => Path::Tunnel,
+                };
+                let is_this_host = node.eq_ignore_ascii_case("s");
+                judge.hear(&target(node), Reply::Answer { path, is_this_host });
+            }
+            verdicts.extend(judge.end_round());
+        }
+        let word = |(node, is_alive)| format!("{}{node}", if is_alive { '+' } else { '-' });
+        Vec::from_iter(verdicts.into_iter().map(word)).join(" ")
+    }
+
+    #[test]
+    fn a_node_is_dead_after_the_limit_and_alive_at_its_first_answer() {
+        let judge = &mut judge("a b");
+        assert_eq!(rounds(judge, 1, "a b"), "+a +b");
+        assert_eq!(rounds(judge, 2, "a"), "");
+        assert_eq!(rounds(judge, 1, "a b"), "");
+        assert_eq!(rounds(judge, 2, "a"), "");
+        assert_eq!(rounds(judge, 1, "a"), "-b");
+        assert_eq!(rounds(judge, 9, "a"), "");
+        assert_eq!(rounds(judge, 1, "b"), "+b");
+    }
+
+    #[test]
+    fn a_silence_of_all_condemns_nobody_even_if_one_is_heard_again_first() {
+        let judge = &mut judge("a b c s");
+        rounds(judge, 1, "a b c s A B C S");
+        assert_eq!(rounds(judge, 3, "s S"), "");
+        assert!(judge.has_just_lost_all());
+        assert_eq!(rounds(judge, 50, "s S"), "");
+        assert_eq!(rounds(judge, 2, "a A s S"), "");
+        assert_eq!(rounds(judge, 9, "a b c s A B C S"), "");
+    }
+
+    #[test]
+    fn this_host_is_a_witness_only_in_a_cluster_of_two() {
+        assert_eq!(rounds(&mut judge("a s"), 3, "s S"), "+s -a");
+        assert_eq!(rounds(&mut judge("a b s"), 9, "s S"), "+s");
+    }
+
+    #[test]
+    fn the_tunnel_decides_while_another_node_answers_through_it() {
+        let judge = &mut judge("a b s");
+        rounds(judge, 1, "a b s A B S");
+        assert_eq!(rounds(judge, 3, "a b s A S"), "-b");
+        assert_eq!(rounds(judge, 2, "a b s S"), "", "a few lost replies");
+        assert_eq!(rounds(judge, 1, "a b s A S"), "");
+        assert_eq!(rounds(judge, 9, "a b s S"), "+b", "this host's tunnels");
+        assert_eq!(rounds(judge, 3, "b s S"), "-a");
+    }
+
+    #[test]
+    fn a_probe_that_could_not_be_sent_counts_for_nothing() {
+        let judge = &mut judge("a b");
+        rounds(judge, 1, "a b");
+        for _ in 0..9 {
+            judge.hear(&target("b"), Reply::NotSent);
+            assert_eq!(rounds(judge, 1, "a"), "");
+        }
+    }
+
+    #[test]
+    fn a_node_at_another_address_is_judged_anew() {
+        let judge = &mut judge("a b c");
+        rounds(judge, 1, "a b c");
+        let moved = ProbeTarget {
+            direct: "192.0.2.1".parse().ok(),
+            ..target("b")
+        };
+        let (added, removed) = judge.retarget(&[target("a"), moved.clone()]);
+        assert_eq!(
+            (added, removed),
+            (vec![moved], vec!["b".into(), "c".into()])
+        );
+        assert_eq!(rounds(judge, 3, "a b"), "-b");
+    }
+}

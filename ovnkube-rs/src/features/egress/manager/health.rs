@@ -1,0 +1,78 @@
+//! Whether a node is fit to carry egress traffic, and which nodes must be probed to know that.
+
+use std::collections::BTreeSet;
+
+use smol_str::SmolStr;
+
+use crate::net::Subnet;
+use crate::objects::Node;
+use crate::objects::placement::Placement;
+use crate::objects::reachability::ProbeTarget;
+use crate::topology::Inputs;
+
+/// How many nodes are probed only to tell another node's silence from a fault on this host.
+const WITNESSES: usize = 2;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Health {
+    /// It may be given more.
+    Good,
+    /// It keeps what it has, since a new leader knows nothing against it.
+    Unprobed,
+    /// It keeps what no other node can take, since it may only have lost the API server.
+    NotReady,
+    Dead,
+}
+
+impl Health {
+    pub fn of(node: &Node, inputs: Inputs) -> Self {
+        let is_alive = match inputs.config.egress.probe_timeout {
+            Some(_) => (inputs.cluster.reachability.get(&node.key)).map(|it| it.is_alive),
+            None => Some(true),
+        };
+        match (is_alive, node.is_ready) {
+            (Some(false), _) => Self::Dead,
+            (_, false) => Self::NotReady,
+            (None, true) => Self::Unprobed,
+            (Some(true), true) => Self::Good,
+        }
+    }
+
+    /// What to say of a node that is dead or not ready.
+    pub fn complaint(self, inputs: Inputs) -> String {
+        let port = inputs.config.egress.probe_port();
+        match self {
+            Self::Dead => format!("answers no probe on TCP port {port}"),
+            _ => "is not Ready".to_owned(),
+        }
+    }
+}
+
+/// Whether the node has a switch in some zone, and so can be sent pods' traffic.
+pub(super) fn has_switch(node: &Node, inputs: Inputs) -> bool {
+    let allocation = inputs.nodes.get(node.name());
+    Placement::of(node, inputs.config).has_switch()
+        && allocation.is_some_and(|it| it.subnets().next().is_some())
+}
+
+/// The `needed` nodes and their witnesses.
+pub(super) fn probe_targets(needed: BTreeSet<&SmolStr>, inputs: Inputs) -> Vec<ProbeTarget> {
+    if needed.is_empty() || inputs.config.egress.probe_timeout.is_none() {
+        return Vec::new();
+    }
+    let is_witness =
+        |node: &&Node| node.is_ready && !needed.contains(node.name()) && has_switch(node, inputs);
+    let witnesses = inputs.cluster.nodes.iter().filter(is_witness);
+    let target = |node: &Node| {
+        let allocation = inputs.nodes.get(node.name());
+        let subnet = allocation.and_then(|it| it.subnets().next());
+        let uplink = node.gateway_config().and_then(|it| it.addresses.first());
+        ProbeTarget {
+            node: node.name().clone(),
+            management: subnet.map(Subnet::management_address),
+            direct: (node.internal_ips.first().copied()).or(uplink.map(|it| it.ip())),
+        }
+    };
+    let nodes = needed.iter().filter_map(|name| inputs.cluster.node(name));
+    nodes.chain(witnesses.take(WITNESSES)).map(target).collect()
+}
