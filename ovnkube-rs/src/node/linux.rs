@@ -3,6 +3,7 @@
 mod chassis;
 mod cleanup;
 mod dns_proxy;
+mod egress_routing;
 mod firewall;
 mod gateway;
 mod host;
@@ -74,6 +75,7 @@ struct Agent {
     node: OwnNode,
     pods: Pods,
     readiness: watch::Receiver<Readiness>,
+    egress_routing: egress_routing::Handle,
 }
 
 /// Runs the agent. It returns only with an error that a retry cannot fix.
@@ -92,6 +94,8 @@ pub(super) async fn run(
     let waiting = Readiness::NotReady("waiting for Open vSwitch".to_owned());
     let (report, readiness) = watch::channel(waiting);
     let _reporting = spawn(report_health(readiness.clone(), metrics.health.clone()));
+    let (egress_routing, egress_inbox) = egress_routing::Handle::new(&config);
+    let is_new_host = egress_routing::guard_new_host(&config).await;
     let agent = Agent {
         name,
         config,
@@ -100,6 +104,7 @@ pub(super) async fn run(
         node,
         pods,
         readiness,
+        egress_routing,
     };
 
     let proxy_health = ProxyHealth::default();
@@ -128,12 +133,22 @@ pub(super) async fn run(
         southbound::publish_encap_port(&agent).await;
         Ok(())
     };
+    // Boxed, since a debug build copies this future on its stack, which it would overflow.
     tokio::try_join!(
-        host::run(agent.clone(), report),
-        gateway::run(agent.clone(), proxy_health, allowed_forwarding),
+        Box::pin(host::run(agent.clone(), report)),
+        Box::pin(gateway::run(
+            agent.clone(),
+            proxy_health,
+            allowed_forwarding
+        )),
+        Box::pin(egress_routing::run(
+            agent.clone(),
+            egress_inbox,
+            is_new_host
+        )),
         hybrid::run(agent.clone()),
         dns_proxy::run(agent.clone()),
-        serve,
+        Box::pin(serve),
         encap_port
     )
     .map(drop)

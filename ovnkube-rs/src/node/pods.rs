@@ -39,6 +39,11 @@ pub(super) struct Pod {
     /// Empty while the pod is unconfirmed or finished, because its address may then be another
     /// pod's.
     pub host_ports: Vec<HostPort>,
+    #[cfg(target_os = "linux")]
+    pub labels: crate::net::Labels,
+    /// The addresses in its status, which its author cannot forge. Empty once it has finished.
+    #[cfg(target_os = "linux")]
+    pub proven_ips: Box<[std::net::IpAddr]>,
 }
 
 kind!(Pod, "Pod", "v1", "pods");
@@ -71,6 +76,14 @@ impl From<PodWire> for Pod {
             key: metadata.key(),
             revision: metadata.revision(),
             host_ports: spec.host_ports().filter(|_| has_addresses).collect(),
+            #[cfg(target_os = "linux")]
+            labels: metadata.labels.clone(),
+            #[cfg(target_os = "linux")]
+            proven_ips: match status.address_condition(&metadata.uid) {
+                _ if spec.host_network || status.is_finished() => Box::default(),
+                Some(AddressCondition::Assigned(assigned)) => assigned.ips[..].into(),
+                _ => status.running_ips()[..].into(),
+            },
             node: spec.node_name,
             static_uid: annotations.mirror.clone(),
             terminating: metadata.deletion_timestamp.is_some(),
@@ -122,6 +135,12 @@ impl Pods {
             }
             changed(&mut known).await;
         }
+    }
+
+    /// Every pod of the node, if they are known yet.
+    #[cfg(target_os = "linux")]
+    pub fn listed(&self) -> Option<Vec<Arc<Pod>>> {
+        Some(self.known.borrow().as_ref()?.values().cloned().collect())
     }
 
     /// The pods that have addresses on the pod network, as far as they are known.

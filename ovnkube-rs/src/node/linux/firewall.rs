@@ -205,7 +205,7 @@ impl ForwardChain {
 }
 
 /// Runs nft with JSON input, so that another program's table or chain name cannot inject syntax.
-async fn nft_json(commands: Vec<Value>) -> io::Result<Vec<u8>> {
+pub(super) async fn nft_json(commands: Vec<Value>) -> io::Result<Vec<u8>> {
     nft(
         &["--json", "-f", "-"],
         &json!({"nftables": commands}).to_string(),
@@ -213,7 +213,8 @@ async fn nft_json(commands: Vec<Value>) -> io::Result<Vec<u8>> {
     .await
 }
 
-async fn list(what: Value, kind: &str) -> io::Result<Vec<Value>> {
+/// The items of one `kind` in nft's listing of `what`.
+pub(super) async fn list(what: Value, kind: &str) -> io::Result<Vec<Value>> {
     let mut listing: Value = serde_json::from_slice(&nft_json(vec![json!({"list": what})]).await?)?;
     let items = listing["nftables"].as_array_mut().into_iter().flatten();
     Ok(items

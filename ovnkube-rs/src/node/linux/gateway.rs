@@ -25,7 +25,7 @@ mod stale_flows;
 mod tests;
 mod transfer;
 mod uplink;
-mod userspace_conntrack;
+pub(super) mod userspace_conntrack;
 
 use std::sync::Arc;
 

@@ -22,8 +22,8 @@ pub(super) struct TableContent {
     pub frame: String,
     /// The rules of the other chains, by chain name. Only verdicts in `elements` may refer to them.
     pub chains: BTreeMap<String, String>,
-    /// The elements of sets and maps, by the set's name and the element's key. The value is a map's
-    /// verdict.
+    /// The elements of sets and maps, by the set's name and the element's key. Only a map's elements
+    /// have a value.
     pub elements: BTreeMap<(&'static str, String), Option<String>>,
 }
 
@@ -180,6 +180,11 @@ pub(super) fn ranges(ranges: impl IntoIterator<Item = IpNetwork>) -> impl Displa
 pub(super) fn quoted(name: &str) -> Option<String> {
     let plain = |c: char| c.is_ascii_graphic() && !"\"\\*".contains(c);
     name.chars().all(plain).then(|| format!("\"{name}\""))
+}
+
+pub(super) async fn exists(family: &str, name: &str) -> bool {
+    let arguments = ["--terse", "list", "table", family, name];
+    nft(&arguments, "").await.is_ok()
 }
 
 /// Deletes a table, if there is one.

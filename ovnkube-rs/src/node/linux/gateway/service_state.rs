@@ -16,7 +16,7 @@ use crate::api_server::api::Api;
 use crate::api_server::watch::{Scope, Watch};
 use crate::config::Config;
 use crate::net::{Protocol, Subnet};
-use crate::node::linux::Agent;
+use crate::node::linux::{Agent, egress_routing};
 use crate::node::pods::{Pod, Pods};
 use crate::objects::limit::MOST_WARNINGS;
 use crate::objects::store::{Change, Store};
@@ -31,6 +31,7 @@ pub(super) struct ServiceWatcher {
     /// most clusters none does.
     nodes: Option<Watch<Node>>,
     pods: Pods,
+    egress_routing: egress_routing::Handle,
     pub cache: ServiceCache,
 }
 
@@ -46,6 +47,8 @@ impl ServiceWatcher {
             )
         });
         if watches.is_none() {
+            (agent.egress_routing).show_service(&Change::Listed(Vec::new()));
+            (agent.egress_routing).show_slice(&Change::Listed(Vec::new()));
             cache.apply_service(Change::Listed(Vec::new()));
             cache.apply_slice(Change::Listed(Vec::new()));
         }
@@ -54,6 +57,7 @@ impl ServiceWatcher {
             watches,
             nodes: None,
             pods: agent.pods.clone(),
+            egress_routing: agent.egress_routing.clone(),
             cache,
         }
     }
@@ -81,9 +85,18 @@ impl ServiceWatcher {
         }
         match &mut self.watches {
             Some((services, slices, cidrs)) => tokio::select! {
-                change = services.next() => return cache.apply_service(change),
-                change = slices.next() => return cache.apply_slice(change),
-                change = cidrs.next() => return cache.apply_service_cidr(change),
+                change = services.next() => {
+                    self.egress_routing.show_service(&change);
+                    return cache.apply_service(change);
+                }
+                change = slices.next() => {
+                    self.egress_routing.show_slice(&change);
+                    return cache.apply_slice(change);
+                }
+                change = cidrs.next() => {
+                    cache.apply_service_cidr(change);
+                    return self.egress_routing.show_service_ranges(cache.service_ranges().0);
+                }
                 Some(change) = OptionFuture::from(self.nodes.as_mut().map(Watch::next)) => {
                     return cache.apply_node(change);
                 }

@@ -44,8 +44,8 @@ impl Unixctl {
     }
 }
 
-/// Deletes the UDP flows that are `stale`, in every zone. Blocks while it walks the table.
-pub(super) fn flush(
+/// Deletes the connections that are `stale`, in every zone. Blocks while it walks the table.
+pub(in crate::node::linux) fn flush(
     run_dir: &Path,
     stale: impl Fn(&Connection) -> bool,
 ) -> Result<(), KernelError> {
@@ -54,19 +54,11 @@ pub(super) fn flush(
         let UnixctlReply { result, error } =
             control.call("dpctl/dump-conntrack", &["-s", DATAPATH])?;
         let listing = result.ok_or_else(|| io::Error::other(error.unwrap_or_default()))?;
-        for Connection { original, zone, .. } in listing.lines().filter_map(parse).filter(stale) {
-            let Tuple {
-                source,
-                destination,
-                source_port,
-                destination_port,
-                ..
-            } = original;
-            let ip = Family::of(source).pick("nw", "ipv6");
-            let tuple = format!(
-                "ct_{ip}_src={source},ct_{ip}_dst={destination},ct_nw_proto=17,\
-                 ct_tp_src={source_port},ct_tp_dst={destination_port}"
-            );
+        for line in listing.lines() {
+            let Some(Connection { original, zone, .. }) = parse(line).filter(&stale) else {
+                continue;
+            };
+            let tuple = flush_argument(&original, line);
             let arguments = [DATAPATH, &format!("zone={zone}"), &tuple];
             let reply = control.call("dpctl/flush-conntrack", &arguments)?;
             // Open vSwitch 3.1.0 cannot parse the datapath's name here. An entry that has expired
@@ -77,27 +69,56 @@ pub(super) fn flush(
         }
         Ok(())
     };
-    flush().attempt(|| "flush stale UDP flows in ovs-vswitchd".into())
+    flush().attempt(|| "flush stale connections in ovs-vswitchd".into())
+}
+
+/// Names a connection for `flush-conntrack`. `line` is its line of the dump.
+fn flush_argument(original: &Tuple, line: &str) -> String {
+    let Tuple {
+        source,
+        destination,
+        protocol,
+        source_port,
+        destination_port,
+    } = original;
+    let ip = Family::of(*source).pick("nw", "ipv6");
+    let icmp = |name| field::<u16>(line.split(')').next()?, name);
+    let transport = match (icmp("id="), icmp("type="), icmp("code=")) {
+        (Some(id), Some(kind), Some(code)) => {
+            format!("icmp_id={id},icmp_type={kind},icmp_code={code}")
+        }
+        _ => format!("ct_tp_src={source_port},ct_tp_dst={destination_port}"),
+    };
+    format!("ct_{ip}_src={source},ct_{ip}_dst={destination},ct_nw_proto={protocol},{transport}")
 }
 
 /// Reads `udp,orig=(src=A,dst=B,sport=1,dport=2),reply=(src=C,dst=A,sport=3,dport=1),zone=4,timeout=9`.
 fn parse(line: &str) -> Option<Connection> {
-    let (original, rest) = line.strip_prefix("udp,orig=(")?.split_once("),reply=(")?;
+    let (protocol, rest) = line.split_once(",orig=(")?;
+    let protocol = match protocol {
+        "icmp" => libc::IPPROTO_ICMP,
+        "icmpv6" => libc::IPPROTO_ICMPV6,
+        "sctp" => libc::IPPROTO_SCTP,
+        "tcp" => libc::IPPROTO_TCP,
+        "udp" => libc::IPPROTO_UDP,
+        _ => return None,
+    };
+    let (original, rest) = rest.split_once("),reply=(")?;
     let (reply, rest) = rest.split_once(')')?;
     let tuple = |text| {
         Some(Tuple {
             source: field(text, "src=")?,
             destination: field(text, "dst=")?,
-            protocol: libc::IPPROTO_UDP as u8,
-            source_port: field(text, "sport=")?,
-            destination_port: field(text, "dport=")?,
+            protocol: protocol as u8,
+            source_port: field(text, "sport=").unwrap_or(0),
+            destination_port: field(text, "dport=").unwrap_or(0),
         })
     };
     Some(Connection {
         original: tuple(original)?,
         reply: tuple(reply)?,
         zone: field(rest, "zone=").unwrap_or(0),
-        // The dump does not show whether a reply was seen, but the timeout of an active flow does.
+        // The dump does not show whether a reply was seen, but the timeout of an active UDP flow does.
         is_answered: field(rest, "timeout=").unwrap_or(0) <= ANSWERED_TIMEOUT_SECONDS,
     })
 }
@@ -107,4 +128,26 @@ fn field<T: std::str::FromStr>(text: &str, name: &str) -> Option<T> {
         .find_map(|it| it.strip_prefix(name))?
         .parse()
         .ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dumped_connection_is_named_by_its_original_direction() {
+        let argument = |line| flush_argument(&parse(line).unwrap().original, line);
+        assert_eq!(
+            argument(
+                "icmp,orig=(src=10.0.0.3,dst=192.0.2.1,id=7,type=8,code=0),reply=(src=192.0.2.1,dst=192.0.2.9,id=9,type=0,code=0),timeout=3"
+            ),
+            "ct_nw_src=10.0.0.3,ct_nw_dst=192.0.2.1,ct_nw_proto=1,icmp_id=7,icmp_type=8,icmp_code=0"
+        );
+        assert_eq!(
+            argument(
+                "tcp,orig=(src=fd00::3,dst=fd01::1,sport=5,dport=80),reply=(src=fd01::1,dst=fd01::9,sport=80,dport=6),protoinfo=(state=ESTABLISHED)"
+            ),
+            "ct_ipv6_src=fd00::3,ct_ipv6_dst=fd01::1,ct_nw_proto=6,ct_tp_src=5,ct_tp_dst=80"
+        );
+    }
 }

@@ -7,8 +7,8 @@ use ipnetwork::IpNetwork;
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 use rtnetlink::packet_route::RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute};
 use rtnetlink::packet_route::route::{
-    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteMetric, RouteProtocol,
-    RouteScope, RouteType,
+    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric,
+    RouteProtocol, RouteScope, RouteType,
 };
 
 use super::{ActionContext, KernelError, Link, Netlink, address_family};
@@ -148,9 +148,47 @@ impl Netlink {
         Ok(messages.iter().filter_map(Route::read).collect())
     }
 
+    /// The routes of every table, the kernel's included. One with several next hops gives a route for
+    /// each.
+    pub fn route_paths(&mut self) -> Result<Vec<Route>, KernelError> {
+        let mut routes = Vec::new();
+        for message in self.route_messages()? {
+            // Such an entry only caches a path MTU or a redirect.
+            if message.header.flags.contains(RouteFlags::Cloned) {
+                continue;
+            }
+            routes.extend(Route::read(&message));
+            for attribute in &message.attributes {
+                if let RouteAttribute::MultiPath(hops) = attribute {
+                    routes.extend(hops.iter().filter_map(|hop| {
+                        let mut path = message.clone();
+                        path.attributes
+                            .push(RouteAttribute::Oif(hop.interface_index));
+                        path.attributes.extend(hop.attributes.iter().cloned());
+                        Route::read(&path)
+                    }));
+                }
+            }
+        }
+        Ok(routes)
+    }
+
     /// Adds a route, in place of one with the same destination, table and metric.
     pub fn set_route(&mut self, route: &Route) -> Result<(), KernelError> {
+        self.set_route_with(route, RouteFlags::empty())
+    }
+
+    /// Like [`Self::set_route`], but needs no other route that leads to the gateway.
+    pub fn set_onlink_route(&mut self, route: &Route) -> Result<(), KernelError> {
+        match route.gateway {
+            Some(_) => self.set_route_with(route, RouteFlags::Onlink),
+            None => self.set_route(route),
+        }
+    }
+
+    fn set_route_with(&mut self, route: &Route, flags: RouteFlags) -> Result<(), KernelError> {
         let mut message = route.message();
+        message.header.flags = flags;
         message.header.protocol = route.protocol;
         if route.gateway.is_none() {
             message.header.scope = RouteScope::Link;

@@ -30,6 +30,7 @@ enum Stage<'a> {
     Node,
     Addresses,
     Flows(&'a Pod),
+    EgressRules,
 }
 
 struct AddCall<'a> {
@@ -81,6 +82,7 @@ pub(super) async fn add(
         if !pod.is_confirmed {
             add.compare_with_binding(&pod, &network).await?;
         }
+        add.wait(Stage::EgressRules, add.egress_rules(&pod)).await?;
         Ok(plugged)
     };
     match connected.await {
@@ -142,6 +144,14 @@ impl AddCall<'_> {
         });
         tokio::select! {
             outcome = installed => outcome,
+            error = self.agent.pods.lost(pod) => Err(error),
+        }
+    }
+
+    async fn egress_rules(&self, pod: &Pod) -> Result<(), Error> {
+        tokio::select! {
+            biased;
+            () = self.agent.egress_routing.wait_for_rules(pod) => Ok(()),
             error = self.agent.pods.lost(pod) => Err(error),
         }
     }
@@ -209,6 +219,11 @@ impl AddCall<'_> {
                  check that it is running, and the pod's events"
             ),
             Stage::Flows(pod) => self.explain_missing_flows(pod).await,
+            Stage::EgressRules => format!(
+                "the agent of node {} has no egress rules for the pod yet; check the node's events, \
+                 and that the agent may list EgressIPs, EgressServices, Namespaces, Pods and Nodes",
+                self.agent.name
+            ),
         }
     }
 
