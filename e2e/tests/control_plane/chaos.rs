@@ -1,6 +1,7 @@
 //! A seeded mix of churn and faults. `CHAOS_FAULTS` and `CHAOS_SEED` set its length and its seed.
 
 mod churn;
+mod egress;
 mod invariants;
 mod verdicts;
 
@@ -16,6 +17,8 @@ use ovnkube_e2e::{
 use serde_json::{Value, json};
 
 use crate::damage;
+use crate::egress::holders;
+use crate::egress::nodes::Nodes;
 use crate::election::{LEASE, LONG_LEASE, shorten_lease};
 use crate::observer::Observer;
 use crate::raft::Raft;
@@ -26,6 +29,13 @@ use invariants::Invariants;
 
 /// Four subnets of twelve addresses, so that both are reused all the time.
 const SUBNETS: &str = "--cluster-subnets=10.128.0.0/26/28,fd00:10:128::/62/64";
+const EGRESS_IP: &str = "--enable-egress-ip";
+/// For a controller that only builds the rows to compare with.
+const FRESH: [&str; 3] = [
+    SUBNETS,
+    EGRESS_IP,
+    "--egressip-reachability-total-timeout=0",
+];
 const NAMES: [&str; 2] = ["one", "two"];
 /// The columns that show who owns a row. They are not damaged, because a row that loses them while
 /// no controller runs counts as another program's.
@@ -48,16 +58,17 @@ enum Fault {
     PauseNorthd,
     WipeSouthbound,
     ReplaceMachine,
+    SilenceEgressNode,
     RestoreEtcd,
 }
 
 #[rustfmt::skip]
-const FAULTS: [Fault; 18] = {
+const FAULTS: [Fault; 19] = {
     use Fault::*;
     [
         KillLeader, KillLeader, KillStandby, HandOver, PauseLeader, MoveRaftLeader, KillRaftMember,
         CutDatabase, StallDatabase, DropReplies, CutApi, StallApi, Damage, Damage, Damage,
-        PauseNorthd, WipeSouthbound, ReplaceMachine,
+        PauseNorthd, WipeSouthbound, ReplaceMachine, SilenceEgressNode,
     ]
 };
 /// A restore costs as much as a whole round of the other faults, so only some rounds have one.
@@ -75,6 +86,7 @@ struct Chaos {
     raft: Raft,
     /// How many times the machine behind the last of the [`TRANSIENT_NODES`] has been replaced.
     machines: usize,
+    egress_nodes: Nodes,
     plane: ControlPlane,
     server: ApiServer,
 }
@@ -90,20 +102,25 @@ impl Chaos {
         let links = links.collect::<Result<Vec<_>>>()?;
         let (api_link, kubeconfig) = plane.api_relay()?;
         let addresses = Vec::from_iter(links.iter().map(Relay::ovsdb_address)).join(",");
+        let egress_nodes = Nodes::new()?;
+        plane.api.install_crds(&[Kind::EGRESS_IP])?;
         let start = |name| {
             let own = [
                 &format!("--init-master={name}"),
                 &format!("--nb-address={addresses}"),
                 &format!("--k8s-kubeconfig={}", kubeconfig.display()),
+                &egress_nodes.port_flag(),
                 SUBNETS,
+                EGRESS_IP,
             ];
             sample_cluster::start(&plane, &[&own[..], &LONG_LEASE].concat())
         };
         let controllers = NAMES.into_iter().map(start).collect::<Result<_>>()?;
         sample_cluster::populate(&plane)?;
+        egress::populate(&plane)?;
         wait_for_rows(
             &plane.ovn,
-            &fresh_plan_in(&plane, &Databases::start()?.ovn(), &[SUBNETS])?,
+            &fresh_plan_in(&plane, &Databases::start()?.ovn(), &FRESH)?,
         )?;
         Ok(Self {
             rng: Rng::with_seed(seed),
@@ -114,6 +131,7 @@ impl Chaos {
             api_link,
             raft,
             machines: 0,
+            egress_nodes,
             plane,
             server,
         })
@@ -133,6 +151,9 @@ impl Chaos {
     fn churn(&mut self) -> Result<()> {
         for _ in 0..2 {
             churn::step(&self.plane, &mut self.rng)?;
+        }
+        if self.rng.bool() {
+            egress::step(&self.plane, &mut self.rng)?;
         }
         sleep(Duration::from_millis(self.rng.u64(..20)));
         Ok(())
@@ -183,6 +204,7 @@ impl Chaos {
             Fault::PauseNorthd => self.repair_while_northd_is_paused()?,
             Fault::WipeSouthbound => self.plane.databases.wipe_sb()?,
             Fault::ReplaceMachine => self.replace_machine()?,
+            Fault::SilenceEgressNode => self.fail_over(leader)?,
             Fault::RestoreEtcd => {
                 let folder = scratch_dir()?;
                 self.server.snapshot_etcd(&folder.path().join("etcd"))?;
@@ -234,6 +256,20 @@ impl Chaos {
         ensure_northd_commits(&self.plane)
     }
 
+    /// An egress node falls silent, and half the time the leader dies as well.
+    fn fail_over(&mut self, leader: usize) -> Result<()> {
+        let index = self.rng.u16(..2);
+        self.egress_nodes.silence(index)?;
+        self.churn()?;
+        if self.rng.bool() {
+            self.controllers[leader].kill()?;
+            self.controllers[leader].restart()?;
+        }
+        egress::wait_until_served(&self.plane, Some(&format!("node{index}")))?;
+        self.egress_nodes.revive(index);
+        Ok(())
+    }
+
     /// A machine with a new system-id joins at the address of the one before.
     fn replace_machine(&mut self) -> Result<()> {
         let (api, ovn, name) = (&self.plane.api, &self.plane.ovn, TRANSIENT_NODES[1]);
@@ -243,7 +279,7 @@ impl Chaos {
         }
         self.machines += 1;
         let chassis = format!("machine-{}", self.machines);
-        api.create(&machine(&self.plane, 3, &chassis))?;
+        api.create(&egress::unprobed(machine(&self.plane, 3, &chassis)))?;
         eventually("a free address", || register(ovn, &chassis, "172.18.0.13"))?;
         wait_for_mark(ovn, &chassis, name)
     }
@@ -285,6 +321,8 @@ impl Chaos {
             .iter_mut()
             .try_for_each(Daemon::ensure_running)?;
         northd(&mut self.plane)?.ensure_running()?;
+        // This fails if an egress address has two owners.
+        holders(&self.plane)?;
         self.invariants.check_annotations(&self.plane)
     }
 
@@ -320,8 +358,9 @@ fn churn_and_faults_break_no_invariant_and_end_in_the_fresh_plan() -> Result<()>
         *tally.entry(fault).or_default() += 1;
     }
     chaos.wait_until_all_have_addresses()?;
+    egress::wait_until_served(&chaos.plane, None)?;
     let mut fresh = Databases::start()?;
-    let rows = fresh_plan_in(&chaos.plane, &fresh.ovn(), &[SUBNETS])?;
+    let rows = fresh_plan_in(&chaos.plane, &fresh.ovn(), &FRESH)?;
     wait_for_rows(&chaos.plane.ovn, &rows)?;
     ensure_northd_commits(&chaos.plane)?;
     fresh.start_northd()?;

@@ -12,7 +12,7 @@ use crate::expect::{POD_NETWORKS, add_pod};
 use crate::sample_cluster::{self, GATEWAY};
 
 /// The exit status, and all that was printed.
-fn run(plane: &ControlPlane, words: &str) -> Result<(i32, String)> {
+pub fn run(plane: &ControlPlane, words: &str) -> Result<(i32, String)> {
     let (subcommand, flags) = words.split_once(' ').unwrap_or((words, ""));
     let mut command = Command::new(product("ovnkube-rs")?);
     command.env_clear().arg(subcommand).args([
@@ -31,14 +31,14 @@ fn run(plane: &ControlPlane, words: &str) -> Result<(i32, String)> {
     Ok((output.status.code().unwrap_or(-1), text))
 }
 
-fn json(plane: &ControlPlane, words: &str, status: i32) -> Result<Value> {
+pub fn json(plane: &ControlPlane, words: &str, status: i32) -> Result<Value> {
     let (found, text) = run(plane, &format!("{words} -o json"))?;
     ensure!(found == status, "exit status {found}: {text}");
     Ok(serde_json::from_str(&text)?)
 }
 
 /// The `fields` of each element, joined by spaces.
-fn lines(list: &Value, fields: &[&str]) -> BTreeSet<String> {
+pub fn lines(list: &Value, fields: &[&str]) -> BTreeSet<String> {
     let line = |item: &Value| {
         let words = fields.iter().filter_map(|field| item[field].as_str());
         words.collect::<Vec<_>>().join(" ")

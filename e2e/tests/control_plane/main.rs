@@ -8,6 +8,7 @@ mod clustered;
 mod commands;
 mod damage;
 mod dns_names;
+mod egress;
 mod election;
 mod expect;
 mod harness;

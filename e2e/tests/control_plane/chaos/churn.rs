@@ -6,6 +6,7 @@ use ovnkube_e2e::objects::{self, With, key_of};
 use ovnkube_e2e::{ControlPlane, Kind};
 use serde_json::{Value, json};
 
+use super::egress::unprobed;
 use crate::sample_cluster::{GUARDED, allow, labelled_pod};
 
 /// The nodes that come and go.
@@ -70,7 +71,7 @@ pub fn step(plane: &ControlPlane, rng: &mut Rng) -> Result<()> {
             delete_pods_on(plane, name)?;
             toggle(
                 Kind::NODE,
-                objects::node(name, 2 + node % 2, plane.families),
+                unprobed(objects::node(name, 2 + node % 2, plane.families)),
             )?;
         }
     }

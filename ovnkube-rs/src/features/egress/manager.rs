@@ -99,7 +99,6 @@ impl Feature for Manager {
             return;
         }
         let (cluster, outdated) = (inputs.cluster, &mut self.outdated);
-        let has_object = |service: &ObjectKey| cluster.egress_services.get(service).is_some();
         match delta {
             ClusterDelta::EgressIp(Delta { key, .. }) => {
                 marks.stale.insert(ASSIGNMENT.subject(key.clone()));
@@ -112,17 +111,13 @@ impl Feature for Manager {
                 marks.stale.insert(HOST.subject(key.clone()));
                 outdated.election = true;
             }
-            ClusterDelta::Service(Delta { key, .. }) => outdated.election |= has_object(key),
+            ClusterDelta::Service(Delta { key, .. }) => {
+                outdated.election |= cluster.egress_services.get(key).is_some();
+            }
             ClusterDelta::EndpointSlice(Delta { key, old }) => {
                 let versions = [old.as_deref(), cluster.endpoint_slices.get(key)];
                 let mut services = versions.into_iter().flatten().flat_map(|it| &it.service);
-                let is_local = |key| {
-                    cluster
-                        .services
-                        .get(key)
-                        .is_some_and(|it| it.external_local)
-                };
-                outdated.election |= services.any(|key| has_object(key) && is_local(key));
+                outdated.election |= services.any(|key| election::reads_endpoints(key, cluster));
             }
             ClusterDelta::Reachability(Delta { key, .. }) => {
                 outdated.assignments |= self.assignments.nodes.contains(&key.name);

@@ -9,6 +9,7 @@ use super::Obstacle;
 use super::health::{Health, has_switch};
 use crate::config::GatewayMode;
 use crate::net::selector::Selector;
+use crate::objects::cluster::Cluster;
 use crate::objects::egress_service::SourceIpBy;
 use crate::objects::{EgressService, EndpointSlice, Node, ObjectKey};
 use crate::topology::Inputs;
@@ -185,6 +186,14 @@ pub(super) fn elect(inputs: Inputs, previous: &Election, labels: &HostLabels) ->
     election
 }
 
+/// Whether an outcome depends on the endpoints of this Service.
+pub(super) fn reads_endpoints(service: &ObjectKey, cluster: &Cluster) -> bool {
+    cluster.egress_services.get(service).is_some_and(|object| {
+        object.source == SourceIpBy::Network
+            || (cluster.services.get(service)).is_some_and(|it| it.external_local)
+    })
+}
+
 /// The outcome of an object that needs no node is the error.
 fn seat_of<'a>(object: &'a EgressService, inputs: Inputs<'a>) -> Result<Seat<'a>, Outcome> {
     let cluster = inputs.cluster;
@@ -194,15 +203,17 @@ fn seat_of<'a>(object: &'a EgressService, inputs: Inputs<'a>) -> Result<Seat<'a>
     let service = object.service(&cluster.services).ok_or_else(|| {
         waiting("it waits for a LoadBalancer Service of its name to have an ingress address")
     })?;
+    let slices = cluster.endpoint_slices.in_namespace(&object.key.namespace);
+    let slices = slices.filter(|it| it.service.as_ref() == Some(&object.key));
     if object.source == SourceIpBy::Network {
+        let endpoints = slices.flat_map(|it| it.endpoints.iter().chain(&it.unready));
+        let nodes = endpoints.filter_map(|it| cluster.node(&it.node));
         return Err(Outcome {
             host: Some(EgressService::ALL_HOSTS.into()),
             chosen: None,
-            obstacles: Vec::from_iter(shared_gateway_obstacle(inputs)),
+            obstacles: Vec::from_iter(shared_gateway_obstacle(nodes)),
         });
     }
-    let slices = cluster.endpoint_slices.in_namespace(&object.key.namespace);
-    let slices = slices.filter(|it| it.service.as_ref() == Some(&object.key));
     Ok(Seat {
         object,
         selector,
@@ -220,10 +231,10 @@ fn nodes_with_endpoints(slices: Vec<&EndpointSlice>) -> BTreeSet<&SmolStr> {
     endpoints.map(|it| &it.node).collect()
 }
 
-fn shared_gateway_obstacle(inputs: Inputs) -> Option<Obstacle> {
+fn shared_gateway_obstacle<'a>(nodes: impl Iterator<Item = &'a Node>) -> Option<Obstacle> {
     let is_shared =
         |node: &&Node| (node.gateway_config()).is_some_and(|it| it.mode == GatewayMode::Shared);
-    let node = inputs.cluster.nodes.iter().find(is_shared)?.name();
+    let node = nodes.filter(is_shared).map(Node::name).min()?;
     let message = format!(
         "sourceIPBy: Network has no effect on a node in shared gateway mode, such as {node}; run \
          its pods on nodes with --gateway-mode=local"

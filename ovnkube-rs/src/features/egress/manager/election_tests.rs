@@ -167,6 +167,9 @@ fn by_network_every_node_is_the_host_and_shared_mode_is_reported() {
     );
     assert_eq!(host(cluster.settle_writes(), "a/s"), "ALL");
     assert_eq!((labels(&cluster), cluster.probed()), (vec![], vec![]));
+    assert_eq!(cluster.warnings(), [""; 0]);
+    let endpoints = json!([{"addresses": ["10.0.1.3"], "nodeName": "node1"}]);
+    cluster.put(endpoint_slice("a/s", "s", endpoints)).settle();
     assert_eq!(cluster.warnings(), ["a/s: UnsupportedGatewayMode"]);
 }
 
