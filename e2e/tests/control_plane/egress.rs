@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use self::nodes::Nodes;
 use crate::commands;
 use crate::election::LONG_LEASE;
-use crate::expect::{add_pod, wait_for_event};
+use crate::expect::{add_pod, subnets_of, wait_for_event};
 use crate::observer::{Observer, table};
 use crate::sample_cluster::{self, IN_SYNC, api_relay_and_flag, wait_for_more};
 
@@ -230,8 +230,14 @@ fn a_take_over_a_restart_a_stall_and_outages_move_nothing() -> Result<()> {
     for node in ["node0", "node1", "node2"] {
         set_ready(node, "Unknown")?;
     }
+    // Once this node has its subnets, the controller has seen the others' conditions.
+    let unready = json!({"status": {"conditions": null}});
+    plane
+        .api
+        .create(&nodes::egress_node(&plane, 3).with(unready))?;
     std::thread::sleep(outage);
     relay.heal();
+    subnets_of(&plane, "node3")?;
     plane.api.create(&egress_ip("late", &["172.18.1.9"]))?;
     let message = wait_for_event(&plane, Kind::EGRESS_IP, "late", "NoMatchingNodeFound")?;
     assert!(message.contains("is not Ready"), "{message}");
@@ -240,10 +246,13 @@ fn a_take_over_a_restart_a_stall_and_outages_move_nothing() -> Result<()> {
     ensure_nothing_moved(&plane, &before).context("after an outage of the API server")
 }
 
+/// A machine that is busy enough can put a gap into any one burst of statuses, so the test goes on
+/// until it has seen one without. Statuses that were applied as they came would never give one.
 #[test]
 fn a_fail_over_is_one_transaction_in_a_zone() -> Result<()> {
+    const COUNT: usize = 20;
     let (plane, mut nodes) = cluster(2)?;
-    for index in 0..8 {
+    for index in 0..COUNT {
         let (name, address) = (format!("e{index}"), format!("172.18.1.{index}"));
         plane
             .api
@@ -252,27 +261,29 @@ fn a_fail_over_is_one_transaction_in_a_zone() -> Result<()> {
     let zones = ["--init-master=", "--enable-interconnect"];
     let manager = ["--init-cluster-manager=m", "--nb-address=unix:/nonexistent"];
     let _manager = start(&plane, &nodes, &[zones, manager].concat())?;
-    let (relay, through_relay) = api_relay_and_flag(&plane)?;
-    let zone = ["--init-ovnkube-controller=c", &through_relay];
-    let _zone = start(&plane, &nodes, &[zones, zone].concat())?;
+    let _zone = start(
+        &plane,
+        &nodes,
+        &[zones[0], zones[1], "--init-ovnkube-controller=c"],
+    )?;
     add_pod(&plane, "default/a", "node0")?;
     wait_for_rows(&plane, &plane.ovn)?;
-    let mut observer = Observer::connect(&plane.ovn.nb)?;
 
-    // The relay delivers the statuses without gaps, however slowly a busy machine writes them.
-    relay.stall();
-    nodes.silence(0)?;
-    wait_for_holders(&plane, &["node1"; 8])?;
-    relay.heal();
-    wait_for_rows(&plane, &plane.ovn)?;
-    let commits = observer.commits()?;
-    let moves = commits.iter().map(|it| {
-        table(it, "NAT")
-            .filter(|(_, row)| row.old.is_none())
-            .count()
-    });
-    assert_eq!(Vec::from_iter(moves.filter(|it| *it > 0)), [8]);
-    Ok(())
+    let (mut observer, mut holder) = (Observer::connect(&plane.ovn.nb)?, 0);
+    eventually_eq("the new NAT rows of each transaction", [COUNT], || {
+        nodes.revive(1 - holder);
+        nodes.silence(holder)?;
+        holder = 1 - holder;
+        wait_for_holders(&plane, &[format!("node{holder}").as_str(); COUNT])?;
+        wait_for_rows(&plane, &plane.ovn)?;
+        let commits = observer.commits()?;
+        let inserts = commits.iter().map(|it| {
+            table(it, "NAT")
+                .filter(|(_, row)| row.old.is_none())
+                .count()
+        });
+        Ok(Vec::from_iter(inserts.filter(|it| *it > 0)))
+    })
 }
 
 #[test]

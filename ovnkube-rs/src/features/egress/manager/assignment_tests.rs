@@ -130,6 +130,19 @@ fn a_new_leader_keeps_what_is_recorded_and_gives_nothing_before_a_probe() {
 }
 
 #[test]
+fn a_node_that_awaits_its_subnet_keeps_its_addresses_and_gets_no_more() {
+    let mut cluster = Simulation::new(FLAGS, []);
+    cluster.put(egress_node(0)).judge("node0", true);
+    cluster
+        .put(egress_ip("a", "1@node0"))
+        .put(egress_ip("b", "2"));
+    let patches = cluster.take_patches();
+    assert!(patches.iter().all(|(_, it)| it.body["status"].is_null()));
+    assert_eq!(cluster.warnings(), [""; 0]);
+    assert_eq!(held(cluster.settle().settle_writes(), "b"), "2@node0");
+}
+
+#[test]
 fn a_node_needs_the_label_readiness_a_switch_and_the_subnet() {
     let mut windows = annotated(windows_node(0), HOST_CIDRS, r#"["172.18.0.50/16"]"#);
     windows["metadata"]["labels"][ASSIGNABLE_LABEL] = "".into();

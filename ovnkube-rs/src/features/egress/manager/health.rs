@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use ipnetwork::IpNetwork;
 use smol_str::SmolStr;
 
 use crate::net::Subnet;
@@ -30,6 +31,8 @@ impl Health {
             Some(_) => (inputs.cluster.reachability.get(&node.key)).map(|it| it.is_alive),
             None => Some(true),
         };
+        // Nothing can be routed to a node until its subnet is recorded.
+        let is_alive = is_alive.filter(|is_alive| !is_alive || subnet_of(node, inputs).is_some());
         match (is_alive, node.is_ready) {
             (Some(false), _) => Self::Dead,
             (_, false) => Self::NotReady,
@@ -48,11 +51,16 @@ impl Health {
     }
 }
 
-/// Whether the node has a switch in some zone, and so can be sent pods' traffic.
+fn subnet_of(node: &Node, inputs: Inputs) -> Option<IpNetwork> {
+    inputs.nodes.get(node.name())?.subnets().next()
+}
+
+/// Whether the node has a switch in some zone, or is about to.
 pub(super) fn has_switch(node: &Node, inputs: Inputs) -> bool {
     let allocation = inputs.nodes.get(node.name());
     Placement::of(node, inputs.config).has_switch()
-        && allocation.is_some_and(|it| it.subnets().next().is_some())
+        && allocation
+            .is_some_and(|it| it.subnets().next().is_some() || it.subnets_to_record(node).is_some())
 }
 
 /// The `needed` nodes and their witnesses.
@@ -64,12 +72,10 @@ pub(super) fn probe_targets(needed: BTreeSet<&SmolStr>, inputs: Inputs) -> Vec<P
         |node: &&Node| node.is_ready && !needed.contains(node.name()) && has_switch(node, inputs);
     let witnesses = inputs.cluster.nodes.iter().filter(is_witness);
     let target = |node: &Node| {
-        let allocation = inputs.nodes.get(node.name());
-        let subnet = allocation.and_then(|it| it.subnets().next());
         let uplink = node.gateway_config().and_then(|it| it.addresses.first());
         ProbeTarget {
             node: node.name().clone(),
-            management: subnet.map(Subnet::management_address),
+            management: subnet_of(node, inputs).map(Subnet::management_address),
             direct: (node.internal_ips.first().copied()).or(uplink.map(|it| it.ip())),
         }
     };
