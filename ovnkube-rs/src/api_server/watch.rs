@@ -39,6 +39,9 @@ pub(crate) enum Scope {
     OnNode(SmolStr),
     /// The objects that have this label with this value.
     Labelled(&'static str, String),
+    /// The objects that have this label, whatever its value.
+    #[cfg(target_os = "linux")]
+    HasLabel(&'static str),
 }
 
 impl Scope {
@@ -53,6 +56,8 @@ impl Scope {
             ),
             Self::OnNode(node) => ("", "fieldSelector", format!("spec.nodeName={node}")),
             Self::Labelled(label, value) => ("", "labelSelector", format!("{label}={value}")),
+            #[cfg(target_os = "linux")]
+            Self::HasLabel(label) => ("", "labelSelector", (*label).to_owned()),
         };
         let mut query = form_urlencoded::Serializer::new(String::new());
         let selector = query.append_pair(parameter, &selector).finish();

@@ -3,6 +3,7 @@
 mod chassis;
 mod cleanup;
 mod dns_proxy;
+mod egress_addresses;
 mod egress_routing;
 mod firewall;
 mod gateway;
@@ -148,6 +149,7 @@ pub(super) async fn run(
         )),
         hybrid::run(agent.clone()),
         dns_proxy::run(agent.clone()),
+        Box::pin(egress_addresses::run(agent.clone())),
         Box::pin(serve),
         encap_port
     )

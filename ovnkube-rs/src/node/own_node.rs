@@ -51,6 +51,8 @@ impl TryFrom<Value> for AnnotatedNode {
 pub(super) struct OwnNode {
     api: Api,
     current: watch::Receiver<Option<Arc<Node>>>,
+    #[cfg(target_os = "linux")]
+    annotated: watch::Receiver<Option<AnnotatedNode>>,
     desired: watch::Sender<DesiredAnnotations>,
 }
 
@@ -60,12 +62,17 @@ impl OwnNode {
         let (publisher, current) = watch::channel(None);
         let (desired, desired_receiver) = watch::channel(DesiredAnnotations::new());
         let changes = Watch::start(api, Scope::Named(ObjectKey::cluster_scoped(name.clone())));
-        let task = sync_node(api.clone(), changes, publisher, desired_receiver);
+        let latest = watch::Sender::new(None);
+        #[cfg(target_os = "linux")]
+        let annotated = latest.subscribe();
+        let task = sync_node(api.clone(), changes, publisher, latest, desired_receiver);
         let api = api.clone();
         (
             Self {
                 api,
                 current,
+                #[cfg(target_os = "linux")]
+                annotated,
                 desired,
             },
             task,
@@ -75,6 +82,13 @@ impl OwnNode {
     /// `None` while the API server has not answered, or has no such Node.
     pub fn get(&self) -> Option<Arc<Node>> {
         self.current.borrow().clone()
+    }
+
+    /// An annotation as the Node has it, which may be from an earlier agent.
+    #[cfg(target_os = "linux")]
+    pub fn annotation(&self, key: &str) -> Option<String> {
+        let annotated = self.annotated.borrow();
+        annotated.as_ref()?.annotations.get(key).cloned()
     }
 
     /// Waits for a change since this handle's last call. Cancel safe.
@@ -105,9 +119,10 @@ async fn sync_node(
     api: Api,
     mut changes: Watch<AnnotatedNode>,
     current: watch::Sender<Option<Arc<Node>>>,
+    latest: watch::Sender<Option<AnnotatedNode>>,
     mut desired: watch::Receiver<DesiredAnnotations>,
 ) {
-    let (publisher, mut seen) = watch::channel(None);
+    let mut seen = latest.subscribe();
     let read = async {
         loop {
             let object = match changes.next().await {
@@ -116,8 +131,8 @@ async fn sync_node(
                 Change::Deleted(_) => None,
             };
             let node = object.as_ref().map(|object| object.node.clone());
+            latest.send_replace(object);
             current.send_if_modified(|current| std::mem::replace(current, node) != *current);
-            publisher.send_replace(object);
         }
     };
     let write = async {

@@ -7,8 +7,8 @@ use super::netlink::ActionContext;
 use super::ovs::Ovs;
 use super::userspace::UplinkFilter;
 use super::{
-    AgentError, chassis, dns_proxy, egress_routing, firewall, gateway, hybrid, management,
-    nftables, spawn,
+    AgentError, chassis, dns_proxy, egress_addresses, egress_routing, firewall, gateway, hybrid,
+    management, nftables, spawn,
 };
 use crate::config::Config;
 use crate::node::cni::config_file;
@@ -23,6 +23,7 @@ pub(in crate::node) async fn clean_up(config: &Config) -> Result<(), AgentError>
     nftables::remove("inet", gateway::NFT_TABLE).await?;
     nftables::remove("inet", management::NFT_TABLE).await?;
     nftables::remove("inet", dns_proxy::NFT_TABLE).await?;
+    egress_addresses::clean_up().await?;
     egress_routing::remove().await?;
     UplinkFilter::remove().await?;
     (firewall::apply(None).await).attempt(|| "remove our rules from the host's firewall".into())?;

@@ -16,7 +16,7 @@ use super::netlink::{Address, KernelError, Link, Netlink, Notifications};
 use super::nftables::Table;
 use super::tunnel::{self, TunnelEndpoint};
 use super::userspace::{self, UplinkFilter};
-use super::{Agent, AgentError, chassis};
+use super::{Agent, AgentError, chassis, egress_addresses};
 use crate::config::{GatewayMode, Network};
 use crate::net::{Mac, Subnet};
 use crate::node::cni::config_file;
@@ -151,7 +151,9 @@ impl HostReconciler {
 
         let node = self.agent.node.get();
         let node = node.ok_or_else(|| waiting(format!("the API server to show node {name}")))?;
-        let interfaces = Netlink::run(Interfaces::read).await?;
+        let mut interfaces = Netlink::run(Interfaces::read).await?;
+        let is_egress = egress_addresses::recorded_in(&self.agent.node);
+        interfaces.addresses.retain(|address| !is_egress(address));
         let endpoints = interfaces.endpoints(tunnel::addresses(&config, &node.internal_ips))?;
         let pod_mtu = match tunnel::pod_mtu(&config.network, &endpoints) {
             Ok(pod_mtu) => pod_mtu,

@@ -7,6 +7,7 @@
 //! Before OVS 3.3 the userspace datapath drops a packet at its seventh recirculation, and OVN 23.03
 //! takes six for a new connection to a Service. So on that path, `ct` here never names a table.
 
+mod egress_ips;
 mod external_gateways;
 mod host_to_services;
 mod service_rules;
@@ -84,6 +85,7 @@ impl Bridge<'_> {
         };
         let mut writer = FlowWriter::new(self, patch, flows);
         writer.untracked();
+        writer.egress_ips();
         for shared in &self.end.shared {
             writer.outbound(shared.family());
             writer.inbound(shared.family());

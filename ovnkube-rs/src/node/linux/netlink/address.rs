@@ -8,7 +8,8 @@ use rtnetlink::packet_route::RouteNetlinkMessage::{
     DelAddress, DelNeighbour, GetAddress, GetNeighbour, NewAddress, NewNeighbour,
 };
 use rtnetlink::packet_route::address::{
-    AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope,
+    AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage, AddressProtocol,
+    AddressScope, CacheInfo,
 };
 use rtnetlink::packet_route::neighbour::{
     NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
@@ -16,6 +17,11 @@ use rtnetlink::packet_route::neighbour::{
 
 use super::{ActionContext, KernelError, Link, Netlink, address_family};
 use crate::net::{Family, Mac, Subnet};
+
+/// Marks an egress address. Go ovnkube uses the same protocol, and nmstate knows it.
+const EGRESS_PROTOCOL: AddressAttribute = AddressAttribute::Protocol(AddressProtocol::Other(85));
+/// Marks it before Linux 5.18, which keeps no protocol. With no prefix route, it has no other effect.
+const EGRESS_METRIC: AddressAttribute = AddressAttribute::RoutePriority(858_585);
 
 #[derive(Debug, Clone, PartialEq)]
 pub(in crate::node::linux) struct Address {
@@ -62,11 +68,39 @@ impl Address {
         let scope = self.message.header.scope;
         matches!(scope, AddressScope::Universe | AddressScope::Site)
     }
+
+    /// Whether it is a /32 or a /128.
+    pub fn is_single(&self) -> bool {
+        self.cidr.last_offset() == 0
+    }
+
+    /// Whether [`Netlink::add_egress_address`] made it.
+    pub fn has_egress_metric(&self) -> bool {
+        self.message.attributes.contains(&EGRESS_METRIC)
+    }
+
+    fn is_egress(&self) -> bool {
+        let has_protocol = self.message.attributes.contains(&EGRESS_PROTOCOL);
+        self.is_single() && (has_protocol || self.has_egress_metric())
+    }
 }
 
 impl Netlink {
-    /// The addresses of every link.
+    /// The host's own addresses, on every link. Those that it holds for EgressIPs are left out.
     pub fn addresses(&mut self) -> Result<Vec<Address>, KernelError> {
+        let mut addresses = self.all_addresses()?;
+        addresses.retain(|address| !address.is_egress());
+        Ok(addresses)
+    }
+
+    /// The addresses that the host holds for EgressIPs.
+    pub fn egress_addresses(&mut self) -> Result<Vec<Address>, KernelError> {
+        let mut addresses = self.all_addresses()?;
+        addresses.retain(Address::is_egress);
+        Ok(addresses)
+    }
+
+    fn all_addresses(&mut self) -> Result<Vec<Address>, KernelError> {
         let replies = self.dump(GetAddress(AddressMessage::default()));
         let replies = replies.attempt(|| "list the addresses".into())?;
         let addresses = replies.into_iter().filter_map(|reply| match reply {
@@ -91,6 +125,25 @@ impl Netlink {
         outcome
             .map(drop)
             .attempt(|| format!("add address {cidr} to {}", link.name))
+    }
+
+    /// Adds an address for which the host answers ARP or ND, and which it never chooses as a source.
+    /// In IPv4 a /32 matches no next hop, and in IPv6 the address is deprecated from the start.
+    pub fn add_egress_address(&mut self, link: &Link, ip: IpAddr) -> Result<(), KernelError> {
+        let mut message = address_message(link, ip.into());
+        let mut flags = AddressFlags::Noprefixroute;
+        if ip.is_ipv6() {
+            flags |= AddressFlags::Nodad;
+            let mut lifetimes = CacheInfo::default();
+            lifetimes.ifa_valid = u32::MAX;
+            (message.attributes).push(AddressAttribute::CacheInfo(lifetimes));
+        }
+        let flags = AddressAttribute::Flags(flags);
+        (message.attributes).extend([flags, EGRESS_PROTOCOL, EGRESS_METRIC]);
+        let outcome = self.request(NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE);
+        outcome
+            .map(drop)
+            .attempt(|| format!("add egress address {ip} to {}", link.name))
     }
 
     pub fn delete_address(&mut self, link: &Link, cidr: IpNetwork) -> Result<(), KernelError> {

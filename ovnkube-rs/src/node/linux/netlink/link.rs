@@ -101,10 +101,22 @@ impl Netlink {
         link.attempt(|| format!("find interface {name}"))
     }
 
+    /// Whether the interface exists, is up, and has a carrier.
+    pub fn has_carrier(&mut self, name: &str) -> Result<bool, KernelError> {
+        let query = LinkUnspec::new_with_name(name).build();
+        let found = self.find_link_message(query);
+        let found = found.attempt(|| format!("look up interface {name}"))?;
+        Ok(found.is_some_and(|link| link.header.flags.contains(LinkFlags::LowerUp)))
+    }
+
     fn find_link(&mut self, query: LinkMessage) -> std::io::Result<Option<Link>> {
+        Ok(self.find_link_message(query)?.map(Link::from))
+    }
+
+    fn find_link_message(&mut self, query: LinkMessage) -> std::io::Result<Option<LinkMessage>> {
         match self.request(GetLink(without_statistics(query)), 0) {
             Ok(mut replies) => Ok(match replies.pop() {
-                Some(NewLink(link)) => Some(link.into()),
+                Some(NewLink(link)) => Some(link),
                 _ => None,
             }),
             Err(error) if is_absent(&error) => Ok(None),

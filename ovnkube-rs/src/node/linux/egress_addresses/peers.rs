@@ -1,0 +1,143 @@
+//! Probes the other egress nodes, to tell being cut off from an outage of the API server.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::net::TcpStream;
+use tokio::sync::Notify;
+use tokio::time::{MissedTickBehavior, interval, timeout};
+
+use crate::api_server::watch::{Scope, Watch};
+use crate::net::Subnet;
+use crate::node::linux::Agent;
+use crate::objects::Node;
+use crate::objects::egress_node::ASSIGNABLE_LABEL;
+use crate::objects::store::Store;
+
+/// How many rounds of probes fit into the probe timeout.
+const ROUNDS: u32 = 4;
+/// The most addresses that one round tries.
+const WIDEST_ROUND: usize = 16;
+
+/// Notifies `cut_off` each time that peers have answered, and then none has for `patience`.
+pub(super) async fn run(agent: Agent, patience: Duration, cut_off: Arc<Notify>) {
+    let mut changes = Watch::<Node>::start(&agent.api, Scope::HasLabel(ASSIGNABLE_LABEL));
+    let (mut nodes, mut contact) = (Store::default(), Contact::default());
+    let (port, mut probes) = (agent.config.egress.probe_port(), FuturesUnordered::new());
+    let mut rounds = interval(patience / ROUNDS);
+    // Silence is counted in rounds, so that a pause of this process is not taken for it.
+    rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            biased;
+            Some(answer) = probes.next() => {
+                if let Some(peer) = answer {
+                    contact.answered(peer);
+                }
+            }
+            _ = rounds.tick(), if !contact.peers.is_empty() => {
+                if contact.is_lost() {
+                    cut_off.notify_one();
+                }
+                let round = contact.next_round().into_iter();
+                probes.extend(round.map(|peer| probe((peer, port).into(), patience)));
+            }
+            change = changes.next() => {
+                nodes.apply(change);
+                let others = nodes.iter().filter(|node| *node.name() != agent.name);
+                contact.set_peers(others.flat_map(addresses_of).collect());
+            }
+        }
+    }
+}
+
+/// A firewall may close the one, and the other needs the tunnel.
+fn addresses_of(node: &Node) -> impl Iterator<Item = IpAddr> {
+    let subnet = node.subnets.iter().flatten().next();
+    let management = subnet.map(|subnet| subnet.management_address());
+    (node.internal_ips.first().copied().into_iter()).chain(management)
+}
+
+async fn probe(peer: SocketAddr, patience: Duration) -> Option<IpAddr> {
+    match timeout(patience, TcpStream::connect(peer)).await.ok()? {
+        Err(error) if error.kind() != ErrorKind::ConnectionRefused => None,
+        _ => Some(peer.ip()),
+    }
+}
+
+#[derive(Default)]
+struct Contact {
+    peers: Vec<IpAddr>,
+    /// The peer that answered last. Peers that were silent all along say nothing about this node.
+    witness: Option<IpAddr>,
+    /// The rounds that have been sent since the last answer.
+    unanswered: u32,
+}
+
+impl Contact {
+    fn set_peers(&mut self, peers: Vec<IpAddr>) {
+        self.witness.take_if(|witness| !peers.contains(witness));
+        self.peers = peers;
+    }
+
+    fn answered(&mut self, peer: IpAddr) {
+        if self.peers.contains(&peer) {
+            (self.witness, self.unanswered) = (Some(peer), 0);
+        }
+    }
+
+    /// True once for each loss.
+    fn is_lost(&mut self) -> bool {
+        self.unanswered >= ROUNDS && self.witness.take().is_some()
+    }
+
+    /// One answering peer is enough. After a loss, few rounds are sent.
+    fn next_round(&mut self) -> Vec<IpAddr> {
+        let unanswered = self.unanswered;
+        self.unanswered = unanswered.wrapping_add(1);
+        match self.witness {
+            Some(witness) if unanswered == 0 => vec![witness],
+            None if !unanswered.is_multiple_of(ROUNDS) => Vec::new(),
+            _ => fastrand::choose_multiple(self.peers.iter().copied(), WIDEST_ROUND),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// In how many of `count` unanswered rounds a loss is reported.
+    fn losses(contact: &mut Contact, count: u32) -> usize {
+        let rounds = (0..count).filter(|_| {
+            let is_lost = contact.is_lost();
+            contact.next_round();
+            is_lost
+        });
+        rounds.count()
+    }
+
+    #[test]
+    fn only_the_silence_of_peers_that_have_answered_is_a_loss() {
+        let peers = Vec::from_iter((1..=40).map(|host| IpAddr::from([192, 0, 2, host])));
+        let mut contact = Contact::default();
+        contact.set_peers(peers.clone());
+        assert_eq!(losses(&mut contact, 100), 0);
+
+        contact.answered(peers[3]);
+        assert_eq!(contact.next_round(), [peers[3]]);
+        assert_eq!(contact.next_round().len(), WIDEST_ROUND);
+        contact.answered(peers[7]);
+        assert_eq!(losses(&mut contact, ROUNDS), 0);
+        assert_eq!(losses(&mut contact, 1), 1);
+        assert_eq!(losses(&mut contact, 100), 0);
+
+        contact.answered(peers[7]);
+        contact.set_peers(peers[..7].to_vec());
+        assert_eq!(losses(&mut contact, 100), 0);
+    }
+}
