@@ -2,6 +2,7 @@
 //!
 //! Nothing in it has a route to the machine's network. `docs/lab.md` describes it for its users.
 
+mod capture;
 mod cgroup;
 mod cni;
 mod crash;
@@ -32,6 +33,7 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
+pub use capture::{Capture, Captured};
 pub use cni::Sandbox;
 pub use daemon::HostDaemon;
 pub use dns::CLUSTER_DOMAIN;

@@ -62,6 +62,22 @@ impl Lab {
             .map(IpNetwork::ip)
             .collect())
     }
+
+    /// Drops all that `host` sends or is sent. Its links keep their carrier, as behind a dead switch.
+    pub fn cut_off(&self, host: &Host) -> Result<()> {
+        self.set_switch_ports(host, |_| "nomaster".to_owned())
+    }
+
+    /// Undoes [`Lab::cut_off`].
+    pub fn reconnect(&self, host: &Host) -> Result<()> {
+        self.set_switch_ports(host, |Nic(index)| format!("master br{index}"))
+    }
+
+    fn set_switch_ports(&self, host: &Host, setting: impl Fn(Nic) -> String) -> Result<()> {
+        let set = |&nic: &Nic| format!("ip link set {} {}\n", nic.switch_port(host), setting(nic));
+        let script = String::from_iter(nics(self).iter().map(set));
+        self.host("underlay").sh(&script).map(drop)
+    }
 }
 
 fn nics(lab: &Lab) -> &'static [Nic] {
