@@ -242,8 +242,22 @@ fn a_take_over_a_restart_a_stall_and_outages_move_nothing() -> Result<()> {
     let message = wait_for_event(&plane, Kind::EGRESS_IP, "late", "NoMatchingNodeFound")?;
     assert!(message.contains("is not Ready"), "{message}");
     plane.api.delete(Kind::EGRESS_IP, "late")?;
-    set_ready("node2", "True")?;
-    ensure_nothing_moved(&plane, &before).context("after an outage of the API server")
+    // Other nodes find the API server again before the holder does.
+    for node in ["node0", "node1", "node2"] {
+        set_ready(node, "True")?;
+    }
+    ensure_nothing_moved(&plane, &before).context("after an outage of the API server")?;
+
+    set_ready("node2", "False")?;
+    eventually_eq(
+        "the addresses to leave a node that stays unready",
+        [false; 4],
+        || {
+            Ok(Vec::from_iter(
+                holders(&plane)?.values().map(|it| it == "node2"),
+            ))
+        },
+    )
 }
 
 /// A machine that is busy enough can put a gap into any one burst of statuses, so the test goes on

@@ -183,7 +183,7 @@ pub(super) async fn list_for<K: Kind>(
     kinds: Kinds,
 ) -> Result<Option<Change<K>>, ApiError> {
     let is_enabled = K::source(config) == Source::ApiServer;
-    if K::source(config) == Source::ThisProcess || (!is_enabled && kinds == Kinds::Enabled) {
+    if !is_enabled && (kinds == Kinds::Enabled || !K::MAY_BE_IN_EFFECT) {
         return Ok(Some(Change::Listed(Vec::new())));
     }
     let mut objects = match list::<K>(api, Scope::All).await {

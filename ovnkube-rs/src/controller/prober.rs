@@ -18,7 +18,7 @@ use tokio::time::{MissedTickBehavior, interval, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
-use self::judge::{Judge, Path, Reply};
+use self::judge::{Judge, Path, Reply, Revised};
 use crate::config::Config;
 use crate::net::{Family, Subnet};
 use crate::objects::reachability::ProbeTarget;
@@ -30,6 +30,9 @@ const ROUND: Duration = Duration::from_millis(200);
 /// longer, for a node that is only slow.
 const ROUNDS_PER_PATIENT_PROBE: u32 = 3;
 const LONGEST_PROBE: Duration = Duration::from_secs(3);
+/// Longer than the 10 s over which kubelets' reports stop, or resume, around an outage of the API
+/// server.
+const STEADY_READINESS: Duration = Duration::from_secs(20);
 
 pub(super) type Verdicts = mpsc::Sender<Change<Reachability>>;
 
@@ -46,8 +49,9 @@ impl Prober {
         let patience = config.egress.probe_timeout;
         let patience = patience.filter(|_| config.roles.duties.manages_cluster)?;
         let (targets, changes) = watch::channel(Arc::default());
+        let rounds_in = |time: Duration| time.div_duration_f32(ROUND).round() as u32;
         let task = Task {
-            judge: Judge::new(patience.div_duration_f32(ROUND).round() as u32),
+            judge: Judge::new(rounds_in(patience), rounds_in(STEADY_READINESS)),
             probes: JoinSet::new(),
             patience,
             config,
@@ -119,12 +123,18 @@ impl Task {
 
     async fn report(&mut self) {
         let port = self.config.egress.probe_port();
-        for (node, is_alive) in self.judge.end_round() {
-            match is_alive {
+        for Revised {
+            node,
+            verdict,
+            is_news,
+        } in self.judge.end_round()
+        {
+            match verdict.is_alive {
+                _ if !is_news => {}
                 true => info!("node {node} answers egress probes"),
                 false => warn!("node {node} answers no egress probe on TCP port {port}"),
             }
-            let verdict = Change::Applied(Reachability::new(node, is_alive));
+            let verdict = Change::Applied(Reachability::new(node, verdict));
             let _ = self.verdicts.send(verdict).await;
         }
         if self.judge.has_just_lost_all() {

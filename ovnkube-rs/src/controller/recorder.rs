@@ -86,9 +86,11 @@ impl MetricsRecorder {
     pub fn observe_egress(&mut self, change: &ClusterChange, inputs: Inputs) {
         let objects = &inputs.cluster.egress_ips;
         match change {
-            ClusterChange::Reachability(Change::Applied(verdict)) if !verdict.is_alive => {
+            ClusterChange::Reachability(Change::Applied(new)) if !new.verdict.is_alive => {
+                let known = inputs.cluster.reachability.get(&new.key);
                 let mut held = objects.iter().flat_map(EgressIp::held);
-                let had_addresses = held.any(|it| it.node == verdict.key.name);
+                let had_addresses = known.is_none_or(|it| it.verdict.is_alive)
+                    && held.any(|it| it.node == new.key.name);
                 self.metrics.egress_nodes_lost.inc_by(had_addresses.into());
             }
             ClusterChange::EgressIp(Change::Applied(new))

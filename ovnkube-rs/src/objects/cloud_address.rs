@@ -40,6 +40,7 @@ kind! {
 
     const IS_OPTIONAL: bool = true;
     const IS_CLUSTER_SCOPED: bool = true;
+    const MAY_BE_IN_EFFECT: bool = false;
 
     fn source(config: &Config) -> Source {
         let assigns = config.features.egress_ip && config.roles.duties.manages_cluster;

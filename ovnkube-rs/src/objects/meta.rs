@@ -41,6 +41,8 @@ pub(crate) trait Kind: DeserializeOwned + Send + 'static {
     /// the CRD is installed. No other failure ever counts as empty.
     const IS_OPTIONAL: bool = false;
     const IS_CLUSTER_SCOPED: bool = false;
+    /// Whether a command that only looks should list it even without its flag.
+    const MAY_BE_IN_EFFECT: bool = true;
 
     /// Where the controller gets objects of this kind.
     fn source(_config: &Config) -> Source {

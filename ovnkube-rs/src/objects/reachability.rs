@@ -14,7 +14,14 @@ use crate::config::Config;
 pub(crate) struct Reachability {
     pub key: ObjectKey,
     revision: Revision,
+    pub verdict: Verdict,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+pub(crate) struct Verdict {
     pub is_alive: bool,
+    /// Whether the node is Ready, once that has not changed for a while.
+    pub steady_readiness: Option<bool>,
 }
 
 /// A node to probe.
@@ -25,12 +32,20 @@ pub(crate) struct ProbeTarget {
     pub management: Option<IpAddr>,
     /// Its InternalIP.
     pub direct: Option<IpAddr>,
+    pub is_ready: bool,
+}
+
+impl ProbeTarget {
+    pub fn has_addresses_of(&self, other: &Self) -> bool {
+        (self.management, self.direct) == (other.management, other.direct)
+    }
 }
 
 kind! {
     Reachability, "Reachability", "internal.ovnkube-rs/v1", "reachabilities",
 
     const IS_CLUSTER_SCOPED: bool = true;
+    const MAY_BE_IN_EFFECT: bool = false;
 
     fn source(_: &Config) -> Source {
         Source::ThisProcess
@@ -38,11 +53,11 @@ kind! {
 }
 
 impl Reachability {
-    pub fn new(node: SmolStr, is_alive: bool) -> Self {
+    pub fn new(node: SmolStr, verdict: Verdict) -> Self {
         Self {
             key: ObjectKey::cluster_scoped(node),
             revision: Revision::default(),
-            is_alive,
+            verdict,
         }
     }
 }
@@ -50,11 +65,11 @@ impl Reachability {
 #[derive(Deserialize)]
 struct Wire {
     metadata: Meta,
-    alive: bool,
+    verdict: Verdict,
 }
 
 impl From<Wire> for Reachability {
     fn from(wire: Wire) -> Self {
-        Self::new(wire.metadata.name, wire.alive)
+        Self::new(wire.metadata.name, wire.verdict)
     }
 }

@@ -4,11 +4,11 @@
 //! a fault of this host, or a stall of this process, condemns nobody.
 
 use std::collections::BTreeMap;
-use std::mem::take;
+use std::mem::{replace, take};
 
 use smol_str::SmolStr;
 
-use crate::objects::reachability::ProbeTarget;
+use crate::objects::reachability::{ProbeTarget, Verdict};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Path {
@@ -34,6 +34,13 @@ struct Heard {
     not_sent: bool,
 }
 
+pub(super) struct Revised {
+    pub node: SmolStr,
+    pub verdict: Verdict,
+    /// Whether the node has died or come alive, and not only become steady or unsteady.
+    pub is_news: bool,
+}
+
 #[derive(Debug)]
 struct Record {
     target: ProbeTarget,
@@ -42,21 +49,25 @@ struct Record {
     /// For how many more rounds its last answer through the tunnel shows that the tunnels work.
     vouches_for_tunnel: u32,
     silent_rounds: u32,
-    is_alive: Option<bool>,
+    rounds_of_same_readiness: u32,
+    verdict: Option<Verdict>,
 }
 
 #[derive(Debug)]
 pub(super) struct Judge {
     /// How many silent rounds make a node dead.
     limit: u32,
+    /// After how many rounds a node's readiness is steady.
+    steady_rounds: u32,
     records: BTreeMap<SmolStr, Record>,
     rounds_without_witness: u32,
 }
 
 impl Judge {
-    pub fn new(limit: u32) -> Self {
+    pub fn new(limit: u32, steady_rounds: u32) -> Self {
         Self {
             limit,
+            steady_rounds,
             records: BTreeMap::new(),
             rounds_without_witness: 0,
         }
@@ -75,9 +86,10 @@ impl Judge {
     pub fn retarget(&mut self, targets: &[ProbeTarget]) -> (Vec<ProbeTarget>, Vec<SmolStr>) {
         let (mut before, mut added) = (take(&mut self.records), Vec::new());
         for target in targets {
-            let is_same = (before.get(&target.node)).is_some_and(|it| it.target == *target);
+            let is_same =
+                (before.get(&target.node)).is_some_and(|it| it.target.has_addresses_of(target));
             let known = is_same.then(|| before.remove(&target.node)).flatten();
-            let record = known.unwrap_or_else(|| {
+            let mut record = known.unwrap_or_else(|| {
                 added.push(target.clone());
                 Record {
                     target: target.clone(),
@@ -85,9 +97,13 @@ impl Judge {
                     heard: Heard::default(),
                     vouches_for_tunnel: 0,
                     silent_rounds: 0,
-                    is_alive: None,
+                    rounds_of_same_readiness: 0,
+                    verdict: None,
                 }
             });
+            if replace(&mut record.target.is_ready, target.is_ready) != target.is_ready {
+                record.rounds_of_same_readiness = 0;
+            }
             self.records.insert(target.node.clone(), record);
         }
         (added, before.into_keys().collect())
@@ -95,7 +111,7 @@ impl Judge {
 
     pub fn hear(&mut self, target: &ProbeTarget, reply: Reply) {
         let record = self.records.get_mut(&target.node);
-        let Some(record) = record.filter(|it| it.target == *target) else {
+        let Some(record) = record.filter(|it| it.target.has_addresses_of(target)) else {
             return;
         };
         match reply {
@@ -111,8 +127,8 @@ impl Judge {
         }
     }
 
-    /// Returns the nodes whose verdicts have changed, each with whether it is alive.
-    pub fn end_round(&mut self) -> Vec<(SmolStr, bool)> {
+    /// Returns the verdicts that have changed.
+    pub fn end_round(&mut self) -> Vec<Revised> {
         let others = self.records.values().filter(|it| !it.is_this_host);
         let vouching = (others.clone().filter(|it| it.vouches_for_tunnel > 0)).count();
         let has_tunnel_witness = others.clone().any(|it| it.heard.tunnel);
@@ -139,10 +155,23 @@ impl Judge {
             } else if has_witness && !heard.not_sent {
                 record.silent_rounds = record.silent_rounds.saturating_add(1);
             }
-            if (has_answered || record.silent_rounds >= self.limit)
-                && record.is_alive.replace(has_answered) != Some(has_answered)
-            {
-                changed.push((node.clone(), has_answered));
+            record.rounds_of_same_readiness = record.rounds_of_same_readiness.saturating_add(1);
+            let was_alive = record.verdict.map(|it| it.is_alive);
+            let is_decided = has_answered || record.silent_rounds >= self.limit;
+            let Some(is_alive) = is_decided.then_some(has_answered).or(was_alive) else {
+                continue;
+            };
+            let is_steady = record.rounds_of_same_readiness >= self.steady_rounds;
+            let verdict = Verdict {
+                is_alive,
+                steady_readiness: is_steady.then_some(record.target.is_ready),
+            };
+            if record.verdict.replace(verdict) != Some(verdict) {
+                changed.push(Revised {
+                    node: node.clone(),
+                    verdict,
+                    is_news: was_alive != Some(is_alive),
+                });
             }
         }
         changed
@@ -163,12 +192,13 @@ mod tests {
             node: node.to_lowercase().into(),
             management: None,
             direct: None,
+            is_ready: true,
         }
     }
 
     /// Judges `nodes`, one letter each, with a limit of three rounds. The node `s` is this host.
     fn judge(nodes: &str) -> Judge {
-        let mut judge = Judge::new(3);
+        let mut judge = Judge::new(3, 20);
         judge.retarget(&Vec::from_iter(nodes.split_whitespace().map(target)));
         judge
     }
@@ -185,9 +215,10 @@ mod tests {
                 let is_this_host = node.eq_ignore_ascii_case("s");
                 judge.hear(&target(node), Reply::Answer { path, is_this_host });
             }
-            verdicts.extend(judge.end_round());
+            verdicts.extend(judge.end_round().into_iter().filter(|it| it.is_news));
         }
-        let word = |(node, is_alive)| format!("{}{node}", if is_alive { '+' } else { '-' });
+        let word =
+            |it: Revised| format!("{}{}", if it.verdict.is_alive { '+' } else { '-' }, it.node);
         Vec::from_iter(verdicts.into_iter().map(word)).join(" ")
     }
 
@@ -238,6 +269,22 @@ mod tests {
         for _ in 0..9 {
             judge.hear(&target("b"), Reply::NotSent);
             assert_eq!(rounds(judge, 1, "a"), "");
+        }
+    }
+
+    #[test]
+    fn readiness_is_steady_once_it_has_lasted() {
+        let judge = &mut judge("a");
+        let steady = |judge: &Judge| judge.records["a"].verdict.unwrap().steady_readiness;
+        for is_ready in [true, false] {
+            judge.retarget(&[ProbeTarget {
+                is_ready,
+                ..target("a")
+            }]);
+            rounds(judge, 19, "a");
+            assert_eq!(steady(judge), None);
+            assert_eq!(rounds(judge, 1, "a"), "");
+            assert_eq!(steady(judge), Some(is_ready));
         }
     }
 

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use foldhash::{HashMap, HashSet};
 use smol_str::SmolStr;
 
-use super::health::{Health, has_switch};
+use super::health::{Health, has_switch, is_steady};
 use super::{Obstacle, cloud, refusals};
 use crate::net::{Family, PerFamily};
 use crate::objects::egress_node::{ASSIGNABLE_LABEL, Capacity};
@@ -221,6 +221,7 @@ impl<'a> Request<'a> {
 struct EgressNode<'a> {
     node: &'a Node,
     health: Health,
+    is_steady: bool,
     capacity: Capacity,
     load: PerFamily<usize>,
 }
@@ -244,6 +245,7 @@ impl EgressNode<'_> {
 
     fn can_take(&self, request: &Request, address: IpAddr) -> bool {
         self.health == Health::Good
+            && (self.is_steady || !request.nodes.contains_key(&address))
             && self.has_network_of(address)
             && self.has_room(request, address)
     }
@@ -266,6 +268,7 @@ impl<'a> Pool<'a> {
             let entry = EgressNode {
                 node,
                 health: Health::of(node, inputs),
+                is_steady: is_steady(node, inputs),
                 capacity,
                 load: PerFamily::default(),
             };
@@ -321,7 +324,7 @@ impl<'a> Pool<'a> {
     fn unsettled(&self, request: &Request<'a>) -> Vec<IpAddr> {
         let is_unsettled = |address: &IpAddr| {
             let holder = request.nodes.get(address).and_then(|it| self.nodes.get(it));
-            holder.is_none_or(|it| it.health == Health::NotReady)
+            holder.is_none_or(|it| it.health == Health::NotReady && it.is_steady)
         };
         let addresses = request.addresses.iter().copied();
         addresses.filter(is_unsettled).collect()

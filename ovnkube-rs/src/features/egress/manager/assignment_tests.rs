@@ -182,19 +182,33 @@ fn a_dead_node_loses_its_addresses_in_one_write_each_and_does_not_get_them_back(
 }
 
 #[test]
-fn a_node_that_is_not_ready_loses_only_what_another_can_take() {
-    let mut cluster = cluster_of(
-        2,
-        [egress_ip("a", "1@node0"), egress_ip("b", "2@node0 3@node1")],
-    );
+fn a_node_that_stays_unready_loses_only_what_a_steady_one_can_take() {
+    let objects = [egress_ip("a", "1@node0"), egress_ip("b", "2@node0 3@node1")];
+    let mut cluster = cluster_of(2, objects);
     cluster.settle_writes();
-    for node in ["node0", "node1"] {
-        cluster.edit("Node", node, readiness(false));
+    // The API server is lost by one node after the other, and found again by the second.
+    for (node, is_ready) in [("node0", false), ("node1", false)] {
+        assert_eq!(
+            cluster
+                .edit("Node", node, readiness(is_ready))
+                .take_patches(),
+            []
+        );
     }
-    assert_eq!(cluster.take_patches(), []);
-    cluster
-        .edit("Node", "node1", readiness(true))
-        .settle_writes();
+    assert_eq!(
+        cluster
+            .judge("node0", true)
+            .judge("node1", true)
+            .take_patches(),
+        []
+    );
+    assert_eq!(
+        cluster
+            .edit("Node", "node1", readiness(true))
+            .take_patches(),
+        []
+    );
+    cluster.judge("node1", true).settle_writes();
     assert_eq!(
         [held(&cluster, "a"), held(&cluster, "b")],
         ["1@node1", "2@node0 3@node1"]
@@ -324,7 +338,7 @@ proptest! {
                     under_way[index] = None;
                 }
                 3 => drop(cluster.judge(&node, bits % 2 == 0)),
-                4 => drop(cluster.edit("Node", &node, readiness(bits % 2 == 0))),
+                4 => drop(cluster.edit("Node", &node, readiness(bits % 2 == 0)).judge(&node, true)),
                 _ => drop(under_way[index].take().map(|patch| cluster.write(patch))),
             }
             for patch in cluster.take_patches() {

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use smol_str::{SmolStr, format_smolstr};
 
 use super::Obstacle;
-use super::health::{Health, has_switch};
+use super::health::{Health, has_switch, is_steady};
 use crate::config::GatewayMode;
 use crate::net::selector::Selector;
 use crate::objects::cluster::Cluster;
@@ -91,9 +91,9 @@ impl<'a> Seat<'a> {
             return Outcome::without_host(self.why_no_node(inputs));
         };
         let (name, chosen) = (node.name(), Some(node.name().clone()));
-        if incumbent.is_some_and(|it| it.key == node.key)
-            || Health::of(node, inputs) == Health::Good
-        {
+        let may_take_over = Health::of(node, inputs) == Health::Good
+            && incumbent.is_none_or(|it| is_steady(it, inputs) && is_steady(node, inputs));
+        if may_take_over || incumbent.is_some_and(|it| it.key == node.key) {
             return Outcome {
                 host: chosen.clone(),
                 chosen,
@@ -176,7 +176,10 @@ pub(super) fn elect(inputs: Inputs, previous: &Election, labels: &HostLabels) ->
     }
 
     // A verdict lasts only while its node is probed, and without it a dead node would be chosen again.
-    let dead = cluster.reachability.iter().filter(|it| !it.is_alive);
+    let dead = cluster
+        .reachability
+        .iter()
+        .filter(|it| !it.verdict.is_alive);
     for node in dead.filter_map(|it| cluster.nodes.get(&it.key)) {
         if seats.iter().any(|seat| seat.admits(node, inputs)) {
             election.nodes_to_probe.insert(node.name().clone());

@@ -122,16 +122,31 @@ fn only_hosts_and_nominees_are_probed_and_a_dead_nominee_is_passed_over() {
 }
 
 #[test]
-fn a_host_that_is_not_ready_stays_until_another_can_take_over() {
+fn a_host_that_stays_unready_stays_until_a_steady_node_can_take_over() {
     let mut cluster = cluster_of([pair("a/s", json!({}))]);
     for node in ["node0", "node1", "node2"] {
-        cluster.edit("Node", node, readiness(false));
+        assert_eq!(
+            cluster.edit("Node", node, readiness(false)).take_patches(),
+            []
+        );
     }
-    assert_eq!(cluster.take_patches(), []);
-    cluster
-        .edit("Node", "node2", readiness(true))
-        .settle_writes();
-    assert_eq!(labels(&cluster), ["a-s@node2"]);
+    assert_eq!(
+        cluster
+            .judge("node0", true)
+            .judge("node2", true)
+            .take_patches(),
+        []
+    );
+    assert_eq!(
+        cluster
+            .edit("Node", "node2", readiness(true))
+            .take_patches(),
+        []
+    );
+    assert_eq!(
+        labels(cluster.judge("node2", true).settle_writes()),
+        ["a-s@node2"]
+    );
 }
 
 #[test]

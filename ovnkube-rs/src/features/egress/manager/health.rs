@@ -28,7 +28,7 @@ pub(super) enum Health {
 impl Health {
     pub fn of(node: &Node, inputs: Inputs) -> Self {
         let is_alive = match inputs.config.egress.probe_timeout {
-            Some(_) => (inputs.cluster.reachability.get(&node.key)).map(|it| it.is_alive),
+            Some(_) => (inputs.cluster.reachability.get(&node.key)).map(|it| it.verdict.is_alive),
             None => Some(true),
         };
         // Nothing can be routed to a node until its subnet is recorded.
@@ -49,6 +49,14 @@ impl Health {
             _ => "is not Ready".to_owned(),
         }
     }
+}
+
+/// Traffic leaves a live node that is not ready only if both it and the next node are steady. When
+/// the API server is lost or found again, nodes change their readiness one after another.
+pub(super) fn is_steady(node: &Node, inputs: Inputs) -> bool {
+    let reachability = inputs.cluster.reachability.get(&node.key);
+    inputs.config.egress.probe_timeout.is_none()
+        || reachability.is_some_and(|it| it.verdict.steady_readiness == Some(node.is_ready))
 }
 
 fn subnet_of(node: &Node, inputs: Inputs) -> Option<IpNetwork> {
@@ -75,6 +83,7 @@ pub(super) fn probe_targets(needed: BTreeSet<&SmolStr>, inputs: Inputs) -> Vec<P
         let uplink = node.gateway_config().and_then(|it| it.addresses.first());
         ProbeTarget {
             node: node.name().clone(),
+            is_ready: node.is_ready,
             management: subnet_of(node, inputs).map(Subnet::management_address),
             direct: (node.internal_ips.first().copied()).or(uplink.map(|it| it.ip())),
         }
