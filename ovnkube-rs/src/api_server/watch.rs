@@ -39,6 +39,9 @@ pub(crate) enum Scope {
     OnNode(SmolStr),
     /// The objects that have this label with this value.
     Labelled(&'static str, String),
+    /// The objects that have this label, whatever its value.
+    #[cfg(target_os = "linux")]
+    HasLabel(&'static str),
 }
 
 impl Scope {
@@ -53,6 +56,8 @@ impl Scope {
             ),
             Self::OnNode(node) => ("", "fieldSelector", format!("spec.nodeName={node}")),
             Self::Labelled(label, value) => ("", "labelSelector", format!("{label}={value}")),
+            #[cfg(target_os = "linux")]
+            Self::HasLabel(label) => ("", "labelSelector", (*label).to_owned()),
         };
         let mut query = form_urlencoded::Serializer::new(String::new());
         let selector = query.append_pair(parameter, &selector).finish();
@@ -178,7 +183,7 @@ pub(super) async fn list_for<K: Kind>(
     kinds: Kinds,
 ) -> Result<Option<Change<K>>, ApiError> {
     let is_enabled = K::source(config) == Source::ApiServer;
-    if !is_enabled && kinds == Kinds::Enabled {
+    if !is_enabled && (kinds == Kinds::Enabled || !K::MAY_BE_IN_EFFECT) {
         return Ok(Some(Change::Listed(Vec::new())));
     }
     let mut objects = match list::<K>(api, Scope::All).await {

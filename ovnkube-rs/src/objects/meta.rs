@@ -18,7 +18,6 @@ pub(crate) enum Source {
     Disabled,
     /// A task in this process sends them, as for what is measured and not stored in Kubernetes. The
     /// controller waits for that task's first list, as it does for a watch's.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no such kind exists yet"))]
     ThisProcess,
 }
 
@@ -42,6 +41,8 @@ pub(crate) trait Kind: DeserializeOwned + Send + 'static {
     /// the CRD is installed. No other failure ever counts as empty.
     const IS_OPTIONAL: bool = false;
     const IS_CLUSTER_SCOPED: bool = false;
+    /// Whether a command that only looks should list it even without its flag.
+    const MAY_BE_IN_EFFECT: bool = true;
 
     /// Where the controller gets objects of this kind.
     fn source(_config: &Config) -> Source {
