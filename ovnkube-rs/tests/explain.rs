@@ -223,3 +223,40 @@ fn a_policy_that_its_pods_port_numbers_make_too_large_allows_nothing() {
         );
     }
 }
+
+#[test]
+fn a_connection_to_the_outside_names_its_external_gateways() {
+    let objects = json!({"apiVersion": "v1", "kind": "List", "items": [
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "a"}},
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": "a", "name": "web"}, "spec": {"nodeName": "n1"}},
+        {"apiVersion": "k8s.ovn.org/v1", "kind": "AdminPolicyBasedExternalRoute", "metadata": {"name": "p"}, "spec": {
+            "from": {"namespaceSelector": {}},
+            "nextHops": {"static": [{"ip": "172.18.0.4"}, {"ip": "172.18.0.5"}]},
+        }},
+    ]});
+    for (question, status, words) in [
+        (
+            "198.51.100.1",
+            0,
+            "from node n1 with the node's address, by way of 172.18.0.4 or 172.18.0.5",
+        ),
+        (
+            "198.51.100.1 --disable-snat-multiple-gws",
+            0,
+            "keeps the pod's own address",
+        ),
+        (
+            "2001:db8::1",
+            1,
+            "DROPPED: AdminPolicyBasedExternalRoute p selects its namespace, but it has no IPv6 next hop",
+        ),
+        (
+            "2001:db8::1 --egress-fall-back-to-node",
+            0,
+            "so --egress-fall-back-to-node applies",
+        ),
+    ] {
+        let answer = ask(&format!("a/web {question} -p 443"), objects.to_string());
+        assert!(answer.0 == status && answer.1.contains(words), "{answer:?}");
+    }
+}

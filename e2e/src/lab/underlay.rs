@@ -51,6 +51,14 @@ impl Lab {
             .collect())
     }
 
+    /// Boots `gw1` or `gw2`, a host beside the nodes that is no part of the cluster.
+    pub fn add_outside_host(&self, name: &str) -> Result<Host> {
+        let host = self.host(name);
+        host.boot(false)?;
+        plug_in(self, &host)?;
+        Ok(host)
+    }
+
     /// A host's addresses on `eth1`, IPv4 first.
     pub fn second_addresses(&self, host: &Host) -> Result<Vec<IpAddr>> {
         ensure!(
@@ -211,6 +219,8 @@ fn number(host: &Host) -> Result<u8> {
         "ext" => Ok(1),
         "cp" => Ok(2),
         "win" => Ok(3),
+        "gw1" => Ok(4),
+        "gw2" => Ok(5),
         name => node(name).with_context(|| format!("{name} has no address")),
     }
 }

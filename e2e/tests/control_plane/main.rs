@@ -11,6 +11,7 @@ mod dns_names;
 mod egress;
 mod election;
 mod expect;
+mod external_gateways;
 mod harness;
 mod hybrid;
 mod isolation;

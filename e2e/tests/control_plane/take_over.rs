@@ -29,7 +29,7 @@ fn recorded(families: Families, file: &str) -> PathBuf {
 }
 
 /// The recorded objects and database. The API server picks UIDs, so the ports are given those.
-fn left_by_go(families: Families) -> Result<ControlPlane> {
+pub fn left_by_go(families: Families) -> Result<ControlPlane> {
     let mut plane = ControlPlane::start()?;
     plane.families = families;
     plane

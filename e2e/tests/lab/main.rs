@@ -15,6 +15,7 @@ mod demo;
 mod dns_names;
 mod egress_firewall;
 mod equipment;
+mod external_gateways;
 mod gateway;
 mod hosts;
 mod hybrid;

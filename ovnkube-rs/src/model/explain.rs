@@ -148,6 +148,13 @@ pub(crate) struct Exit {
     pub address: Option<IpAddr>,
 }
 
+impl Departure {
+    /// Whether nothing gives the connection an address of its own, or drops it.
+    pub fn is_by_own_node(&self) -> bool {
+        matches!(self.exits[..], [Exit { address: None, .. }])
+    }
+}
+
 impl fmt::Display for Departure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let exits = self.exits.iter().map(|Exit { node, address }| {

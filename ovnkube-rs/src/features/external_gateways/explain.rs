@@ -6,7 +6,7 @@ use crate::net::Family;
 use crate::objects::{ExternalRoute, Kind};
 use crate::ovn::release::OvnRelease;
 
-/// For a flow that leaves, and that no EgressIP or EgressService takes. `None` if no policy does either.
+/// For a flow that would otherwise leave with its own node's address. `None` if no policy selects it.
 pub(crate) fn evaluate(context: &mut Explanation, flow: Flow) -> Option<Departure> {
     let (cluster, config, pod) = (context.cluster, context.config, flow.source.pod()?);
     let namespace = cluster.namespace(&pod.key.namespace)?;

@@ -36,9 +36,9 @@ impl PolicyEvaluator<'_> {
         let departure = (egress.allowed && passes_firewall)
             .then(|| egress::explain::evaluate(&mut self.context, first_hop))
             .flatten()
-            .map(|usual| match usual.decided_by {
-                Some(_) => usual,
-                None => external_gateways::explain::evaluate(&mut self.context, first_hop)
+            .map(|usual| match usual.is_by_own_node() {
+                false => usual,
+                true => external_gateways::explain::evaluate(&mut self.context, first_hop)
                     .unwrap_or(usual),
             });
         let can_leave = departure.as_ref().is_none_or(|it| !it.exits.is_empty());
