@@ -2,10 +2,8 @@
 
 mod scene;
 
-use std::net::SocketAddr;
-
 use anyhow::{Context, Result, ensure};
-use ovnkube_e2e::lab::{PORT, Protocol};
+use ovnkube_e2e::lab::{PORT, Pod, Protocol};
 use ovnkube_e2e::objects::{self, With, app};
 use ovnkube_e2e::{Kind, eventually, eventually_eq, side_by_side};
 use serde_json::json;
@@ -18,6 +16,7 @@ fn selected_pods_leave_only_by_their_gateways_in_both_modes() -> Result<()> {
     let scene = Scene::new(&lab)?;
     scene.expect_exits(&scene.selected, &["ext"], false)?;
     spread_over_static_hops(&scene).context("static hops")?;
+    pin_flows_until_their_hop_goes(&scene).context("pinned flows")?;
     follow_bfd(&scene).context("BFD")?;
     follow_a_gateway_pod(&scene).context("a dynamic hop")?;
     keep_their_own_addresses(&scene).context("--disable-snat-multiple-gws")?;
@@ -26,7 +25,7 @@ fn selected_pods_leave_only_by_their_gateways_in_both_modes() -> Result<()> {
 }
 
 fn spread_over_static_hops(scene: &Scene) -> Result<()> {
-    scene.set_static_hops(&GATEWAYS, true)?;
+    scene.set_static_hops(&GATEWAYS, false)?;
     scene.expect_exits(&scene.selected, &GATEWAYS, false)?;
     scene.expect_exits(&scene.others, &["ext"], false)?;
     scene.expect_the_cluster_unaffected()?;
@@ -40,30 +39,53 @@ fn spread_over_static_hops(scene: &Scene) -> Result<()> {
         let first = pod.netns.reach(Protocol::Udp, (OUTSIDE[family], PORT))?;
         ensure!(first.server != "ext", "{} took the default route", pod.name);
     }
+    // OVN has faults that show only once two pods of a node share a hop.
+    scene.expect_exits(&new, &GATEWAYS, false)?;
     new.iter().try_for_each(|pod| routed.delete(pod))
 }
 
-/// The gateways go on answering probes when their BFD has stopped, so an answer shows where a
-/// connection is pinned.
-fn follow_bfd(scene: &Scene) -> Result<()> {
-    let mut pinned = Vec::new();
-    for (pod, family) in in_each_family(&scene.selected) {
-        let (to, mut port) = (SocketAddr::new(OUTSIDE[family], PORT), 9000);
-        let from = eventually("a flow by gw1", || {
-            port += 1;
-            let from = SocketAddr::new(pod.ips[family], port);
-            ensure!(pod.netns.ask_from(Protocol::Udp, from, to)?.server == "gw1");
-            Ok(from)
+/// Who answers the one UDP flow that each pod keeps in each family.
+fn server_of_flow(pod: &Pod, family: usize) -> Result<String> {
+    let (from, to) = ((pod.ips[family], 9000), (OUTSIDE[family], PORT));
+    Ok((pod.netns.ask_from(Protocol::Udp, from.into(), to.into()))?.server)
+}
+
+fn expect_flows_at(scene: &Scene, gateway: &str) -> Result<()> {
+    side_by_side(in_each_family(&scene.selected), |(pod, family)| {
+        eventually_eq("a flow's hop", gateway, || server_of_flow(pod, family))
+    })
+}
+
+/// A gateway goes on answering when it is no hop any more, so only a flush moves its flows.
+fn pin_flows_until_their_hop_goes(scene: &Scene) -> Result<()> {
+    scene.set_static_hops(&["gw2"], false)?;
+    scene.expect_exits(&scene.selected, &["gw2"], false)?;
+    expect_flows_at(scene, "gw2")?;
+    scene.set_static_hops(&GATEWAYS, false)?;
+    side_by_side(in_each_family(&scene.selected), |(pod, family)| {
+        let server = eventually("the new hop to be used", || {
+            let fresh = pod.netns.ask(Protocol::Tcp, (OUTSIDE[family], PORT));
+            let pinned = server_of_flow(pod, family)?;
+            ensure!(fresh?.server == "gw1");
+            Ok(pinned)
         })?;
-        pinned.push((pod, from, to));
-    }
-    let [first, second] = GATEWAYS.map(|name| scene.lab.host(name).daemon("bird"));
-    first.kill()?;
-    side_by_side(pinned, |(pod, from, to)| {
-        eventually_eq("a pinned flow to move", "gw2", || {
-            Ok(pod.netns.ask_from(Protocol::Udp, from, to)?.server)
-        })
+        ensure!(server == "gw2", "a new hop moved a flow of {}", pod.name);
+        Ok(())
     })?;
+    scene.set_static_hops(&["gw1"], false)?;
+    expect_flows_at(scene, "gw1")
+}
+
+fn follow_bfd(scene: &Scene) -> Result<()> {
+    let [first, second] = GATEWAYS.map(|name| scene.lab.host(name).daemon("bird"));
+    second.kill()?;
+    scene.set_static_hops(&GATEWAYS, true)?;
+    scene.expect_exits(&scene.selected, &["gw1"], false)?;
+    expect_flows_at(scene, "gw1")?;
+    second.restart()?;
+    scene.expect_exits(&scene.selected, &GATEWAYS, false)?;
+    first.kill()?;
+    expect_flows_at(scene, "gw2")?;
     scene.expect_exits(&scene.selected, &["gw2"], false)?;
 
     second.kill()?;

@@ -140,7 +140,6 @@ impl Feature for ExternalGateways {
         if was_in_use != is_in_use || changed.ovn {
             let selections = Vec::from_iter(is_in_use.then(node_rows::all_nodes));
             marks.declare_with_handover(shared(), selections);
-            marks.stale.insert(Subject::Network);
             marks.stale.extend(local_nodes().map(Subject::Node));
         }
         let nodes = marks.stale.iter().filter_map(|subject| match subject {
@@ -177,8 +176,6 @@ impl Feature for ExternalGateways {
             }
         } else if let Subject::Node(name) = subject {
             node_rows::add_node(plan, inputs, name);
-        } else if *subject == Subject::Network {
-            routes::add_hop_monitor(plan, inputs);
         } else if SHARED.key_of(subject).is_some() {
             plan.stage = Stage::Foundation;
             node_rows::add_shared(plan, inputs);

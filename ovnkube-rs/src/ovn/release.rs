@@ -74,11 +74,6 @@ impl OvnRelease {
         self >= Self::V25_03
     }
 
-    /// Whether ovn-controller can forget the connections that are pinned to a next hop that has gone.
-    pub fn flushes_lost_hops(self) -> bool {
-        self >= Self::V25_03
-    }
-
     /// Whether ovn-controller writes no hairpin flows when an existing load balancer is attached
     /// to one more switch.
     pub fn misses_late_hairpin_flows(self) -> bool {

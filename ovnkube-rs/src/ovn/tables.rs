@@ -20,8 +20,8 @@ tables! {
     NORTHBOUND:
 
     NorthboundGlobal = "NB_Global" (borrowed) by Columns() {
-        options: Map = [],
         name: SmolStr,
+        options: Map = [],
         external_ids: Map = [],
     }
 

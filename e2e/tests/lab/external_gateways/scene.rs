@@ -17,7 +17,7 @@ pub const OUTSIDE: [IpAddr; 2] = [
 pub const GATEWAYS: [&str; 2] = ["gw1", "gw2"];
 pub const POLICY: &str = "gateways";
 const LABEL: &str = "routed";
-/// Enough that each of two hops gets one, but for a chance of 1 in 30,000.
+/// Half are TCP, which is spread over the hops. The userspace datapath hashes no UDP port.
 const PROBES: usize = 16;
 
 /// `n1` is in shared mode, and `n2` in local mode on a bridge with an uplink.
@@ -205,7 +205,7 @@ impl<'a> Scene<'a> {
             self.selected.iter().zip(&self.services).enumerate()
         {
             let (own, other) = (&nodes[index], &nodes[1 - index]);
-            for family in 0..2 {
+            for (family, &cluster_ip) in cluster_ips.iter().enumerate() {
                 let [own_ip, other_ip] =
                     [lab.addresses(own)?[family], lab.addresses(other)?[family]];
                 let (peer, neighbour) = (&self.others[1 - index], &self.selected[1 - index]);
@@ -251,7 +251,7 @@ impl<'a> Scene<'a> {
                     add(
                         host.name(),
                         host.netns()?,
-                        (cluster_ips[family], 80),
+                        (cluster_ip, 80),
                         &pod.name,
                         None,
                     );

@@ -7,7 +7,6 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
-use ovnkube_ovsdb::{Atom, Datum};
 use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::node_rows;
@@ -17,8 +16,8 @@ use crate::objects::Pod;
 use crate::objects::external_route::Hops;
 use crate::ovn::names::Link;
 use crate::ovn::plan::Plan;
-use crate::ovn::rows::{Map, Row};
-use crate::ovn::tables::{AddressSet, Bfd, NorthboundGlobal, Route, Router};
+use crate::ovn::rows::Map;
+use crate::ovn::tables::{AddressSet, Bfd, Route, Router};
 use crate::topology::Inputs;
 use crate::topology::gateway::Gateway;
 
@@ -80,7 +79,8 @@ fn add_route(
     }
 }
 
-/// OVN leaves a session idle until a route refers to it.
+/// Every hop gets a row, by which the agent learns that it has gone. OVN leaves a session idle
+/// unless a route refers to it.
 pub(super) fn add_sessions<'a>(
     plan: &mut Plan,
     inputs: Inputs,
@@ -90,34 +90,17 @@ pub(super) fn add_sessions<'a>(
     let Some((router, reach)) = router_of(inputs, node) else {
         return;
     };
-    let mut watched = BTreeSet::new();
+    let mut all_hops = BTreeSet::new();
     for hops in policies {
         let usable = (inputs.network.families()).flat_map(|family| reach.usable(hops, family));
-        watched.extend(usable.filter_map(|(hop, has_bfd)| has_bfd.then_some(hop)));
+        all_hops.extend(usable.map(|(hop, _)| hop));
     }
     let port = Link::external(&router).router_port;
-    for hop in watched.into_iter().map(|hop| hop.to_smolstr()) {
+    for hop in all_hops.into_iter().map(|hop| hop.to_smolstr()) {
         plan.add(Bfd {
             logical_port: port.clone(),
             external_ids: Map::tagged(inputs.network.row_id("Bfd", [port.as_str(), &hop])),
             dst_ip: hop,
         });
-    }
-}
-
-/// Has ovn-controller forget the connections that are pinned to a hop, once that is removed or down.
-pub(super) fn add_hop_monitor(plan: &mut Plan, inputs: Inputs) {
-    if !inputs.ovn.flushes_lost_hops() {
-        return;
-    }
-    let option = ["ecmp_nexthop_monitor_enable", "true"]
-        .map(Atom::from)
-        .into();
-    let table = NorthboundGlobal::TABLE;
-    let global = plan.rows.iter_mut().find(|row| row.key.table == table);
-    // `options` is the first column. A row of that alone leaves a central database its name.
-    match global.and_then(|row| row.values.first_mut()) {
-        Some(options) => *options = Datum::map(options.pairs().iter().cloned().chain([option])),
-        None => drop(plan.add(Row::new(table, vec![Datum::map([option])]))),
     }
 }

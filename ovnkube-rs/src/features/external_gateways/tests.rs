@@ -11,7 +11,7 @@ use crate::offline::plain_columns;
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
 use crate::ovn::rows::Table;
-use crate::ovn::tables::{Bfd, Nat, NorthboundGlobal, Qos, Route, RouterPolicy};
+use crate::ovn::tables::{Bfd, Nat, Qos, Route, RouterPolicy};
 
 const FLAGS: &str = "--enable-multi-external-gateway --gateway-mode=shared \
                      --cluster-subnets=10.0.0.0/16/24,fd01::/48 --k8s-service-cidrs=172.30.0.0/16,fd02::/112";
@@ -277,8 +277,8 @@ fn policies_share_a_routers_bfd_session_with_a_hop() {
     let hops = json!({"static": [{"ip": "172.18.0.4", "bfdEnabled": true}, {"ip": "172.18.0.5"}]});
     let cluster = cluster_of("", [policy("p", hops.clone()), policy("q", hops)]);
     assert_eq!(
-        rows(&cluster, Bfd::TABLE, "", &["logical_port", "dst_ip"]),
-        ["rtoe-GR_node0 172.18.0.4", "rtoe-GR_node1 172.18.0.4"]
+        rows(&cluster, Bfd::TABLE, "node0", &["logical_port", "dst_ip"]),
+        ["rtoe-GR_node0 172.18.0.4", "rtoe-GR_node0 172.18.0.5"]
     );
     let members = plan_of(&cluster, "selected").members.iter();
     let watched = Vec::from_iter(members.filter(|it| it.set.row.table == Route::TABLE));
@@ -329,11 +329,7 @@ fn in_local_mode_replies_go_by_the_host_unless_gateways_can_connect() {
 #[test]
 fn an_older_ovn_gets_each_route_twice_and_shows_no_pods_address() {
     let mut cluster = cluster_of("", [with_hops("p", &["172.18.0.4"])]);
-    let options =
-        |cluster: &Simulation| rows(cluster, NorthboundGlobal::TABLE, "", &["name", "options"]);
-    assert_eq!(options(&cluster), ["ecmp_nexthop_monitor_enable:true"]);
     assert_eq!(hops(cluster.on_ovn(OvnRelease::V23_03)), ["172.18.0.4"; 2]);
-    assert_eq!(options(&cluster), [""; 0]);
 
     let mut cluster = cluster_of(OWN_ADDRESSES, [with_hops("p", &["172.18.0.4"])]);
     assert_eq!(
@@ -348,10 +344,6 @@ fn a_zone_routes_only_its_own_pods_and_reports_only_failure() {
     let far = pod_at("a/far", "node1", "10.0.1.3/24");
     let mut cluster = cluster_of(ZONE, [far, with_hops("p", &["172.18.0.4"])]);
     assert_eq!(hops(&cluster), ["172.18.0.4"]);
-    assert_eq!(
-        rows(&cluster, NorthboundGlobal::TABLE, "", &["name", "options"]),
-        ["node0 ecmp_nexthop_monitor_enable:true,name:node0"]
-    );
     assert_eq!(cluster.next_status::<ExternalRoute>("p"), Value::Null);
     cluster.put(with_hops("p", &["172.18.0.10"])).settle();
     assert!(

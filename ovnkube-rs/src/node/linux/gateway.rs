@@ -7,10 +7,11 @@
 
 mod bridge;
 mod bridge_sync;
-mod exposed_pods;
+mod external_routes;
 mod flows;
 mod health;
 mod internal_bridge;
+mod lost_hops;
 mod managers;
 mod openflow;
 mod relays;

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 use tracing::{debug, info};
 
 use super::bridge::{self, BridgeNames};
-use super::exposed_pods::ExposedPods;
+use super::external_routes::ExposedPods;
 use super::flows::{Bridge, Ports};
 use super::openflow::FlowTable;
 use super::routing::{self, BridgeRoutes, HostEnd};

@@ -1,5 +1,5 @@
-//! Which pods of this node their external gateways may connect to, under
-//! `--disable-snat-multiple-gws`.
+//! Follows the AdminPolicyBasedExternalRoutes, to tell which pods of this node their gateways may
+//! connect to under `--disable-snat-multiple-gws`, and to start following the hops.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -8,6 +8,7 @@ use futures::future::OptionFuture;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::lost_hops;
 use crate::api_server::watch::{Scope, Watch};
 use crate::node::linux::Agent;
 use crate::node::{changed, spawn};
@@ -23,8 +24,9 @@ pub(super) struct ExposedPods {
 impl ExposedPods {
     pub fn start(agent: &Agent) -> Self {
         let config = &agent.config;
-        let is_enabled = config.features.external_gateways && config.egress.shows_pods_to_gateways;
-        let (publisher, addresses) = watch::channel((!is_enabled).then(Vec::new));
+        let is_enabled = config.features.external_gateways;
+        let may_expose = is_enabled && config.egress.shows_pods_to_gateways;
+        let (publisher, addresses) = watch::channel((!may_expose).then(Vec::new));
         Self {
             addresses,
             task: is_enabled.then(|| spawn(follow(agent.clone(), publisher))),
@@ -44,22 +46,25 @@ impl ExposedPods {
     }
 }
 
-/// Namespaces are watched only while a policy exists, since most clusters with these flags have none.
+/// All else waits for a policy, since most clusters with these flags have none.
 async fn follow(mut agent: Agent, publisher: watch::Sender<Option<Vec<IpAddr>>>) {
     let mut policy_changes = Watch::<ExternalRoute>::start(&agent.api, Scope::All);
     let mut namespace_changes: Option<Watch<Namespace>> = None;
     let (mut policies, mut namespaces) = (Store::default(), Store::default());
+    let (may_expose, mut _flushing) = (agent.config.egress.shows_pods_to_gateways, None);
     loop {
         let has_changed = tokio::select! {
             change = policy_changes.next() => {
-                policies.apply(change);
-                true
+                if !policies.apply(change).is_empty() {
+                    _flushing.get_or_insert_with(|| spawn(lost_hops::run(agent.clone())));
+                }
+                may_expose
             }
             Some(change) = OptionFuture::from(namespace_changes.as_mut().map(Watch::next)) => {
                 let is_first = !namespaces.is_listed();
                 !namespaces.apply(change).is_empty() || is_first
             }
-            () = agent.pods.changed() => true,
+            () = agent.pods.changed(), if may_expose => true,
         };
         let addresses = if !has_changed || !policies.is_listed() {
             continue;
