@@ -8,3 +8,5 @@ pub(crate) const RETRANSMISSION: i64 = 1010;
 pub(crate) const TO_EXTERNAL_GATEWAY: i64 = 1011;
 /// Replaces that mark where the packet leaves like any other pod's. A policy cannot clear a mark.
 pub(crate) const FALLEN_BACK: i64 = 1012;
+/// A reply that a gateway router returns to the cluster router, since its connection came by the host.
+pub(crate) const HANDED_BACK: i64 = 1013;

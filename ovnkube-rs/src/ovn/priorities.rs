@@ -47,9 +47,9 @@ pub(crate) const REROUTE_TO_HYBRID_OVERLAY: i64 = 1002;
 pub(crate) const MARK_RETRANSMISSION: i64 = 1000;
 /// Router policy: a pod's query to the cluster's DNS goes to the proxy on its own host.
 pub(crate) const REROUTE_TO_DNS_PROXY: i64 = 1005;
-/// Router policy: a pod that has external gateways reaches other nodes through its host. EgressIP
-/// and EgressService exempt those destinations, so this takes no packet from them.
-pub(crate) const EXTERNAL_GATEWAYS_TO_NODES: i64 = 103;
+/// Router policy, for a pod that has external gateways: its path to other nodes, or that of its
+/// replies. EgressIP and EgressService exempt both, so this takes no packet from them.
+pub(crate) const EXTERNAL_GATEWAY_DETOUR: i64 = 103;
 /// Router policies of EgressService and EgressIP. What stays in the cluster is exempt. What another
 /// zone has sent here leaves by the node at which it arrived, or is dropped. The rest is from this
 /// zone's own pods.
@@ -62,7 +62,7 @@ pub(crate) const EGRESS_IP_REROUTE: i64 = 97;
 /// Router policies of external gateways, which get only what no EgressIP or EgressService has taken.
 pub(crate) const EXTERNAL_GATEWAY_EXEMPTION: i64 = 96;
 pub(crate) const EXTERNAL_GATEWAY_STEERING: i64 = 95;
-/// Router policy, on gateway routers: what was steered there has found no route to a next hop.
+/// Router policy, on gateway routers: what was steered there is not going to a next hop.
 pub(crate) const NO_EXTERNAL_GATEWAY: i64 = 94;
 /// Router policy: matches no packet. An agent watches for its flows, to know that an answer is in force.
 pub(crate) const DNS_SERIALS: i64 = 1;

@@ -13,7 +13,7 @@ use crate::ovn::marks;
 use crate::ovn::names::Link;
 use crate::ovn::plan::Plan;
 use crate::ovn::priorities::{
-    EXTERNAL_GATEWAY_EXEMPTION, EXTERNAL_GATEWAY_STEERING, EXTERNAL_GATEWAYS_TO_NODES,
+    EXTERNAL_GATEWAY_DETOUR, EXTERNAL_GATEWAY_EXEMPTION, EXTERNAL_GATEWAY_STEERING,
     MARK_EGRESS_REPLY, NO_EXTERNAL_GATEWAY,
 };
 use crate::ovn::rows::{Map, RowKey, joined};
@@ -71,6 +71,17 @@ fn policy(priority: i64, r#match: SmolStr, action: &'static str, id: Identity) -
 }
 
 pub(super) fn add_shared(plan: &mut Plan, inputs: Inputs) {
+    if inputs.config.egress.shows_pods_to_gateways {
+        // Such a reply has lost the mark that exempts it from an EgressIP.
+        let r#match = format_smolstr!("pkt.mark == {}", marks::HANDED_BACK);
+        let id = inputs
+            .network
+            .identity("ExternalGateways", "exempt-handed-back");
+        plan.add_to(
+            Router::policies(inputs.network.cluster_router()),
+            policy(EXTERNAL_GATEWAY_DETOUR, r#match, "allow", id),
+        );
+    }
     for family in inputs.network.families() {
         plan.add(AddressSet {
             name: selected_pods(inputs, family),
@@ -115,6 +126,7 @@ pub(super) fn add_node(plan: &mut Plan, inputs: Inputs, name: &str) {
         if inputs.ovn.has_qos_marks() {
             rows.add_reply_mark(plan);
             rows.add_path_to_nodes(plan);
+            rows.add_reply_detour(plan);
         }
     }
 }
@@ -190,12 +202,8 @@ impl NodeRows<'_> {
         plan.add_to(Router::policies(router), policy);
     }
 
-    /// A reply takes the node's usual path, by which its connection came. But in local mode that is
-    /// the host, and a connection to a pod's own address came by the router.
+    /// A reply takes the node's usual path, by which its connection came.
     fn add_reply_mark(&self, plan: &mut Plan) {
-        if self.inputs.config.egress.shows_pods_to_gateways && self.is_mode(GatewayMode::Local) {
-            return;
-        }
         // The userspace datapath finds no tunnel route for a marked packet.
         let inner = inner_ranges(self.inputs, self.subnet.family());
         let (selected, ip) = (self.is_selected(), self.ip());
@@ -213,6 +221,50 @@ impl NodeRows<'_> {
         );
     }
 
+    /// In local mode a connection comes by the host, or by the router if it is to a pod's own address.
+    /// Only the router knows which, so it gets every reply. One that it has pinned skips its
+    /// policies, and it hands the others back.
+    fn add_reply_detour(&self, plan: &mut Plan) {
+        let (network, family) = (self.inputs.network, self.subnet.family());
+        let is_needed =
+            self.inputs.config.egress.shows_pods_to_gateways && self.is_mode(GatewayMode::Local);
+        let Some(gateway) = self.gateway.filter(|_| is_needed) else {
+            return;
+        };
+        let (join, is_reply) = (
+            gateway.join_network(family),
+            format!("pkt.mark == {}", marks::REPLY),
+        );
+        let r#match = format_smolstr!("{} && {is_reply}", self.is_selected_here());
+        let there = RouterPolicy {
+            nexthops: vec![join.ip().to_smolstr()],
+            ..policy(
+                EXTERNAL_GATEWAY_DETOUR,
+                r#match,
+                "reroute",
+                self.id("replies-to-router"),
+            )
+        };
+        plan.add_to(Router::policies(network.cluster_router()), there);
+
+        let port = Link::join(&gateway.router()).router_port;
+        let r#match = format_smolstr!(
+            "inport == \"{port}\" && {} && {is_reply}",
+            self.is_selected()
+        );
+        let back = RouterPolicy {
+            nexthops: vec![join.router_address().to_smolstr()],
+            options: Map::of("pkt_mark", marks::HANDED_BACK),
+            ..policy(
+                NO_EXTERNAL_GATEWAY,
+                r#match,
+                "reroute",
+                self.id("replies-to-host"),
+            )
+        };
+        plan.add_to(Router::policies(gateway.router()), back);
+    }
+
     /// On the gateway router a pod's own route outranks the one to the nodes' subnet. So the host
     /// takes a connection to a node, as it does in local mode.
     fn add_path_to_nodes(&self, plan: &mut Plan) {
@@ -225,7 +277,7 @@ impl NodeRows<'_> {
         let policy = RouterPolicy {
             nexthops: vec![self.subnet.management_address().to_smolstr()],
             ..policy(
-                EXTERNAL_GATEWAYS_TO_NODES,
+                EXTERNAL_GATEWAY_DETOUR,
                 r#match,
                 "reroute",
                 self.id("to-nodes"),

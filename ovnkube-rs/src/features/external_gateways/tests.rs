@@ -11,7 +11,7 @@ use crate::offline::plain_columns;
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
 use crate::ovn::rows::Table;
-use crate::ovn::tables::{Bfd, Nat, Qos, Route, RouterPolicy};
+use crate::ovn::tables::{Bfd, Nat, Route, RouterPolicy};
 
 const FLAGS: &str = "--enable-multi-external-gateway --gateway-mode=shared \
                      --cluster-subnets=10.0.0.0/16/24,fd01::/48 --k8s-service-cidrs=172.30.0.0/16,fd02::/112";
@@ -310,14 +310,13 @@ fn a_node_without_an_uplink_drops_and_says_so_while_it_has_a_selected_pod() {
 }
 
 #[test]
-fn in_local_mode_replies_go_by_the_host_unless_gateways_can_connect() {
-    for (flags, marks) in [("", 1), (OWN_ADDRESSES, 0)] {
+fn in_local_mode_replies_pass_the_router_only_if_gateways_can_connect() {
+    for (flags, detours) in [("", 0), (OWN_ADDRESSES, 1)] {
         let node = local_node(["172.18.0.10/16", "fd00:18::a/64"]);
         let cluster = cluster_of(flags, [node, with_hops("p", &["172.18.0.4"])]);
-        assert_eq!(
-            rows(&cluster, Qos::TABLE, "v4:node0", &["action"]).len(),
-            marks
-        );
+        for what in ["replies-to-router", "replies-to-host"] {
+            assert_eq!(verdicts(&cluster, what).len(), detours);
+        }
         assert_eq!(
             verdicts(&cluster, "steer"),
             ["reroute 100.64.0.2 pkt_mark:1011"]

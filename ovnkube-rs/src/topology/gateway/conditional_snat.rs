@@ -8,7 +8,7 @@ use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 use super::{Gateway, add_route, route};
 use crate::config::Config;
 use crate::net::{Family, Masquerade, Subnet};
-use crate::ovn::marks::{RETRANSMISSION, TO_EXTERNAL_GATEWAY};
+use crate::ovn::marks::{HANDED_BACK, RETRANSMISSION, TO_EXTERNAL_GATEWAY};
 use crate::ovn::names::Link;
 use crate::ovn::plan::Plan;
 use crate::ovn::priorities::MARK_RETRANSMISSION;
@@ -49,7 +49,7 @@ impl Gateway<'_> {
             return SmolStr::default();
         }
         format_smolstr!(
-            "pkt.mark != {{{RETRANSMISSION}, {TO_EXTERNAL_GATEWAY}}} \
+            "pkt.mark != {{{RETRANSMISSION}, {TO_EXTERNAL_GATEWAY}, {HANDED_BACK}}} \
              && flags.force_snat_for_lb == 0 && flags.skip_snat_for_lb == 0"
         )
     }
