@@ -15,7 +15,7 @@ mod real_hosts;
 mod retransmission;
 mod scene;
 mod sctp;
-mod take_over;
+pub mod take_over;
 mod udp;
 
 use anyhow::{Context, Result};

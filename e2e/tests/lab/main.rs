@@ -14,6 +14,7 @@ mod crashes;
 mod demo;
 mod dns_names;
 mod egress_firewall;
+mod egress_host;
 mod equipment;
 mod external_gateways;
 mod gateway;

@@ -17,6 +17,7 @@ use crate::objects::warning::Warning;
 use crate::report::Report;
 
 const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
+const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
 /// A link's table has this number plus the link's index.
 const FIRST_TABLE: u32 = 1000;
 
@@ -206,7 +207,9 @@ impl Routing {
             .iter()
             .filter(|it| it.link == link.index && it.destination.family() == family);
         // The kernel's route to the link's subnet is in the main table, or in that of its VRF.
-        let connected = own.clone().find(|it| it.protocol == RouteProtocol::Kernel);
+        let connected = own
+            .clone()
+            .find(|it| it.protocol == RouteProtocol::Kernel && it.table != LOCAL_TABLE);
         let origin = connected.map_or(MAIN_TABLE, |it| it.table);
         let mut copies = BTreeMap::new();
         for route in own.filter(|it| it.table == origin) {
