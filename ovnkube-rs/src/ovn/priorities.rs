@@ -70,3 +70,4 @@ pub(crate) const DNS_SERIALS: i64 = 1;
 /// NAT rows that have a `match`. A pod reaches a node with its own node's address, whatever selects it.
 pub(crate) const SNAT_TO_NODES: i64 = 3;
 pub(crate) const SNAT_TO_EGRESS_IP: i64 = 2;
+pub(crate) const SNAT_TO_DROPPED: i64 = 1;

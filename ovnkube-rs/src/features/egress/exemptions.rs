@@ -17,7 +17,7 @@ use crate::objects::cluster::ClusterDelta;
 use crate::ovn::names::Link;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::priorities::{
-    EGRESS_ARRIVAL_DROP, EGRESS_EXEMPTION, MARK_EGRESS_REPLY, SNAT_TO_NODES,
+    EGRESS_ARRIVAL_DROP, EGRESS_EXEMPTION, MARK_EGRESS_REPLY, SNAT_TO_DROPPED, SNAT_TO_NODES,
 };
 use crate::ovn::rows::{Map, joined};
 use crate::ovn::tables::{AddressSet, IntegerMap, Nat, Qos, Route, Router, RouterPolicy, Switch};
@@ -202,7 +202,7 @@ fn add_exemptions(plan: &mut Plan, inputs: Inputs, family: Family) {
 }
 
 fn add_node_rows(plan: &mut Plan, inputs: Inputs, name: &SmolStr) {
-    let Some((node, allocation)) = inputs.local_node(name) else {
+    let Some((_, allocation)) = inputs.local_node(name) else {
         return;
     };
     for subnet in allocation.subnets() {
@@ -239,33 +239,50 @@ fn add_node_rows(plan: &mut Plan, inputs: Inputs, name: &SmolStr) {
                 &identity,
             );
         }
-
-        // An exempt packet of this node's own pod passes the same router as those that are not.
-        let gateway = Gateway::of(inputs, name).filter(|gateway| {
-            node.egress_networks.is_some()
-                && gateway.shares_host_address()
-                && inputs.ovn.has_conditional_nat()
-        });
-        if let Some(gateway) = gateway
-            && let Some(own) = gateway.addresses().find(|it| it.family() == family)
-        {
-            let (port, nodes) = (
-                Link::external(&gateway.router()).router_port,
-                nodes(plan, inputs, family),
-            );
-            let host = inputs.config.network.masquerade[family];
-            let snat = Nat {
-                r#type: "snat",
-                logical_ip: subnet.to_smolstr(),
-                external_ip: own.ip().to_smolstr(),
-                external_port_range: gateway.snat_ports(),
-                r#match: format_smolstr!(
-                    "outport == \"{port}\" && {ip}.dst == {{${nodes}, {host}}}"
-                ),
-                priority: SNAT_TO_NODES,
-                external_ids: identity("snat-to-nodes").external_ids(),
-            };
-            plan.add_to(Router::nat(gateway.router()), snat);
+        let gateway = Gateway::of(inputs, name).filter(|it| it.shares_host_address());
+        if let Some(gateway) = gateway.filter(|_| inputs.ovn.has_conditional_nat()) {
+            add_own_pods_snat(plan, inputs, (name, gateway), subnet);
         }
+    }
+}
+
+/// The SNAT of the node's own pods, above and below that to their egress addresses.
+fn add_own_pods_snat(
+    plan: &mut Plan,
+    inputs: Inputs,
+    (node, gateway): (&SmolStr, Gateway),
+    subnet: IpNetwork,
+) {
+    let family = subnet.family();
+    let Some(own) = gateway.addresses().find(|it| it.family() == family) else {
+        return;
+    };
+    let (ip, nodes) = (family.pick("ip4", "ip6"), nodes(plan, inputs, family));
+    let port = Link::external(&gateway.router()).router_port;
+    let mut add = |what, priority, condition: String, source: IpNetwork| {
+        let identity = identity(inputs, what, family).with("node", node);
+        let snat = Nat {
+            r#type: "snat",
+            logical_ip: subnet.to_smolstr(),
+            external_ip: source.ip().to_smolstr(),
+            external_port_range: gateway.snat_ports(),
+            r#match: format_smolstr!("outport == \"{port}\" && {condition}"),
+            priority,
+            external_ids: identity.external_ids(),
+        };
+        plan.add_to(Router::nat(gateway.router()), snat);
+    };
+    // An exempt packet passes the same router as those that are not.
+    let host = inputs.config.network.masquerade[family];
+    let to_nodes = format!("{ip}.dst == {{${nodes}, {host}}}");
+    add("snat-to-nodes", SNAT_TO_NODES, to_nodes, own);
+
+    // The datapath revalidates its flows one by one. So when an address comes or goes, a packet can
+    // be rerouted by the old rows and translated by the new, and would get the node's address. This
+    // row gives it a source that the bridge drops. It stays when the node loses its label.
+    if !inputs.config.egress.falls_back_to_node {
+        let served = format!("{ip}.src == ${}", served_pods(inputs, family));
+        let dropped = gateway.join_network(family);
+        add("snat-to-dropped", SNAT_TO_DROPPED, served, dropped);
     }
 }

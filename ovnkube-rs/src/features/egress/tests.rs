@@ -166,6 +166,22 @@ fn a_router_gives_its_nodes_address_only_to_its_own_pods() {
 }
 
 #[test]
+fn a_selected_pod_that_misses_its_nat_row_gets_a_source_that_the_bridge_drops() {
+    let sources = |flags| {
+        let unlabelled = labelled(egress_node(0), json!({}));
+        let mut cluster = cluster_of(flags, [egress_ip("e", &[])]);
+        cluster.put(unlabelled).settle();
+        let columns = ["logical_ip", "external_ip"];
+        rows(&cluster, Nat::TABLE, "snat-to-dropped:v4", &columns)
+    };
+    assert_eq!(
+        sources(""),
+        ["10.0.0.0/24 100.64.0.2", "10.0.1.0/24 100.64.0.3"]
+    );
+    assert_eq!(sources("--egress-fall-back-to-node"), [""; 0]);
+}
+
+#[test]
 fn a_cluster_with_no_object_has_no_row_for_them() {
     let mut cluster = cluster_of("", []);
     let before = cluster.plans.clone();
