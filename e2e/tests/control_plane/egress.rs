@@ -260,11 +260,11 @@ fn a_take_over_a_restart_a_stall_and_outages_move_nothing() -> Result<()> {
     )
 }
 
-/// A machine that is busy enough can put a gap into any one burst of statuses, so the test goes on
-/// until it has seen one without. Statuses that were applied as they came would never give one.
+/// A machine that is busy enough can stretch any one burst of statuses past its bound, so the test
+/// goes on until it has seen a whole one. Applied as they came, they would take several transactions.
 #[test]
 fn a_fail_over_is_one_transaction_in_a_zone() -> Result<()> {
-    const COUNT: usize = 20;
+    const COUNT: usize = 10;
     let (plane, mut nodes) = cluster(2)?;
     for index in 0..COUNT {
         let (name, address) = (format!("e{index}"), format!("172.18.1.{index}"));

@@ -3,24 +3,31 @@
 //! A fail-over is recorded object by object. Committed that way, it would make ovn-northd recompute
 //! for each, and the last address would wait for all of that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 use std::time::Duration;
 
+use smol_str::SmolStr;
 use tokio::time::Instant;
 
 use crate::objects::cluster::{Cluster, ClusterChange};
+use crate::objects::egress_ip::Assignment;
 use crate::objects::store::Change;
 use crate::objects::{EgressIp, ObjectKey};
 
-/// A burst has ended once no change has come for this long.
-const QUIET: Duration = Duration::from_millis(60);
+/// A burst ends when the nodes that lose addresses have none left. Where they keep some, it ends once
+/// no change has come for this long.
+const QUIET: Duration = Duration::from_millis(250);
 /// A burst that goes on is cut after this long.
 const LONGEST: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct Settling {
     held: BTreeMap<ObjectKey, EgressIp>,
+    /// The nodes that have lost an address in this burst.
+    vacated: BTreeSet<SmolStr>,
+    /// The objects that still have an address on one of them.
+    awaited: BTreeSet<ObjectKey>,
     /// When the first and the last of them came.
     arrivals: Option<(Instant, Instant)>,
 }
@@ -37,6 +44,7 @@ impl Settling {
             Change::Applied(new) => new,
             Change::Deleted(ref key) => {
                 self.held.remove(key);
+                self.awaited.remove(key);
                 return vec![change.into()];
             }
             Change::Listed(_) => {
@@ -46,14 +54,16 @@ impl Settling {
         };
         let known = cluster.egress_ips.get(&new.key);
         let recorded = known.map_or(&[][..], |it| &it.assignments);
-        let has_moved = recorded.iter().any(|it| !new.assignments.contains(it));
-        if known.is_some_and(|it| it.has_same_spec(&new)) && (has_moved || self.arrivals.is_some())
-        {
+        let lost = Vec::from_iter(recorded.iter().filter(|it| !new.assignments.contains(it)));
+        let is_in_burst = !lost.is_empty() || self.arrivals.is_some();
+        if is_in_burst && known.is_some_and(|it| it.has_same_spec(&new)) {
+            self.note_losses(&new, &lost, cluster);
             self.arrivals = Some((self.arrivals.map_or(now, |(first, _)| first), now));
             self.held.insert(new.key.clone(), new);
             return Vec::new();
         }
         self.held.remove(&new.key);
+        self.note_losses(&new, &[], cluster);
         // It may have gained an address that a held object has released.
         let has_gained = new.assignments.iter().any(|it| !recorded.contains(it));
         let mut changes = if has_gained {
@@ -65,8 +75,26 @@ impl Settling {
         changes
     }
 
+    /// Notes the nodes that `new` has left, and whether it is still on one that is being vacated.
+    fn note_losses(&mut self, new: &EgressIp, lost: &[&Assignment], cluster: &Cluster) {
+        for Assignment { node, .. } in lost {
+            if self.vacated.insert(node.clone()) {
+                let objects = cluster.egress_ips.iter();
+                let latest = objects.map(|it| self.held.get(&it.key).unwrap_or(it));
+                let on_node = latest.filter(|it| it.assignments.iter().any(|it| it.node == *node));
+                self.awaited.extend(on_node.map(|it| it.key.clone()));
+            }
+        }
+        if !(new.assignments.iter()).any(|it| self.vacated.contains(&it.node)) {
+            self.awaited.remove(&new.key);
+        }
+    }
+
     pub fn due(&self) -> Option<Instant> {
-        (self.arrivals).map(|(first, last)| (last + QUIET).min(first + LONGEST))
+        (self.arrivals).map(|(first, last)| match self.awaited.is_empty() {
+            true => last,
+            false => (last + QUIET).min(first + LONGEST),
+        })
     }
 
     /// The whole burst, if it has ended.
@@ -115,16 +143,28 @@ mod tests {
     }
 
     #[test]
-    fn a_fail_over_is_released_whole_once_it_is_quiet() {
+    fn a_fail_over_is_released_whole_as_soon_as_its_node_is_empty() {
         let (mut settling, cluster, mut now) = start();
-        for index in 0..30 {
+        for index in 0..100 {
+            now += if index == 50 { QUIET - STEP } else { STEP / 10 };
+            assert_eq!(settling.take_due(now).len(), 0);
+            let passed = settling.admit(version(index, "node1", "x"), &cluster, now);
+            assert_eq!(passed.len(), 0);
+        }
+        assert_eq!(settling.take_due(now).len(), 100);
+    }
+
+    #[test]
+    fn a_move_of_only_some_addresses_is_released_once_it_is_quiet() {
+        let (mut settling, cluster, mut now) = start();
+        for index in 0..20 {
             now += STEP;
             assert_eq!(settling.take_due(now).len(), 0);
             let passed = settling.admit(version(index, "node1", "x"), &cluster, now);
             assert_eq!(passed.len(), 0);
         }
         assert_eq!(settling.due(), Some(now + QUIET));
-        assert_eq!(settling.take_due(now + QUIET).len(), 30);
+        assert_eq!(settling.take_due(now + QUIET).len(), 20);
         assert_eq!(settling.due(), None);
     }
 
