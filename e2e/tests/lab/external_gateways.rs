@@ -2,6 +2,9 @@
 
 mod scene;
 
+use std::net::{IpAddr, UdpSocket};
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::lab::{PORT, Pod, Protocol};
 use ovnkube_e2e::objects::{self, With, app};
@@ -134,6 +137,8 @@ fn keep_their_own_addresses(scene: &Scene) -> Result<()> {
         })?;
     }
 
+    admit_no_more(scene)?;
+
     // The policy stays, and now selects no pod.
     scene.select(false)?;
     scene.expect_exits(&scene.selected, &["ext"], false)?;
@@ -145,6 +150,41 @@ fn keep_their_own_addresses(scene: &Scene) -> Result<()> {
     })?;
     scene.select(true)?;
     scene.expect_exits(&scene.selected, &GATEWAYS, true)
+}
+
+/// Looks at what arrives, since the answers to these datagrams would be lost in any case.
+fn admit_no_more(scene: &Scene) -> Result<()> {
+    let gateway = scene.lab.host("gw1");
+    let inner: [IpAddr; 2] = ["10.131.0.9".parse()?, "fd00:10:128:ff::9".parse()?];
+    for address in inner {
+        gateway.sh(&format!("ip address add {address} dev lo"))?;
+    }
+    let arrives = |source: IpAddr, pod: &Pod, family: usize| {
+        let receiver = (pod.netns).enter(|| Ok(UdpSocket::bind((pod.ips[family], 0))?))?;
+        let sender = gateway
+            .netns()?
+            .enter(|| Ok(UdpSocket::bind((source, 0))?))?;
+        receiver.set_read_timeout(Some(Duration::from_secs(2)))?;
+        sender.send_to(b"?", receiver.local_addr()?)?;
+        anyhow::Ok(receiver.recv(&mut [0]).is_ok())
+    };
+    side_by_side(in_each_family(&scene.selected), |(pod, family)| {
+        eventually_eq("a datagram", true, || arrives(OUTSIDE[family], pod, family))?;
+        ensure!(
+            !arrives(inner[family], pod, family)?,
+            "{} got a forged source",
+            pod.name
+        );
+        Ok(())
+    })?;
+    side_by_side(in_each_family(&scene.others), |(pod, family)| {
+        ensure!(
+            !arrives(OUTSIDE[family], pod, family)?,
+            "{} is open",
+            pod.name
+        );
+        Ok(())
+    })
 }
 
 /// No node may hold the address, so any answer would be to another.
