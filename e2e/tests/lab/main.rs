@@ -15,6 +15,7 @@ mod demo;
 mod dns_names;
 mod egress_firewall;
 mod egress_host;
+mod egress_ip;
 mod equipment;
 mod external_gateways;
 mod gateway;
