@@ -6,6 +6,7 @@ mod chart;
 mod cleanups;
 mod cluster;
 mod controller;
+mod fail_over;
 mod figures;
 mod floors;
 mod lopsided;
@@ -33,7 +34,11 @@ enum Command {
     /// Measure controllers on a simulated cluster
     Controller(Settings),
     /// Measure the agent and the CNI plugin in the lab, as root
-    Node,
+    Node {
+        /// Measure only how long an egress address takes to fail over
+        #[arg(long)]
+        fail_over_only: bool,
+    },
 }
 
 #[derive(Args)]
@@ -148,8 +153,13 @@ fn main() -> Result<()> {
     Daemon::keep_quiet();
     match Command::parse() {
         Command::Controller(settings) => compare(&settings),
-        Command::Node => {
-            print!("{}", figures::table(&[node::measure()?]));
+        Command::Node { fail_over_only } => {
+            let mut column = Column::new("ovnkube-rs");
+            if !fail_over_only {
+                node::measure(&mut column)?;
+            }
+            fail_over::measure(&mut column)?;
+            print!("{}", figures::table(&[column]));
             Ok(())
         }
     }

@@ -33,9 +33,8 @@ const AT_ONCE: [&str; 4] = [
     "50 ADDs at once: OVN's share, p99",
 ];
 
-pub fn measure() -> Result<Column> {
-    let mut column = Column::new("ovnkube-rs");
-    measure_plugin(&mut column)?;
+pub fn measure(column: &mut Column) -> Result<()> {
+    measure_plugin(column)?;
     let lab = Lab::start(Options {
         families: Families::V4,
         nodes: 1,
@@ -44,12 +43,12 @@ pub fn measure() -> Result<Column> {
     })?;
     let node = lab.host("n1");
     let alone = sandboxes(&lab, &node, "alone")?;
-    add(&node, &alone, 1, ALONE, &mut column)?;
+    add(&node, &alone, 1, ALONE, column)?;
     for (_, sandbox) in &alone {
         sandbox.cni("DEL")?;
     }
     let together = sandboxes(&lab, &node, "together")?;
-    add(&node, &together, BURST, AT_ONCE, &mut column)?;
+    add(&node, &together, BURST, AT_ONCE, column)?;
     add_services(&lab)?;
 
     let agent = Usage(node.daemon(OVNKUBE).proc_dir()?);
@@ -71,8 +70,7 @@ pub fn measure() -> Result<Column> {
         agent.sleeps()?.saturating_sub(sleeps),
     );
     let pods = Vec::from_iter(together.iter().map(|(_, sandbox)| sandbox));
-    crate::cleanups::measure(&lab, &pods, &mut column)?;
-    Ok(column)
+    crate::cleanups::measure(&lab, &pods, column)
 }
 
 fn measure_plugin(column: &mut Column) -> Result<()> {
