@@ -66,6 +66,8 @@ struct EgressAddresses {
     dead_links: BTreeMap<u32, String>,
     hold_down: HoldDown,
     is_failing_probes: bool,
+    /// Whether the kernel refused an address in the last pass.
+    was_refused: bool,
     problems: BTreeSet<String>,
     event: Option<AbortOnDropHandle<()>>,
 }
@@ -94,6 +96,7 @@ pub(super) async fn run(agent: Agent) -> Result<(), AgentError> {
         dead_links: BTreeMap::new(),
         hold_down: HoldDown::default(),
         is_failing_probes: false,
+        was_refused: false,
         problems: BTreeSet::new(),
         event: None,
     };
@@ -133,6 +136,7 @@ impl Reconciler for EgressAddresses {
         let dropped_port = self.is_failing_probes.then_some(port);
         let table = rules::table(layout.wanted.keys().copied(), dropped_port);
         self.table.ensure(&table).await?;
+        let wanted = layout.wanted.len();
         if !layout.missing.is_empty() {
             let add = move |netlink: &mut Netlink| {
                 layout.add_missing(netlink);
@@ -140,6 +144,7 @@ impl Reconciler for EgressAddresses {
             };
             layout = Netlink::run(add).await?;
         }
+        self.was_refused = layout.wanted.len() < wanted;
         self.has_adopted = true;
         self.is_idle = ownership.held.is_empty() && self.dead_links.is_empty();
         self.publish(layout);
@@ -161,6 +166,10 @@ impl Reconciler for EgressAddresses {
     /// A fail-over may have to wait this long.
     fn min_interval(&self) -> Duration {
         Duration::from_millis(50)
+    }
+
+    fn needs_retry(&self) -> bool {
+        self.was_refused
     }
 
     fn take_problems(&mut self) -> BTreeSet<String> {
