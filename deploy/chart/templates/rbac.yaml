@@ -14,7 +14,7 @@ metadata:
   name: ovnkube-rs-{{ $role }}
   labels: {{- include "labels" $role | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [nodes, pods, services], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces, nodes, pods, services], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
   # Annotations are written through `status`, which cannot change a spec.
@@ -31,12 +31,20 @@ rules:
     verbs: [list, watch]
   {{- end }}
   {{- end }}
-  - {apiGroups: [k8s.ovn.org], resources: [dnsanswers], verbs: [list, watch]}
+  - apiGroups: [k8s.ovn.org]
+    resources: [dnsanswers, egressips, egressservices, adminpolicybasedexternalroutes]
+    verbs: [list, watch]
+  {{- if eq $role "controller" }}
+  # An EgressIP has no status subresource.
+  - {apiGroups: [k8s.ovn.org], resources: [egressips, egressservices/status], verbs: [patch]}
+  - apiGroups: [cloud.network.openshift.io]
+    resources: [cloudprivateipconfigs]
+    verbs: [list, watch, create, patch, delete]
+  {{- end }}
   # To notice at once when a missing CRD is installed.
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [watch]}
   {{- if or $zones (eq $role "controller") }}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
   {{- range $group, $kinds := dict
         "policy.networking.k8s.io" (list "adminnetworkpolicies" "baselineadminnetworkpolicies" "clusternetworkpolicies")
@@ -44,6 +52,7 @@ rules:
   - {apiGroups: [{{ $group }}], resources: [{{ join ", " $kinds }}], verbs: [list, watch]}
   - {apiGroups: [{{ $group }}], resources: [{{ join "/status, " $kinds }}/status], verbs: [patch]}
   {{- end }}
+  - {apiGroups: [k8s.ovn.org], resources: [adminpolicybasedexternalroutes/status], verbs: [patch]}
   - {apiGroups: [network.openshift.io], resources: [dnsnameresolvers], verbs: [list, watch]}
   {{- end }}
 ---

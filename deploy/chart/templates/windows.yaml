@@ -44,7 +44,6 @@ metadata:
   name: ovnkube-rs-windows
   labels: {{- include "labels" "windows" | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
   - apiGroups: [policy.networking.k8s.io]
     resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]

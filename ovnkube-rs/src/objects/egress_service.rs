@@ -44,8 +44,6 @@ pub(crate) enum SourceIpBy {
 pub(crate) struct Claim<'a> {
     pub object: &'a EgressService,
     pub service: &'a Service,
-    /// The pod's node.
-    pub node: &'a SmolStr,
 }
 
 kind! {
@@ -99,11 +97,7 @@ impl EgressService {
             };
             let endpoints = slice.endpoints.iter().chain(&slice.unready);
             for endpoint in endpoints.filter(|it| network.is_pod_address(it.ip)) {
-                let claim = Claim {
-                    object,
-                    service,
-                    node: &endpoint.node,
-                };
+                let claim = Claim { object, service };
                 let known = claims.entry(endpoint.ip).or_insert(claim);
                 if object.rank() < known.object.rank() {
                     *known = claim;

@@ -58,9 +58,7 @@ fn by_egress_service(
         &cluster.endpoint_slices,
         &context.config.network,
     );
-    let Claim {
-        object, service, ..
-    } = *claims.get(&address)?;
+    let Claim { object, service } = *claims.get(&address)?;
     let (family, mut reason) = (
         Family::of(address),
         format!("it is an endpoint of EgressService {}", object.key),
