@@ -6,11 +6,8 @@ mod chart;
 mod cleanups;
 mod cluster;
 mod controller;
-<<<<<<< HEAD
 mod egress_ips;
-=======
 mod fail_over;
->>>>>>> egress
 mod figures;
 mod floors;
 mod lopsided;

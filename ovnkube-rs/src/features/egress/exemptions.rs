@@ -14,6 +14,7 @@ use crate::net::{Family, Subnet};
 use crate::networks::{Identity, Subject, SubjectKind};
 use crate::objects::ObjectKey;
 use crate::objects::cluster::ClusterDelta;
+use crate::ovn::marks;
 use crate::ovn::names::Link;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::priorities::{
@@ -29,9 +30,6 @@ static EXEMPTIONS: SubjectKind = SubjectKind {
     label: "the exemptions from egress routing",
     object: |_, _| None,
 };
-
-/// The `pkt.mark` of a reply to an outside client, which must leave by the node that it came in by.
-const REPLY_MARK: i64 = 42;
 
 #[derive(Debug, Default)]
 pub(crate) struct Exemptions {
@@ -84,7 +82,7 @@ impl Feature for Exemptions {
             add_node_rows(plan, inputs, name);
         } else if EXEMPTIONS.key_of(subject).is_some() {
             plan.stage = Stage::Foundation;
-            let replies = format_smolstr!("pkt.mark == {REPLY_MARK}");
+            let replies = format_smolstr!("pkt.mark == {}", marks::REPLY);
             let identity = inputs.network.identity("Egress", "exempt-replies");
             add_policy(
                 plan,
@@ -221,7 +219,7 @@ fn add_node_rows(plan: &mut Plan, inputs: Inputs, name: &SmolStr) {
                 r#match: format_smolstr!(
                     "{ip}.src == ${served} && ct.trk && ct.rpl && {ip}.dst != {{{inner}}}"
                 ),
-                action: IntegerMap(vec![("mark", REPLY_MARK)]),
+                action: IntegerMap(vec![("mark", marks::REPLY.into())]),
                 bandwidth: IntegerMap::default(),
                 external_ids: identity("mark-replies").external_ids(),
             };

@@ -16,6 +16,7 @@ use crate::net::Family;
 use crate::networks::{Identity, Subject, SubjectKind};
 use crate::objects::cluster::ClusterDelta;
 use crate::objects::egress_node::EgressPath;
+use crate::objects::placement::Placement;
 use crate::objects::store::Delta;
 use crate::objects::warning::{ObjectRef, Warning};
 use crate::objects::{EgressIp, ObjectKey, Pod};
@@ -200,6 +201,15 @@ impl EgressIpRoutes {
                 "EgressIPs {first} and {second} both select this pod; it uses {first}, the older"
             );
             (plan.warnings).push(Warning::about(pod, "UndefinedRequest", message));
+        }
+        let node = inputs.cluster.node(&pod.node);
+        if node.is_some_and(|it| Placement::of(it, inputs.config) == Placement::Hybrid) {
+            let message = format!(
+                "EgressIP {} does not apply on {}, which has no OVN; run this pod on a Linux node",
+                object.name(),
+                pod.node
+            );
+            (plan.warnings).push(Warning::about(pod, "UnsupportedRequest", message));
         }
         let reroute = reroute(inputs, object);
         for &address in self.routed_ips(inputs, pod) {

@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use crate::fixtures::Simulation;
 use crate::fixtures::objects::{
-    annotated, endpoint_slice, labelled, node, object, pod, pod_at, service, with_spec,
+    annotated, endpoint_slice, labelled, node, object, pod, pod_at, service, windows_node,
+    with_spec,
 };
 use crate::networks::Subject;
 use crate::objects::ObjectKey;
@@ -336,4 +337,15 @@ fn a_pod_behind_two_egress_services_belongs_to_one() {
     assert_eq!(members(&cluster, "egressservices/a/t"), [""; 0]);
     cluster.delete("EndpointSlice", "a/s").settle();
     assert_eq!(members(&cluster, "egressservices/a/t").len(), 2);
+}
+
+#[test]
+fn a_selected_windows_pod_is_told_that_it_gets_no_egress_address() {
+    let objects = [
+        windows_node(0),
+        pod("a/windows", "win0"),
+        egress_ip("e", &[]),
+    ];
+    let warnings = cluster_of("", objects).warnings();
+    assert!(warnings.contains(&"a/windows: UnsupportedRequest".to_owned()));
 }
