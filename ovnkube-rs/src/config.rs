@@ -10,9 +10,12 @@ mod egress;
 mod election;
 mod error;
 mod file;
+pub(crate) mod flow_export;
 mod found;
 mod hybrid;
+pub(crate) mod metrics;
 mod network;
+pub(crate) mod node_identity;
 mod parse;
 mod process;
 mod read;
@@ -66,6 +69,12 @@ pub struct Config {
     pub(crate) has_kube_proxy: bool,
     pub(crate) api_access: ApiAccess,
     pub(crate) metrics_address: Option<BindAddress>,
+    #[allow(dead_code)]
+    pub(crate) metrics_export: metrics::MetricsExport,
+    #[allow(dead_code)]
+    pub(crate) flow_export: flow_export::FlowExport,
+    #[allow(dead_code)]
+    pub(crate) node_identity: node_identity::NodeIdentity,
     /// Where a node answers load balancers as kube-proxy does; `None` if it does not.
     pub(crate) proxy_health_address: Option<BindAddress>,
     /// Where this process reaches the API server and OVN's databases. Known once the roles start.

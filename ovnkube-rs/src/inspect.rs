@@ -5,6 +5,8 @@ mod check;
 mod databases;
 mod diff;
 mod explain;
+mod flows;
+mod hand_back;
 mod manifests;
 mod output;
 mod plan;
@@ -29,6 +31,10 @@ enum InspectionCommand {
     Explain(explain::Arguments),
     /// Check that this host can be a node, or that the cluster carries traffic
     Check(check::Arguments),
+    /// Show connections as they happen, and the rules that allow or drop them
+    Flows(flows::Arguments),
+    /// Remove what would be in Go ovnkube's way when it takes the cluster back
+    HandBack(hand_back::Arguments),
     /// Show the northbound rows that a controller would write for some manifests
     Plan(plan::Arguments),
     /// Show what a start would change in a live northbound database
@@ -87,6 +93,10 @@ impl Inspection {
             InspectionCommand::Check(arguments) => {
                 check::run(arguments, self.config, interrupt).await
             }
+            InspectionCommand::Flows(arguments) => {
+                flows::run(arguments, self.config, &mut std::io::stdout(), interrupt).await
+            }
+            InspectionCommand::HandBack(arguments) => hand_back::run(arguments, self.config).await,
             InspectionCommand::Plan(arguments) => plan::run(arguments, self.config).await,
             InspectionCommand::Diff(arguments) => diff::run(arguments, self.config).await,
             InspectionCommand::Completions { shell } => completions(shell),

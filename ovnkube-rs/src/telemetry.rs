@@ -1,6 +1,8 @@
 //! Metrics and readiness, and the HTTP server that shows them.
 
 mod controller;
+#[cfg(target_os = "linux")]
+pub(crate) mod flows;
 mod health;
 mod node;
 mod registrar;

@@ -50,9 +50,36 @@ table! {
             .help("Rotated files to keep; 0 for no limit");
         LOG_MAX_AGE = value("logfile-maxage", "DAYS").section("logging").default("5")
             .help("Days to keep a rotated file; 0 for no limit");
+    }
+    "Metrics" {
         METRICS_ADDRESS = value("metrics-bind-address", "[HOST]:PORT")
             .section("kubernetes").keys(&[("metrics", "bind-address")])
-            .help("Serve /metrics, /healthz and /readyz here, over plain HTTP");
+            .help("Serve /metrics, /healthz and /readyz here");
+        OVN_METRICS_ADDRESS = value("ovn-metrics-bind-address", "[HOST]:PORT")
+            .section("kubernetes").keys(&[("metrics", "ovn-metrics-bind-address")])
+            .help("Serve the metrics of the OVN daemons on this host here");
+        EXPORT_OVS_METRICS = switch("export-ovs-metrics").section("metrics")
+            .help("Serve Open vSwitch's metrics there too");
+        METRICS_CERTIFICATE = value("node-server-cert", "FILE").section("metrics")
+            .help("Serve both addresses over TLS, with this certificate");
+        METRICS_KEY = value("node-server-privkey", "FILE").section("metrics")
+            .help("That certificate's private key");
+    }
+    "Flow export" {
+        IPFIX_TARGETS = value("ipfix-targets", "[IP]:PORT,...").section("monitoring")
+            .help("Send IPFIX records of the pods' traffic to these collectors");
+        SFLOW_TARGETS = value("sflow-targets", "[IP]:PORT,...").section("monitoring")
+            .help("The same for sFlow");
+        NETFLOW_TARGETS = value("netflow-targets", "[IP]:PORT,...").section("monitoring")
+            .help("The same for NetFlow");
+        IPFIX_SAMPLING = value("ipfix-sampling", "N").keys(&[("ipfix", "sampling")]).default("400")
+            .help("Sample one packet in N");
+        IPFIX_CACHE_FLOWS = value("ipfix-cache-max-flows", "N")
+            .keys(&[("ipfix", "cache-max-flows")]).default("0")
+            .help("The most IPFIX records that wait to be sent; 0 sends each at once");
+        IPFIX_CACHE_TIMEOUT = value("ipfix-cache-active-timeout", "SECONDS")
+            .keys(&[("ipfix", "cache-active-timeout")]).default("60")
+            .help("The longest that such a record waits");
     }
     "Address ranges" {
         CLUSTER_SUBNETS = value("cluster-subnets", "CIDR[/N],...").older(&["cluster-subnet"])
@@ -99,6 +126,13 @@ table! {
         CA_DATA = value("k8s-cacert-data", "BASE64")
             .keys(&[("kubernetes", "cacert-data")]).variable("K8S_CACERT_DATA")
             .help("The API server's CA certificate itself");
+        BOOTSTRAP_KUBECONFIG = value("bootstrap-kubeconfig", "FILE")
+            .section("kubernetes").variable("BOOTSTRAP_KUBECONFIG")
+            .help("The kubelet's credentials, with which the agent requests a certificate of its own");
+        CERT_DIR = value("cert-dir", "DIR").section("kubernetes").variable("CERT_DIR")
+            .help("Where the agent keeps that certificate");
+        CERT_DURATION = value("cert-duration", "TIME").section("kubernetes").default("10m")
+            .help("The lifetime that it asks for");
         WRITE_CONCURRENCY = value("k8s-write-concurrency", "N")
             .keys(&[("kubernetes", "write-concurrency")]).default("16")
             .help("The most writes that the controller has under way at the API server");

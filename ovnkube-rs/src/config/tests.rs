@@ -70,7 +70,7 @@ fn the_command_lines_of_go_ovnkubes_chart_parse_without_node_identity() {
 
 #[test]
 fn every_missing_feature_is_named_at_once() {
-    let file = b"[kubernetes]\ncert-dir = /certificates";
+    let file = b"[gateway]\nsingle-node = true";
     let error = read(
         "--enable-evpn --enable-multi-network --simulate-dpu=false",
         file,
@@ -78,7 +78,7 @@ fn every_missing_feature_is_named_at_once() {
     );
     assert_eq!(
         error.unwrap_err(),
-        "--enable-evpn, --enable-multi-network, [kubernetes] cert-dir (FILE, line 2): \
+        "--enable-evpn, --enable-multi-network, [gateway] single-node (FILE, line 2): \
          ovnkube-rs does not have these features; remove the settings"
     );
 }

@@ -12,9 +12,6 @@ const fn text(flag: &'static str) -> Setting {
 pub(super) const UNSUPPORTED: &[Setting] = &[
     // Hybrid overlay
     text("win-hnsnetwork-id").missing(),
-    // Metrics over TLS, which must not be served without it
-    text("node-server-privkey").section("metrics").missing(),
-    text("node-server-cert").section("metrics").missing(),
     // Feature gates
     switch("ovn-empty-lb-events").section("kubernetes").missing(),
     switch("allow-icmp-network-policy").section("ovnkubernetesfeature").missing(),
@@ -24,7 +21,6 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     switch("enable-multi-networkpolicy").section("ovnkubernetesfeature").missing(),
     switch("enable-network-connect").section("ovnkubernetesfeature").missing(),
     switch("enable-network-segmentation").section("ovnkubernetesfeature").missing(),
-    switch("enable-observability").section("ovnkubernetesfeature").missing(),
     switch("enable-preconfigured-udn-addresses").section("ovnkubernetesfeature").missing(),
     switch("enable-route-advertisements").section("ovnkubernetesfeature").missing(),
     switch("enable-stateless-netpol").section("ovnkubernetesfeature").missing(),
@@ -44,9 +40,7 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     text("ovnkube-node-mode").keys(&[("ovnkubenode", "mode")]).default("full").missing(),
     text("ovnkube-node-mgmt-port-netdev").keys(&[("ovnkubenode", "mgmt-port-netdev")]).missing(),
     text("ovnkube-node-mgmt-port-dp-resource-name").keys(&[("ovnkubenode", "mgmt-port-dp-resource-name")]).missing(),
-    // Requesting certificates, and setting up the databases' own
-    text("bootstrap-kubeconfig").section("kubernetes").variable("BOOTSTRAP_KUBECONFIG").missing(),
-    text("cert-dir").section("kubernetes").variable("CERT_DIR").missing(),
+    // Setting up the databases' own certificates
     text("nb-server-privkey").keys(&[("ovnnorth", "server-privkey")]).missing(),
     text("nb-server-cert").keys(&[("ovnnorth", "server-cert")]).missing(),
     text("nb-server-cacert").keys(&[("ovnnorth", "server-cacert")]).missing(),
@@ -65,14 +59,10 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     text("sb-raft-election-timer").keys(&[("ovnsouth", "election-timer")]).unneeded(),
     text("sb-db-location").keys(&[("ovnsouth", "db-location")]).unneeded(),
     // What Go ovnkube only exports
-    text("ovn-metrics-bind-address").section("kubernetes").keys(&[("metrics", "ovn-metrics-bind-address")]).unneeded(),
     switch("metrics-enable-pprof").section("kubernetes").keys(&[("metrics", "enable-pprof")]).unneeded(),
-    switch("export-ovs-metrics").section("metrics").unneeded(),
     switch("metrics-enable-config-duration").keys(&[("metrics", "enable-config-duration")]).unneeded(),
+    switch("enable-observability").section("ovnkubernetesfeature").unneeded(),
     switch("metrics-enable-scale").keys(&[("metrics", "enable-scale-metrics")]).unneeded(),
-    text("netflow-targets").section("monitoring").unneeded(),
-    text("sflow-targets").section("monitoring").unneeded(),
-    text("ipfix-targets").section("monitoring").unneeded(),
     // Tuning of the features above
     switch("enable-persistent-ips").section("ovnkubernetesfeature").unneeded(),
     text("cluster-default-nad").section("default").unneeded(),
@@ -80,13 +70,9 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     text("tls-cipher-suites").section("tls").unneeded(),
     text("ovnkube-node-routing-table-id-start").keys(&[("ovnkubenode", "routing-table-id-start")]).unneeded(),
     text("dpu-host-gateway-representor-interface").section("gateway").unneeded(),
-    text("ipfix-sampling").keys(&[("ipfix", "sampling")]).unneeded(),
-    text("ipfix-cache-max-flows").keys(&[("ipfix", "cache-max-flows")]).unneeded(),
-    text("ipfix-cache-active-timeout").keys(&[("ipfix", "cache-active-timeout")]).unneeded(),
     text("advertised-udn-isolation-mode").section("ovnkubernetesfeature").unneeded(),
     text("udn-deletion-grace-period").section("ovnkubernetesfeature").unneeded(),
     text("udn-allowed-default-services").section("default").unneeded(),
-    text("cert-duration").section("kubernetes").unneeded(),
     text("dns-service-namespace").section("kubernetes").unneeded(),
     text("dns-service-name").section("kubernetes").unneeded(),
     text("dpu-node-lease-renew-interval").section("ovnkubenode").unneeded(),

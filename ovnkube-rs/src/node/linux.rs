@@ -1,12 +1,16 @@
 //! The agent on Linux: Open vSwitch, netlink and nftables.
 
+pub(crate) mod capture;
 mod chassis;
 mod cleanup;
 mod dns_proxy;
 mod egress_addresses;
 mod egress_routing;
 mod firewall;
+mod flows;
 mod gateway;
+mod go_leftovers;
+mod health;
 mod host;
 mod hybrid;
 mod listener;
@@ -116,6 +120,12 @@ pub(super) async fn run(
     );
     let (allowed_forwarding, receiver) = watch::channel(None);
     let _firewall = spawn(firewall::run(agent.node.clone(), receiver));
+
+    let _observers = [
+        spawn(health::run(agent.clone(), metrics.clone())),
+        spawn(flows::run(agent.clone(), metrics.flows.clone())),
+        spawn(go_leftovers::run(agent.clone())),
+    ];
 
     let server = CniServer::new(Sandboxes::new(agent.clone()), metrics);
     let serve = async {

@@ -11,6 +11,8 @@ use crate::config::Config;
 #[derive(Clone)]
 pub(crate) struct NodeMetrics {
     pub health: RoleHealth,
+    #[cfg(target_os = "linux")]
+    pub flows: super::flows::FlowMetrics,
     cni_requests: HistogramVec,
 }
 
@@ -21,6 +23,8 @@ impl NodeMetrics {
         node_port.set(config.gateway.node_port.into());
         Ok(Self {
             health: health.role("node", vec![registrar.role("ovnkube_node")?]),
+            #[cfg(target_os = "linux")]
+            flows: super::flows::FlowMetrics::new(registrar)?,
             cni_requests: registrar.histograms(
                 "ovnkube_node_cni_request_duration_seconds",
                 &["command", "err"],

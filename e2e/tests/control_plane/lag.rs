@@ -1,0 +1,1 @@
+//! How far OVN is behind what the controller wrote.

@@ -1,0 +1,1 @@
+//! `flows`, the drop counters and flow export.

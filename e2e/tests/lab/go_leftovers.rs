@@ -1,0 +1,1 @@
+//! What Go ovnkube leaves on a host.

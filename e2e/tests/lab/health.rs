@@ -1,0 +1,1 @@
+//! What `status`, the probes and the alerts say when a daemon fails.

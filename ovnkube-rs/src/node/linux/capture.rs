@@ -1,0 +1,1 @@
+//! Captures the packets of one pod.
