@@ -169,7 +169,6 @@ impl Network {
 
     /// The pod, join and masquerade ranges, which no packet from outside the cluster may have as
     /// its source.
-    #[cfg(target_os = "linux")]
     pub fn inner_ranges(&self, family: Family) -> impl Iterator<Item = IpNetwork> {
         self.pod_ranges(family)
             .chain([self.join[family], self.masquerade[family]])
