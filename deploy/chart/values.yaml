@@ -1,5 +1,6 @@
-# `central`: one set of OVN databases for the cluster. `zones`: one set on every node.
-mode: central
+# `zones`: a set of OVN databases on every node. `central`: one set for the cluster. If empty, an upgrade
+# keeps the mode that it has, and a new install gets `zones`, or `central` if `database` asks for more than its defaults.
+mode: ""
 
 image:
   # Built from deploy/Containerfile.
@@ -54,8 +55,11 @@ config: {}
 podLabels: {}
 podAnnotations: {}
 
-# Objects for the Prometheus operator, whose CRDs must be installed.
 monitoring:
+  # Where metrics and probes are served: `loopback`, `node` for the Node's own address, or `all`.
+  # If empty, `node` with a PodMonitor, and else `loopback`.
+  listenOn: ""
+  # Objects for the Prometheus operator, whose CRDs must be installed.
   podMonitor: false
   prometheusRule: false
   # By which your Prometheus selects them.
@@ -67,13 +71,17 @@ cni:
 
 # Central mode only.
 database:
-  # 1 or 3. It can grow, but not shrink.
+  # 1, 3 or 5.
   members: 1
-  # Where they run, as [{name: NODE, address: IP}], in place of `members`. If empty, nodes are chosen
-  # at the first install, control-plane nodes first, and then kept.
+  # A member whose Node is deleted is replaced by a node with this label. Each such node gets the control
+  # plane's certificate, so choose a label that a kubelet cannot set.
+  nodeLabel: node-role.kubernetes.io/control-plane
+  # Pins the members, as [{name: NODE, address: IP}], in place of the two values above.
   nodes: []
   # If false, you provide the Secrets ovnkube-control-tls and ovnkube-node-tls.
   createCertificates: true
+  # Has cert-manager issue and renew them instead.
+  certManager: false
   resources:
     requests: {cpu: 100m, memory: 128Mi}
 
@@ -83,8 +91,9 @@ northd:
 
 # With zones, this is the cluster manager.
 controller:
-  # One leads, and the others stand by. Each needs a node of its own.
-  replicas: 1
+  # One leads, and the others stand by. Each needs a node of its own. If 0, two where the
+  # cluster is seen to have room, and else one.
+  replicas: 0
   nodeSelector: {}
   # In addition to those for control-plane nodes and nodes with no network yet.
   tolerations: []

@@ -61,9 +61,25 @@ impl Chart {
             .run()
     }
 
+    /// Runs `deploy/clean-up-nodes`.
+    pub fn clean_up_nodes(&self) -> Result<String> {
+        let kubectl = program("kubectl")?;
+        let folders = kubectl.parent().into_iter().chain([Path::new("/usr/bin")]);
+        Command::new(Path::new(Self::FOLDER).with_file_name("clean-up-nodes"))
+            .env_clear()
+            .envs(self.environment())
+            .env("PATH", std::env::join_paths(folders)?)
+            .run()
+    }
+
     /// Runs `kubectl` in its namespace.
     pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
         self.command("kubectl")?.args(arguments).run()
+    }
+
+    fn environment(&self) -> impl Iterator<Item = (&str, &Path)> {
+        let home = self.kubeconfig.parent().map(|folder| ("HOME", folder));
+        home.into_iter().chain([("KUBECONFIG", &*self.kubeconfig)])
     }
 
     fn command(&self, name: &str) -> Result<Command> {
@@ -71,8 +87,7 @@ impl Chart {
         // The environment is cleared, so that the user's proxy, plugins and cache are not used.
         command
             .env_clear()
-            .envs(self.kubeconfig.parent().map(|folder| ("HOME", folder)))
-            .env("KUBECONFIG", &self.kubeconfig)
+            .envs(self.environment())
             .args(["--namespace", Self::NAMESPACE]);
         Ok(command)
     }

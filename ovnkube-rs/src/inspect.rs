@@ -9,6 +9,7 @@ mod flows;
 mod hand_back;
 mod manifests;
 mod output;
+mod place_databases;
 mod plan;
 mod source;
 mod status;
@@ -39,6 +40,9 @@ enum InspectionCommand {
     Plan(plan::Arguments),
     /// Show what a start would change in a live northbound database
     Diff(diff::Arguments),
+    /// Choose the nodes of the chart's central databases
+    #[command(hide = true)]
+    PlaceDatabases,
     /// Print completions for a shell
     Completions { shell: Shell },
 }
@@ -99,6 +103,7 @@ impl Inspection {
             InspectionCommand::HandBack(arguments) => hand_back::run(arguments, self.config).await,
             InspectionCommand::Plan(arguments) => plan::run(arguments, self.config).await,
             InspectionCommand::Diff(arguments) => diff::run(arguments, self.config).await,
+            InspectionCommand::PlaceDatabases => place_databases::run(self.config).await,
             InspectionCommand::Completions { shell } => completions(shell),
         };
         findings.map_err(|error| InspectionError(error.into()))

@@ -1,4 +1,5 @@
-{{/* ovn_k8s.conf, which all roles share. The user's own keys come last, and so win. */}}
+{{/* ovn_k8s.conf, which all roles share. The user's own keys come last, and so win.
+`with-databases` adds the central databases' addresses. */}}
 {{- define "config" -}}
 {{- $sections := dict
       "default" (dict "cluster-subnets" (join "," .Values.clusterSubnets) "mtu" (.Values.mtu | default ""))
@@ -18,12 +19,11 @@
   {{- end }}
 {{- end }}
 {{- $_ := set $sections "ovnkubernetesfeature" $features }}
-{{- if eq .Values.mode "zones" }}
+{{- if eq (include "mode" .) "zones" }}
   {{- $_ := set $features "enable-interconnect" true }}
 {{- else }}
-  {{- range $section, $port := dict "ovnnorth" 6641 "ovnsouth" 6642 }}
+  {{- range $section := list "ovnnorth" "ovnsouth" }}
     {{- $_ := set $sections $section (dict
-          "address" (include "database.address" (list $ $port))
           "client-privkey" "/etc/ovn-tls/tls.key"
           "client-cert" "/etc/ovn-tls/tls.crt"
           "client-cacert" "/etc/ovn-tls/ca.crt") }}

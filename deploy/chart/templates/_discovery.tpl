@@ -25,7 +25,44 @@
 {{- required "the API server's address cannot be read from the cluster: set apiServer=https://HOST:6443" $url }}
 {{- end }}
 
-{{/* A change of mode breaks the pods' connections to the outside, so it is never guessed. */}}
+{{/* A change between central and zones rebuilds OVN on every node, so it is never guessed. */}}
+{{- define "mode" -}}
+{{- $mode := .Values.mode }}
+{{- if not $mode }}
+  {{- with (lookup "v1" "ConfigMap" .Release.Namespace "ovnkube-config").data }}
+    {{- $mode = ternary "central" "zones" (hasKey . "database-nodes") }}
+  {{- end }}
+{{- end }}
+{{- $database := .Values.database }}
+{{- if and (not $mode) (or $database.nodes (gt (int $database.members) 1) $database.certManager (not $database.createCertificates)) }}
+  {{- $mode = "central" }}
+{{- end }}
+{{- if and (not $mode) .Release.IsInstall (include "seesCluster" .) }}
+  {{- $mode = "zones" }}
+{{- end }}
+{{- required "the mode cannot be read from the cluster: set mode=zones for a new install, or the mode that the cluster has" $mode }}
+{{- end }}
+
+{{- define "controller.replicas" -}}
+{{- $room := 0 }}
+{{- if not .Values.controller.replicas }}
+  {{- $selector := include "controller.selector" . | fromYaml }}
+  {{- range $node := (lookup "v1" "Node" "" "").items }}
+    {{- $fits := true }}
+    {{- range $key, $value := $selector }}
+      {{- $fits = and $fits (eq (dig "metadata" "labels" $key "\n" $node) $value) }}
+    {{- end }}
+    {{- range $node.spec.taints }}
+      {{- $passing := regexMatch `^(node\.kubernetes\.io/(not-ready|network-unavailable)|node-role\.kubernetes\.io/control-plane|node\.cloudprovider\.kubernetes\.io/uninitialized|CriticalAddonsOnly)$` .key }}
+      {{- $fits = and $fits (or $passing (eq .effect "PreferNoSchedule")) }}
+    {{- end }}
+    {{- if $fits }}{{ $room = add1 $room }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- .Values.controller.replicas | default (min 2 $room) | default 1 }}
+{{- end }}
+
+{{/* A change of gateway mode breaks the pods' connections to the outside, so it is never guessed. */}}
 {{- define "gateway.mode" -}}
 {{- $mode := dig "gateway" "mode" .Values.gateway.mode .Values.config }}
 {{- if not $mode }}
@@ -41,52 +78,66 @@
 {{- required "the gateway mode cannot be read from the cluster: set gateway.mode=local for a new install, or the mode that the cluster has, which is shared unless you chose otherwise" $mode }}
 {{- end }}
 
-{{/* A JSON list of {name, address}. RAFT knows a member by its address, so earlier choices stay. */}}
+{{/*
+The first members of the databases, as a JSON list of {name, address}. Those that have a node stay. Unless
+`database.nodes` pins them, `place-databases` goes on from there, and chooses them all if lookups do not work.
+*/}}
 {{- define "database.nodes" -}}
 {{- $nodes := .Values.database.nodes }}
-{{- if not $nodes }}
+{{- if and $nodes (eq (mod (len $nodes) 2) 0) }}
+  {{- fail (printf "database.nodes lists %d nodes, which survive no more failures than one fewer: list an odd number" (len $nodes)) }}
+{{- end }}
+{{- if and (not $nodes) (include "seesCluster" .) }}
   {{- $wanted := int .Values.database.members }}
-  {{- $nodes = lookup "v1" "ConfigMap" .Release.Namespace "ovnkube-config" | dig "data" "database-nodes" "[]" | fromJsonArray }}
-  {{- if gt (len $nodes) $wanted }}
-    {{- fail (printf "the databases have %d members and cannot shrink: set database.members=%d" (len $nodes) (len $nodes)) }}
+  {{- $names := list }}
+  {{- range lookup "v1" "ConfigMap" .Release.Namespace "ovnkube-database-members" | dig "data" "current" "" | splitList " " }}
+    {{- $names = append $names (splitList "=" . | first) | compact }}
   {{- end }}
-  {{- $candidates := list }}
-  {{- if lt (len $nodes) $wanted }}
-    {{- $candidates = (lookup "v1" "Node" "" "").items }}
+  {{- if not $names }}
+    {{- range lookup "v1" "ConfigMap" .Release.Namespace "ovnkube-config" | dig "data" "database-nodes" "[]" | fromJsonArray }}
+      {{- $names = append $names .name }}
+    {{- end }}
   {{- end }}
-  {{- range $controlPlane := list true false }}
-    {{- range $candidates }}
-      {{- $labels := .metadata.labels | default dict }}
-      {{- $node := dict "name" .metadata.name }}
-      {{- range reverse (dig "status" "addresses" list .) }}
-        {{- if eq .type "InternalIP" }}{{ $_ := set $node "address" .address }}{{ end }}
+  {{- $addresses := dict }}
+  {{- $others := list }}
+  {{- range $node := (lookup "v1" "Node" "" "").items }}
+    {{- $labels := .metadata.labels | default dict }}
+    {{- range reverse (dig "status" "addresses" list .) }}
+      {{- if and (eq .type "InternalIP") (eq (get $labels "kubernetes.io/os") "linux") }}
+        {{- $_ := set $addresses $node.metadata.name .address }}
       {{- end }}
-      {{- $free := true }}
-      {{- range $nodes }}{{ if eq .name $node.name }}{{ $free = false }}{{ end }}{{ end }}
-      {{- if and $free $node.address (lt (len $nodes) $wanted)
-            (eq (get $labels "kubernetes.io/os") "linux")
-            (eq (hasKey $labels "node-role.kubernetes.io/control-plane") $controlPlane) }}
-        {{- $nodes = append $nodes $node }}
-      {{- end }}
+    {{- end }}
+    {{- if hasKey $labels (include "database.nodeLabel" $) }}
+      {{- $names = append $names .metadata.name }}
+    {{- else }}
+      {{- $others = append $others .metadata.name }}
+    {{- end }}
+  {{- end }}
+  {{- range concat $names $others | uniq }}
+    {{- if and (hasKey $addresses .) (lt (len $nodes) $wanted) }}
+      {{- $nodes = append $nodes (dict "name" . "address" (get $addresses .)) }}
     {{- end }}
   {{- end }}
   {{- if lt (len $nodes) $wanted }}
     {{- fail (printf "database.members is %d, but %d Linux nodes with an InternalIP were found: lower it, or list them in database.nodes" $wanted (len $nodes)) }}
   {{- end }}
 {{- end }}
-{{- if eq (mod (len $nodes) 2) 0 }}
-  {{- fail (printf "database.nodes lists %d nodes, which survive no more failures than one fewer: list an odd number" (len $nodes)) }}
-{{- end }}
 {{- toJson $nodes }}
 {{- end }}
 
-{{/* Takes the root and a port. */}}
-{{- define "database.address" -}}
-{{- $servers := list }}
-{{- range include "database.nodes" (first .) | fromJsonArray }}
-  {{- $servers = append $servers (printf "ssl:%s:%d" (include "bracketed" .address) (last $)) }}
+{{- define "database.nodeLabel" -}}
+{{ .Values.database.nodeLabel | default "node-role.kubernetes.io/control-plane" }}
 {{- end }}
-{{- join "," $servers }}
+
+{{/* A JSON list of the nodes that run a database pod because of their name, and not their label. */}}
+{{- define "database.namedNodes" -}}
+{{- $names := list }}
+{{- range include "database.nodes" . | fromJsonArray }}
+  {{- if or $.Values.database.nodes (not (lookup "v1" "Node" "" .name | dig "metadata" "labels" dict | keys | has (include "database.nodeLabel" $))) }}
+    {{- $names = append $names .name }}
+  {{- end }}
+{{- end }}
+{{- toJson $names }}
 {{- end }}
 
 {{- define "ovs.image" -}}
@@ -107,4 +158,13 @@ of Open vSwitch 3.1 allows six. Keeping it and restarting it both do harm, so th
   {{- fail (printf "Open vSwitch runs %s, whose userspace datapath drops new connections to node ports under OVN 25.03. Restarting it breaks established connections: when you can afford that, add --set ovs.image=%s" $image (include "image" .)) }}
 {{- end }}
 {{- .Values.ovs.image | default $image }}
+{{- end }}
+
+{{/* Not empty unless adding the probe would be the only reason to restart Open vSwitch. */}}
+{{- define "ovs.hasLivenessProbe" -}}
+{{- $has := true }}
+{{- range lookup "apps/v1" "DaemonSet" .Release.Namespace "ovnkube-ovs" | dig "spec" "template" "spec" "containers" list }}
+  {{- if eq .name "ovs" }}{{ $has = or .livenessProbe (ne .image (include "ovs.image" $)) }}{{ end }}
+{{- end }}
+{{- if $has }}true{{ end }}
 {{- end }}

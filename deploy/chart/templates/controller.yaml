@@ -1,4 +1,4 @@
-{{- $central := eq .Values.mode "central" }}
+{{- $central := eq (include "mode" .) "central" }}
 {{- $port := ternary 9409 9411 $central }}
 apiVersion: apps/v1
 kind: Deployment
@@ -7,19 +7,19 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "labels" "controller" | nindent 4 }}
 spec:
-  replicas: {{ .Values.controller.replicas }}
+  replicas: {{ include "controller.replicas" . }}
   selector:
     matchLabels: {{- include "labels" "controller" | nindent 6 }}
   # The pod uses a host port, so there may be no free node for a surge pod.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   template:
-    metadata: {{- include "pod.metadata" (list . "controller" (dict "checksum/config" (include "config" . | sha256sum))) | nindent 6 }}
+    metadata: {{- include "pod.metadata" (list . "controller" (dict "checksum/config" (include "config" . | sha256sum) "kubectl.kubernetes.io/default-container" "controller")) | nindent 6 }}
     spec:
       {{- include "pod.host" . | nindent 6 }}
       serviceAccountName: ovnkube-controller
       priorityClassName: system-cluster-critical
-      nodeSelector: {{- merge (dict "kubernetes.io/os" "linux") .Values.controller.nodeSelector | toYaml | nindent 8 }}
+      nodeSelector: {{- include "controller.selector" . | nindent 8 }}
       affinity:
         nodeAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -43,25 +43,36 @@ spec:
         - name: controller
           {{- include "container.image" . | nindent 10 }}
           command:
+            {{- if $central }}
+            - with-databases
+            {{- end }}
             - ovnkube-rs
             - --{{ ternary "init-master" "init-cluster-manager" $central }}=$(NODE_NAME)
-            - --metrics-bind-address=:{{ $port }}
-          env: {{- include "container.nodeName" . | nindent 12 }}
-          {{- include "container.health" $port | nindent 10 }}
+            - --metrics-bind-address={{ include "metrics.host" . }}:{{ $port }}
+          env:
+            {{- include "container.nodeName" . | nindent 12 }}
+            {{- include "container.nodeAddress" . | nindent 12 }}
+          {{- include "container.health" (list . $port) | nindent 10 }}
           {{- include "container.unprivileged" . | nindent 10 }}
           resources: {{- toYaml .Values.controller.resources | nindent 12 }}
-          volumeMounts:
-            - {name: config, mountPath: /etc/openvswitch, readOnly: true}
-            {{- if $central }}
-            - {name: tls, mountPath: /etc/ovn-tls, readOnly: true}
-            {{- end }}
-      volumes:
-        {{- include "volume.config" . | nindent 8 }}
+          volumeMounts: {{- include "mounts.settings" . | nindent 12 }}
         {{- if $central }}
-        - name: tls
-          secret: {secretName: ovnkube-control-tls, defaultMode: 0440}
+        # Apart from the controller, which does nothing while it has no database.
+        - name: place-databases
+          {{- include "container.image" . | nindent 10 }}
+          command:
+            - sh
+            - -c
+            - >-
+              trap exit TERM;
+              while true; do ovnkube-rs place-databases --config-file=/etc/ovnkube/ovn_k8s.conf; sleep 10 & wait; done
+          {{- include "container.unprivileged" . | nindent 10 }}
+          resources: {requests: {cpu: 5m, memory: 16Mi}}
+          volumeMounts:
+            - {name: members, mountPath: /etc/ovnkube, readOnly: true}
         {{- end }}
-{{- if gt (int .Values.controller.replicas) 1 }}
+      volumes: {{- include "volumes.settings" (list . "control" 0440) | nindent 8 }}
+{{- if gt (int (include "controller.replicas" .)) 1 }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

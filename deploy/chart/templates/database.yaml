@@ -1,5 +1,6 @@
-{{- if eq .Values.mode "central" }}
+{{- if eq (include "mode" .) "central" }}
 # A DaemonSet, since each member is tied to its node's address and disk, and must outlast a drain.
+# The pods that are not members wait as spares.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -22,14 +23,19 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              {{- range include "database.nodes" . | fromJsonArray }}
-              - matchFields: [{key: metadata.name, operator: In, values: [{{ quote .name }}]}]
+              {{- if not .Values.database.nodes }}
+              - matchExpressions:
+                  - {key: {{ include "database.nodeLabel" . | quote }}, operator: Exists}
+                  - {key: kubernetes.io/os, operator: In, values: [linux]}
+              {{- end }}
+              {{- range include "database.namedNodes" . | fromJsonArray }}
+              - matchFields: [{key: metadata.name, operator: In, values: [{{ quote . }}]}]
               {{- end }}
       containers: {{- include "ovn.containers" . | trim | nindent 8 }}
       volumes:
         {{- include "ovn.volumes" . | nindent 8 }}
         - name: ovn-run
           emptyDir: {}
-        - name: tls
-          secret: {secretName: ovnkube-control-tls, defaultMode: 0400}
+        {{- include "volume.members" . | nindent 8 }}
+        {{- include "volume.tls" (list . "control" 0400) | nindent 8 }}
 {{- end }}

@@ -1,4 +1,4 @@
-{{- $central := eq .Values.mode "central" }}
+{{- $central := eq (include "mode" .) "central" }}
 {{- /* Before the agent takes a NIC, it reads what these managers record of it. */}}
 {{- $managers := dict }}
 {{- if eq (include "gateway.mode" .) "shared" }}
@@ -26,6 +26,9 @@ spec:
         - name: agent
           {{- include "container.image" . | nindent 10 }}
           command:
+            {{- if $central }}
+            - with-databases
+            {{- end }}
             - ovnkube-rs
             - --init-node=$(NODE_NAME)
             {{- if not $central }}
@@ -33,13 +36,15 @@ spec:
             - --zone=$(NODE_NAME)
             {{- end }}
             - --cni-bin-dir=/opt/cni/bin
-            - --metrics-bind-address=:9410
-          env: {{- include "container.nodeName" . | nindent 12 }}
-          {{- include "container.health" 9410 | nindent 10 }}
+            - --metrics-bind-address={{ include "metrics.host" . }}:9410
+          env:
+            {{- include "container.nodeName" . | nindent 12 }}
+            {{- include "container.nodeAddress" . | nindent 12 }}
+          {{- include "container.health" (list . 9410) | nindent 10 }}
           securityContext: {privileged: true}
           resources: {{- toYaml .Values.node.resources | nindent 12 }}
           volumeMounts:
-            - {name: config, mountPath: /etc/openvswitch, readOnly: true}
+            {{- include "mounts.settings" . | nindent 12 }}
             - {name: cni-bin, mountPath: /opt/cni/bin}
             - {name: cni-conf, mountPath: /etc/cni/net.d}
             - {name: cni-socket, mountPath: /run/ovn-kubernetes}
@@ -50,13 +55,11 @@ spec:
             {{- end }}
             - {name: ovs-run, mountPath: /run/openvswitch}
             - {name: ovn-run, mountPath: /run/ovn}
-            {{- if $central }}
-            - {name: tls, mountPath: /etc/ovn-tls, readOnly: true}
-            {{- end }}
         - name: ovn-controller
           {{- include "container.image" . | nindent 10 }}
           command: [run-ovn-controller]
           {{- include "container.readyIf" (list "sh" "-c" "ovn-appctl --target=ovn-controller connection-status | grep -x connected") | nindent 10 }}
+          {{- include "container.aliveIf" (list "ovn-appctl" "--target=ovn-controller" "version") | nindent 10 }}
           securityContext:
             allowPrivilegeEscalation: false
             # NET_ADMIN is for QoS queues. DAC_OVERRIDE is for sockets that the host's own OVS user
@@ -74,7 +77,7 @@ spec:
         {{- include "ovn.containers" . | trim | nindent 8 }}
         {{- end }}
       volumes:
-        {{- include "volume.config" . | nindent 8 }}
+        {{- include "volumes.settings" (list . "node" 0400) | nindent 8 }}
         {{- range $name, $path := merge (dict
               "cni-bin" .Values.cni.binDir
               "cni-conf" .Values.cni.confDir
@@ -88,9 +91,6 @@ spec:
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
         - name: ovn-run
           emptyDir: {}
-        {{- if $central }}
-        - name: tls
-          secret: {secretName: ovnkube-node-tls, defaultMode: 0400}
-        {{- else }}
+        {{- if not $central }}
         {{- include "ovn.volumes" . | nindent 8 }}
         {{- end }}

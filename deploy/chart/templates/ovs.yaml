@@ -39,6 +39,9 @@ spec:
             {{- include "container.nodeName" . | nindent 12 }}
             - {name: DATAPATH, value: {{ .Values.ovs.datapath }}}
           {{- include "container.readyIf" (list "ovs-appctl" "version") | nindent 10 }}
+          {{- if include "ovs.hasLivenessProbe" . }}
+          {{- include "container.aliveIf" (list "sh" "-c" "ovs-appctl version && ovs-appctl --target=ovsdb-server version") | nindent 10 }}
+          {{- end }}
           securityContext: {privileged: true}
           resources: {{- toYaml .Values.ovs.resources | nindent 12 }}
           volumeMounts:

@@ -1,4 +1,4 @@
-{{- $zones := eq .Values.mode "zones" }}
+{{- $zones := eq (include "mode" .) "zones" }}
 {{- range $role := list "controller" "node" }}
 ---
 apiVersion: v1
@@ -68,6 +68,9 @@ metadata:
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ovn-kubernetes-master], verbs: [get, update]}
+  {{- if not $zones }}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [ovnkube-database-members], verbs: [get, patch]}
+  {{- end }}
 ---
 {{ include "binding" (dict "root" . "kind" "Role" "name" "ovnkube-rs-election" "namespace" .Release.Namespace "roles" (list "controller")) }}
 ---

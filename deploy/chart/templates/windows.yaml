@@ -29,9 +29,11 @@ spec:
             - --config-file={{ $root }}\config\ovn_k8s.conf
             - {{ print "--cni-bin-dir=" .Values.windows.cni.binDir | quote }}
             - {{ print "--cni-conf-dir=" .Values.windows.cni.confDir | quote }}
-            - --metrics-bind-address=:9410
-          env: {{- include "container.nodeName" . | nindent 12 }}
-          {{- include "container.health" 9410 | nindent 10 }}
+            - --metrics-bind-address={{ include "metrics.host" . }}:9410
+          env:
+            {{- include "container.nodeName" . | nindent 12 }}
+            {{- include "container.nodeAddress" . | nindent 12 }}
+          {{- include "container.health" (list . 9410) | nindent 10 }}
           resources: {{- toYaml .Values.node.resources | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /config, readOnly: true}

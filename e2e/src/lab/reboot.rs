@@ -1,11 +1,28 @@
 //! Rebooting a host, as after a power cut.
 
 use anyhow::{Result, ensure};
+use http::Method;
 
 use super::pods::BARE_POD_PREFIX;
 use super::{Host, Lab, dhcp, kubernetes, ovn, underlay};
+use crate::Kind;
+use crate::api::unless_missing;
+use crate::objects::key_of;
 
 impl Lab {
+    /// Ends a node's machine for good, and deletes its Node and its Pods, as a cloud's controllers would.
+    pub fn remove_node(&self, node: &Host) -> Result<()> {
+        node.power_off()?;
+        let api = self.api()?;
+        api.delete(Kind::NODE, node.name())?;
+        let mut pods = api.list(Kind::POD)?;
+        pods.retain(|pod| pod["spec"]["nodeName"] == node.name());
+        pods.iter().try_for_each(|pod| {
+            let path = Kind::POD.path(&key_of(pod)) + "?gracePeriodSeconds=0";
+            unless_missing(api.request(Method::DELETE, &path, None)).map(drop)
+        })
+    }
+
     /// Kills all that runs on `host`, and boots it again. Its links, addresses, rules, mounts and
     /// `/run` are gone; `/etc`, `/opt`, `/var/lib` and `/var/log` stay.
     ///

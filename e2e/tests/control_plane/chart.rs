@@ -51,7 +51,21 @@ fn the_chart_finds_its_settings_and_keeps_what_must_not_change() -> Result<()> {
     refused(&["database.members=3"], "2 Linux nodes");
     refused(&["database.member=3"], "'member' not allowed");
 
+    refused(&["config.gateway.single-node=true"], "does not have");
+
     chart.apply(&[])?;
+    let config = get(Kind::CONFIG_MAP, "ovnkube-config")?["data"].to_string();
+    assert!(config.contains("enable-interconnect = true"), "{config}");
+    let controller = get(Kind("apps/v1", "Deployment"), "ovnkube-controller")?["spec"].take();
+    assert_eq!(controller["replicas"], 2);
+    assert!(
+        controller
+            .to_string()
+            .contains("--metrics-bind-address=127.0.0.1:")
+    );
+
+    chart.apply(&["mode=central"])?;
+    chart.apply(&["mode="])?;
     let config = get(Kind::CONFIG_MAP, "ovnkube-config")?["data"].to_string();
     assert!(config.contains("https://api.lab.invalid:6443"), "{config}");
     assert!(config.contains(r#"mode = \"local\""#), "{config}");
@@ -70,7 +84,9 @@ fn the_chart_finds_its_settings_and_keeps_what_must_not_change() -> Result<()> {
         lasting()? == before,
         "a certificate or Open vSwitch's pod changed"
     );
-    refused(&["database.members=1"], "cannot shrink");
+    api.delete(Kind::NODE, "m-control")?;
+    chart.apply(&["database.members=1"])?;
+    assert_eq!(members()?, ["c-control"]);
 
     chart.apply(&["gateway.mode=shared"])?;
     chart.apply(&["mode=zones", "gateway.mode="])?;
@@ -135,9 +151,17 @@ fn renders_are_stable_or_fail(chart: &Chart) -> Result<()> {
     let rendered = chart.render(&complete)?;
     assert_eq!(rendered, chart.render(&complete)?);
     assert!(rendered.contains("kind: PodMonitor") && rendered.contains("alert: OvnkubeNoLeader"));
+    let general = [complete[0], complete[1], complete[4]];
+    let error = format!("{:#}", chart.render(&general).err().context("no mode")?);
+    assert!(error.contains("set mode="), "{error}");
+    let issued = [&general[..], &["database.certManager=true"]].concat();
+    let rendered = chart.render(&issued)?;
+    assert_eq!(rendered, chart.render(&issued)?);
+    assert_eq!(rendered.matches("kind: Certificate").count(), 5);
     for (value, words) in [
         ("database.createCertificates=true", "would replace them"),
         ("ovs.image=", "set ovs.image"),
+        ("monitoring.listenOn=loopback", "cannot reach loopback"),
         (
             "database.nodes[1].name=b,database.nodes[1].address=192.0.2.2",
             "an odd number",

@@ -29,13 +29,25 @@ pub struct Cluster {
 impl Cluster {
     /// Installs this checkout's chart and image. [`NEXT_IMAGE`] is that image under a second tag.
     pub fn install(nodes: u8, values: &[&str]) -> Result<Self> {
-        ensure!(Path::new(ARCHIVE).exists(), "run `make test-deploy`");
-        Self::install_from(Chart::FOLDER.as_ref(), ARCHIVE.as_ref(), nodes, values)
+        let cluster = Self::boot(nodes)?;
+        cluster.install_chart(values)?;
+        Ok(cluster)
     }
 
-    /// Installs the chart in `folder` with the image in `archive`. [`NEXT_IMAGE`] is this
-    /// checkout's. Apart from the datapath, it sets only the values that a user would have to.
+    /// Installs the chart in `folder` with the image in `archive`. [`NEXT_IMAGE`] is this checkout's.
     pub fn install_from(folder: &Path, archive: &Path, nodes: u8, values: &[&str]) -> Result<Self> {
+        let cluster = Self::boot(nodes)?;
+        // Every archive is tagged `1`, and the one that is imported last keeps that tag.
+        for node in cluster.lab.nodes() {
+            node.import_image(archive)?;
+        }
+        cluster.install_chart_from(folder, values)?;
+        Ok(cluster)
+    }
+
+    /// A cluster with no network, whose nodes have this checkout's image.
+    pub fn boot(nodes: u8) -> Result<Self> {
+        ensure!(Path::new(ARCHIVE).exists(), "run `make test-deploy`");
         let lab = Lab::start(Options {
             nodes,
             product: false,
@@ -47,10 +59,6 @@ impl Cluster {
             node.sh(&format!(
                 "ctr --namespace=k8s.io images tag {FIRST_IMAGE} {NEXT_IMAGE}"
             ))?;
-            // Every archive is tagged `1`, and the one that is imported last keeps that tag.
-            if archive != ARCHIVE {
-                node.import_image(archive)?;
-            }
         }
         let services = lab.options.families.service_cidrs();
         let kubeadm =
@@ -61,19 +69,27 @@ impl Cluster {
         )?;
 
         let chart = Chart::on(lab.api()?);
-        let cluster = Self { lab, chart };
+        Ok(Self { lab, chart })
+    }
+
+    pub fn install_chart(&self, values: &[&str]) -> Result<()> {
+        self.install_chart_from(Chart::FOLDER.as_ref(), values)
+    }
+
+    /// Apart from the datapath, it sets only the values that a user would have to.
+    fn install_chart_from(&self, folder: &Path, values: &[&str]) -> Result<()> {
         let image = format!("image.repository={REPOSITORY},image.tag=1");
         let values = [&[&*image, "ovs.datapath=userspace"], values].concat();
-        cluster.chart.apply_from(folder, &values)?;
-        cluster.wait_for_rollout()?;
-        (cluster.chart).kubectl(&[
+        self.chart.apply_from(folder, &values)?;
+        self.wait_for_rollout()?;
+        let ready = [
             "wait",
             "--for=condition=Ready",
             "nodes",
             "--all",
             "--timeout=5m",
-        ])?;
-        Ok(cluster)
+        ];
+        self.chart.kubectl(&ready).map(drop)
     }
 
     pub fn apply(&self, values: &[&str]) -> Result<()> {
@@ -96,13 +112,14 @@ impl Cluster {
             ] {
                 for object in api.list(Kind("apps/v1", kind))? {
                     let (status, wanted) = (&object["status"], object.pointer(wanted));
+                    let wanted = wanted.and_then(Value::as_u64).unwrap_or_default();
                     ensure!(
                         status["observedGeneration"] == object["metadata"]["generation"]
-                            && wanted == Some(&status[current]),
+                            && wanted == status[current].as_u64().unwrap_or_default(),
                         "{}: {status}",
                         object["metadata"]["name"]
                     );
-                    wanted_pods += wanted.and_then(Value::as_u64).unwrap_or_default();
+                    wanted_pods += wanted;
                 }
             }
             let pods = self.objects()?;

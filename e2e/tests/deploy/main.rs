@@ -2,11 +2,13 @@
 
 mod cluster;
 mod connections;
+mod databases;
 mod from_release;
 mod traffic;
 
 use anyhow::{Result, ensure};
 use http::Method;
+use ovnkube_e2e::objects::named;
 use ovnkube_e2e::{Chart, Kind, eventually};
 use serde_json::json;
 
@@ -15,7 +17,7 @@ use crate::traffic::Workload;
 
 #[test]
 fn a_central_cluster_is_installed_upgraded_and_removed() -> Result<()> {
-    let cluster = Cluster::install(2, &[])?;
+    let cluster = Cluster::install(2, &["mode=central"])?;
     let workload = Workload::start(&cluster.lab)?;
     status_and_check_pass_in_the_pods(&cluster)?;
     only_the_right_certificates_open_a_database(&cluster)?;
@@ -30,61 +32,19 @@ fn a_central_cluster_is_installed_upgraded_and_removed() -> Result<()> {
     workload.check()?;
 
     drop(workload);
-    removal_gives_the_uplinks_back(&cluster)
+    removal_leaves_nothing(&cluster)
 }
 
 #[test]
 fn a_cluster_with_zones_is_installed_and_upgraded() -> Result<()> {
-    let cluster = Cluster::install(2, &["mode=zones"])?;
+    let cluster = Cluster::install(2, &[])?;
     assert_eq!(cluster.pods("database")?, [""; 0]);
     let workload = Workload::start(&cluster.lab)?;
     status_and_check_pass_in_the_pods(&cluster)?;
     an_agent_can_change_only_its_own_node(&cluster)?;
     the_roles_suffice_for_a_firewall_with_a_name(&cluster)?;
+    an_agent_can_report_only_on_its_own_zone(&cluster)?;
     an_upgrade_loses_nothing(&cluster, &workload)
-}
-
-#[test]
-fn three_members_outlast_an_upgrade_and_the_loss_of_a_disk() -> Result<()> {
-    let cluster = Cluster::install(3, &["database.members=3", "controller.replicas=2"])?;
-    let workload = Workload::start(&cluster.lab)?;
-    let founded = one_cluster_of_three(&cluster)?;
-    an_upgrade_loses_nothing(&cluster, &workload)?;
-
-    // Wipe the first member, which created the cluster and so is the one that might create another.
-    cluster
-        .lab
-        .host("n1")
-        .sh("rm /var/lib/ovnkube-rs/central/*.db")?;
-    let member = cluster.pod_on("database", "n1")?;
-    cluster.chart.kubectl(&["delete", "pod", &member])?;
-    cluster.wait_for_rollout()?;
-    assert_eq!(one_cluster_of_three(&cluster)?, founded);
-    workload.check()
-}
-
-/// Returns the ids of the northbound and the southbound cluster.
-fn one_cluster_of_three(cluster: &Cluster) -> Result<Vec<String>> {
-    let id_of = |short, name| {
-        let ask = format!("ovn-appctl -t /run/ovn/ovn{short}_db.ctl cluster/status {name}");
-        let mut ids = Vec::new();
-        for pod in cluster.pods("database")? {
-            let status = cluster.sh(&pod, short, &ask)?;
-            ensure!(status.contains("Status: cluster member"), "{status}");
-            ensure!(status.matches(" at ssl:").count() == 3, "{status}");
-            let id = status.lines().find(|line| line.starts_with("Cluster ID"));
-            ids.extend(id.map(String::from));
-        }
-        ensure!(
-            ids.len() == 3 && ids.iter().all(|id| *id == ids[0]),
-            "{ids:?}"
-        );
-        Ok(ids.remove(0))
-    };
-    [("nb", "OVN_Northbound"), ("sb", "OVN_Southbound")]
-        .into_iter()
-        .map(|(short, name)| eventually("three members", || id_of(short, name)))
-        .collect()
 }
 
 /// The commands of docs/operations.md.
@@ -155,6 +115,9 @@ fn an_agent_can_change_only_its_own_node(cluster: &Cluster) -> Result<()> {
         agent.request(Method::PATCH, &path, Some(&patch))
     };
     annotate("nodes/n1")?;
+    let label = json!({"metadata": {"labels": {"node-role.kubernetes.io/control-plane": ""}}});
+    let refusal = agent.request(Method::PATCH, "/api/v1/nodes/n1/status", Some(&label));
+    assert!(format!("{:?}", refusal.err()).contains("no label"));
     let refusal = format!("{:?}", annotate("nodes/n2").err());
     assert!(refusal.contains("only its own node"), "{refusal}");
     let remote = cluster.pod_on("node", "n2")?;
@@ -162,6 +125,40 @@ fn an_agent_can_change_only_its_own_node(cluster: &Cluster) -> Result<()> {
     assert!(format!("{:?}", refusal.err()).contains("forbidden"));
     api.annotate(Kind::NODE, "n1", "example.com/note", None)
         .map(drop)
+}
+
+fn an_agent_can_report_only_on_its_own_zone(cluster: &Cluster) -> Result<()> {
+    let (api, agent) = (cluster.lab.api()?, cluster.agent_of("n1")?);
+    let key = "default/default";
+    for (kind, entries) in [
+        (Kind::EGRESS_FIREWALL, "messages"),
+        (Kind::EGRESS_QOS, "conditions"),
+    ] {
+        let mut object = named(kind, key);
+        api.put_spec(kind, key, json!({"egress": []}))?;
+        eventually("the cluster manager's entry", || {
+            ensure!(api.get(kind, key)?["status"][entries][0] != json!(null));
+            Ok(())
+        })?;
+        let mut report = |manager: &str, zone: &str| {
+            object["status"][entries] = match entries {
+                "messages" => json!([format!("{zone}: failed")]),
+                _ => json!([{
+                    "type": format!("Ready-In-Zone-{zone}"), "status": "False", "reason": "Failed",
+                    "message": "", "lastTransitionTime": "2020-01-01T00:00:00Z",
+                }]),
+            };
+            agent.apply_status(kind, manager, &object)
+        };
+        report("n1", "n1")?;
+        // Under the cluster manager's name, its entry would be removed.
+        for (manager, zone) in [("n1", "n2"), ("cluster-manager", "n1")] {
+            let refusal = format!("{:?}", report(manager, zone).err());
+            assert!(refusal.contains("only its own zone's entry"), "{refusal}");
+        }
+        api.delete(kind, key)?;
+    }
+    Ok(())
 }
 
 /// The chart's CRDs are there, the controller reports on a firewall, and each agent announces its DNS proxy.
@@ -195,17 +192,12 @@ fn the_roles_suffice_for_a_firewall_with_a_name(cluster: &Cluster) -> Result<()>
 }
 
 /// The steps of docs/install.md.
-fn removal_gives_the_uplinks_back(cluster: &Cluster) -> Result<()> {
+fn removal_leaves_nothing(cluster: &Cluster) -> Result<()> {
     let lab = &cluster.lab;
+    let refusal = format!("{:?}", cluster.chart.clean_up_nodes().err());
+    assert!(refusal.contains("run helm uninstall first"), "{refusal}");
     cluster.chart.uninstall()?;
-    let agents = "--selector=app.kubernetes.io/component=node";
-    (cluster.chart).kubectl(&["wait", "--for=delete", "pod", agents, "--timeout=5m"])?;
-    for node in lab.nodes() {
-        let pod = cluster.pod_on("ovs", node.name())?;
-        cluster.sh(&pod, "ovs", "ovnkube --cleanup-node $NODE_NAME")?;
-    }
-    let now = ["delete", "daemonset", "ovnkube-ovs", "--cascade=foreground"];
-    cluster.chart.kubectl(&now)?;
+    cluster.chart.clean_up_nodes()?;
     for node in lab.nodes() {
         let address = lab.addresses(&node)?[0];
         assert!(
@@ -214,6 +206,10 @@ fn removal_gives_the_uplinks_back(cluster: &Cluster) -> Result<()> {
         );
         lab.host("ext").sh(&format!("ping -c 1 -w 60 {address}"))?;
         assert!(node.cni_config().is_err());
+        let left = node.sh("ip -o link | grep -E 'ovn|ovs|br-|breth'; nft list tables | grep ovn; \
+            ip rule | grep -vE 'lookup (local|main|default)'; \
+            ls -d /opt/cni/bin/ovn* /var/lib/ovnkube-rs /var/lib/openvswitch/*.db 2>/dev/null; true")?;
+        assert_eq!(left, "");
     }
     let mut left = lab.api()?.list(Kind::POD)?;
     left.retain(|pod| pod["metadata"]["namespace"] == Chart::NAMESPACE);

@@ -1,7 +1,7 @@
 //! The address on which one of our HTTP servers listens.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::IpAddr;
 
 use super::parse::{self, Parsed};
 
@@ -17,10 +17,17 @@ impl BindAddress {
         let problem = || format!("{text:?} is not HOST:PORT, [IPV6]:PORT or :PORT");
         let (host, port) = text.rsplit_once(':').ok_or_else(problem)?;
         let port = parse::number(1..=u16::MAX)(port)?;
-        let host = match text.parse::<SocketAddr>() {
-            Ok(address) => Some(address.ip().to_string()),
-            Err(_) if host.is_empty() => None,
-            Err(_) => Some(parse::name(host).map_err(|_| problem())?.to_owned()),
+        // As in Go, IPv4 may be in brackets too, so that one template serves both families.
+        let bracketed = host.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+        let host = match bracketed {
+            Some(address) => Some(
+                address
+                    .parse::<IpAddr>()
+                    .map_err(|_| problem())?
+                    .to_string(),
+            ),
+            None if host.is_empty() => None,
+            None => Some(parse::name(host).map_err(|_| problem())?.to_owned()),
         };
         Ok(Self { host, port })
     }
@@ -44,7 +51,16 @@ mod tests {
         for text in [":9409", "0.0.0.0:9409", "[::1]:9409", "localhost:9409"] {
             assert_eq!(BindAddress::parse(text).unwrap().to_string(), text);
         }
-        for text in ["9409", "::1:9409", "localhost:", ":0", "http://a:1"] {
+        let bracketed = BindAddress::parse("[10.0.0.1]:9409").unwrap();
+        assert_eq!(bracketed.to_string(), "10.0.0.1:9409");
+        for text in [
+            "9409",
+            "[a]:1",
+            "::1:9409",
+            "localhost:",
+            ":0",
+            "http://a:1",
+        ] {
             assert!(BindAddress::parse(text).is_err(), "{text}");
         }
     }

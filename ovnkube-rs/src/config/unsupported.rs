@@ -78,3 +78,25 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     text("dpu-node-lease-renew-interval").section("ovnkubenode").unneeded(),
     text("dpu-node-lease-duration").section("ovnkubenode").unneeded(),
 ];
+
+#[cfg(test)]
+mod tests {
+    use super::super::setting::Support;
+    use super::*;
+
+    /// The chart refuses these keys as it renders, unless they have the value that turns them off.
+    #[test]
+    fn the_chart_lists_the_refused_keys() {
+        let mut wanted = String::new();
+        for setting in UNSUPPORTED {
+            if let Support::Missing = setting.support {
+                for (section, key) in setting.file_keys() {
+                    wanted += &format!("{section}.{key}={}\n", setting.default);
+                }
+            }
+        }
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart/files");
+        let listed = std::fs::read_to_string(format!("{folder}/refused-keys.txt")).unwrap();
+        assert!(listed == wanted, "refused-keys.txt should be:\n{wanted}");
+    }
+}

@@ -1,0 +1,61 @@
+{{- /* RBAC cannot tell one node's agent from another's. The token of each names its node. */}}
+{{- range $name, $policy := include "admission.policies" . | fromYaml }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: ovnkube-rs-{{ $name }}
+  labels: {{- include "labels" "rbac" | nindent 4 }}
+spec:
+  matchConstraints:
+    resourceRules: {{- toYaml $policy.rules | nindent 6 }}
+  matchConditions:
+    - name: from-an-agent
+      expression: request.userInfo.username == 'system:serviceaccount:{{ $.Release.Namespace }}:ovnkube-node'
+  variables:
+    - name: node
+      expression: request.userInfo.extra['authentication.kubernetes.io/node-name'][0]
+  validations:
+    {{- range $message, $expression := $policy.demands }}
+    - {expression: {{ quote $expression }}, message: {{ quote $message }}, reason: Forbidden}
+    {{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: ovnkube-rs-{{ $name }}
+  labels: {{- include "labels" "rbac" | nindent 4 }}
+spec:
+  policyName: ovnkube-rs-{{ $name }}
+  validationActions: [Deny]
+{{- end }}
+
+{{- define "admission.policies" -}}
+own-node-only:
+  rules:
+    - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status, pods/status]}
+  demands:
+    an agent may change only its own node and that node's pods: >-
+      variables.node == (request.resource.resource == 'nodes' ? request.name : oldObject.spec.nodeName)
+    # Labels decide which nodes get the control plane's certificate, and egress addresses.
+    an agent may change no label: >-
+      object.metadata.?labels.orValue({}) == oldObject.metadata.?labels.orValue({})
+# Whoever writes a pod's DNS answers decides what its name rules allow.
+own-dns-answers-only:
+  rules:
+    - {apiGroups: [k8s.ovn.org], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [dnsanswers]}
+  demands:
+    an agent may write only its own node's DNS answers: >-
+      object.spec.nodeName == variables.node && (oldObject == null || oldObject.spec.nodeName == variables.node)
+own-zone-only:
+  rules:
+    - {apiGroups: [k8s.ovn.org, policy.networking.k8s.io], apiVersions: ["*"], operations: [UPDATE], resources: ["*/status"]}
+  demands:
+    an agent may change only its own zone's entry in a status: >-
+      [[object, oldObject], [oldObject, object]].all(pair,
+        pair[0].?status.?messages.orValue([]).all(it,
+          it.startsWith(variables.node + ': ') || it in pair[1].?status.?messages.orValue([]))
+        && pair[0].?status.?conditions.orValue([]).all(it,
+          it.type == 'Ready-In-Zone-' + variables.node || it in pair[1].?status.?conditions.orValue([])))
+      && object.?status.?status.orValue('') == oldObject.?status.?status.orValue('')
+{{- end }}

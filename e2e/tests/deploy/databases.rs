@@ -1,0 +1,103 @@
+//! The central databases, as their nodes and their number change.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use ovnkube_e2e::{Kind, within};
+use serde_json::json;
+
+use crate::an_upgrade_loses_nothing;
+use crate::cluster::Cluster;
+use crate::traffic::Workload;
+
+#[test]
+fn three_members_outlast_an_upgrade_and_the_loss_of_a_disk() -> Result<()> {
+    let cluster = Cluster::install(3, &["database.members=3"])?;
+    let workload = Workload::start(&cluster.lab)?;
+    let members = ["n1", "n2", "n3"];
+    let founded = one_cluster_of(&cluster, &members)?;
+    an_upgrade_loses_nothing(&cluster, &workload)?;
+
+    // Wipe the first member, which created the cluster and so is the one that might create another.
+    (cluster.lab.host("n1")).sh("rm /var/lib/ovnkube-rs/central/*.db")?;
+    let member = cluster.pod_on("database", "n1")?;
+    cluster.chart.kubectl(&["delete", "pod", &member])?;
+    cluster.wait_for_rollout()?;
+    assert_eq!(one_cluster_of(&cluster, &members)?, founded);
+    workload.check()
+}
+
+#[test]
+fn members_follow_their_nodes_and_their_number() -> Result<()> {
+    // The workload is on n1 and n2.
+    let cluster = Cluster::boot(4)?;
+    let lab = &cluster.lab;
+    let label = |node| {
+        let labels = json!({"node-role.kubernetes.io/control-plane": ""});
+        (lab.api()?).patch(Kind::NODE, node, &json!({"metadata": {"labels": labels}}))
+    };
+    label("n3")?;
+    cluster.install_chart(&["mode=central"])?;
+    let workload = Workload::start(lab)?;
+    let first = one_cluster_of(&cluster, &["n3"])?;
+    let step = |what: &str, members: &[&str], change: &dyn Fn() -> Result<()>| {
+        let mut ids = Vec::new();
+        let loss = workload.loss_during(|| {
+            change()?;
+            ids = one_cluster_of(&cluster, members)?;
+            cluster.wait_for_rollout()?;
+            workload.check()
+        })?;
+        println!("{what}: {loss:?}");
+        anyhow::Ok((ids, loss.packets))
+    };
+
+    let (rebuilt, _) = step("the only member's node is replaced", &["n4"], &|| {
+        label("n4")?;
+        lab.remove_node(&lab.host("n3"))
+    })?;
+    assert_ne!(rebuilt, first);
+    let grown = step("two members join", &["n4", "n1", "n2"], &|| {
+        label("n1")?;
+        label("n2")?;
+        cluster.apply(&["database.members=3"])
+    })?;
+    assert_eq!(grown, (rebuilt.clone(), 0));
+    let lost_one = step("one of three is deleted", &["n1", "n2"], &|| {
+        lab.remove_node(&lab.host("n4"))
+    })?;
+    assert_eq!(lost_one, (rebuilt, 0));
+    let (_, lost) = step("one member is left", &["n1"], &|| {
+        cluster.apply(&["database.members=1"])
+    })?;
+    assert_eq!(lost, 0);
+    assert_eq!(lab.host("n2").sh("ls /var/lib/ovnkube-rs/central")?, "");
+    Ok(())
+}
+
+/// Waits until each database is one cluster on exactly these nodes, and returns the two ids.
+fn one_cluster_of(cluster: &Cluster, nodes: &[&str]) -> Result<Vec<String>> {
+    let id_of = |short, name| {
+        let ask = format!("ovn-appctl -t /run/ovn/ovn{short}_db.ctl cluster/status {name}");
+        let mut ids = Vec::new();
+        for node in nodes {
+            let status = cluster.sh(&cluster.pod_on("database", node)?, short, &ask)?;
+            let is_member = status.contains("Status: cluster member");
+            let servers = status.matches(" at ssl:").count();
+            ensure!(is_member && servers == nodes.len(), "{node}: {status}");
+            let id = status.lines().find(|line| line.starts_with("Cluster ID"));
+            ids.extend(id.map(String::from));
+        }
+        ensure!(
+            ids.len() == nodes.len() && ids.iter().all(|id| *id == ids[0]),
+            "{ids:?}"
+        );
+        Ok(ids.remove(0))
+    };
+    // A kubelet takes up to 90 s to show a pod a changed ConfigMap.
+    let patience = Duration::from_secs(400);
+    [("nb", "OVN_Northbound"), ("sb", "OVN_Southbound")]
+        .into_iter()
+        .map(|(short, name)| within(patience, "the members", || id_of(short, name)))
+        .collect()
+}
