@@ -13,7 +13,7 @@ use super::Findings;
 use crate::api_server::api::Api;
 use crate::api_server::client;
 use crate::config::Config;
-use crate::objects::node::Node;
+use crate::objects::Node;
 use crate::objects::patch::PatchMethod;
 
 const CONFIG_MAP: &str = "ovnkube-database-members";
