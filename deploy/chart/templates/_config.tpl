@@ -1,5 +1,5 @@
 {{/* ovn_k8s.conf, which all roles share. The user's own keys come last, and so win.
-`with-databases` adds the central databases' addresses. */}}
+`with-databases` puts the central databases' members in place of 0.0.0.0. */}}
 {{- define "config" -}}
 {{- $sections := dict
       "default" (dict "cluster-subnets" (join "," .Values.clusterSubnets) "mtu" (.Values.mtu | default ""))
@@ -22,8 +22,9 @@
 {{- if eq (include "mode" .) "zones" }}
   {{- $_ := set $features "enable-interconnect" true }}
 {{- else }}
-  {{- range $section := list "ovnnorth" "ovnsouth" }}
+  {{- range $section, $port := dict "ovnnorth" 6641 "ovnsouth" 6642 }}
     {{- $_ := set $sections $section (dict
+          "address" (printf "ssl:0.0.0.0:%d" $port)
           "client-privkey" "/etc/ovn-tls/tls.key"
           "client-cert" "/etc/ovn-tls/tls.crt"
           "client-cacert" "/etc/ovn-tls/ca.crt") }}

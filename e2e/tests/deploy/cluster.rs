@@ -232,7 +232,7 @@ impl Drop for Cluster {
             "--all-containers",
             "--prefix",
             "--ignore-errors",
-            "--tail=25",
+            "--tail=15",
         ]);
     }
 }
