@@ -132,7 +132,7 @@ impl Host {
     }
 
     /// Kills the host, and keeps its persistent files for the next [`Host::boot`].
-    pub(super) fn power_off(&self) -> Result<()> {
+    pub fn power_off(&self) -> Result<()> {
         // Init records the daemons that have crashed before it answers.
         self.ask(&Request::List)?;
         filesystem::save_overlays(self)?;

@@ -10,9 +10,8 @@ use crate::api::unless_missing;
 use crate::objects::key_of;
 
 impl Lab {
-    /// Ends a node's machine for good, and deletes its Node and its Pods, as a cloud's controllers would.
-    pub fn remove_node(&self, node: &Host) -> Result<()> {
-        node.power_off()?;
+    /// Deletes the Node and the Pods of a machine that is off, as a cloud's controllers would.
+    pub fn delete_node(&self, node: &Host) -> Result<()> {
         let api = self.api()?;
         api.delete(Kind::NODE, node.name())?;
         let mut pods = api.list(Kind::POD)?;

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ovnkube_e2e::{Kind, within};
+use ovnkube_e2e::{Chart, Kind, within};
 use serde_json::json;
 
 use crate::an_upgrade_loses_nothing;
 use crate::cluster::Cluster;
 use crate::traffic::Workload;
+
+const LABEL: &str = "node-role.kubernetes.io/control-plane";
 
 #[test]
 fn three_members_outlast_an_upgrade_and_the_loss_of_a_disk() -> Result<()> {
@@ -33,7 +35,7 @@ fn members_follow_their_nodes_and_their_number() -> Result<()> {
     let cluster = Cluster::boot(4)?;
     let lab = &cluster.lab;
     let label = |node| {
-        let labels = json!({"node-role.kubernetes.io/control-plane": ""});
+        let labels = json!({LABEL: ""});
         (lab.api()?).patch(Kind::NODE, node, &json!({"metadata": {"labels": labels}}))
     };
     label("n3")?;
@@ -54,7 +56,8 @@ fn members_follow_their_nodes_and_their_number() -> Result<()> {
 
     let (rebuilt, _) = step("the only member's node is replaced", &["n4"], &|| {
         label("n4")?;
-        lab.remove_node(&lab.host("n3"))
+        lab.host("n3").power_off()?;
+        lab.delete_node(&lab.host("n3"))
     })?;
     assert_ne!(rebuilt, first);
     let grown = step("two members join", &["n4", "n1", "n2"], &|| {
@@ -63,15 +66,33 @@ fn members_follow_their_nodes_and_their_number() -> Result<()> {
         cluster.apply(&["database.members=3"])
     })?;
     assert_eq!(grown, (rebuilt.clone(), 0));
-    let lost_one = step("one of three is deleted", &["n1", "n2"], &|| {
-        lab.remove_node(&lab.host("n4"))
+    let lost_one = workload.loss_during(|| {
+        lab.host("n4").power_off()?;
+        let unlabelled = json!({"metadata": {"labels": {LABEL: null}}});
+        lab.api()?.patch(Kind::NODE, "n4", &unlabelled)?;
+        assert_eq!(one_cluster_of(&cluster, &["n1", "n2"])?, rebuilt);
+        workload.check()
     })?;
-    assert_eq!(lost_one, (rebuilt, 0));
-    let (_, lost) = step("one member is left", &["n1"], &|| {
+    assert_eq!(lost_one.packets, 0, "{lost_one:?}");
+    step(
+        "a node that is no member is deleted",
+        &["n1", "n2"],
+        &|| lab.delete_node(&lab.host("n4")),
+    )?;
+    let members = lab
+        .api()?
+        .get(Kind::CONFIG_MAP, &Chart::key("ovnkube-database-members"))?;
+    let n1_is_first = (members["data"]["current"].as_str()).is_some_and(|it| it.starts_with("n1="));
+    let (kept, spare) = if n1_is_first {
+        ("n1", "n2")
+    } else {
+        ("n2", "n1")
+    };
+    let (_, lost) = step("one member is left", &[kept], &|| {
         cluster.apply(&["database.members=1"])
     })?;
     assert_eq!(lost, 0);
-    assert_eq!(lab.host("n2").sh("ls /var/lib/ovnkube-rs/central")?, "");
+    assert_eq!(lab.host(spare).sh("ls /var/lib/ovnkube-rs/central")?, "");
     Ok(())
 }
 
