@@ -42,14 +42,19 @@ fn members_follow_their_nodes_and_their_number() -> Result<()> {
     cluster.install_chart(&["mode=central"])?;
     let workload = Workload::start(lab)?;
     let first = one_cluster_of(&cluster, &["n3"])?;
+    let every_node_follows = || {
+        let name = format!("new-{}", fastrand::u32(..));
+        workload.namespace.ensure_new_service_works(&name, "web")
+    };
     let step = |what: &str, members: &[&str], change: &dyn Fn() -> Result<()>| {
         let mut ids = Vec::new();
         let loss = workload.loss_during(|| {
             change()?;
             ids = one_cluster_of(&cluster, members)?;
             cluster.wait_for_rollout()?;
-            workload.check()
+            every_node_follows()
         })?;
+        workload.check()?;
         println!("{what}: {loss:?}");
         anyhow::Ok((ids, loss.packets))
     };
@@ -71,7 +76,7 @@ fn members_follow_their_nodes_and_their_number() -> Result<()> {
         let unlabelled = json!({"metadata": {"labels": {LABEL: null}}});
         lab.api()?.patch(Kind::NODE, "n4", &unlabelled)?;
         assert_eq!(one_cluster_of(&cluster, &["n1", "n2"])?, rebuilt);
-        workload.check()
+        every_node_follows()
     })?;
     assert_eq!(lost_one.packets, 0, "{lost_one:?}");
     step(

@@ -206,7 +206,7 @@ fn removal_leaves_nothing(cluster: &Cluster) -> Result<()> {
         );
         lab.host("ext").sh(&format!("ping -c 1 -w 60 {address}"))?;
         assert!(node.cni_config().is_err());
-        let left = node.sh("ip -o link | grep -E 'ovn|ovs|br-|breth'; nft list tables | grep ovn; \
+        let left = node.sh("set +e; ip -o link | grep -E 'ovn|ovs|br-|breth'; nft list tables | grep ovn; \
             ip rule | grep -vE 'lookup (local|main|default)'; \
             ls -d /opt/cni/bin/ovn* /var/lib/ovnkube-rs /var/lib/openvswitch/*.db 2>/dev/null; true")?;
         assert_eq!(left, "");
