@@ -183,7 +183,7 @@ impl Lab {
         for entry in std::fs::read_dir(&self.dir)? {
             hosts.push(self.host(&entry?.file_name().to_string_lossy()));
         }
-        hosts.retain(|host| host.dir().join(init::SOCKET).exists());
+        hosts.retain(Host::is_on);
         Ok(hosts)
     }
 

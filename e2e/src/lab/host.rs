@@ -131,6 +131,10 @@ impl Host {
         cgroup::remove(&self.dir())
     }
 
+    pub(super) fn is_on(&self) -> bool {
+        self.dir().join(init::SOCKET).exists()
+    }
+
     /// Kills the host, and keeps its persistent files for the next [`Host::boot`].
     pub fn power_off(&self) -> Result<()> {
         // Init records the daemons that have crashed before it answers.

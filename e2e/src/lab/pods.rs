@@ -155,7 +155,7 @@ impl Namespace<'_> {
         let mut service = self.lab.api()?.create(&self.service(name).with(spec))?;
         let port: u16 = serde_json::from_value(service["spec"]["ports"][0]["nodePort"].take())?;
         let outside = self.lab.host("ext").netns()?;
-        for node in self.lab.nodes() {
+        for node in self.lab.nodes().into_iter().filter(Host::is_on) {
             for address in self.lab.addresses(&node)? {
                 let answer = outside.reach(Protocol::Tcp, (address, port))?;
                 ensure!(answer.server == app, "{answer:?}");
