@@ -131,7 +131,15 @@ struct ClientSettings {
 impl ClientSettings {
     fn new(access: &ApiAccess) -> Result<Self, ConfigError> {
         let (setting, kubeconfig, token) = match access {
-            ApiAccess::Kubeconfig { setting, paths } => (setting, merged(setting, paths)?, None),
+            ApiAccess::Kubeconfig {
+                setting,
+                paths,
+                context,
+            } => {
+                let mut kubeconfig = merged(setting, paths)?;
+                kubeconfig.current_context = context.clone().or(kubeconfig.current_context);
+                (setting, kubeconfig, None)
+            }
             ApiAccess::Direct {
                 setting,
                 server,

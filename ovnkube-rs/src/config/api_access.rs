@@ -17,6 +17,8 @@ pub(crate) enum ApiAccess {
         setting: String,
         /// The files are merged, and the first to set a value wins.
         paths: Vec<PathBuf>,
+        /// A subcommand's `--context`.
+        context: Option<String>,
     },
     Direct {
         setting: String,
@@ -72,7 +74,11 @@ pub(super) fn read(sources: &Sources, host: &Host) -> Result<ApiAccess, ConfigEr
         };
         paths.retain(|path| !path.as_os_str().is_empty());
         let setting = sources.name(table::KUBECONFIG);
-        return Ok(ApiAccess::Kubeconfig { setting, paths });
+        return Ok(ApiAccess::Kubeconfig {
+            setting,
+            paths,
+            context: None,
+        });
     }
     let mounted = |name| {
         let path = host.service_account.as_ref()?.join(name);
