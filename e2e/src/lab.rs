@@ -4,6 +4,7 @@
 
 mod capture;
 mod cgroup;
+mod chart_pods;
 mod cni;
 mod crash;
 mod daemon;
@@ -34,6 +35,7 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 pub use capture::{Capture, Captured};
+pub use chart_pods::Workstation;
 pub use cni::Sandbox;
 pub use daemon::HostDaemon;
 pub use dns::CLUSTER_DOMAIN;
