@@ -1,6 +1,8 @@
 //! The diagnostic subcommands. They examine a cluster, a host or manifests, and make no lasting
 //! change.
 
+#[allow(dead_code)]
+mod agents;
 mod check;
 mod databases;
 mod diff;
@@ -15,9 +17,11 @@ mod status;
 
 use std::ffi::OsString;
 
-use clap::{Command, FromArgMatches, Subcommand};
+use clap::{Arg, ArgAction, Command, FromArgMatches, Subcommand};
 use clap_complete::Shell;
+use tokio_util::sync::CancellationToken;
 
+use self::agents::attached;
 use crate::config::{Config, ConfigError};
 pub use output::Findings;
 
@@ -29,7 +33,7 @@ enum InspectionCommand {
     Status(status::Arguments),
     /// Say whether a connection is allowed, and which policies and rules decide it
     Explain(explain::Arguments),
-    /// Check that this host can be a node, or that the cluster carries traffic
+    /// Check this host or every node, or that the cluster carries traffic
     Check(check::Arguments),
     /// Show connections as they happen, and the rules that allow or drop them
     Flows(flows::Arguments),
@@ -60,6 +64,8 @@ enum InspectionCommand {
 pub struct Inspection {
     config: Config,
     command: InspectionCommand,
+    /// Whether a workstation has started it in a pod.
+    is_attached: bool,
 }
 
 /// Why a subcommand has no answer. It displays as one line with all its causes, and so has no `source`.
@@ -68,26 +74,60 @@ pub struct Inspection {
 pub struct InspectionError(Box<dyn std::error::Error + Send + Sync>);
 
 impl Inspection {
-    /// Reads the program's arguments, given without its name. `None` unless the first is a subcommand.
+    /// Reads the program's arguments, given without its name. `None` unless the first is a
+    /// subcommand, or the program is called `kubectl-ovnkube`.
     pub fn from_args(args: &[OsString]) -> Result<Option<Self>, ConfigError> {
         let first = args.first().and_then(|first| first.to_str());
-        if !first.is_some_and(InspectionCommand::has_subcommand) {
+        if !first.is_some_and(InspectionCommand::has_subcommand) && !Config::is_kubectl_plugin() {
             return Ok(None);
         }
-        let subcommands = InspectionCommand::augment_subcommands(Command::new(PROGRAM));
+        let attached = Arg::new(attached::FLAG).long(attached::FLAG);
+        let subcommands = InspectionCommand::augment_subcommands(Command::new(PROGRAM))
+            .arg(attached.action(ArgAction::SetTrue).global(true).hide(true));
         let (config, matches) = Config::from_subcommand_args(args, subcommands)?;
         let command = InspectionCommand::from_arg_matches(&matches)
             .map_err(|error| ConfigError::new("the command line", error))?;
-        Ok(Some(Self { config, command }))
+        Ok(Some(Self {
+            config,
+            command,
+            is_attached: matches.get_flag(attached::FLAG),
+        }))
     }
 
-    /// Needs a tokio runtime. `interrupt` is polled only while `check --connectivity` has test pods,
-    /// which it then removes.
+    /// Needs a tokio runtime. `interrupt` is polled only by the subcommands that must clean up or
+    /// that run until they are stopped. Those that stream their output write it to standard output
+    /// themselves, and progress goes to standard error.
     pub async fn run(
         self,
         interrupt: impl Future<Output = ()>,
     ) -> Result<Findings, InspectionError> {
-        let findings = match self.command {
+        let findings = self.run_while_wanted(interrupt).await;
+        findings.map_err(|error| InspectionError(error.into()))
+    }
+
+    async fn run_while_wanted(
+        self,
+        interrupt: impl Future<Output = ()>,
+    ) -> anyhow::Result<Findings> {
+        let caller_has_gone = match self.is_attached {
+            true => attached::watch_caller()?,
+            false => CancellationToken::new(),
+        };
+        let interrupt = async {
+            caller_has_gone.run_until_cancelled(interrupt).await;
+        };
+        let grace_is_over = async {
+            caller_has_gone.cancelled().await;
+            tokio::time::sleep(attached::GRACE).await;
+        };
+        tokio::select! {
+            findings = Box::pin(self.run_command(interrupt)) => findings,
+            () = grace_is_over => Err(anyhow::anyhow!("interrupted")),
+        }
+    }
+
+    async fn run_command(self, interrupt: impl Future<Output = ()>) -> anyhow::Result<Findings> {
+        match self.command {
             InspectionCommand::Status(arguments) => status::run(arguments, self.config).await,
             InspectionCommand::Explain(arguments) => explain::run(arguments, self.config).await,
             InspectionCommand::Check(arguments) => {
@@ -100,8 +140,7 @@ impl Inspection {
             InspectionCommand::Plan(arguments) => plan::run(arguments, self.config).await,
             InspectionCommand::Diff(arguments) => diff::run(arguments, self.config).await,
             InspectionCommand::Completions { shell } => completions(shell),
-        };
-        findings.map_err(|error| InspectionError(error.into()))
+        }
     }
 }
 

@@ -1,13 +1,14 @@
 //! The command line and `--help`, generated from the table of settings.
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
 use super::setting::Setting;
 use super::sources::{Flags, Host, Sources};
-use super::{Config, ConfigError, read, table};
+use super::{ApiAccess, Config, ConfigError, read, table};
 
 const ABOUT: &str = "OVN-Kubernetes in Rust: the controller and the node agent of a pod network.";
 const USAGE: &str = "ovnkube-rs --init-master NAME [OPTIONS]
@@ -18,10 +19,15 @@ const USAGE: &str = "ovnkube-rs --init-master NAME [OPTIONS]
 Commands, each with a --help of its own:
   status       The leader, the databases, the nodes, and what is stuck
   explain      Whether a connection is allowed, and why
-  check        Whether this host can be a node, or the cluster carries traffic
+  check        Whether this host or every node is sound, or the cluster carries traffic
+  flows        Connections as they happen, and the rules that allow or drop them
   plan         The rows that a controller would write for some manifests
   diff         What a start would change in a live northbound database
+  hand-back    Remove what would be in Go ovnkube's way when it takes the cluster back
   completions  Completions for a shell";
+/// kubectl runs a program of this name for `kubectl ovnkube`.
+const PLUGIN: &str = "kubectl-ovnkube";
+const CONTEXT: &str = "context";
 const NOTES: &str = "A flag takes one dash or two, and a switch is turned off by --switch=false. \
     A flag beats the config file, which beats the environment. \
     --help also shows each setting's key in the file, and its variable.";
@@ -61,7 +67,19 @@ impl Config {
             host.variables.insert("KUBECONFIG".into(), path.into());
             sources = Sources::gather(&flags, &host)?;
         }
-        Ok((read::config(sources, &host)?, matches))
+        let mut config = read::config(sources, &host)?;
+        match (matches.get_one::<String>(CONTEXT), &mut config.api_access) {
+            (None, _) => {}
+            (Some(name), ApiAccess::Kubeconfig { context, .. }) => *context = Some(name.clone()),
+            (Some(_), _) => return Err(ConfigError::new("--context", "needs a kubeconfig")),
+        }
+        Ok((config, matches))
+    }
+
+    /// Whether this program was started as `kubectl ovnkube`.
+    pub(crate) fn is_kubectl_plugin() -> bool {
+        let program = std::env::args_os().next().unwrap_or_default();
+        (Path::new(&program).file_stem()).is_some_and(|name| name.eq_ignore_ascii_case(PLUGIN))
     }
 
     /// A command with the flags that `--help` shows.
@@ -100,27 +118,46 @@ fn parse(args: impl Iterator<Item = OsString>) -> Result<ArgMatches, ConfigError
     matches.map_err(|error| explain(&error, &args))
 }
 
-/// Accepts every setting, but `--help` shows only `--kubeconfig`, which all subcommands need.
+/// Accepts every setting, but `--help` shows only those that say where the cluster is.
 fn parse_subcommand(
     args: impl Iterator<Item = OsString>,
     command: Command,
 ) -> Result<ArgMatches, ConfigError> {
     let args = with_two_dashes(args, Dashes::OnSettings)?;
-    let command = with_hidden_settings(command.bin_name("ovnkube-rs"))
+    let program = match Config::is_kubectl_plugin() {
+        true => "kubectl ovnkube",
+        false => "ovnkube-rs",
+    };
+    let context = Arg::new(CONTEXT).long(CONTEXT).value_name("NAME");
+    let command = with_hidden_settings(command.bin_name(program))
+        .about("Looks into an OVN-Kubernetes pod network")
+        .version(env!("CARGO_PKG_VERSION"))
+        .arg_required_else_help(true)
+        .subcommand_required(true)
         .mut_arg(table::KUBECONFIG.flag, |argument| {
             documented(argument, table::KUBECONFIG).visible_alias("kubeconfig")
+        })
+        .arg((context.global(true)).help("The kubeconfig's context, if not its current one"))
+        .mut_arg(table::CONFIG_NAMESPACE.flag, |argument| {
+            let usual = table::CONFIG_NAMESPACE.default;
+            let help = format!("The namespace of the chart's pods and Lease [default: {usual}]");
+            argument.hide(false).help(help)
         });
     command
         .try_get_matches_from(&args)
         .map_err(|error| match error.kind() {
-            ErrorKind::DisplayHelp => ConfigError::requested(error.to_string()),
+            ErrorKind::DisplayHelp
+            | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+            | ErrorKind::DisplayVersion => ConfigError::requested(error.to_string()),
             // `explain` avoids quoting a stray word, which may be a token.
             ErrorKind::UnknownArgument => explain(&error, &args),
             _ => {
                 let text = error.to_string();
                 let problem = text.trim_start_matches("error: ").split("\n\n").next();
                 let words = Vec::from_iter(problem.into_iter().flat_map(str::split_whitespace));
-                ConfigError::new(&args[0], words.join(" "))
+                // A flag that comes before the subcommand may hold a token.
+                let subcommand = args.first().filter(|it| !it.starts_with('-'));
+                ConfigError::new(subcommand.map_or(program, String::as_str), words.join(" "))
             }
         })
 }

@@ -1,8 +1,10 @@
-//! `check`: whether this host can be a node, or whether the cluster's network carries traffic.
+//! `check`: whether a host can be a node, or whether the cluster's network carries traffic.
 
+mod cluster;
 mod connectivity;
 
 use std::fmt;
+use std::path::Path;
 
 use anyhow::Result;
 use clap::Args;
@@ -13,20 +15,33 @@ use super::databases;
 use super::output::{Findings, Output, table};
 use crate::api_server::api::Api;
 use crate::api_server::client;
-use crate::config::Config;
+use crate::config::{ApiAccess, Config};
 use crate::controller::southbound;
 use crate::node::{self, Check, Verdict};
 use crate::report::Report;
 
-const NOTES: &str = "Run it on a node as root, with the agent's flags. With --connectivity it runs \
-    anywhere, and needs the right to make a namespace with pods in it.\n\n\
+const NOTES: &str = "On a node it checks that node: run it as root, with the agent's flags. \
+    On a workstation, and as `kubectl ovnkube`, it checks every node through its agent's pod. \
+    With --connectivity it needs the right to make a namespace with pods in it.\n\n\
     The exit status is 0 if no check failed, 1 if one did, and 2 if there is no answer.";
 const KUBE_PROXY: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
+/// A host that has one of these is a node, or is about to become one.
+const NODE_FOLDERS: [&str; 2] = ["/var/lib/kubelet", "/run/openvswitch"];
 
 #[derive(Debug, Args)]
 #[command(after_help = NOTES)]
 pub(super) struct Arguments {
-    /// Send traffic between test pods, through a Service and against a policy; then remove them
+    /// Check every node, through its agent's pod
+    #[arg(long, conflicts_with_all = ["local", "connectivity"])]
+    cluster: bool,
+    /// Check only these nodes, through their agents' pods
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    #[arg(conflicts_with_all = ["local", "connectivity"])]
+    node: Vec<String>,
+    /// Check this host
+    #[arg(long, conflicts_with = "connectivity")]
+    local: bool,
+    /// Send real traffic from test pods; then remove them
     #[arg(long)]
     connectivity: bool,
     #[command(flatten)]
@@ -37,7 +52,39 @@ pub(super) struct Arguments {
 
 #[derive(Serialize)]
 struct Answer {
-    checks: Vec<Check>,
+    checks: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    /// Given where several nodes are checked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    node: Option<String>,
+    #[serde(flatten)]
+    check: Check,
+}
+
+impl Row {
+    fn on(node: &str, check: Check) -> Self {
+        let node = Some(node.to_owned());
+        Self { node, check }
+    }
+
+    fn has_passed(&self) -> bool {
+        self.check.result == Verdict::Ok
+    }
+}
+
+impl Arguments {
+    fn is_for_cluster(&self, config: &Config) -> bool {
+        let is_workstation = || {
+            matches!(config.api_access, ApiAccess::Kubeconfig { .. })
+                && config.roles.node.is_none()
+                && !NODE_FOLDERS.iter().any(|path| Path::new(path).exists())
+        };
+        let is_asked = self.cluster || !self.node.is_empty() || Config::is_kubectl_plugin();
+        !self.local && (is_asked || is_workstation())
+    }
 }
 
 pub(super) async fn run(
@@ -46,11 +93,16 @@ pub(super) async fn run(
     interrupt: impl Future<Output = ()>,
 ) -> Result<Findings> {
     let api = client::connect(&config.api_access).map(Api::new);
+    let mut rows = Vec::new();
     let checks = if arguments.connectivity {
         let api = api?;
         let mut checks = arguments.options.run(&api, interrupt).await?;
         checks.extend(kube_proxy(&api).await);
         checks
+    } else if arguments.is_for_cluster(&config) {
+        let api = api?;
+        rows = cluster::run(&api, &config, &arguments.node).await?;
+        Vec::from_iter(kube_proxy(&api).await)
     } else {
         let mut checks = node::prerequisites(&config).await;
         checks.extend(southbound_servers(&config).await);
@@ -63,9 +115,11 @@ pub(super) async fn run(
         }
         checks
     };
-    let answer = Answer { checks };
-    let failed = answer.count(Verdict::Failed) > 0;
-    arguments.format.render(&answer, failed.into())
+    rows.extend(checks.into_iter().map(|check| Row { node: None, check }));
+    let answer = Answer { checks: rows };
+    arguments
+        .format
+        .render(&answer, (answer.failures() > 0).into())
 }
 
 async fn api_server(api: &Api) -> Check {
@@ -105,23 +159,43 @@ async fn kube_proxy(api: &Api) -> Option<Check> {
 }
 
 impl Answer {
-    fn count(&self, verdict: Verdict) -> usize {
-        self.checks.iter().filter(|it| it.result == verdict).count()
+    fn failures(&self) -> usize {
+        let has_failed = |row: &&Row| row.check.result == Verdict::Failed;
+        self.checks.iter().filter(has_failed).count()
     }
 }
 
+fn line(Row { node, check }: &Row) -> [String; 3] {
+    let result = match check.result {
+        Verdict::Ok => "ok",
+        Verdict::Warning => "warning",
+        Verdict::Failed => "FAILED",
+    };
+    let name = match node {
+        Some(node) => format!("node {node}: {}", check.check),
+        None => check.check.clone(),
+    };
+    [result.to_owned(), name, check.detail.clone()]
+}
+
 impl fmt::Display for Answer {
+    /// What a node of a cluster has passed is one line, so that failures stand out.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rows = self.checks.iter().map(|check| {
-            let result = match check.result {
-                Verdict::Ok => "ok",
-                Verdict::Warning => "warning",
-                Verdict::Failed => "FAILED",
+        let mut lines = Vec::new();
+        for rows in self.checks.chunk_by(|one, next| one.node == next.node) {
+            let Some(node) = rows.first().and_then(|row| row.node.as_ref()) else {
+                lines.extend(rows.iter().map(line));
+                continue;
             };
-            [result.to_owned(), check.check.clone(), check.detail.clone()]
-        });
-        table(f, ["RESULT", "CHECK", "DETAIL"], rows)?;
-        match self.count(Verdict::Failed) {
+            let (passed, others): (Vec<_>, Vec<_>) = rows.iter().partition(|it| it.has_passed());
+            if !passed.is_empty() {
+                let detail = format!("{} checks passed", passed.len());
+                lines.push(["ok".to_owned(), format!("node {node}"), detail]);
+            }
+            lines.extend(others.into_iter().map(line));
+        }
+        table(f, ["RESULT", "CHECK", "DETAIL"], lines.into_iter())?;
+        match self.failures() {
             0 => writeln!(f, "No check failed."),
             failed => writeln!(f, "{failed} of {} checks failed.", self.checks.len()),
         }

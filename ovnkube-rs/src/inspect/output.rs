@@ -1,7 +1,9 @@
 //! What a subcommand prints.
 
 use std::fmt::{self, Display};
+use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
@@ -77,4 +79,40 @@ pub(super) fn table<const N: usize>(
         writeln!(f, "{}", line.trim_end())?;
     }
     writeln!(f)
+}
+
+/// Tells the user what a long command is doing, on standard error.
+pub(super) fn progress(message: impl Display) {
+    let _ = writeln!(io::stderr(), "{message}");
+}
+
+/// Counts finished steps, and reports them at most once a second.
+pub(super) struct Progress {
+    task: &'static str,
+    done: usize,
+    total: usize,
+    shown_at: Instant,
+}
+
+impl Progress {
+    pub fn start(task: &'static str, total: usize) -> Self {
+        progress(format_args!("{task}: 0 of {total}"));
+        Self {
+            task,
+            done: 0,
+            total,
+            shown_at: Instant::now(),
+        }
+    }
+
+    pub fn advance(&mut self) {
+        self.done += 1;
+        if self.done == self.total || self.shown_at.elapsed() >= Duration::from_secs(1) {
+            self.shown_at = Instant::now();
+            progress(format_args!(
+                "{}: {} of {}",
+                self.task, self.done, self.total
+            ));
+        }
+    }
 }

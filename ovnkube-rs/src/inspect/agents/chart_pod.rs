@@ -1,0 +1,152 @@
+//! One of the chart's pods, and the command line that runs a subcommand in it.
+
+use std::fmt;
+
+use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod};
+
+use super::attached;
+
+const COMPONENT: &str = "app.kubernetes.io/component";
+const PROGRAM: &str = "ovnkube-rs";
+/// The flags that a subcommand takes over from its container. The others are left out, since one
+/// may hold a token, and the API server's audit log records the command.
+const INHERITED_FLAGS: [&str; 9] = [
+    "--cni-bin-dir",
+    "--cni-conf-dir",
+    "--config-file",
+    "--init-cluster-manager",
+    "--init-master",
+    "--init-node",
+    "--init-ovnkube-controller",
+    "--metrics-bind-address",
+    "--zone",
+];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(in crate::inspect) enum Component {
+    /// A Linux node's agent, which with zones is also its zone's controller.
+    Node,
+    Windows,
+    Controller,
+    /// Open vSwitch or a database.
+    Other,
+}
+
+#[derive(Debug)]
+pub(in crate::inspect) struct ChartPod {
+    pub name: String,
+    pub node: String,
+    pub component: Component,
+    /// The container in which ovnkube-rs runs.
+    pub container: String,
+    /// Why that container does not run.
+    pub not_running: Option<String>,
+    pub is_ready: bool,
+    is_terminating: bool,
+    program: String,
+    flags: Vec<String>,
+}
+
+impl ChartPod {
+    /// `None` for a pod that has no node yet.
+    pub(super) fn of(pod: Pod) -> Option<Self> {
+        let (spec, status) = (pod.spec?, pod.status.unwrap_or_default());
+        let labels = pod.metadata.labels.unwrap_or_default();
+        let (component, wanted) = match labels.get(COMPONENT)?.as_str() {
+            "node" => (Component::Node, "agent"),
+            "windows" => (Component::Windows, "agent"),
+            "controller" => (Component::Controller, "controller"),
+            _ => (Component::Other, ""),
+        };
+        let container = spec.containers.iter().find(|it| it.name == wanted);
+        let container = container.or(spec.containers.first())?;
+        let statuses = status.container_statuses.unwrap_or_default();
+        let state = statuses.iter().find(|it| it.name == container.name);
+        let node = spec.node_name.filter(|name| !name.is_empty())?;
+        let program = container.command.iter().flatten().next();
+        let program = program.filter(|it| it.contains("ovnkube"));
+        Some(Self {
+            name: pod.metadata.name?,
+            component,
+            container: container.name.clone(),
+            not_running: why_not_running(state),
+            is_ready: state.is_some_and(|it| it.ready),
+            is_terminating: pod.metadata.deletion_timestamp.is_some(),
+            program: program.map_or(PROGRAM, String::as_str).to_owned(),
+            flags: inherited_flags(container, &node),
+            node,
+        })
+    }
+
+    /// Higher for a pod that is more likely to answer.
+    pub(super) fn rank(&self) -> (bool, bool, bool) {
+        let runs = self.not_running.is_none();
+        (runs, !self.is_terminating, self.is_ready)
+    }
+
+    /// The caller's arguments come last, and so win.
+    pub(super) fn command(&self, args: &[impl AsRef<str>]) -> Vec<String> {
+        let mut args = args.iter().map(|it| it.as_ref().to_owned());
+        let mut command = vec![self.program.clone()];
+        command.extend(args.next());
+        command.push(format!("--{}", attached::FLAG));
+        command.extend(self.flags.iter().cloned().chain(args));
+        command
+    }
+}
+
+impl fmt::Display for ChartPod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pod {} on node {}", self.name, self.node)
+    }
+}
+
+fn why_not_running(status: Option<&ContainerStatus>) -> Option<String> {
+    let state = status.and_then(|it| it.state.clone()).unwrap_or_default();
+    let reason = (state.waiting.and_then(|it| it.reason))
+        .or(state.terminated.and_then(|it| it.reason))
+        .unwrap_or_else(|| "its container has not started".to_owned());
+    state.running.is_none().then_some(reason)
+}
+
+fn inherited_flags(container: &Container, node: &str) -> Vec<String> {
+    let words = container.command.iter().chain(&container.args).flatten();
+    let flags = words.filter_map(|word| {
+        let (flag, value) = word.split_once('=')?;
+        let value = value.replace("$(NODE_NAME)", node);
+        (INHERITED_FLAGS.contains(&flag) && !value.contains("$("))
+            .then(|| format!("{flag}={value}"))
+    });
+    flags.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_command_gets_its_pods_node_and_zone_but_no_token() {
+        let command = [
+            "ovnkube-rs",
+            "--init-node=$(NODE_NAME)",
+            "--zone=$(NODE_NAME)",
+            "--k8s-token=s3cret",
+            "--cni-bin-dir=$(UNKNOWN)",
+        ];
+        let waiting = json!({"waiting": {"reason": "CrashLoopBackOff"}});
+        let pod = json!({
+            "metadata": {"name": "ovnkube-node-x", "labels": {COMPONENT: "node"}},
+            "spec": {"nodeName": "n1", "containers": [{"name": "nb"}, {"name": "agent", "command": command}]},
+            "status": {"containerStatuses": [{"name": "agent", "state": waiting}]},
+        });
+        let pod = ChartPod::of(serde_json::from_value(pod).unwrap()).unwrap();
+        assert_eq!(
+            pod.command(&["check", "-ojson"]).join(" "),
+            "ovnkube-rs check --attached --init-node=n1 --zone=n1 -ojson"
+        );
+        assert_eq!(pod.container, "agent");
+        assert_eq!(pod.not_running.as_deref(), Some("CrashLoopBackOff"));
+    }
+}
