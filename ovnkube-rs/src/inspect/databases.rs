@@ -73,6 +73,20 @@ async fn role(kind: &Kind, database: &Database, endpoint: &Endpoint) -> Result<S
     })
 }
 
+/// The first server that is connected to its cluster.
+pub(super) async fn first_that_answers(kind: &Kind, database: &Database) -> Result<Endpoint> {
+    let mut problems = Vec::new();
+    for endpoint in database.endpoints() {
+        match timeout(STATUS_TIMEOUT, role(kind, database, &endpoint)).await {
+            Ok(Ok(_)) => return Ok(endpoint),
+            Ok(Err(error)) => problems.push(format!("{endpoint}: {}", Report(&*error))),
+            Err(_) => problems.push(format!("{endpoint}: it does not answer in time")),
+        }
+    }
+    let (label, problems) = (kind.label, problems.join("; "));
+    Err(anyhow!("no {label} server answers ({problems})"))
+}
+
 /// The rows that each of `query`'s selects finds.
 pub(super) async fn select(
     database: &Database,

@@ -25,6 +25,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
+pub(super) use self::announcer::open as open_packet_socket;
 use self::links::Layout;
 use self::outage::HoldDown;
 use self::ownership::Ownership;

@@ -113,7 +113,7 @@ fn socket_key(address: IpAddr, link: &Link) -> (u32, u16) {
 }
 
 #[expect(unsafe_code, reason = "packet sockets have no safe wrapper")]
-fn open((index, ether_type): (u32, u16)) -> io::Result<AsyncFd<Socket>> {
+pub(in crate::node::linux) fn open((index, ether_type): (u32, u16)) -> io::Result<AsyncFd<Socket>> {
     // With no protocol it receives nothing until it is bound, and by then it has its filter.
     let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
     if ether_type == frames::IPV6 {
