@@ -58,6 +58,9 @@ pub(crate) enum EntryPoint {
 }
 
 impl<'a> Flow<'a> {
+    /// The `port` of a protocol that has none, such as ICMP. Only a rule without ports matches it.
+    pub const NO_PORT: u16 = 0;
+
     /// The end whose policies apply in `direction`, and its peer.
     pub fn subject_and_peer(self, direction: Direction) -> (&'a FlowEnd<'a>, &'a FlowEnd<'a>) {
         direction.pick(
@@ -77,7 +80,7 @@ impl<'a> Flow<'a> {
                 name.protocol == self.protocol && number == Some(self.port)
             }
         };
-        ports.is_none_or(|ports| ports.iter().any(is_port))
+        ports.is_none_or(|ports| self.port != Self::NO_PORT && ports.iter().any(is_port))
     }
 }
 
