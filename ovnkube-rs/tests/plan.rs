@@ -51,3 +51,24 @@ fn a_problem_is_named_and_sets_the_status() {
     assert_eq!(status, Some(1), "{text}");
     assert!(text.contains("\nProblem: Node c: "), "{text}");
 }
+
+#[test]
+fn ranges_that_no_flag_gives_are_taken_from_the_objects() {
+    let dump = r#"
+{apiVersion: v1, kind: Node, metadata: {name: a, annotations: {k8s.ovn.org/node-subnets: '{"default":["fd01:0:0:21::/64"]}'}}}
+---
+{apiVersion: v1, kind: Node, metadata: {name: b, annotations: {k8s.ovn.org/node-subnets: '{"default":["fd01:0:0:3::/64"]}'}}}
+---
+{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {clusterIP: 'fd02::1', clusterIPs: ['fd02::1']}}
+"#;
+    let (status, text) = plan(dump, &[]);
+    assert_eq!(status, Some(0), "{text}");
+    for part in [
+        "subnets is taken to be fd01::/58/64",
+        "cidrs is taken to be fd02::/112",
+    ] {
+        assert!(text.contains(part), "{part}: {text}");
+    }
+    let (status, text) = plan(dump, &["--cluster-subnets=fd09::/48"]);
+    assert_eq!(status, Some(1), "{text}");
+}

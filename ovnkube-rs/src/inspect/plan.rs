@@ -1,5 +1,7 @@
 //! `plan`: the rows that a controller would write for some manifests.
 
+mod ranges;
+
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 
@@ -9,9 +11,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::output::{self, Findings};
-use super::source::{Live, Source};
+use super::source::{Source, live_cluster};
+use crate::api_server;
 use crate::api_server::watch::Kinds;
-use crate::config::Config;
+use crate::config::{Config, FoundRanges};
 use crate::objects::cluster::Cluster;
 use crate::offline::{PlannedRow, Planner};
 use crate::ovn::tables::{Router, RouterPort, Switch, SwitchPort};
@@ -47,14 +50,16 @@ struct Answer {
 }
 
 pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings> {
-    let (config, cluster) = match arguments.objects.manifests()? {
-        Some(manifests) => (config, manifests.cluster()?),
-        None => Live::read(&config, Kinds::Enabled)
-            .await
-            .map(|it| (it.config, it.cluster))?,
+    let (cluster, mut found) = match arguments.objects.manifests()? {
+        Some(manifests) => (manifests.cluster()?, FoundRanges::default()),
+        None => {
+            let (api, cluster) = live_cluster(&config, Kinds::Enabled).await?;
+            (cluster, api_server::ranges::read(&config, &api).await?)
+        }
     };
-    let notes = notes_on_skipped_objects(&cluster);
-    let planner = Planner::of(&config, cluster)?;
+    let mut notes = ranges::complete(&mut found, &cluster, &config);
+    notes.extend(notes_on_skipped_objects(&cluster));
+    let planner = Planner::of(&config, &found, cluster)?;
     let answer = Answer {
         rows: planner.rows(),
         problems: planner.problems().iter().map(ToString::to_string).collect(),

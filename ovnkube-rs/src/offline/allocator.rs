@@ -111,7 +111,7 @@ impl Allocator {
         let mut cluster = Cluster::default();
         let namespace = Namespace::deserialize(json!({"metadata": {"name": NAMESPACE}}));
         cluster.apply(Change::Applied(namespace.map_err(AllocationError::invalid)?).into());
-        let planner = Planner::of(config, cluster);
+        let planner = Planner::of(config, &Default::default(), cluster);
         planner.map(Self).map_err(AllocationError::invalid)
     }
 

@@ -124,10 +124,14 @@ impl Planner {
                 cluster.apply(change);
             }
         }
-        Ok(Self::of(config, cluster)?)
+        Ok(Self::of(config, &FoundRanges::default(), cluster)?)
     }
 
-    pub(crate) fn of(config: &Config, mut cluster: Cluster) -> Result<Self, ConfigError> {
+    pub(crate) fn of(
+        config: &Config,
+        found: &FoundRanges,
+        mut cluster: Cluster,
+    ) -> Result<Self, ConfigError> {
         let unproven = cluster
             .pods
             .iter()
@@ -136,7 +140,7 @@ impl Planner {
             pod.trust_annotation();
             cluster.apply(Change::Applied(pod).into());
         }
-        let config = config.with_ranges(&FoundRanges::default())?;
+        let config = config.with_ranges(found)?;
         let ovn = OvnRelease::default();
         Ok(Self(Projection::new(config, cluster, &NoPorts, ovn)))
     }
