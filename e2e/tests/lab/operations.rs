@@ -1,11 +1,18 @@
 //! `check`, `status`, the agent's metrics, and ranges from the cluster, on real nodes.
 
 use std::fs;
+use std::net::SocketAddr;
+use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::lab::{Host, IMAGE, Lab, OVNKUBE, Options, Role, Uplink};
-use ovnkube_e2e::{Kind, eventually, eventually_eq, http_get, members, product, program, scrape};
+use ovnkube_e2e::{
+    Families, Kind, Run, eventually, eventually_eq, http_get, members, product, program, scrape,
+    scratch_dir,
+};
 use serde_json::{Value, json};
+
+const OUTSIDE_PORT: u16 = 7443;
 
 /// The exit status and the JSON of a subcommand that runs on `host`.
 fn ask(lab: &Lab, host: &Host, words: &str) -> Result<(Option<i32>, Value)> {
@@ -19,7 +26,7 @@ fn ask(lab: &Lab, host: &Host, words: &str) -> Result<(Option<i32>, Value)> {
     command.args(lab.product_flags(host, role, &[])?);
     let output = command.output()?;
     let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(complaint.is_empty(), "{complaint}");
+    ensure!(output.status.code() != Some(2), "{complaint}");
     Ok((
         output.status.code(),
         serde_json::from_slice(&output.stdout)?,
@@ -30,6 +37,31 @@ fn checks_that(report: &Value, result: &str) -> Vec<Value> {
     let checks = members(&report["checks"]).iter();
     let chosen = checks.filter(|check| check["result"] == result);
     chosen.map(|check| check["check"].clone()).collect()
+}
+
+/// Runs the commands of docs/operations.md, up to the one that draws.
+fn the_documented_plan_takes_a_real_dump(lab: &Lab) -> Result<()> {
+    let mut lines = include_str!("../../../docs/operations.md").lines();
+    let dump = lines.find(|line| line.ends_with("> cluster.yaml"));
+    let plan = lines.next().and_then(|line| line.split(" | ").next());
+    let (dump, plan) = dump.zip(plan).context("the example is gone")?;
+    let folder = scratch_dir()?;
+    let programs = [program("kubectl")?, product("ovnkube-rs")?];
+    let path = programs.iter().filter_map(|it| it.parent());
+    let drawing = (Command::new("/bin/sh").env_clear().current_dir(&folder))
+        .env("PATH", std::env::join_paths(path)?)
+        .env("HOME", folder.path())
+        .env("KUBECONFIG", lab.api()?.kubeconfig())
+        .args(["-ec", &format!("{dump}\n{plan}")])
+        .run()?;
+    for part in [
+        "Logical_Switch_Port status-",
+        "10.128.0.1/",
+        "fd00:10:128::1/64",
+    ] {
+        ensure!(drawing.contains(part), "{part}: {drawing}");
+    }
+    Ok(())
 }
 
 #[test]
@@ -45,6 +77,8 @@ fn a_sound_cluster_passes_and_a_broken_host_is_told_what_it_lacks() -> Result<()
     })?;
     let (status, report) = ask(&lab, &node, "check")?;
     assert_eq!(status, Some(0), "{report:#}");
+
+    the_documented_plan_takes_a_real_dump(&lab)?;
 
     // Use `sleep` under kube-proxy's name, since the real one would take over the node's Services.
     let impostor = node.dir().join("kube-proxy");
@@ -68,31 +102,79 @@ fn a_sound_cluster_passes_and_a_broken_host_is_told_what_it_lacks() -> Result<()
 #[test]
 fn the_connectivity_check_passes_finds_a_broken_tunnel_and_cleans_up() -> Result<()> {
     let lab = Lab::alone()?;
-    let words = format!("check --connectivity --nodes=2 --image={IMAGE}");
-    let (status, report) = ask(&lab, &lab.host("cp"), &words)?;
+    let outside = lab.host("ext");
+    let server = lab.serve(&outside, OUTSIDE_PORT)?;
+    let mut words = format!("check --connectivity --nodes=2 --image={IMAGE}");
+    for ip in lab.addresses(&outside)? {
+        words += &format!(" --egress={}", SocketAddr::new(ip, OUTSIDE_PORT));
+    }
+    let asked = ask(&lab, &lab.host("cp"), &words);
+    server.remove()?;
+    let (status, report) = asked?;
     assert_eq!(status, Some(0), "{report:#}");
     let passed = checks_that(&report, "ok");
-    for part in ["to pod on n", "to Service", "policy, "] {
+    for (part, wanted) in [
+        ("to pod on n", 8),
+        ("to Service", 4),
+        ("policy, ", 4),
+        ("full-size packets", 4),
+        ("to node port", 4),
+        ("to the kubelet", 4),
+        (&format!(":{OUTSIDE_PORT}"), 4),
+    ] {
         let count = passed.iter().filter(|it| it.to_string().contains(part));
-        assert!(count.count() >= 2, "{part}: {report:#}");
+        assert_eq!(count.count(), wanted, "{part}: {report:#}");
     }
+    let warnings = checks_that(&report, "warning");
+    assert_eq!(warnings, ["DNS, on n1", "DNS, on n2"], "this lab has none");
 
+    // The tunnel loses all inner IPv4 packets, and only the large ones of IPv6. The offset is that
+    // of the inner EtherType, behind UDP, Geneve with OVN's one option, and two MACs.
     let underlay = lab.host("underlay");
     underlay.sh("nft 'add table bridge cut
         add chain bridge cut forward { type filter hook forward priority 0; }
-        add rule bridge cut forward udp dport 6081 drop'")?;
+        add rule bridge cut forward udp dport 6081 @th,288,16 0x0800 drop
+        add rule bridge cut forward udp dport 6081 udp length > 1300 drop'")?;
     let asked = ask(&lab, &lab.host("cp"), &words);
     underlay.sh("nft delete table bridge cut")?;
     let (status, report) = asked?;
     let failed = json!(checks_that(&report, "failed")).to_string();
-    assert!(failed.contains(" to pod on "), "{report:#}");
-    assert!(!failed.contains("pod to pod on "), "{report:#}");
+    for (check, has_failed) in [
+        ("pod on n1 to pod on n2, IPv4", true),
+        ("pod on n1 to pod on n2, IPv6", false),
+        ("full-size packets from n2 to n1, IPv6", true),
+        ("pod to pod on ", false),
+        ("to the kubelet", false),
+        (&format!(":{OUTSIDE_PORT}"), true),
+    ] {
+        assert_eq!(failed.contains(check), has_failed, "{check}: {report:#}");
+    }
     assert_eq!(status, Some(1));
     eventually("the namespaces to go", || {
         let names = json!(lab.api()?.list(Kind::NAMESPACE)?).to_string();
         ensure!(!names.contains("ovnkube-check-"), "{names}");
         Ok(())
     })
+}
+
+#[test]
+fn the_connectivity_check_finds_a_dead_dns_service_central_only() -> Result<()> {
+    let lab = Lab::start(Options {
+        nodes: 1,
+        families: Families::V4,
+        dns: true,
+        ..Options::default()
+    })?;
+    let words = format!("check --connectivity --image={IMAGE}");
+    let (status, report) = ask(&lab, &lab.host("cp"), &words)?;
+    assert_eq!(status, Some(0), "{report:#}");
+    assert!(checks_that(&report, "ok").contains(&json!("DNS, on n1")));
+
+    let nobody = json!({"spec": {"selector": {"k8s-app": "none"}}});
+    (lab.api()?).patch(Kind::SERVICE, "kube-system/kube-dns", &nobody)?;
+    let (_, report) = ask(&lab, &lab.host("cp"), &words)?;
+    assert_eq!(checks_that(&report, "failed"), ["DNS, on n1"], "{report:#}");
+    Ok(())
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod connectivity;
+mod probes;
 
 use std::fmt;
 use std::path::Path;
@@ -65,6 +66,10 @@ struct Row {
 }
 
 impl Row {
+    fn plain(check: Check) -> Self {
+        Self { node: None, check }
+    }
+
     fn on(node: &str, check: Check) -> Self {
         let node = Some(node.to_owned());
         Self { node, check }
@@ -92,34 +97,44 @@ pub(super) async fn run(
     config: Config,
     interrupt: impl Future<Output = ()>,
 ) -> Result<Findings> {
-    let api = client::connect(&config.api_access).map(Api::new);
     let mut rows = Vec::new();
     let checks = if arguments.connectivity {
-        let api = api?;
+        let api = Api::new(client::connect(&config.api_access)?);
         let mut checks = arguments.options.run(&api, interrupt).await?;
         checks.extend(kube_proxy(&api).await);
         checks
     } else if arguments.is_for_cluster(&config) {
-        let api = api?;
+        let api = Api::new(client::connect(&config.api_access)?);
         rows = cluster::run(&api, &config, &arguments.node).await?;
         Vec::from_iter(kube_proxy(&api).await)
     } else {
-        let mut checks = node::prerequisites(&config).await;
-        checks.extend(southbound_servers(&config).await);
-        match api {
-            Ok(api) => {
-                checks.push(api_server(&api).await);
-                checks.extend(kube_proxy(&api).await);
-            }
-            Err(error) => checks.push(Check::new("API server", Err(Report(&error)))),
-        }
-        checks
+        host_checks(&config).await
     };
-    rows.extend(checks.into_iter().map(|check| Row { node: None, check }));
+    rows.extend(checks.into_iter().map(Row::plain));
     let answer = Answer { checks: rows };
     arguments
         .format
         .render(&answer, (answer.failures() > 0).into())
+}
+
+/// What `check --local` prints.
+pub(super) async fn of_this_host(config: &Config) -> String {
+    let checks = host_checks(config).await.into_iter().map(Row::plain);
+    let checks = checks.collect();
+    Answer { checks }.to_string()
+}
+
+async fn host_checks(config: &Config) -> Vec<Check> {
+    let mut checks = node::prerequisites(config).await;
+    checks.extend(southbound_servers(config).await);
+    match client::connect(&config.api_access).map(Api::new) {
+        Ok(api) => {
+            checks.push(api_server(&api).await);
+            checks.extend(kube_proxy(&api).await);
+        }
+        Err(error) => checks.push(Check::new("API server", Err(Report(&error)))),
+    }
+    checks
 }
 
 async fn api_server(api: &Api) -> Check {

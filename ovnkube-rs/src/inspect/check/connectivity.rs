@@ -7,29 +7,21 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use futures::future::try_join_all;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use super::probes::{
+    CLIENT_SCRIPT, CLOSED_PORT, OPEN_PORT, PUBLIC_PORT, Probe, SERVER_SCRIPT, Server, Targets,
+    TestNode, WEB_ROOT,
+};
 use crate::api_server::api::Api;
-use crate::net::Family;
-use crate::node::Check;
+use crate::inspect::output::progress;
+use crate::node::{Check, Verdict};
+use crate::objects::Node;
+use crate::report::Report;
 
-const OPEN_PORT: u16 = 8080;
-/// The servers listen here too, and the policy does not allow it.
-const CLOSED_PORT: u16 = 8081;
 const POLL: Duration = Duration::from_millis(250);
-const SERVER_SCRIPT: &str = r#"httpd -p "$1" -h /etc && exec httpd -f -p "$2" -h /etc"#;
-/// The client's script. It takes `TRIES URL` pairs, and reports the indexes of the URLs that
-/// answered.
-const CLIENT_SCRIPT: &str = r#"ask() {
-    for _ in $(seq "$2"); do
-        timeout 2 wget -q -O /dev/null "$3" && echo "$1" >>/dev/termination-log && return
-        sleep 1
-    done
-}
-number=0
-while [ $# -gt 0 ]; do ask "$number" "$1" "$2" & number=$((number + 1)); shift 2; done
-wait"#;
 
 #[derive(Debug, Args)]
 pub(super) struct ConnectivityOptions {
@@ -53,12 +45,9 @@ pub(super) struct ConnectivityOptions {
         requires = "connectivity"
     )]
     timeout: u16,
-}
-
-struct Probe {
-    name: String,
-    target: SocketAddr,
-    is_allowed: bool,
+    /// Also open a TCP connection to this address outside the cluster; may be repeated
+    #[arg(long, value_name = "IP:PORT", requires = "connectivity")]
+    egress: Vec<SocketAddr>,
 }
 
 /// The temporary namespace that holds the test pods.
@@ -88,23 +77,32 @@ impl ConnectivityOptions {
         checks
     }
 
-    async fn choose_nodes(&self, api: &Api) -> Result<Vec<String>> {
+    async fn choose_nodes(&self, api: &Api) -> Result<Vec<TestNode>> {
         let path = "/api/v1/nodes?labelSelector=kubernetes.io/os%3Dlinux";
         let nodes: Value = api.get(path).await?;
-        let is_ready = |it: &Value| it["type"] == "Ready" && it["status"] == "True";
-        let ready = items(&nodes["items"])
-            .filter(|node| items(&node["status"]["conditions"]).any(is_ready))
-            .map(|node| text(&node["metadata"]["name"]).to_owned());
-        let mut ready = Vec::from_iter(ready);
+        let mut ready = Vec::from_iter(items(&nodes["items"]).filter_map(test_node));
         ensure!(
             !ready.is_empty(),
             "no Linux node is Ready; run `ovnkube-rs status`, and `ovnkube-rs check` on a node"
         );
         fastrand::shuffle(&mut ready);
         ready.truncate(self.nodes.into());
-        ready.sort();
+        ready.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(ready)
     }
+}
+
+/// `None` unless it is ready.
+fn test_node(object: &Value) -> Option<TestNode> {
+    let node = Node::deserialize(object).ok().filter(|it| it.is_ready)?;
+    let kubelet = &object["status"]["daemonEndpoints"]["kubeletEndpoint"];
+    Some(TestNode {
+        name: node.name().to_string(),
+        kubelet_port: port(&kubelet["Port"]),
+        has_gateway: node.gateway_config().is_some(),
+        serves_node_ports: node.gateway_config().is_some_and(|it| it.node_port),
+        ips: node.internal_ips,
+    })
 }
 
 impl TestNamespace<'_> {
@@ -112,52 +110,82 @@ impl TestNamespace<'_> {
         format!("/api/v1/namespaces/{}{rest}", self.name)
     }
 
-    async fn run_probes(&self, nodes: &[String]) -> Result<Vec<Check>> {
-        let cluster_ips = self.create_policy_and_service().await?;
-        let started = nodes.iter().enumerate().map(|it| self.start_server(it));
-        let (mut checks, mut servers) = (Vec::new(), Vec::new());
-        for (node, outcome) in nodes.iter().zip(try_join_all(started).await?) {
-            servers.extend(outcome.clone().map(|ips| (node.as_str(), ips)));
-            let outcome = outcome.map(|_| "it runs".to_owned());
-            checks.push(Check::new(format!("a pod starts on {node}"), outcome));
+    async fn run_probes(&self, nodes: &[TestNode]) -> Result<Vec<Check>> {
+        progress(format_args!("starting servers in namespace {}", self.name));
+        self.create_policy().await?;
+        let service = self.create_service("ClusterIP", OPEN_PORT).await?;
+        let mut checks = Vec::new();
+        let mut targets = Targets {
+            servers: Vec::new(),
+            cluster_ips: addresses(items(&service["clusterIPs"])),
+            node_port: None,
+            outside: &self.options.egress,
+        };
+        match self.create_service("NodePort", PUBLIC_PORT).await {
+            Ok(service) => targets.node_port = port(&service["ports"][0]["nodePort"]),
+            // A quota or an admission policy may forbid node ports.
+            Err(error) => checks.push(Check {
+                result: Verdict::Warning,
+                ..Check::new("node port", Err(Report(&*error)))
+            }),
         }
-        let clients = (0..servers.len()).map(|index| {
-            let probes = probes(index, &servers, &cluster_ips);
-            self.run_client(index, servers[index].0, probes)
+        let started = nodes.iter().enumerate().map(|it| self.start_server(it));
+        for (node, outcome) in nodes.iter().zip(try_join_all(started).await?) {
+            (targets.servers).extend(outcome.clone().map(|ips| Server { node, ips }));
+            let outcome = outcome.map(|_| "it runs".to_owned());
+            checks.push(Check::new(
+                format!("a pod starts on {}", node.name),
+                outcome,
+            ));
+        }
+        progress("sending traffic");
+        let clients = (targets.servers.iter().enumerate()).map(|(index, server)| {
+            self.run_client(index, &server.node.name, targets.probes(index))
         });
         checks.extend(try_join_all(clients).await?.into_iter().flatten());
         Ok(checks)
     }
 
-    /// Makes the policy and the Service, and returns the Service's addresses.
-    async fn create_policy_and_service(&self) -> Result<Vec<IpAddr>> {
-        let servers = json!({"role": "server"});
-        let rule = json!({"from": [{"podSelector": {}}], "ports": [{"port": OPEN_PORT}]});
+    async fn create_policy(&self) -> Result<()> {
+        let rules = [
+            json!({"from": [{"podSelector": {}}], "ports": [{"port": OPEN_PORT}]}),
+            json!({"ports": [{"port": PUBLIC_PORT}]}),
+        ];
         let policy = json!({
-            "metadata": {"name": "one-port"},
-            "spec": {"podSelector": {"matchLabels": servers}, "ingress": [rule]},
+            "metadata": {"name": "servers"},
+            "spec": {"podSelector": {"matchLabels": {"role": "server"}}, "ingress": rules},
         });
         let policies = format!("/apis/networking.k8s.io/v1/namespaces/{}", self.name);
-        let _: Value = (self
-            .api
-            .create(&format!("{policies}/networkpolicies"), &policy))
-        .await?;
+        let path = format!("{policies}/networkpolicies");
+        Ok(self.api.create::<Value>(&path, &policy).await.map(drop)?)
+    }
+
+    /// Returns its spec, with the addresses and the node port that it was given.
+    async fn create_service(&self, kind: &str, port: u16) -> Result<Value> {
         let service = json!({
-            "metadata": {"name": "servers"},
+            "metadata": {"name": kind.to_lowercase()},
             "spec": {
-                "selector": servers,
+                "type": kind,
+                "selector": {"role": "server"},
                 "ipFamilyPolicy": "PreferDualStack",
-                "ports": [{"port": OPEN_PORT}],
+                "ports": [{"port": port}],
             },
         });
-        let service: Value = self.api.create(&self.path("/services"), &service).await?;
-        Ok(addresses(items(&service["spec"]["clusterIPs"])))
+        let mut service: Value = self.api.create(&self.path("/services"), &service).await?;
+        Ok(service["spec"].take())
     }
 
     /// The server's addresses, or why it does not run.
-    async fn start_server(&self, (index, node): (usize, &String)) -> Result<Outcome<Vec<IpAddr>>> {
-        let ports = [CLOSED_PORT, OPEN_PORT].map(|port| port.to_string());
-        let mut pod = self.pod("server", index, node, SERVER_SCRIPT, ports);
+    async fn start_server(
+        &self,
+        (index, node): (usize, &TestNode),
+    ) -> Result<Outcome<Vec<IpAddr>>> {
+        let ports = [PUBLIC_PORT, OPEN_PORT, CLOSED_PORT].map(|port| port.to_string());
+        let arguments = [WEB_ROOT.to_owned()].into_iter().chain(ports);
+        let mut pod = self.pod("server", index, &node.name, SERVER_SCRIPT, arguments);
+        pod["spec"]["volumes"] = json!([{"name": "www", "emptyDir": {}}]);
+        pod["spec"]["containers"][0]["volumeMounts"] =
+            json!([{"name": "www", "mountPath": WEB_ROOT}]);
         // The probe proves that the server listens on the closed port, so only the policy can be
         // what blocks it.
         pod["spec"]["containers"][0]["readinessProbe"] =
@@ -170,30 +198,17 @@ impl TestNamespace<'_> {
     }
 
     async fn run_client(&self, index: usize, node: &str, probes: Vec<Probe>) -> Result<Vec<Check>> {
-        let arguments = probes.iter().flat_map(|probe| {
-            let tries = if probe.is_allowed { "4" } else { "1" };
-            [tries.to_owned(), format!("http://{}/hosts", probe.target)]
-        });
+        let arguments = probes.iter().flat_map(Probe::arguments);
         let pod = self.pod("client", index, node, CLIENT_SCRIPT, arguments);
         let report = self.run_until(pod, |status| {
             let ended = status["containerStatuses"][0]["state"].get("terminated")?;
             Some(text(&ended["message"]).to_owned())
         });
         let report = report.await?;
-        let checks = probes.into_iter().enumerate().map(|(number, probe)| {
-            let target = probe.target;
-            let outcome = report.clone().and_then(|report| {
-                let answered = report.lines().any(|line| line == number.to_string());
-                match (probe.is_allowed, answered) {
-                    (true, true) => Ok(format!("{target} answers")),
-                    (false, false) => Ok(format!("{target} is closed")),
-                    (true, false) => Err(format!("{target} does not answer")),
-                    (false, true) => Err(format!("{target} answers, against the policy")),
-                }
-            });
-            Check::new(probe.name, outcome)
-        });
-        Ok(checks.collect())
+        let numbered = probes.into_iter().enumerate();
+        Ok(numbered
+            .map(|(number, probe)| probe.judge(number, &report))
+            .collect())
     }
 
     /// A test pod. It meets the restricted Pod Security level, and exits by itself if this process
@@ -284,30 +299,13 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
+fn port(value: &Value) -> Option<u16> {
+    u16::deserialize(value).ok().filter(|&port| port != 0)
+}
+
 fn addresses<'a>(values: impl Iterator<Item = &'a Value>) -> Vec<IpAddr> {
     values.filter_map(|it| text(it).parse().ok()).collect()
 }
 
 /// What a pod found, or why it found nothing.
 type Outcome<T> = Result<T, String>;
-
-/// The probes from the node of server `from`: to its own server and to the next node's, so that the
-/// nodes are tested in a ring.
-fn probes(from: usize, servers: &[(&str, Vec<IpAddr>)], cluster_ips: &[IpAddr]) -> Vec<Probe> {
-    let ((node, own), (other, next)) = (&servers[from], &servers[(from + 1) % servers.len()]);
-    let mut probes = Vec::new();
-    let mut add = |name: String, ips: &[IpAddr], port| {
-        probes.extend(ips.iter().map(|&ip| Probe {
-            name: format!("{name}, {}", Family::of(ip)),
-            target: SocketAddr::new(ip, port),
-            is_allowed: port == OPEN_PORT,
-        }));
-    };
-    add(format!("pod to pod on {node}"), own, OPEN_PORT);
-    if other != node {
-        add(format!("pod on {node} to pod on {other}"), next, OPEN_PORT);
-    }
-    add(format!("pod on {node} to Service"), cluster_ips, OPEN_PORT);
-    add(format!("policy, on {node}"), own, CLOSED_PORT);
-    probes
-}
