@@ -1,8 +1,9 @@
 //! The diagnostic subcommands. They examine a cluster, a host or manifests, and make no lasting
 //! change.
 
-#[allow(dead_code)]
 mod agents;
+mod bundle;
+mod capture;
 mod check;
 mod databases;
 mod diff;
@@ -37,6 +38,16 @@ enum InspectionCommand {
     Check(check::Arguments),
     /// Show connections as they happen, and the rules that allow or drop them
     Flows(flows::Arguments),
+    /// Write a pod's packets to standard output, as a pcap file
+    Capture(capture::Arguments),
+    /// Gather status, objects, databases, flows and logs into one archive, with no secrets
+    Bundle(bundle::Arguments),
+    /// The half of `bundle` that runs in a pod
+    #[command(hide = true)]
+    Collect(bundle::collect::Arguments),
+    /// The half of `explain --trace` that runs in a pod
+    #[command(hide = true)]
+    TraceLeg(explain::trace::leg::Arguments),
     /// Remove what would be in Go ovnkube's way when it takes the cluster back
     HandBack(hand_back::Arguments),
     /// Show the northbound rows that a controller would write for some manifests
@@ -135,6 +146,18 @@ impl Inspection {
             }
             InspectionCommand::Flows(arguments) => {
                 flows::run(arguments, self.config, &mut std::io::stdout(), interrupt).await
+            }
+            InspectionCommand::Capture(arguments) => {
+                capture::run(arguments, self.config, interrupt).await
+            }
+            InspectionCommand::Bundle(arguments) => {
+                bundle::run(arguments, self.config, interrupt).await
+            }
+            InspectionCommand::Collect(arguments) => {
+                bundle::collect::run(arguments, self.config).await
+            }
+            InspectionCommand::TraceLeg(arguments) => {
+                explain::trace::leg::run(arguments, self.config).await
             }
             InspectionCommand::HandBack(arguments) => hand_back::run(arguments, self.config).await,
             InspectionCommand::Plan(arguments) => plan::run(arguments, self.config).await,

@@ -27,6 +27,8 @@ use tracing::warn;
 #[cfg(target_os = "linux")]
 use self::linux as platform;
 pub(crate) use self::platform::AgentError;
+#[cfg(target_os = "linux")]
+pub(crate) use self::platform::capture::Tap;
 pub(crate) use self::prerequisites::{Check, Verdict, prerequisites};
 #[cfg(windows)]
 use self::windows as platform;

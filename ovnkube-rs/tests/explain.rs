@@ -260,3 +260,79 @@ fn a_connection_to_the_outside_names_its_external_gateways() {
         assert!(answer.0 == status && answer.1.contains(words), "{answer:?}");
     }
 }
+
+#[test]
+fn ports_may_be_named_and_ends_may_be_workloads() {
+    let named = SHOP.replace("[{port: 15432,", "[{name: main, port: 15432,");
+    let all_tcp = named.replace("[{port: sql}]", "[{protocol: TCP}]");
+    let any_port = named.replace("      ports: [{port: sql}]\n", "");
+    let namesake = format!(
+        "{named}---\n{{apiVersion: v1, kind: Pod, metadata: {{namespace: front, name: web}}}}\n\
+         ---\n{{apiVersion: v1, kind: Pod, metadata: {{namespace: job, name: x}}}}"
+    );
+    for (manifests, question, status, words) in [
+        (
+            &named,
+            "front/web back/db -p sql",
+            0,
+            "back/db, port 5432/tcp",
+        ),
+        (&named, "front/web svc/back/db -p main", 0, "port 5432/tcp"),
+        (
+            &named,
+            "front/web back/db -p sql/udp",
+            2,
+            "no port named sql",
+        ),
+        (&named, "front/web 192.0.2.1 -p sql", 2, "no port named sql"),
+        (&named, "front/web back/db -p 70000", 2, "from 1 to 65535"),
+        (&all_tcp, "front/web back/db -p 1", 0, "port 1/tcp"),
+        (&all_tcp, "front/web back/db -p icmp", 1, "but not the port"),
+        (&any_port, "front/web back/db -p ICMP", 0, "back/db, ICMP\n"),
+        (
+            &named,
+            "front/web svc/back/db -p icmp",
+            2,
+            "carries no ICMP",
+        ),
+        (
+            &named,
+            "deploy/front/web sts/db -n back -p sql",
+            0,
+            "deploy/front/web to sts/back/db",
+        ),
+        (
+            &named,
+            "cronjobs.batch/front/report svc/db -n back -p main",
+            1,
+            "DENIED",
+        ),
+        (
+            &named,
+            "ds/front/web back/db -p sql",
+            2,
+            "no DaemonSet front/web",
+        ),
+        (
+            &named,
+            "deploy/../web back/db -p sql",
+            2,
+            "write NAMESPACE/POD",
+        ),
+        (&namesake, "front/web back/db -p sql", 1, "DENIED"),
+        (&namesake, "deploy/front/web back/db -p sql", 0, "ALLOWED"),
+        (&namesake, "job/x front/web -p 80", 0, "job/x to front/web"),
+        (
+            &named,
+            "front/web back/db -p sql --trace",
+            2,
+            "cannot be used with",
+        ),
+    ] {
+        let answer = ask(question, manifests);
+        assert!(
+            answer.0 == status && answer.1.contains(words),
+            "{question}: {answer:?}"
+        );
+    }
+}

@@ -1,11 +1,14 @@
 //! `kubectl ovnkube`, from outside the lab, with only a kubeconfig.
 
+mod bundle;
+mod capture;
+
 use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use ovnkube_e2e::lab::Lab;
-use ovnkube_e2e::objects::{With, named};
+use ovnkube_e2e::lab::{Lab, Protocol};
+use ovnkube_e2e::objects::{With, app, named, network_policy};
 use ovnkube_e2e::{Kind, eventually, members};
 use serde_json::{Value, json};
 
@@ -71,5 +74,39 @@ fn every_node_is_checked_with_the_users_own_rights() -> Result<()> {
     let (status, _, complaint) = outcome(&mut workstation.command(elsewhere)?)?;
     assert_eq!(status, 2);
     assert!(complaint.contains("no pod in the namespace default"));
+    Ok(())
+}
+
+#[test]
+fn a_trace_follows_a_service_to_a_pod_on_another_node() -> Result<()> {
+    let lab = Lab::shared()?;
+    let (workstation, ns) = (lab.workstation()?, lab.namespace("trace")?);
+    let rule = json!({"from": [{"podSelector": app("client")}], "ports": [{"port": "http"}]});
+    let spec = json!({"podSelector": app("web"), "ingress": [rule]});
+    lab.api()?.create(&network_policy(&ns.key("web"), spec))?;
+    let one_family = json!({"spec": {"ipFamilyPolicy": "SingleStack"}});
+    let address = ns.expose(&ns.service("web").with(one_family))?[0];
+    let [client, _] = ns.run([ns.pod("client", "n1"), ns.pod("web", "n2")])?;
+    client.netns.reach(Protocol::Tcp, (address, 80))?;
+
+    let name = &ns.name;
+    let (allowed, delivered) = (
+        format!("NetworkPolicy {name}/web ingress[0] allows it"),
+        format!("it is delivered to pod {name}/web"),
+    );
+    let denied = format!("the ingress isolation of namespace {name} denies it");
+    for (port, wanted, hops) in [
+        ("http", 0, [allowed.as_str(), &delivered]),
+        ("udp", 1, [&denied, "it is DROPPED"]),
+    ] {
+        let question = format!("explain -n {name} client svc/web --port {port} --trace");
+        let (status, text, complaint) = outcome(&mut workstation.command(&question)?)?;
+        assert_eq!(status, wanted, "{text}{complaint}");
+        for hop in hops.into_iter().chain(["its only backend", "OVN agrees"]) {
+            assert!(text.contains(hop), "{hop}: {text}");
+        }
+        let crosses = text.contains("the tunnel to the zone of node n2");
+        assert_eq!(crosses, lab.options.zones, "{text}");
+    }
     Ok(())
 }

@@ -21,6 +21,8 @@ Commands, each with a --help of its own:
   explain      Whether a connection is allowed, and why
   check        Whether this host or every node is sound, or the cluster carries traffic
   flows        Connections as they happen, and the rules that allow or drop them
+  capture      A pod's packets, as a pcap file
+  bundle       One archive with what is needed to find a fault
   plan         The rows that a controller would write for some manifests
   diff         What a start would change in a live northbound database
   hand-back    Remove what would be in Go ovnkube's way when it takes the cluster back

@@ -7,17 +7,18 @@ mod chart_pod;
 mod process;
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::{Stream, StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{AttachParams, ListParams};
+use kube::api::{AttachParams, ListParams, LogParams};
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
-pub(super) use self::chart_pod::{ChartPod, Component};
+pub(super) use self::chart_pod::{ChartPod, Component, Log};
 pub(super) use self::process::Process;
 use crate::api_server::client;
 use crate::config::Config;
@@ -30,6 +31,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) const CONCURRENCY: usize = 16;
 /// The most output that [`Agents::run`] keeps.
 const LARGEST_OUTPUT_MIB: u64 = 64;
+const LOG_LINES: i64 = 20_000;
 const PIPE_BYTES: usize = 64 << 10;
 
 /// The chart's pods, as they were when they were listed.
@@ -41,10 +43,9 @@ pub(super) struct Agents {
     others: Vec<ChartPod>,
 }
 
-/// What a subcommand printed, and its verdict.
+/// What a subcommand printed. Its verdict is part of that.
 pub(super) struct Finished {
     pub stdout: Vec<u8>,
-    pub status: u8,
 }
 
 impl Finished {
@@ -116,12 +117,32 @@ impl Agents {
             .with_context(|| format!("node {node} has no agent's pod in the namespace {namespace}"))
     }
 
-    /// The controller's pods, which with zones are the cluster manager's. Those that run come first.
-    pub fn controllers(&self) -> Vec<&ChartPod> {
-        let mut pods = Vec::from_iter(&self.others);
-        pods.retain(|pod| pod.component == Component::Controller);
-        pods.sort_by_key(|pod| std::cmp::Reverse(pod.rank()));
-        pods
+    /// One of the controller's pods, which with zones are the cluster manager's. Any can read the
+    /// central databases, whether or not it leads.
+    pub fn controller(&self) -> Result<&ChartPod> {
+        let pods = (self.others.iter()).filter(|pod| pod.component == Component::Controller);
+        let namespace = &self.namespace;
+        (pods.max_by_key(|pod| pod.rank()))
+            .with_context(|| format!("the namespace {namespace} has no controller's pod"))
+    }
+
+    /// The end of a container's log.
+    pub async fn log(&self, pod: &ChartPod, log: &Log) -> Result<String> {
+        let options = LogParams {
+            container: Some(log.container.clone()),
+            previous: log.is_previous,
+            tail_lines: Some(LOG_LINES),
+            ..LogParams::default()
+        };
+        let stream = self.api.log_stream(&pod.name, &options);
+        let stream = self.request("get", "pods/log", stream).await?;
+        let mut bytes = Vec::new();
+        let mut bounded = pin!(futures::AsyncReadExt::take(
+            stream,
+            LARGEST_OUTPUT_MIB << 20
+        ));
+        futures::AsyncReadExt::read_to_end(&mut bounded, &mut bytes).await?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     /// Starts `ovnkube-rs ARGS` in `pod`, where `args` begins with a subcommand. The subcommand also
@@ -158,8 +179,8 @@ impl Agents {
                 stdout.len() as u64 <= largest,
                 "{pod} printed more than {LARGEST_OUTPUT_MIB} MiB"
             );
-            let status = process.finish().await?;
-            Ok(Finished { stdout, status })
+            process.finish().await?;
+            Ok(Finished { stdout })
         };
         let outcome = timeout(limit, work).await;
         outcome.map_err(|_| anyhow!("{pod} did not finish in {limit:?}"))?

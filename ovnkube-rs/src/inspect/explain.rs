@@ -4,10 +4,11 @@ mod answer;
 mod ends;
 mod evaluator;
 mod host_port;
+mod port;
 mod service;
+pub(super) mod trace;
 mod view;
-
-use std::str::FromStr;
+mod workload;
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -15,7 +16,9 @@ use clap::Args;
 use self::answer::{Answer, Connection, Verdict};
 use self::ends::{End, Target};
 use self::evaluator::PolicyEvaluator;
+use self::port::AskedPort;
 use self::view::ClusterView;
+use self::workload::Origin;
 use super::Findings;
 use super::output::Output;
 use super::source::{Source, live_cluster};
@@ -24,12 +27,14 @@ use crate::config::Config;
 use crate::model::explain::{Explanation, FlowEnd};
 use crate::net::{Family, Protocol};
 
-const NOTES: &str = "Each end is NAMESPACE/POD, svc/NAMESPACE/SERVICE or an IP address, and the \
+const NOTES: &str = "Each end is NAMESPACE/POD, svc/NAMESPACE/SERVICE, a workload such as \
+    deploy/NAMESPACE/NAME, or an IP address. With -n the namespace may be left out. The \
     destination may be dns/NAME, for an address that the source has looked up, or a \
     multicast group's address. A node's address with a node port or a host port stands for \
-    what is behind it. In manifests, a Deployment or another workload stands for its pods.\n\n\
+    what is behind it.\n\n\
     The exit status is 0 if the connection is allowed, 1 if it is denied, 3 if that depends on \
-    the backend or the address family, 4 if the Service has no backend, and 2 if there is no answer.";
+    the backend or the address family, 4 if the Service has no backend, 5 if --trace \
+    finds that OVN does otherwise, and 2 if there is no answer.";
 
 #[derive(Debug, Args)]
 #[command(after_help = NOTES)]
@@ -40,9 +45,12 @@ pub(super) struct Arguments {
     /// To whom
     #[arg(value_name = "DESTINATION")]
     to: End,
-    /// The destination's port, such as 80, 53/udp or 9000/sctp
-    #[arg(short, long, value_name = "NUMBER[/PROTOCOL]")]
-    port: DestinationPort,
+    /// The destination's port, such as 80, 53/udp, 9000/sctp or a name; or icmp
+    #[arg(short, long, value_name = "PORT[/PROTOCOL]")]
+    port: AskedPort,
+    /// Also ask OVN itself, hop by hop, and say whether it agrees with the policies
+    #[arg(long, conflicts_with = "filename")]
+    trace: bool,
     #[command(flatten)]
     objects: Source,
     #[command(flatten)]
@@ -53,27 +61,6 @@ pub(super) struct Arguments {
 struct DestinationPort {
     number: u16,
     protocol: Protocol,
-}
-
-impl FromStr for DestinationPort {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (number, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
-        let number = number.parse().ok().filter(|&number| number != 0);
-        let named = |known: &Protocol| protocol.eq_ignore_ascii_case(known.as_str());
-        Ok(Self {
-            number: number.ok_or("a port is a number from 1 to 65535")?,
-            protocol: (Protocol::ALL.into_iter().find(named))
-                .ok_or("the protocol is tcp, udp or sctp")?,
-        })
-    }
-}
-
-impl std::fmt::Display for DestinationPort {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}/{}", self.number, self.protocol.as_str())
-    }
 }
 
 /// A connection as the policies see it, which is after load balancing.
@@ -87,13 +74,27 @@ struct Path<'a> {
     first_hop: Option<Box<Path<'a>>>,
 }
 
-pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings> {
-    let view = match arguments.objects.manifests()? {
-        Some(manifests) => ClusterView::offline(&manifests, config)?,
-        None => ClusterView::live(live_cluster(&config, Kinds::InEffect).await?.1, config),
+pub(super) async fn run(mut arguments: Arguments, config: Config) -> Result<Findings> {
+    let (manifests, api) = (arguments.objects.manifests()?, &mut None);
+    let (mut view, origin) = match &manifests {
+        Some(manifests) => (
+            ClusterView::offline(manifests, config)?,
+            Origin::Manifests(manifests),
+        ),
+        None => {
+            let (client, cluster) = live_cluster(&config, Kinds::InEffect).await?;
+            (
+                ClusterView::live(cluster, config),
+                Origin::Cluster(api.insert(client)),
+            )
+        }
     };
-    let answer = explain(&view, &arguments)?;
+    for end in [&mut arguments.from, &mut arguments.to] {
+        *end = (view.expand(end, &arguments.objects.namespace, origin)).await?;
+    }
+    let answer = explain(&view, &arguments).await?;
     let status = match answer.verdict {
+        _ if answer.ovn_disagrees == Some(true) => 5,
         Verdict::Allowed => 0,
         Verdict::Denied => 1,
         Verdict::Mixed => 3,
@@ -102,35 +103,33 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     arguments.format.render(&answer, status)
 }
 
-fn explain(view: &ClusterView, arguments: &Arguments) -> Result<Answer> {
+async fn explain(view: &ClusterView, arguments: &Arguments) -> Result<Answer> {
     let Arguments { from, to, port, .. } = arguments;
     let namespace = &arguments.objects.namespace;
+    ensure!(
+        !matches!(from, End::DnsName(_)),
+        "only a destination can be a DNS name"
+    );
     let sources = match view.resolve(from, namespace, None)? {
         Target::Ends(ends) => ends,
         Target::Service(called_service) => called_service.members(view)?,
         Target::HostPort(host_port) => view.ends_of(host_port.pod),
     };
-    let target = view.resolve(to, namespace, Some(*port))?;
+    let target = view.resolve(to, namespace, port.known())?;
+    let called = port.of_target(&target)?;
     let mut notes = view.notes.clone();
     let mut paths = Vec::new();
     let mut lacks_backend = false;
     match &target {
         Target::Ends(destinations) => {
-            for source in &sources {
-                let reachable = destinations
-                    .iter()
-                    .filter(|end| source.has_family(end.address.map(Family::of)));
-                paths.extend(reachable.map(|destination| Path {
-                    source: source.arriving_at(destination, view),
-                    destination: destination.clone(),
-                    port: *port,
-                    first_hop: None,
-                }));
-            }
+            paths = direct_paths(view, &sources, destinations, port);
+            let lacking = destinations.iter().filter(|end| port.of_end(end).is_none());
+            let lacking = lacking.filter_map(FlowEnd::pod);
+            notes.extend(lacking.map(|pod| format!("{} has no port of that name.", pod.key)));
         }
         Target::HostPort(host_port) => paths = host_port.paths(view, &sources),
         Target::Service(called_service) => {
-            match called_service.paths(view, &sources, *port, &mut notes)? {
+            match called_service.paths(view, &sources, called, &mut notes)? {
                 Some(found) => paths = found,
                 None => lacks_backend = true,
             }
@@ -150,10 +149,10 @@ fn explain(view: &ClusterView, arguments: &Arguments) -> Result<Answer> {
         },
         network_policies: Default::default(),
     };
-    let connections: Vec<Connection> = paths
-        .iter()
-        .map(|path| evaluator.connection(path))
-        .collect();
+    let mut connections = Vec::from_iter(paths.iter().map(|path| evaluator.connection(path)));
+    if arguments.trace {
+        notes.extend(trace::add_traces(view, (&target, called), &paths, &mut connections).await?);
+    }
     let service = match target {
         Target::Service(called_service) => Some(called_service.service.key.to_string()),
         Target::Ends(_) | Target::HostPort(_) => None,
@@ -166,10 +165,41 @@ fn explain(view: &ClusterView, arguments: &Arguments) -> Result<Answer> {
         },
         source: from.to_string(),
         destination: to.to_string(),
-        port: port.number,
-        protocol: port.protocol,
+        port: called.transport().map(|(number, _)| number),
+        port_name: port.name().cloned(),
+        protocol: (called.transport()).map_or("ICMP".into(), |(_, it)| it.as_str().to_uppercase()),
+        ovn_disagrees: (arguments.trace).then(|| connections.iter().any(Connection::is_disputed)),
         service,
         connections,
         notes,
     })
+}
+
+fn direct_paths<'a>(
+    view: &ClusterView,
+    sources: &[FlowEnd<'a>],
+    destinations: &[FlowEnd<'a>],
+    port: &AskedPort,
+) -> Vec<Path<'a>> {
+    let mut paths = Vec::new();
+    for source in sources {
+        let reachable =
+            (destinations.iter()).filter(|it| source.has_family(it.address.map(Family::of)));
+        paths.extend(reachable.filter_map(|destination| {
+            Some(Path {
+                source: source.arriving_at(destination, view),
+                destination: destination.clone(),
+                port: port.of_end(destination)?,
+                first_hop: None,
+            })
+        }));
+    }
+    // Between a workload and itself, the question is about different replicas.
+    let is_loop =
+        |path: &Path| path.source.pod().is_some() && path.source.pod() == path.destination.pod();
+    let pods = |ends: &[FlowEnd<'a>]| Vec::from_iter(ends.iter().map(FlowEnd::pod));
+    if pods(sources) == pods(destinations) && !paths.iter().all(is_loop) {
+        paths.retain(|path| !is_loop(path));
+    }
+    paths
 }

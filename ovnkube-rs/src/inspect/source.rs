@@ -21,7 +21,7 @@ pub(super) struct Source {
     #[arg(short = 'R', long, requires = "filename")]
     recursive: bool,
     /// The namespace of whatever names none
-    #[arg(short, long, value_name = "NAME", default_value = "default")]
+    #[arg(short, long, value_name = "NAME", default_value = "default", value_parser = name)]
     pub namespace: String,
 }
 
@@ -31,6 +31,18 @@ impl Source {
         let read = || Manifests::read(&self.filename, self.recursive, &self.namespace);
         (!self.filename.is_empty()).then(read).transpose()
     }
+}
+
+/// Whether `word` can be the name of an object. It is then safe in a URL's path, and is no flag.
+pub(super) fn is_name(word: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-.".contains(c);
+    word.starts_with(|c: char| c.is_ascii_alphanumeric()) && word.chars().all(is_plain)
+}
+
+fn name(word: &str) -> Result<String, &'static str> {
+    is_name(word)
+        .then(|| word.to_owned())
+        .ok_or("it is not a name")
 }
 
 pub(super) async fn live_cluster(config: &Config, kinds: Kinds) -> Result<(Api, Cluster)> {

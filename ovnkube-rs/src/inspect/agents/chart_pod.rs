@@ -28,7 +28,9 @@ pub(in crate::inspect) enum Component {
     Node,
     Windows,
     Controller,
-    /// Open vSwitch or a database.
+    /// The central databases and ovn-northd.
+    Database,
+    /// Such as Open vSwitch.
     Other,
 }
 
@@ -42,9 +44,17 @@ pub(in crate::inspect) struct ChartPod {
     /// Why that container does not run.
     pub not_running: Option<String>,
     pub is_ready: bool,
+    pub logs: Vec<Log>,
     is_terminating: bool,
     program: String,
     flags: Vec<String>,
+}
+
+#[derive(Debug)]
+pub(in crate::inspect) struct Log {
+    pub container: String,
+    /// Of the run before the last restart.
+    pub is_previous: bool,
 }
 
 impl ChartPod {
@@ -56,6 +66,7 @@ impl ChartPod {
             "node" => (Component::Node, "agent"),
             "windows" => (Component::Windows, "agent"),
             "controller" => (Component::Controller, "controller"),
+            "database" => (Component::Database, ""),
             _ => (Component::Other, ""),
         };
         let container = spec.containers.iter().find(|it| it.name == wanted);
@@ -71,11 +82,22 @@ impl ChartPod {
             container: container.name.clone(),
             not_running: why_not_running(state),
             is_ready: state.is_some_and(|it| it.ready),
+            logs: statuses.iter().flat_map(logs_of).collect(),
             is_terminating: pod.metadata.deletion_timestamp.is_some(),
             program: program.map_or(PROGRAM, String::as_str).to_owned(),
             flags: inherited_flags(container, &node),
             node,
         })
+    }
+
+    /// Whether it runs the databases and the controller of a zone.
+    pub fn has_own_zone(&self) -> bool {
+        (self.flags.iter()).any(|it| it.starts_with("--init-ovnkube-controller="))
+    }
+
+    /// Whether its work is for all nodes, and not for the one that it runs on.
+    pub fn serves_cluster(&self) -> bool {
+        matches!(self.component, Component::Controller | Component::Database)
     }
 
     /// Higher for a pod that is more likely to answer.
@@ -99,6 +121,14 @@ impl fmt::Display for ChartPod {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "pod {} on node {}", self.name, self.node)
     }
+}
+
+fn logs_of(status: &ContainerStatus) -> impl Iterator<Item = Log> {
+    let previous = (status.restart_count > 0).then_some(true);
+    [false].into_iter().chain(previous).map(|is_previous| Log {
+        container: status.name.clone(),
+        is_previous,
+    })
 }
 
 fn why_not_running(status: Option<&ContainerStatus>) -> Option<String> {

@@ -56,19 +56,27 @@ impl Process {
 
     /// Discards the remaining output, and waits for the exit status. If the subcommand has no
     /// answer or was killed, the error has the last line of its standard error.
-    pub async fn finish(mut self) -> Result<u8> {
+    pub async fn finish(self) -> Result<u8> {
+        Ok(self.finish_with_last_line().await?.0)
+    }
+
+    /// Like [`Process::finish`], and also returns the last line of standard error.
+    pub async fn finish_with_last_line(mut self) -> Result<(u8, String)> {
         tokio::io::copy(&mut self.stdout, &mut tokio::io::sink()).await?;
         let (place, status) = (self.place, self.status.await);
         let status = status.with_context(|| format!("the connection to {place} broke"))?;
-        if let Some(code) = exit_code(&status).filter(|code| VERDICTS.contains(code)) {
-            return Ok(code);
-        }
         let stderr = self.stderr.await.unwrap_or_default();
         let stderr = String::from_utf8_lossy(&stderr);
-        let complaint = stderr.lines().rfind(|line| !line.trim().is_empty());
-        let complaint = complaint.or(status.message.as_deref()).unwrap_or("failed");
+        let last_line = stderr.lines().rfind(|line| !line.trim().is_empty());
+        if let Some(code) = exit_code(&status).filter(|code| VERDICTS.contains(code)) {
+            return Ok((code, last_line.unwrap_or_default().to_owned()));
+        }
+        let complaint = last_line.or(status.message.as_deref()).unwrap_or("failed");
         let complaint = complaint.trim_start_matches("ovnkube-rs: ");
-        let hint = match complaint.contains("no such flag") || complaint.contains("is not a flag") {
+        let hint = match complaint.contains("no such flag")
+            || complaint.contains("stray word")
+            || complaint.contains("is not a flag")
+        {
             true => " (the pod may run an older version of ovnkube-rs)",
             false => "",
         };

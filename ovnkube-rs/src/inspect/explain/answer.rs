@@ -5,20 +5,31 @@ use std::fmt::{self, Display, Formatter};
 use std::net::IpAddr;
 
 use serde::Serialize;
+use smol_str::SmolStr;
 
+use super::trace::Trace;
 use crate::features::network_policy::explain::{PolicyMatches, RuleName};
 use crate::model::explain::{Decision, Departure};
-use crate::net::Protocol;
 use crate::objects::admin_policy::Action;
 use crate::objects::network_policy::Direction;
 
+const DISAGREEMENT: &str = "But OVN DISAGREES. If it still does in a moment, run `status`: the \
+    controller or ovn-northd may be behind.";
+
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub(super) struct Answer {
     pub verdict: Verdict,
     pub source: String,
     pub destination: String,
-    pub port: u16,
-    pub protocol: Protocol,
+    /// `None` for ICMP.
+    pub port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port_name: Option<SmolStr>,
+    pub protocol: String,
+    /// With `--trace`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ovn_disagrees: Option<bool>,
     pub service: Option<String>,
     /// One for each source, backend and address family.
     pub connections: Vec<Connection>,
@@ -54,13 +65,37 @@ pub(super) struct Connection {
     pub allowed: bool,
     pub source: ConnectionEnd,
     pub destination: ConnectionEnd,
-    pub port: u16,
+    pub port: Option<u16>,
     pub egress: Side,
     /// The rule of the source's EgressFirewall that matches, if one does.
     pub firewall: Option<Decision>,
     /// For a pod's connection to the outside.
     pub departure: Option<Departure>,
     pub ingress: Side,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace: Option<Trace>,
+}
+
+impl Connection {
+    /// Whether OVN does otherwise than the policies say.
+    pub fn is_disputed(&self) -> bool {
+        (self.trace.as_ref()).is_some_and(|trace| trace.allowed == Some(!self.allowed))
+    }
+
+    fn write_trace(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Some(trace) = &self.trace else {
+            return Ok(());
+        };
+        write!(f, "  OVN:     {}", trace.hops.join("\n           "))?;
+        writeln!(f)?;
+        let conclusion = match (trace.allowed, self.allowed) {
+            (None, _) => "OVN alone does not decide this connection",
+            (Some(true), false) => "OVN DISAGREES: it lets through what the policies deny",
+            (Some(false), true) => "OVN DISAGREES: it does not deliver what the policies allow",
+            _ => "OVN agrees with the policies",
+        };
+        writeln!(f, "           {conclusion}")
+    }
 }
 
 #[derive(Serialize)]
@@ -155,12 +190,22 @@ impl Display for Answer {
             Verdict::Mixed => "PARTLY ALLOWED",
             Verdict::NoBackend => "NO BACKEND",
         };
-        let protocol = self.protocol.as_str();
+        let protocol = self.protocol.to_lowercase();
+        let described = |port: Option<String>| match port {
+            Some(port) => format!("port {port}/{protocol}"),
+            None => self.protocol.clone(),
+        };
+        let numbered = |port: Option<u16>| port.map(|it| it.to_string());
+        let name = self.port_name.as_ref().map(SmolStr::to_string);
+        let port = described(name.or(numbered(self.port)));
         writeln!(
             f,
-            "{verdict}: {} to {}, port {}/{protocol}",
-            self.source, self.destination, self.port
+            "{verdict}: {} to {}, {port}",
+            self.source, self.destination
         )?;
+        if self.ovn_disagrees == Some(true) {
+            writeln!(f, "{DISAGREEMENT}")?;
+        }
         if let (Some(service), [_, ..]) = (&self.service, &self.connections[..]) {
             writeln!(f, "The Service {service} chooses among the backends below.")?;
         }
@@ -171,7 +216,11 @@ impl Display for Answer {
                 port,
                 ..
             } = connection;
-            writeln!(f, "\n{source} to {destination}, port {port}/{protocol}")?;
+            writeln!(
+                f,
+                "\n{source} to {destination}, {}",
+                described(numbered(*port))
+            )?;
             connection.egress.write(f, Direction::Egress)?;
             if let Some(decision) = &connection.firewall {
                 writeln!(f, "           {}", describe(decision, Direction::Egress))?;
@@ -180,6 +229,7 @@ impl Display for Answer {
                 writeln!(f, "  leaves:  {departure}")?;
             }
             connection.ingress.write(f, Direction::Ingress)?;
+            connection.write_trace(f)?;
         }
         if !self.notes.is_empty() {
             writeln!(f)?;

@@ -10,7 +10,9 @@ use smol_str::SmolStr;
 use super::host_port::HostPort;
 use super::service::CalledService;
 use super::view::{ClusterView, addresses_of};
+use super::workload::WorkloadKind;
 use super::{DestinationPort, Path};
+use crate::inspect::source::is_name;
 use crate::model::explain::{EntryPoint, FlowEnd, FlowEndKind};
 use crate::net::domain::normalised_name;
 use crate::net::{Family, Subnet, numeric};
@@ -24,18 +26,16 @@ pub(super) enum End {
     Pod(ObjectKey),
     Service(ObjectKey),
     DnsName(SmolStr),
+    /// With the pods that stand for it, once they have been looked for.
+    Workload(&'static WorkloadKind, ObjectKey, Vec<ObjectKey>),
 }
 
 impl FromStr for End {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let is_name = |word: &&str| {
-            !word.is_empty()
-                && word
-                    .chars()
-                    .all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
-        };
+        const FORMS: &str = "write NAMESPACE/POD, svc/NAMESPACE/SERVICE, deploy/NAMESPACE/NAME or an IP address without a port";
+        let is_name = |word: &&str| is_name(word);
         let words = Vec::from_iter(text.split('/'));
         match (text.parse(), &words[..]) {
             (Ok(address), _) => Ok(Self::Address(IpAddr::to_canonical(&address))),
@@ -49,7 +49,11 @@ impl FromStr for End {
             (_, ["svc" | "service", namespace, name]) if words.iter().all(is_name) => {
                 Ok(Self::Service(ObjectKey::new(*namespace, *name)))
             }
-            _ => Err("write NAMESPACE/POD, svc/NAMESPACE/SERVICE or an IP address without a port"),
+            (_, [kind, namespace, name]) if words.iter().all(is_name) => {
+                let (kind, key) = (WorkloadKind::named(kind), ObjectKey::new(*namespace, *name));
+                Ok(Self::Workload(kind.ok_or(FORMS)?, key, Vec::new()))
+            }
+            _ => Err(FORMS),
         }
     }
 }
@@ -61,6 +65,7 @@ impl fmt::Display for End {
             Self::DnsName(name) => write!(f, "dns/{name}"),
             Self::Pod(key) => key.fmt(f),
             Self::Service(key) => write!(f, "svc/{key}"),
+            Self::Workload(kind, key, _) => write!(f, "{}/{key}", kind.short),
         }
     }
 }
@@ -158,9 +163,14 @@ impl ClusterView {
         let key = match end {
             End::Address(address) => return Ok(self.resolve_address(*address, port)),
             End::DnsName(name) => {
-                ensure!(port.is_some(), "only a destination can be a DNS name");
                 let (kind, address) = (FlowEndKind::Name(name), None);
                 return Ok(Target::Ends(vec![FlowEnd { kind, address }]));
+            }
+            End::Workload(_, _, pods) => {
+                let pods = pods.iter().filter_map(|key| self.cluster.pods.get(key));
+                return Ok(Target::Ends(
+                    pods.flat_map(|pod| self.ends_of(pod)).collect(),
+                ));
             }
             End::Pod(key) if key.namespace.is_empty() => {
                 &ObjectKey::new(namespace, key.name.clone())

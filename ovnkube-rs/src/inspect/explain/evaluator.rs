@@ -48,9 +48,10 @@ impl PolicyEvaluator<'_> {
             firewall,
             source: endpoint(&path.source),
             destination: endpoint(&path.destination),
-            port: path.port.number,
+            port: path.port.transport().map(|(number, _)| number),
             egress,
             ingress,
+            trace: None,
         }
     }
 

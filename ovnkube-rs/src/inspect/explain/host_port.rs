@@ -11,7 +11,7 @@ use crate::objects::{Node, Pod};
 pub(super) struct HostPort<'a> {
     pub pod: &'a Pod,
     node: &'a Node,
-    address: IpAddr,
+    pub address: IpAddr,
     called: DestinationPort,
     container_port: u16,
 }

@@ -73,6 +73,12 @@ impl<'a> CalledService<'a> {
         })
     }
 
+    /// The address that is called to reach `backend`. `None` for a headless Service.
+    pub fn address_for(&self, backend: IpAddr) -> Option<IpAddr> {
+        let mut cluster_ips = self.service.cluster_ips.iter().copied();
+        (self.address).or_else(|| cluster_ips.find(|ip| Family::of(*ip) == Family::of(backend)))
+    }
+
     fn port(&self, wanted: DestinationPort) -> Option<&'a ServicePort> {
         self.service.ports.iter().find(|port| {
             let number = match self.frontend {

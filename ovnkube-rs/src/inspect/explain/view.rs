@@ -86,11 +86,9 @@ impl ClusterView {
 
     fn imply(&mut self, manifest: &Manifest) -> Result<()> {
         let Manifest { key, object, .. } = manifest;
-        if let Some(template) =
-            pod_template(manifest).filter(|_| self.cluster.pods.get(key).is_none())
+        if self.cluster.pods.get(key).is_none()
+            && let Some(pod) = template_pod(&manifest.kind, key, object)?
         {
-            let metadata = json!({"namespace": key.namespace, "name": key.name, "labels": template["metadata"]["labels"]});
-            let pod = Pod::deserialize(json!({"metadata": metadata, "spec": template["spec"]}))?;
             self.cluster.pods.apply(Change::Applied(pod));
             self.workloads.insert(key.clone());
         }
@@ -123,7 +121,14 @@ impl ClusterView {
     }
 }
 
-fn pod_template(manifest: &Manifest) -> Option<&Value> {
-    let (_, path) = WORKLOADS.iter().find(|(kind, _)| *kind == manifest.kind)?;
-    manifest.object.pointer(path)
+/// A pod with the workload's own name, made from its template. `None` if `object` is no workload.
+pub(super) fn template_pod(kind: &str, key: &ObjectKey, object: &Value) -> Result<Option<Pod>> {
+    let path = WORKLOADS.iter().find(|(known, _)| *known == kind);
+    let Some(template) = path.and_then(|(_, path)| object.pointer(path)) else {
+        return Ok(None);
+    };
+    let labels = &template["metadata"]["labels"];
+    let metadata = json!({"namespace": key.namespace, "name": key.name, "labels": labels});
+    let pod = json!({"metadata": metadata, "spec": template["spec"]});
+    Ok(Some(Pod::deserialize(pod)?))
 }
