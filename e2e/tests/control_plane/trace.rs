@@ -37,7 +37,7 @@ fn check(plane: &ControlPlane, question: &str, status: i32, parts: &[&str]) -> R
 }
 
 /// `web-0` and `web-1` are behind a Service, and only `client` may call `web-1`, on its port `http`.
-fn populate(plane: &ControlPlane) -> Result<()> {
+fn populate(plane: &ControlPlane, cluster_ip: &str) -> Result<()> {
     let api = &plane.api;
     plane.add_node(0)?;
     plane.add_node(1)?;
@@ -52,8 +52,8 @@ fn populate(plane: &ControlPlane) -> Result<()> {
     }
     let ports = json!([{"name": "http", "port": 80, "nodePort": 30_080}]);
     let node_port = json!({"spec": {"type": "NodePort", "ports": ports}});
-    api.create(&objects::service("default/web", &["172.30.0.10"]).with(node_port))?;
-    let slice = objects::endpoint_slice("default/web-1", "web", &["10.128.0.3"]);
+    api.create(&objects::service("default/web", &[cluster_ip]).with(node_port))?;
+    let slice = objects::endpoint_slice("default/web-1", "web", &[cluster_ip]);
     api.create(&slice.with(json!({"endpoints": endpoints[..2]})))?;
     let template = json!({
         "metadata": {"labels": {"tier": "web"}},
@@ -75,7 +75,7 @@ fn a_trace_names_each_hop_and_says_when_ovn_is_behind() -> Result<()> {
     let mut plane = ControlPlane::with_northd()?;
     plane.families = Families::V4;
     let mut controller = sample_cluster::start(&plane, &[])?;
-    populate(&plane)?;
+    populate(&plane, "172.30.0.10")?;
     eventually("the last objects to be programmed", || {
         let hops = [
             "one of 2 backends",
@@ -202,4 +202,48 @@ fn a_trace_names_each_hop_and_says_when_ovn_is_behind() -> Result<()> {
         &["no load balancer serves 172.30.0.11:80"],
     )?;
     controller.stop().map(drop)
+}
+
+#[test]
+fn an_ipv6_trace_names_admin_and_firewall_rules() -> Result<()> {
+    let mut plane = ControlPlane::with_northd()?;
+    plane.families = Families::V6;
+    let api = &plane.api;
+    api.install_crds(&[Kind::ADMIN_POLICY, Kind::EGRESS_FIREWALL])?;
+    let flags = ["--enable-admin-network-policy", "--enable-egress-firewall"];
+    let _controller = sample_cluster::start(&plane, &flags)?;
+    populate(&plane, "fd00:172:30::10")?;
+    let pods = |name| json!({"pods": {"namespaceSelector": {}, "podSelector": app(name)}});
+    let rules = json!([
+        {"action": "Pass", "from": [pods("client")]},
+        {"action": "Deny", "from": [pods("web-1")]},
+    ]);
+    let spec = json!({"priority": 1, "subject": pods("web-0"), "ingress": rules});
+    api.put_spec(Kind::ADMIN_POLICY, "a", spec)?;
+    let rule = json!({"type": "Deny", "to": {"cidrSelector": "2001:db8::/32"}});
+    api.put_spec(
+        Kind::EGRESS_FIREWALL,
+        "default/default",
+        json!({"egress": [rule]}),
+    )?;
+
+    let passes = "AdminNetworkPolicy a ingress[0] passes it on";
+    let firewall = "EgressFirewall default/default egress[0] denies it";
+    for (question, status, parts) in [
+        ("client 2001:db8::1 -p 443", 1, &[firewall, AGREES][..]),
+        (
+            "client svc/web -p 80",
+            0,
+            &["one of 2", passes, AGREES, BY_RULE, AGREES],
+        ),
+        ("client web-0 -p icmp", 0, &[passes, "delivered", AGREES]),
+        (
+            "web-1 web-0 -p 9/sctp",
+            1,
+            &["Policy a ingress[1] denies it", AGREES],
+        ),
+    ] {
+        eventually(question, || check(&plane, question, status, parts))?;
+    }
+    Ok(())
 }

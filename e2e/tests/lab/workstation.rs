@@ -70,6 +70,12 @@ fn every_node_is_checked_with_the_users_own_rights() -> Result<()> {
     grant("exec", &["pods/exec"], &["get", "create"])?;
     ends_with(0, "checks passed\n")?;
 
+    let (status, help, _) = outcome(&mut workstation.command("")?)?;
+    assert!(
+        status == 0 && help.contains("Usage: kubectl ovnkube"),
+        "{help}"
+    );
+
     let elsewhere = "check --ovn-config-namespace default";
     let (status, _, complaint) = outcome(&mut workstation.command(elsewhere)?)?;
     assert_eq!(status, 2);
