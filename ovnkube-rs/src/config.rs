@@ -3,6 +3,7 @@
 mod api_access;
 mod bind_address;
 mod builder;
+mod cluster_settings;
 #[cfg(not(planner_only))]
 mod command_line;
 mod database;
@@ -69,7 +70,6 @@ pub struct Config {
     pub(crate) has_kube_proxy: bool,
     pub(crate) api_access: ApiAccess,
     pub(crate) metrics_address: Option<BindAddress>,
-    #[allow(dead_code)]
     pub(crate) metrics_export: metrics::MetricsExport,
     #[allow(dead_code)]
     pub(crate) flow_export: flow_export::FlowExport,
@@ -178,7 +178,6 @@ impl Network {
 
     /// The pod, join and masquerade ranges, which no packet from outside the cluster may have as
     /// its source.
-    #[cfg(target_os = "linux")]
     pub fn inner_ranges(&self, family: Family) -> impl Iterator<Item = IpNetwork> {
         self.pod_ranges(family)
             .chain([self.join[family], self.masquerade[family]])

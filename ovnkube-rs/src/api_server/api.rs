@@ -133,7 +133,7 @@ impl Api {
     }
 
     /// Also returns the time of day by the server's clock.
-    pub(super) async fn get_dated<T: DeserializeOwned>(
+    pub async fn get_dated<T: DeserializeOwned>(
         &self,
         path: &str,
     ) -> Result<(T, Option<Timestamp>), ApiError> {

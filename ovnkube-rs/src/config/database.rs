@@ -84,6 +84,12 @@ fn endpoint(text: &str) -> Parsed<Endpoint> {
 }
 
 impl Database {
+    /// The folder with the sockets of this host's OVN daemons.
+    #[cfg(target_os = "linux")]
+    pub fn run_dir(&self) -> &std::path::Path {
+        self.local_socket.parent().unwrap_or(&self.local_socket)
+    }
+
     /// The servers' endpoints. There is always at least one.
     pub fn endpoints(&self) -> Vec<Endpoint> {
         // Parsing cannot fail, because each address was formatted from an `Endpoint`.

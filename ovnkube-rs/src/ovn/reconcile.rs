@@ -213,7 +213,11 @@ impl<O: OwnerKey> Reconciler<O> {
         if in_sync {
             self.queue.reset_backoff(&source);
         } else {
-            self.recorder.activity.repairs += usize::from(is_repair);
+            let activity = &mut self.recorder.activity;
+            activity.repairs += usize::from(is_repair);
+            if is_repair && activity.first_repaired.is_none() {
+                activity.first_repaired = source.owner().map(O::to_string);
+            }
             self.queue.push(source, job);
         }
         in_sync && has_all_rows

@@ -76,7 +76,7 @@ pub(super) async fn publish_encap_port(agent: &Agent) {
 }
 
 /// Tries each address in turn, so the transaction must be safe to repeat.
-async fn transact(
+pub(super) async fn transact(
     database: &Database,
     transaction: Transaction,
 ) -> Result<Vec<Outcome>, Unreachable> {

@@ -12,6 +12,8 @@ pub(crate) struct Activity {
     pub batches: Vec<FinishedBatch>,
     /// Jobs that arose from a change in the database, rather than in a plan.
     pub repairs: usize,
+    /// The first owner whose rows are among those.
+    pub first_repaired: Option<String>,
 }
 
 #[derive(Debug)]

@@ -38,6 +38,7 @@ table! {
         pub interfaces: Vec<Uuid>,
         pub qos: Option<Uuid>,
         pub tag: Option<i64>,
+        pub external_ids: StringMap,
     }
 
     pub(in crate::node::linux) struct Interface in "Interface" {
