@@ -7,7 +7,7 @@ mod roles;
 use std::pin::pin;
 use std::sync::Arc;
 
-use futures::future::{FutureExt, OptionFuture};
+use futures::future::FutureExt;
 use prometheus::Registry;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -113,11 +113,8 @@ impl Runner {
         config.control_plane_servers = control_plane::servers(url, &config).await;
         let config = Arc::new(config);
         let roles = &config.roles;
-        let server = OptionFuture::from(config.metrics_address.as_ref().map(MetricsServer::bind));
-        let server = server
-            .await
-            .transpose()
-            .map_err(RunError::of(RunErrorKind::Metrics))?;
+        let server = MetricsServer::bind(&config).await;
+        let server = server.map_err(RunError::of(RunErrorKind::Metrics))?;
         info!("ovnkube-rs {} is starting", env!("CARGO_PKG_VERSION"));
         for warning in &config.warnings {
             warn!("{warning}");
@@ -142,8 +139,8 @@ impl Runner {
             let metrics = NodeMetrics::new(&config, &mut registrar, &self.health);
             futures.push(starter.node(name, metrics.map_err(unregistered)?).boxed());
         }
-        let serving = server.map(|server| server.serve(self.registry, self.health.readiness()));
-        let _serving = serving.map(|serving| AbortOnDropHandle::new(tokio::spawn(serving)));
+        let serving = server.serve(self.registry, self.health.readiness());
+        let _serving = AbortOnDropHandle::new(tokio::spawn(serving));
         supervise(futures.into_iter().collect(), &stop, shutdown).await
     }
 }

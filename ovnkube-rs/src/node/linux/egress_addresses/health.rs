@@ -21,9 +21,6 @@ use hyper::body::{Body, Frame, Incoming};
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
@@ -34,6 +31,7 @@ use tracing::debug;
 
 use crate::backoff::Backoff;
 use crate::config::{Config, DatabaseTls};
+use crate::http_server::tls;
 use crate::net::Subnet;
 use crate::node::own_node::OwnNode;
 use crate::node::spawn;
@@ -165,32 +163,7 @@ async fn converse(stream: TcpStream, tls: Option<DatabaseTls>) -> io::Result<()>
 
 /// The files are read for each connection, so that a renewal takes effect.
 async fn acceptor(files: &DatabaseTls) -> io::Result<TlsAcceptor> {
-    let unusable = |cause: &dyn std::fmt::Display| {
-        let [key, certificate] = [&files.private_key, &files.certificate].map(|it| it.display());
-        io::Error::other(format!(
-            "the key {key} and the certificate {certificate} cannot be used: {cause}"
-        ))
-    };
-    let key = tokio::fs::read(&files.private_key).await;
-    let chain = tokio::fs::read(&files.certificate).await;
-    let key = key.map_err(|error| unusable(&error))?;
-    let chain = chain.map_err(|error| unusable(&error))?;
-    // The parser's error quotes the file, which may be a key.
-    let not_pem = |_| unusable(&"one is not in unencrypted PEM form");
-    let key = PrivateKeyDer::from_pem_slice(&key).map_err(not_pem)?;
-    let chain: Result<_, _> = CertificateDer::pem_slice_iter(&chain).collect();
-    let chain = chain.map_err(not_pem)?;
-    #[expect(
-        deprecated,
-        reason = "ring has no post-quantum key exchange; nothing else is amiss"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let mut config = ServerConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
-        .map_err(|error| unusable(&error))?;
-    config.alpn_protocols = vec![b"h2".to_vec()];
-    Ok(Arc::new(config).into())
+    tls::acceptor(&files.private_key, &files.certificate, b"h2").await
 }
 
 async fn answer_all(stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
