@@ -81,11 +81,12 @@ impl Observer {
         Ok(())
     }
 
-    /// The commits up to now that have not been taken yet.
+    /// The commits up to now that have not been taken yet, but for the leader's probes of ovn-northd
+    /// and their answers. Those come at any time, and the tests in `lag` hold them to their limits.
     pub fn commits(&mut self) -> Result<Vec<ByRow<RowChange>>> {
         let mut commits = Vec::new();
         self.replay(|commit, _| {
-            commits.push(commit);
+            commits.extend((!is_probe(&commit)).then_some(commit));
             Ok(())
         })?;
         Ok(commits)
@@ -131,6 +132,19 @@ impl Observer {
             self.commits.push(commit);
         }
     }
+}
+
+/// Whether the commit changes nothing but the sequence numbers in `NB_Global`.
+fn is_probe(commit: &ByRow<RowChange>) -> bool {
+    let is_sequence = |column: &String| {
+        let column = column.trim_end_matches("_timestamp");
+        ["nb_cfg", "sb_cfg", "hv_cfg", "_version"].contains(&column)
+    };
+    commit.keys().eq(["NB_Global"])
+        && table(commit, "NB_Global").all(|(_, change)| {
+            let old = change.old.as_ref().and_then(Value::as_object);
+            old.is_some_and(|old| old.keys().all(is_sequence))
+        })
 }
 
 /// The rows of a table, with their UUIDs.
