@@ -1,11 +1,13 @@
 //! The controller: stands by until it holds the lease, then leads until it loses it.
 
 mod heartbeat;
+mod lag;
 mod leader;
 pub(crate) mod northbound;
 mod own_thread;
 mod prober;
 mod recorder;
+mod repair_log;
 mod settling;
 pub(crate) mod southbound;
 mod standby;
@@ -18,6 +20,7 @@ use std::convert::Infallible;
 use std::mem::take;
 use std::sync::Arc;
 
+use serde_json::Value;
 use smol_str::SmolStr;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -30,7 +33,8 @@ use crate::api_server::ranges::stranded::StrandedPods;
 use crate::config::Config;
 use crate::controller::northbound::NorthboundError;
 use crate::ovn::connection::{AddressError, ClusterRecord, OtherCluster};
-use crate::telemetry::ControllerMetrics;
+use crate::telemetry::reports::{HealthReport, Reporter};
+use crate::telemetry::{ControllerMetrics, Publisher};
 use heartbeat::DatabaseLost;
 use standby::{Databases, Standby, View};
 
@@ -39,7 +43,7 @@ const WAITING: &str = "waiting for the API server and the northbound database";
 /// Whether this controller needs no lease. A zone that is named after the node on which its
 /// controller runs can have no second controller, and thousands of leases would load the API
 /// server.
-fn is_uncontested(Config { roles, network, .. }: &Config) -> bool {
+pub(crate) fn is_uncontested(Config { roles, network, .. }: &Config) -> bool {
     !roles.duties.manages_cluster && roles.node.as_ref() == Some(&network.zone)
 }
 
@@ -69,8 +73,36 @@ pub(crate) async fn run(
     metrics: ControllerMetrics,
     shutdown: CancellationToken,
 ) -> Result<(), ControllerError> {
+    let publisher = health_publisher(&name, &config, &api);
+    let readiness = metrics.health.readiness();
     let role = own_thread::run(until_shutdown(name, config, api, metrics, shutdown));
-    role.await.map_err(ControllerError::Crashed)?
+    let Some(publisher) = publisher else {
+        return role.await.map_err(ControllerError::Crashed)?;
+    };
+    let outcome = tokio::select! {
+        outcome = role => outcome,
+        never = publisher.run(readiness, || Some(Value::Null)) => match never {},
+    };
+    publisher.withdraw().await;
+    outcome.map_err(ControllerError::Crashed)?
+}
+
+/// The name of the Lease that this controller competes for.
+fn election(config: &Config) -> String {
+    lease::name((!config.roles.duties.manages_cluster).then_some(&config.network.zone))
+}
+
+/// `None` for a controller whose health goes into the report of the agent beside it.
+fn health_publisher(name: &SmolStr, config: &Config, api: &Api) -> Option<Publisher> {
+    let report = HealthReport {
+        name: name.clone(),
+        election: Some(election(config)),
+        settings: (config.roles.duties.manages_cluster).then(|| config.cluster_settings()),
+        problems: Vec::new(),
+    };
+    let (api, roles) = (api.clone(), &["controller"]);
+    (!is_uncontested(config))
+        .then(|| Publisher::new(api, config, Reporter::Controller, report, roles))
 }
 
 async fn until_shutdown(
@@ -93,7 +125,7 @@ async fn until_shutdown(
         api.clone(),
         config.election,
         config.kubernetes.config_namespace.clone(),
-        lease::name((!config.roles.duties.manages_cluster).then_some(&config.network.zone)),
+        election(&config),
         name.clone(),
         config.network.pod_ranges_text(),
     );

@@ -1,5 +1,7 @@
 //! A small HTTP server for probes and metrics scrapes, whose response depends only on the path.
 
+pub(crate) mod tls;
+
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::ready;
@@ -7,14 +9,17 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
+use futures::FutureExt;
 use http::{Request, Response};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::tls::RenewedTls;
 use crate::backoff::Backoff;
 use crate::config::BindAddress;
 
@@ -27,6 +32,15 @@ const CONNECTION_LIMIT: usize = 64;
 pub(crate) async fn serve(
     listener: TcpListener,
     answer: impl Fn(&str) -> Response<String> + Clone + Send + 'static,
+) {
+    serve_async(listener, None, move |path| ready(answer(&path))).await;
+}
+
+/// Like [`serve`], for answers that take time, and with TLS if it is given.
+pub(crate) async fn serve_async<F: Future<Output = Response<String>> + Send + 'static>(
+    listener: TcpListener,
+    tls: Option<RenewedTls>,
+    answer: impl Fn(String) -> F + Clone + Send + 'static,
 ) {
     let mut connections = VecDeque::<AbortOnDropHandle<_>>::new();
     let mut backoff = Backoff::default();
@@ -41,16 +55,32 @@ pub(crate) async fn serve(
         if connections.len() == CONNECTION_LIMIT {
             connections.pop_front();
         }
-        let answer = answer.clone();
-        let service = service_fn(move |request: Request<_>| {
-            ready(Ok::<_, Infallible>(answer(request.uri().path())))
-        });
-        let connection = http1::Builder::new()
-            .keep_alive(false)
-            .serve_connection(TokioIo::new(stream), service);
+        let (answer, tls) = (answer.clone(), tls.clone());
+        let connection = async move {
+            let Some(tls) = tls else {
+                return respond(stream, answer).await;
+            };
+            if let Ok(stream) = tls.current().await.accept(stream).await {
+                respond(stream, answer).await;
+            }
+        };
         let task = tokio::spawn(timeout(CONNECTION_LIFETIME, connection));
         connections.push_back(AbortOnDropHandle::new(task));
     }
+}
+
+async fn respond<F: Future<Output = Response<String>>>(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    answer: impl Fn(String) -> F,
+) {
+    let service = service_fn(move |request: Request<_>| {
+        answer(request.uri().path().to_owned()).map(Ok::<_, Infallible>)
+    });
+    let connection = http1::Builder::new()
+        .keep_alive(false)
+        .serve_connection(TokioIo::new(stream), service);
+    // A client that goes away is nothing to report.
+    let _ = connection.await;
 }
 
 pub(crate) async fn listen(

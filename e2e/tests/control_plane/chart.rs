@@ -1,6 +1,6 @@
 //! What the chart reads from a cluster, and keeps across upgrades. `make test-deploy` runs its pods.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ovnkube_e2e::objects::{self, With};
 use ovnkube_e2e::{ApiServer, Chart, Families, Kind};
 use serde_json::{Value, json};
@@ -145,10 +145,9 @@ fn renders_are_stable_or_fail(chart: &Chart) -> Result<()> {
         ("clusterSubnets={10.244.0.0/33}", "clusterSubnets"),
         ("serviceCIDRs={10.256.0.0/16}", "serviceCIDRs"),
     ] {
-        let error = chart
-            .render(&[&complete[..], &[value]].concat())
-            .unwrap_err();
-        assert!(format!("{error:#}").contains(words), "{value}: {error:#}");
+        let error = chart.render(&[&complete[..], &[value]].concat()).err();
+        let error = format!("{:#}", error.context(value)?);
+        assert!(error.contains(words), "{value}: {error}");
     }
     Ok(())
 }

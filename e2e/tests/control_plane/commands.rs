@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::objects::{self, With};
 use ovnkube_e2e::{ControlPlane, Kind, eventually, members, product, scratch_dir};
 use serde_json::{Value, json};
@@ -152,7 +152,7 @@ fn status_names_the_first_step_that_each_object_lacks() -> Result<()> {
     assert_eq!(stuck(&report), wanted);
     assert_eq!(
         report["leaders"],
-        json!([{"of": "cluster", "holder": "master", "problem": null}])
+        json!([{"of": "cluster", "holder": "master", "standbys": [], "problem": null}])
     );
     let node = json!({
         "name": "node0",
@@ -165,6 +165,13 @@ fn status_names_the_first_step_that_each_object_lacks() -> Result<()> {
 
     plane.api.delete(Kind::POD, "default/bad")?;
     plane.api.delete(Kind::POD, "default/a")?;
+    plane.databases.start_northd()?;
+    (plane.ovn).sbctl(&["chassis-add", "former", "geneve", "172.18.0.10"])?;
+    assert_eq!(
+        stuck(&json(&plane, "status", 1)?),
+        ["Node node0 TunnelAddressTaken"]
+    );
+    plane.ovn.sbctl(&["chassis-del", "former"])?;
     (plane.ovn).sbctl(&["chassis-add", "chassis-node0", "geneve", "172.18.0.10"])?;
     let well = eventually("all to be well", || {
         let (status, text) = run(&plane, "status")?;
@@ -176,7 +183,23 @@ fn status_names_the_first_step_that_each_object_lacks() -> Result<()> {
     controller.stop()?;
     plane.databases.sb.kill()?;
     plane.add_node(1)?;
-    plane.api.create(&objects::pod("default/b", "node0"))?;
+    let pod = plane.api.create(&objects::pod("default/b", "node0"))?;
+    let uid = &pod["metadata"]["uid"];
+    for (name, reason, uid, year) in [
+        ("standing", "NorthboundRefused", uid, 2001),
+        ("cured", "PodAddressesExhausted", uid, 2002),
+        ("predecessors", "NorthboundRefused", &json!("another"), 2003),
+    ] {
+        plane.api.create(
+            &objects::named(Kind::EVENT, &format!("default/{name}")).with(json!({
+                "involvedObject": {"kind": "Pod", "namespace": "default", "name": "b", "uid": uid},
+                "reason": reason,
+                "message": name,
+                "source": {"component": "ovnkube-rs"},
+                "lastTimestamp": format!("{year}-01-01T00:00:00Z"),
+            })),
+        )?;
+    }
     plane.api.create(&objects::pod("default/c", "node1"))?;
     let report = json(&plane, "status", 1)?;
     let wanted = [
@@ -186,6 +209,12 @@ fn status_names_the_first_step_that_each_object_lacks() -> Result<()> {
         "the cluster DatabaseUnavailable",
     ];
     assert_eq!(stuck(&report), wanted);
+    let mut all = members(&report["stuck"]).iter();
+    let pod = all
+        .find(|it| it["object"] == "Pod default/b")
+        .context("not stuck")?;
+    assert_eq!(pod["lastEvent"], "standing");
+    assert!(pod["lastEventAge"].as_u64() > Some(86_400));
     assert_eq!(report["leaders"][0]["problem"], "no controller is running");
     assert_eq!(report["databases"][0]["role"], "standalone");
     assert!(report["databases"][1]["problem"].is_string());
@@ -224,5 +253,76 @@ fn status_shows_every_zone_and_diff_one() -> Result<()> {
     assert!(!report["stuck"].to_string().contains("NotProgrammed"));
     let beside_the_manager = json(&plane, "status --enable-interconnect", 1)?;
     assert_eq!(beside_the_manager["databases"], json!([]));
+    eventually("a workstation to learn of the zones", || {
+        let report = status_from_a_workstation(&plane, 1)?;
+        ensure!(report["nodes"] == beside_the_manager["nodes"], "{report:#}");
+        Ok(())
+    })?;
     Ok(())
+}
+
+/// It is given only a kubeconfig, and a folder for local sockets that has none.
+fn status_from_a_workstation(plane: &ControlPlane, status: i32) -> Result<Value> {
+    let empty = scratch_dir()?;
+    let output = (Command::new(product("ovnkube-rs")?).env_clear())
+        .args(["status", "-ojson", "--config-file=/dev/null"])
+        .args(["nb", "sb"].map(|it| format!("--{it}-run-dir={}", empty.path().display())))
+        .env("KUBECONFIG", plane.api.kubeconfig())
+        .output()?;
+    let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+    ensure!(output.status.code() == Some(status), "{text}");
+    Ok(serde_json::from_str(&text)?)
+}
+
+#[test]
+fn status_on_a_workstation_lists_standbys_and_silent_agents() -> Result<()> {
+    let plane = ControlPlane::with_northd()?;
+    let start = |name: &str| {
+        let ranges = "--cluster-subnets=10.200.0.0/16/26,fd00:200::/48";
+        sample_cluster::start(&plane, &[&format!("--init-master={name}"), ranges])
+    };
+    let _leader = start("one")?;
+    plane.add_node(0)?;
+    plane.add_node(1)?;
+    add_pod(&plane, "default/a", "node0")?;
+    let mut standby = start("two")?;
+    let report = eventually("a healthy cluster with a standby", || {
+        let report = status_from_a_workstation(&plane, 0)?;
+        ensure!(
+            report["leaders"][0]["standbys"] == json!(["two"]),
+            "{report:#}"
+        );
+        Ok(report)
+    })?;
+    assert_eq!(
+        report["nodes"][0]["pods"],
+        json!({"used": 1, "capacity": 60})
+    );
+    assert!(
+        report["notes"]
+            .to_string()
+            .contains("databases are not read")
+    );
+
+    standby.stop()?;
+    let key = "k8s.ovn.org/health-report";
+    plane.api.create(
+        &objects::named(Kind::LEASE, "ovn-kubernetes/ovnkube-node-node0").with(json!({
+            "metadata": {"labels": {key: "node"}, "annotations": {key: r#"{"name": "node0"}"#}},
+            "spec": {"leaseDurationSeconds": 1},
+        })),
+    )?;
+    eventually(
+        "one agent that fell silent, and one that never spoke",
+        || {
+            let report = status_from_a_workstation(&plane, 1)?;
+            let problems = Vec::from_iter(lines(&report["problems"], &["object", "reason"]));
+            let wanted = ["Node node0 AgentSilent", "Node node1 AgentSilent"];
+            ensure!(
+                problems == wanted && report["leaders"][0]["standbys"] == json!([]),
+                "{report:#}"
+            );
+            Ok(())
+        },
+    )
 }

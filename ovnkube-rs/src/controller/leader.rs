@@ -9,8 +9,10 @@ use tracing::{info, warn};
 
 use super::ControllerError;
 use super::heartbeat::Heartbeat;
+use super::lag::LagMonitor;
 use super::prober::{Prober, Verdicts};
 use super::recorder::MetricsRecorder;
+use super::repair_log::RepairLog;
 use super::settling::Settling;
 use super::standby::View;
 use super::warnings::Warnings;
@@ -24,7 +26,8 @@ use crate::features::Model;
 use crate::ipam::{ExistingPorts, NoPorts};
 use crate::model::CommitState;
 use crate::networks::{Owner, Subject};
-use crate::objects::cluster::ClusterChange;
+use crate::objects::cluster::{Cluster, ClusterChange};
+use crate::objects::store::Change;
 use crate::objects::warning::Warning;
 use crate::ovn::plan::Plan;
 use crate::telemetry::ControllerMetrics;
@@ -40,6 +43,8 @@ pub(super) struct Leader {
     recorder: MetricsRecorder,
     term: Term,
     heartbeat: Option<Heartbeat>,
+    lag: Option<LagMonitor>,
+    repair_log: RepairLog,
     prober: Option<Prober>,
     /// Kept for the next term's prober.
     verdicts: Option<Verdicts>,
@@ -63,6 +68,8 @@ impl Leader {
                 model.inputs().config.kubernetes.write_concurrency,
             ),
             warnings: Warnings::new(api),
+            lag: (northbound.as_ref()).map(|_| LagMonitor::start(metrics.clone())),
+            repair_log: RepairLog::default(),
             recorder: MetricsRecorder::new(metrics),
             model,
             watches,
@@ -128,6 +135,7 @@ impl Leader {
                     let client = self.northbound.as_ref().and_then(Northbound::fenced_client);
                     self.heartbeat.as_mut().map_or(Ok(()), |it| it.check(client))?;
                 }
+                Some(()) = OptionFuture::from(self.lag.as_mut().map(LagMonitor::due)) => self.measure_lag(),
             }
             if let Some(northbound) = &self.northbound {
                 northbound.check_cluster(self.model.inputs().cluster)?;
@@ -153,13 +161,20 @@ impl Leader {
         }
     }
 
+    fn measure_lag(&self) {
+        if let Some((lag, northbound)) = self.lag.as_ref().zip(self.northbound.as_ref()) {
+            lag.start_round(northbound, self.southbound.as_ref(), &self.term);
+        }
+    }
+
     fn update_metrics(&mut self, was_in_sync: bool) {
         self.recorder.set_pending_annotations(self.writer.backlog());
         let metrics = &self.recorder.metrics;
         let connected = self.northbound.as_ref().map(Northbound::is_connected);
         metrics.update_readiness(connected, self.in_sync_once || connected.is_none());
         if let Some(northbound) = &mut self.northbound {
-            metrics.database("northbound", &mut northbound.reconciler, was_in_sync);
+            let repairs = metrics.database("northbound", &mut northbound.reconciler, was_in_sync);
+            self.repair_log.add("northbound", repairs);
         }
     }
 
@@ -267,8 +282,24 @@ fn apply_change(
     writer: &mut Writer,
     recorder: &mut MetricsRecorder,
 ) {
+    log_deleted_nodes(&change, model.inputs().cluster);
     recorder.observe(&change, model.inputs().cluster);
     recorder.observe_egress(&change, model.inputs());
     writer.observe(&change);
     model.apply(change);
+}
+
+/// A deleted Node takes its pods' network with it, so the log must show when that happened.
+fn log_deleted_nodes(change: &ClusterChange, cluster: &Cluster) {
+    let deleted = match change {
+        ClusterChange::Node(Change::Deleted(key)) => Vec::from_iter(cluster.nodes.get(key)),
+        ClusterChange::Node(Change::Listed(nodes)) => {
+            let listed = BTreeSet::from_iter(nodes.iter().map(|node| &node.key));
+            Vec::from_iter(cluster.nodes.iter().filter(|it| !listed.contains(&it.key)))
+        }
+        _ => return,
+    };
+    for node in deleted {
+        info!("Node {} was deleted; removing its network", node.name());
+    }
 }

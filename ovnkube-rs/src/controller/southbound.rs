@@ -10,12 +10,13 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 use futures::future::OptionFuture;
-use ovnkube_ovsdb::Record;
-use tokio::sync::mpsc;
+use ovnkube_ovsdb::{Client, Record};
+use tokio::sync::{mpsc, watch};
 use tokio::time::sleep_until;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
+use super::repair_log::RepairLog;
 use crate::api_server::lease::Term;
 use crate::config::Config;
 use crate::controller::northbound::Northbound;
@@ -98,17 +99,26 @@ pub(crate) struct Southbound {
     messages: mpsc::UnboundedSender<Message>,
     /// The version of the northbound routers that was last sent.
     routers_version: Option<u64>,
+    client: watch::Receiver<Option<Client>>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Southbound {
     pub fn start(connection: Connection<Owner>, term: Term, metrics: ControllerMetrics) -> Self {
         let (messages, received) = mpsc::unbounded_channel();
+        let (shared_client, client) = watch::channel(None);
+        let task = run(connection, term, metrics, received, shared_client);
         Self {
             messages,
             routers_version: None,
-            _task: AbortOnDropHandle::new(tokio::spawn(run(connection, term, metrics, received))),
+            client,
+            _task: AbortOnDropHandle::new(tokio::spawn(task)),
         }
+    }
+
+    /// The connection, while there is one.
+    pub fn client(&self) -> Option<Client> {
+        self.client.borrow().clone()
     }
 
     /// Plans these owners again. The first call must name every owner: the rest is pruned.
@@ -138,7 +148,9 @@ async fn run(
     term: Term,
     metrics: ControllerMetrics,
     mut received: mpsc::UnboundedReceiver<Message>,
+    shared_client: watch::Sender<Option<Client>>,
 ) {
+    let mut repair_log = RepairLog::default();
     let mut plans = HashMap::default();
     let mut cleanup = Cleanup::default();
     let (mut planned, mut leads, mut in_sync_once, mut warned) = (false, false, false, false);
@@ -160,7 +172,9 @@ async fn run(
             warn!("{UNREACHABLE_WARNING}");
         }
         set(&metrics.connected, KIND.label, connection.is_connected());
-        metrics.database(KIND.label, &mut connection.reconciler, in_sync_once);
+        shared_client.send_replace(connection.client());
+        let repairs = metrics.database(KIND.label, &mut connection.reconciler, in_sync_once);
+        repair_log.add(KIND.label, repairs);
         in_sync_once |= may_write(&connection);
         let timers = [connection.reconciler.next_retry(), cleanup.next_run()];
         let wake = (timers.into_iter().flatten().min()).filter(|_| may_write(&connection));

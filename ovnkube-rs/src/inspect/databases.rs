@@ -36,6 +36,12 @@ pub(super) async fn with_timeout<T>(work: impl Future<Output = T>) -> Result<T> 
     outcome.with_context(|| format!("the database did not answer in {DOWNLOAD_TIMEOUT:?}"))
 }
 
+/// Whether a setting says where the database is, or else its server runs on this host.
+pub(super) fn is_known(database: &Database) -> bool {
+    let socket = &database.local_socket;
+    database.addresses != [format!("unix:{}", socket.display())] || socket.exists()
+}
+
 /// A read-only replica of the northbound database.
 pub(super) async fn northbound(config: &Config) -> Result<Northbound> {
     let mut connection = Connection::new(&northbound::KIND, &config.northbound, "")?;

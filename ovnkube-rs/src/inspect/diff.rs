@@ -13,6 +13,7 @@ use smol_str::SmolStr;
 use super::databases;
 use super::output::{Findings, Output};
 use super::source::Live;
+use super::status::Reports;
 use crate::api_server::api::ID_NAMESPACE;
 use crate::api_server::ranges::stranded;
 use crate::api_server::watch::Kinds;
@@ -22,6 +23,7 @@ use crate::offline::{Projection, plain, plain_columns};
 use crate::ovn::connection::ClusterRecord;
 use crate::ovn::reconcile::Step;
 use crate::report::Report;
+use crate::telemetry::reports::Finding;
 
 const NOTES: &str = "Give it the flags that the controller would get. It writes nothing.\n\n\
     The exit status is 0 if a start would change nothing, 1 if it would change something or be \
@@ -39,6 +41,8 @@ struct Answer {
     /// Why a controller would not take this database.
     refusal: Option<String>,
     changes: Vec<Change>,
+    /// Why rows that the database holds may not be in force on the nodes.
+    lag: Vec<Finding>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -66,10 +70,16 @@ struct Change {
 
 pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings> {
     let Live {
-        config, cluster, ..
+        api,
+        config,
+        cluster,
     } = Live::read(&config, Kinds::Enabled).await?;
     let mut northbound = databases::northbound(&config).await?;
     let mut answer = Answer::default();
+    if let Ok(reports) = Reports::read(&api, &config).await {
+        answer.lag = reports.findings(&config, &cluster);
+        answer.lag.retain(Finding::is_lag);
+    }
     let id = cluster
         .namespace(ID_NAMESPACE)
         .map(|it| it.revision.uid.clone());
@@ -172,6 +182,9 @@ impl fmt::Display for Change {
 
 impl fmt::Display for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for finding in &self.lag {
+            writeln!(f, "Rows may not be in force yet. {finding}")?;
+        }
         if let Some(refusal) = &self.refusal {
             return writeln!(f, "A start would end with: {refusal}");
         } else if self.changes.is_empty() {

@@ -1,6 +1,7 @@
-//! `status`: who leads, which databases answer, and what is stuck.
+//! `status`: who leads, which databases and daemons answer, and what is stuck.
 
 mod egress;
+mod health;
 mod leaders;
 mod stuck;
 
@@ -9,16 +10,20 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use clap::Args;
+use futures::future::OptionFuture;
 use ipnetwork::IpNetwork;
 use serde::Serialize;
 use smol_str::SmolStr;
 
 use self::egress::Egress;
+pub(super) use self::health::{Reports, not_in_force};
 use self::leaders::Leader;
 use self::stuck::{Bindings, Stuck};
 use super::databases::{self, ServerStatus};
 use super::output::{Findings, Output, table};
 use super::source::Live;
+use crate::api_server::api::Api;
+use crate::api_server::client;
 use crate::api_server::watch::Kinds;
 use crate::config::Config;
 use crate::controller::{northbound, southbound};
@@ -26,13 +31,16 @@ use crate::features::Model;
 use crate::ipam::{NoPorts, Usage};
 use crate::objects::Node;
 use crate::objects::placement::Placement;
+use crate::telemetry::reports::Finding;
 use crate::topology::Inputs;
 
-const NOTES: &str = "Give it the controller's flags. In a cluster of zones it lists every zone, \
-    and looks into the databases of the one that --zone names.\n\n\
+const NOTES: &str = "It needs only a kubeconfig. Where it is given the databases' addresses, or \
+    runs beside them, it also looks into them: with zones, into those of the one that --zone names.\n\n\
     The exit status is 0 if all is well, 1 if something is stuck or does not answer, and 2 if \
     the API server cannot be read.";
-/// The most stuck objects that the text output lists.
+const DATABASES_NOT_READ: &str = "The databases are not read from here, so objects' rows and \
+    bindings are not checked (see --nb-address and --sb-address).";
+/// The most problems, and the most stuck objects, that the text output lists.
 const MAX_SHOWN: usize = 50;
 
 #[derive(Debug, Args)]
@@ -49,7 +57,10 @@ struct Status {
     nodes: Vec<NodeStatus>,
     #[serde(flatten)]
     egress: Egress,
+    problems: Vec<Finding>,
     stuck: Vec<Stuck>,
+    /// What could not be checked.
+    notes: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -62,6 +73,9 @@ struct NodeStatus {
 }
 
 pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings> {
+    let reports = Reports::read(&Api::new(client::connect(&config.api_access)?), &config).await?;
+    let mut notes = Vec::from_iter(reports.gap());
+    let config = reports.complete(config, &mut notes);
     let Live {
         api,
         mut config,
@@ -69,25 +83,35 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     } = Live::read(&config, Kinds::InEffect).await?;
     // Act as the cluster manager, so that the pods of every zone are counted.
     config.roles.duties.manages_cluster = true;
-    let leaders = leaders::read(&api, &config, &cluster).await?;
+    let leaders = leaders::read(&api, &config, &cluster, &reports).await?;
+    let problems = reports.findings(&config, &cluster);
     let is_local = |node| Placement::of(node, &config) == Placement::Local;
-    let has_databases = !config.network.interconnect || cluster.nodes.iter().any(is_local);
+    let has_zone = !config.network.interconnect || cluster.nodes.iter().any(is_local);
+    let [reads_north, reads_south] =
+        [&config.northbound, &config.southbound].map(|it| has_zone && databases::is_known(it));
+    notes.extend((!reads_north || !reads_south).then(|| DATABASES_NOT_READ.to_owned()));
 
-    let (mut databases, mut stuck) = (Vec::new(), Vec::new());
+    let mut stuck = Vec::new();
+    let (north, south) = tokio::join!(
+        OptionFuture::from(
+            reads_north.then(|| databases::servers(&northbound::KIND, &config.northbound))
+        ),
+        OptionFuture::from(
+            reads_south.then(|| databases::servers(&southbound::KIND, &config.southbound))
+        ),
+    );
     let (mut northbound, mut bindings) = (None, None);
-    if has_databases {
-        let (north, south) = tokio::join!(
-            databases::servers(&northbound::KIND, &config.northbound),
-            databases::servers(&southbound::KIND, &config.southbound),
-        );
-        let mut unavailable = |error| stuck.push(Stuck::without_database(&error));
+    let mut unavailable = |error| stuck.push(Stuck::without_database(&error));
+    if reads_north {
         northbound = (databases::northbound(&config)
             .await
             .map_err(&mut unavailable))
         .ok();
-        bindings = (Bindings::read(&config, &south).await.map_err(unavailable)).ok();
-        databases.extend(north.into_iter().chain(south));
     }
+    if let Some(south) = &south {
+        bindings = (Bindings::read(&config, south).await.map_err(unavailable)).ok();
+    }
+    let databases = Vec::from_iter(north.into_iter().chain(south).flatten());
 
     let mut model = Model::new(Arc::new(config), cluster);
     let owners = match &northbound {
@@ -117,7 +141,9 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
         leaders,
         databases,
         egress,
+        problems,
         stuck,
+        notes,
     };
     arguments
         .format
@@ -145,6 +171,7 @@ impl NodeStatus {
 impl Status {
     fn is_healthy(&self) -> bool {
         self.stuck.is_empty()
+            && self.problems.is_empty()
             && self.leaders.iter().all(|leader| leader.problem.is_none())
             && self.databases.iter().all(|server| server.problem.is_none())
     }
@@ -159,9 +186,15 @@ impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let leaders = self.leaders.iter().map(|leader| {
             let state = leader.problem.as_deref().unwrap_or("ok").to_owned();
-            [leader.of.clone(), cell(leader.holder.as_ref()), state]
+            let standbys = cell(Some(leader.standbys.join(",")));
+            [
+                leader.of.clone(),
+                cell(leader.holder.as_ref()),
+                standbys,
+                state,
+            ]
         });
-        table(f, ["LEADER OF", "HOLDER", "STATE"], leaders)?;
+        table(f, ["LEADER OF", "HOLDER", "STANDBYS", "STATE"], leaders)?;
         let servers = self.databases.iter().map(|server| {
             let state = cell(server.problem.as_ref().or(server.role.as_ref()));
             [server.database.to_owned(), server.address.clone(), state]
@@ -179,11 +212,19 @@ impl fmt::Display for Status {
         });
         table(f, ["NODE", "ZONE", "SUBNETS", "PODS", "CHASSIS"], nodes)?;
         self.egress.fmt(f)?;
-        (self.stuck.iter().take(MAX_SHOWN)).try_for_each(|stuck| stuck.fmt(f))?;
-        match self.stuck.len() {
-            0 => writeln!(f, "Nothing is stuck."),
-            1..=MAX_SHOWN => Ok(()),
-            all => writeln!(f, "... and {} more; -o json has all.", all - MAX_SHOWN),
+        list(f, &self.problems)?;
+        list(f, &self.stuck)?;
+        if self.is_healthy() {
+            writeln!(f, "Nothing is stuck.")?;
         }
+        self.notes.iter().try_for_each(|note| writeln!(f, "{note}"))
+    }
+}
+
+fn list(f: &mut fmt::Formatter<'_>, items: &[impl fmt::Display]) -> fmt::Result {
+    (items.iter().take(MAX_SHOWN)).try_for_each(|item| writeln!(f, "{item}"))?;
+    match items.len().saturating_sub(MAX_SHOWN) {
+        0 => Ok(()),
+        omitted => writeln!(f, "... and {omitted} more; -o json has all."),
     }
 }

@@ -42,7 +42,7 @@ impl Check {
     }
 
     /// A warning, for something that is normally missing until the agent has run once.
-    fn warning(name: &str, advice: String) -> Self {
+    pub(super) fn warning(name: &str, advice: String) -> Self {
         Self {
             result: Verdict::Warning,
             ..Self::new(name, Err(advice))

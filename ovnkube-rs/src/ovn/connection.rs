@@ -81,6 +81,7 @@ pub(crate) struct Connection<O, I = ()> {
     connected: bool,
     /// At most one transaction is under way, so that each is built on the outcome of the last.
     in_flight: Option<(Purpose, Instant)>,
+    committed_batches: u64,
     timeout: Duration,
     /// The one that was last connected to comes first.
     endpoints: Vec<Endpoint>,
@@ -132,6 +133,7 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
             index: I::default(),
             connected: false,
             in_flight: None,
+            committed_batches: 0,
             timeout: database.transaction_timeout,
             endpoints: database.endpoints(),
             options: database.options(),
@@ -205,6 +207,28 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
     /// The pod ranges that the last leader recorded, with commas between.
     pub fn recorded_pod_ranges(&self) -> Option<&str> {
         (self.fence).recorded(self.reconciler.actual(), cluster_record::POD_RANGES_KEY)
+    }
+
+    /// The connection, while there is one.
+    pub fn client(&self) -> Option<Client> {
+        self.session.client()
+    }
+
+    /// A transaction that checks our epoch, for a write through [`Self::client`] that changes no
+    /// row of a plan. `None` unless the database has that epoch.
+    pub fn fenced_transaction(&self) -> Option<Transaction> {
+        self.is_fenced().then(|| self.guarded_transaction())
+    }
+
+    fn guarded_transaction(&self) -> Transaction {
+        let mut transaction = Transaction::new(self.kind.name);
+        self.fence.guard(&mut transaction);
+        transaction
+    }
+
+    /// A number that grows whenever a batch has been committed, or may have been.
+    pub fn committed_batches(&self) -> u64 {
+        self.committed_batches
     }
 
     /// The connection, while we can write through it.
@@ -316,7 +340,10 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
                 warn!("the {label} database refused a clean-up: {failure}; will retry");
             }
             (Purpose::Cleanup, Err(_)) => self.fence.drop_epoch(),
-            (Purpose::Batch, Ok(())) => self.reconciler.committed(),
+            (Purpose::Batch, Ok(())) => {
+                self.committed_batches += 1;
+                self.reconciler.committed();
+            }
             (
                 Purpose::Batch,
                 Err(
@@ -340,6 +367,7 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
                 }
             }
             (Purpose::Batch, Err(_)) => {
+                self.committed_batches += 1;
                 self.fence.drop_epoch();
                 self.reconciler.abandoned();
             }
@@ -396,8 +424,7 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
 
     /// Sends the next batch, if there is any difference.
     pub fn commit(&mut self) {
-        let mut transaction = Transaction::new(self.kind.name);
-        self.fence.guard(&mut transaction);
+        let mut transaction = self.guarded_transaction();
         if self.reconciler.next_batch(&mut transaction, Instant::now()) {
             debug!(
                 "committing {} operations to the {} database",
@@ -410,8 +437,7 @@ impl<O: OwnerKey, I: ReplicaIndex> Connection<O, I> {
 
     /// Sends the operations that `write` adds, behind the fence, and says whether there were any.
     pub fn commit_with(&mut self, write: impl FnOnce(&Actual, &mut Transaction)) -> bool {
-        let mut transaction = Transaction::new(self.kind.name);
-        self.fence.guard(&mut transaction);
+        let mut transaction = self.guarded_transaction();
         let guard_only = transaction.len();
         write(self.reconciler.actual(), &mut transaction);
         let has_operations = transaction.len() > guard_only;

@@ -21,6 +21,10 @@ pub(crate) struct ControllerMetrics {
     batch_size: HistogramVec,
     transactions: HistogramVec,
     repairs: IntCounterVec,
+    pub southbound_lag: IntGauge,
+    pub node_lag: IntGaugeVec,
+    pub northbound_timestamp: IntGauge,
+    pub southbound_timestamp: IntGauge,
     pub port_created: Histogram,
     pub pod_annotated: Histogram,
     pub addresses: IntGaugeVec,
@@ -64,7 +68,11 @@ impl ControllerMetrics {
         Ok(Self {
             subnets: subnets("num", "Node subnets that the pod ranges hold")?,
             subnets_allocated: subnets("allocated", "Node subnets that nodes have")?,
-            health: health.role("controller", readiness),
+            health: health.role(
+                "controller",
+                readiness,
+                registrar.problems("ovnkube_controller")?,
+            ),
             leader,
             egress_ips: registrar.gauge(
                 "ovnkube_clustermanager_num_egress_ips",
@@ -115,6 +123,23 @@ impl ControllerMetrics {
                 &["database"],
                 "Repairs of rows that someone else changed, added or removed",
             )?,
+            southbound_lag: registrar.gauge(
+                "ovnkube_controller_southbound_lag_seconds",
+                "For how long ovn-northd has owed an answer to a probe",
+            )?,
+            node_lag: registrar.gauges(
+                "ovnkube_controller_node_lag_seconds",
+                &["node"],
+                "For how long a node has been behind the southbound database",
+            )?,
+            northbound_timestamp: registrar.gauge(
+                "ovnkube_controller_nb_e2e_timestamp",
+                "When the northbound database last answered the leader",
+            )?,
+            southbound_timestamp: registrar.gauge(
+                "ovnkube_controller_sb_e2e_timestamp",
+                "That time, less the lag of the southbound database",
+            )?,
             port_created: unlabelled(registrar.histograms(
                 "ovnkube_controller_pod_first_seen_lsp_created_duration_seconds",
                 &[],
@@ -155,19 +180,20 @@ impl ControllerMetrics {
     }
 
     /// Moves the reconciler's activity counts into the metrics. The first pass after a take-over is
-    /// not counted as repair.
+    /// not counted as repair. Returns the number of repairs, and the owner of the first.
     pub fn database(
         &self,
         name: &str,
         reconciler: &mut Reconciler<impl OwnerKey>,
         was_in_sync: bool,
-    ) {
+    ) -> (usize, Option<String>) {
         set(&self.queue_depth, name, reconciler.backlog());
         let activity = reconciler.take_activity();
-        let repairs = self.repairs.with_label_values(&[name]);
-        if was_in_sync {
-            repairs.inc_by(activity.repairs as u64);
-        }
+        let repairs = match was_in_sync {
+            true => (activity.repairs, activity.first_repaired),
+            false => (0, None),
+        };
+        (self.repairs.with_label_values(&[name])).inc_by(repairs.0 as u64);
         for batch in activity.batches {
             let size = self.batch_size.with_label_values(&[name]);
             size.observe(batch.operations as f64);
@@ -175,6 +201,7 @@ impl ControllerMetrics {
             let time = self.transactions.with_label_values(&labels);
             time.observe(batch.took.as_secs_f64());
         }
+        repairs
     }
 
     /// Sets the leader gauge. Losing the lease also clears the metrics that only a leader updates.

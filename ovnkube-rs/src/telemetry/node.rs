@@ -13,6 +13,8 @@ pub(crate) struct NodeMetrics {
     pub health: RoleHealth,
     #[cfg(target_os = "linux")]
     pub flows: super::flows::FlowMetrics,
+    #[cfg(target_os = "linux")]
+    pub tunnels: prometheus::IntGaugeVec,
     cni_requests: HistogramVec,
 }
 
@@ -21,8 +23,15 @@ impl NodeMetrics {
         let help = "1 if this node serves NodePorts";
         let node_port = registrar.gauge("ovnkube_node_nodeport_enabled", help)?;
         node_port.set(config.gateway.node_port.into());
+        let readiness = vec![registrar.role("ovnkube_node")?];
         Ok(Self {
-            health: health.role("node", vec![registrar.role("ovnkube_node")?]),
+            health: health.role("node", readiness, registrar.problems("ovnkube_node")?),
+            #[cfg(target_os = "linux")]
+            tunnels: registrar.gauges(
+                "ovnkube_node_tunnel_up",
+                &["peer"],
+                "1 while this node answers pings through the tunnel",
+            )?,
             #[cfg(target_os = "linux")]
             flows: super::flows::FlowMetrics::new(registrar)?,
             cni_requests: registrar.histograms(

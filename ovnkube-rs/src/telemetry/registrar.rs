@@ -85,6 +85,12 @@ impl Registrar {
         ))
     }
 
+    /// The gauges that count a role's problems, for [`super::Health::role`].
+    pub(super) fn problems(&mut self, prefix: &str) -> Result<IntGaugeVec> {
+        let help = "Problems that this role reports now, by their reason";
+        self.gauges(&format!("{prefix}_problems"), &["reason"], help)
+    }
+
     #[cfg(test)]
     pub(super) fn names(&self) -> Vec<String> {
         let descriptions = self.registered.iter().flat_map(|metric| metric.desc());

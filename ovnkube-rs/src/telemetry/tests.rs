@@ -46,3 +46,18 @@ fn the_dashboard_and_the_alerts_name_only_metrics_that_exist() {
 fn the_manual_lists_every_metric_and_no_other() {
     assert_eq!(named_in(&read("docs/metrics.md")), existing());
 }
+
+#[test]
+fn each_alert_links_to_its_own_section_of_the_manual() {
+    let rules: Value = serde_saphyr::from_str(&read("deploy/monitoring/alerts.yaml")).unwrap();
+    let mut alerts = BTreeSet::new();
+    for rule in rules["groups"][0]["rules"].as_array().unwrap() {
+        let name = rule["alert"].as_str().unwrap();
+        let link = format!("docs/alerts.md#{}", name.to_lowercase());
+        assert_eq!(rule["annotations"]["runbook"], link);
+        alerts.insert(name);
+    }
+    let manual = read("docs/alerts.md");
+    let sections = manual.lines().filter_map(|line| line.strip_prefix("## "));
+    assert_eq!(BTreeSet::from_iter(sections), alerts);
+}

@@ -219,7 +219,7 @@ fn add_node_rows(plan: &mut Plan, inputs: Inputs, name: &SmolStr) {
                 r#match: format_smolstr!(
                     "{ip}.src == ${served} && ct.trk && ct.rpl && {ip}.dst != {{{inner}}}"
                 ),
-                action: IntegerMap(vec![("mark", marks::REPLY.into())]),
+                action: IntegerMap(vec![("mark", marks::REPLY)]),
                 bandwidth: IntegerMap::default(),
                 external_ids: identity("mark-replies").external_ids(),
             };

@@ -2,11 +2,13 @@
 //! node.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use foldhash::{HashMap, HashSet};
 use k8s_openapi::List;
 use k8s_openapi::api::core::v1::Event;
+use k8s_openapi::jiff::Timestamp;
 use ovnkube_ovsdb::Transaction;
 use serde::Serialize;
 use smol_str::SmolStr;
@@ -22,6 +24,7 @@ use crate::objects::warning::Warning;
 use crate::objects::{Node, ObjectKey, Pod};
 use crate::ovn::names;
 use crate::report::Report;
+use crate::telemetry::reports::Age;
 use crate::topology::Inputs;
 
 /// A reason in one word, and what to look at.
@@ -39,6 +42,11 @@ const NOT_PROGRAMMED: MissingStep = (
 const NO_CHASSIS: MissingStep = (
     "NoChassis",
     "its ovn-controller has not reached the southbound database; run `ovnkube-rs check` there",
+);
+const TUNNEL_ADDRESS_TAKEN: MissingStep = (
+    "TunnelAddressTaken",
+    "another chassis in the southbound database has its tunnel address, so it cannot register; \
+     `ovn-sbctl show` names it, and `ovn-sbctl chassis-del` removes it",
 );
 const NO_ANNOTATION: MissingStep = (
     "NoAnnotation",
@@ -59,13 +67,20 @@ pub(super) struct Stuck {
     object: String,
     reason: &'static str,
     cause: String,
-    /// The latest Event about it from a controller or an agent.
+    /// The latest Event from a controller or an agent that is about the same step.
     last_event: Option<String>,
+    /// How many seconds ago that was.
+    last_event_age: Option<u64>,
+    /// Tells the object from an earlier one of the same name.
+    #[serde(skip)]
+    uid: Option<SmolStr>,
 }
 
 /// The chassis and port bindings in the southbound database.
 pub(super) struct Bindings {
     chassis: HashSet<SmolStr>,
+    /// The chassis that has each tunnel address.
+    encaps: HashMap<IpAddr, SmolStr>,
     /// Whether a chassis has claimed each port.
     ports: HashMap<SmolStr, bool>,
 }
@@ -78,16 +93,22 @@ impl Bindings {
         let (endpoint, _) = usable.next().context(silent)?;
         let mut query = Transaction::new(southbound::KIND.name);
         query.select("Chassis", &[], &["name"]);
+        query.select("Encap", &[], &["ip", "chassis_name"]);
         query.select("Port_Binding", &[], &["logical_port", "chassis"]);
         let mut found = databases::select(&config.southbound, &endpoint, query).await?;
         let ports = found.pop().into_iter().flatten().filter_map(|row| {
             let name = row.get("logical_port")?.as_str()?.into();
             Some((name, !row.get("chassis")?.is_empty()))
         });
+        let encaps = found.pop().into_iter().flatten().filter_map(|row| {
+            let address = row.get("ip")?.as_str()?.parse::<IpAddr>().ok()?;
+            Some((address, SmolStr::from(row.get("chassis_name")?.as_str()?)))
+        });
         let chassis = found.concat().into_iter();
         let chassis = chassis.filter_map(|row| Some(row.get("name")?.as_str()?.into()));
         Ok(Self {
             ports: ports.collect(),
+            encaps: encaps.collect(),
             chassis: chassis.collect(),
         })
     }
@@ -100,6 +121,8 @@ impl Stuck {
             reason,
             cause: cause.to_string(),
             last_event: None,
+            last_event_age: None,
+            uid: None,
         }
     }
 
@@ -140,7 +163,26 @@ impl Stuck {
             Subject::Pod(key) => inputs.cluster.pods.get(key).and_then(|it| progress.pod(it)),
             _ => (!programmed).then_some(NOT_PROGRAMMED),
         };
-        Vec::from_iter(missing.map(|(reason, cause)| Self::new(owner, reason, cause)))
+        Vec::from_iter(missing.map(|(reason, cause)| Self {
+            uid: owner.object(inputs.cluster).map(|object| object.uid),
+            ..Self::new(owner, reason, cause)
+        }))
+    }
+
+    /// Events outlive their causes. One about another step than the missing one has been cured, and
+    /// a plan's warning that still holds is listed by itself.
+    fn is_explained_by(&self, event: &Event) -> bool {
+        let reasons: &[&str] = match self.reason {
+            "NotProgrammed" => &["NorthboundRefused"],
+            "NoSubnet" | "NoAnnotation" => &["AnnotationRefused"],
+            "NoAgent" | "NoChassis" => &["NetworkSetupFailed"],
+            "NoPortBinding" | "NotBound" => &["NetworkDelayed"],
+            "Unassigned" => &["NoMatchingNodeFound", "WriteRefused"],
+            _ => &[],
+        };
+        let uid = event.involved_object.uid.as_deref();
+        reasons.contains(&event.reason.as_deref().unwrap_or_default())
+            && self.uid.as_deref().is_none_or(|own| uid == Some(own))
     }
 }
 
@@ -170,10 +212,18 @@ impl Progress<'_> {
         };
         let chassis = node.chassis_id().filter(|_| placement == Placement::Local);
         let registered = self.bindings.zip(chassis);
+        let is_address_taken = registered.is_some_and(|(known, id)| {
+            let mut holders = node
+                .tunnel_addresses()
+                .iter()
+                .filter_map(|it| known.encaps.get(it));
+            !known.chassis.contains(id) && holders.any(|holder| holder != id)
+        });
         first_missing_step([
             (self.has_subnet(node), NO_SUBNET),
             (has_agent, NO_AGENT),
             (self.programmed, NOT_PROGRAMMED),
+            (!is_address_taken, TUNNEL_ADDRESS_TAKEN),
             (
                 registered.is_none_or(|(known, id)| known.chassis.contains(id)),
                 NO_CHASSIS,
@@ -210,22 +260,35 @@ pub(super) async fn add_events(stuck: &mut [Stuck], api: &Api) {
     }
     let path = format!("/api/v1/events?fieldSelector=source%3D{SOURCE}");
     let events: List<Event> = api.get(&path).await.unwrap_or_default();
-    let mut events = events.items;
-    events.sort_by_key(|event| event.last_timestamp.clone());
-    let latest = events.into_iter().filter_map(|event| {
-        let object = event.involved_object;
-        let key = ObjectKey::new(object.namespace.unwrap_or_default(), object.name?);
-        Some((format!("{} {key}", object.kind?), event.message?))
-    });
-    let latest = HashMap::from_iter(latest);
+    let mut by_object: HashMap<String, Vec<&Event>> = HashMap::default();
+    for event in &events.items {
+        let object = &event.involved_object;
+        let [kind, namespace, name] = [&object.kind, &object.namespace, &object.name]
+            .map(|text| text.as_deref().unwrap_or_default());
+        let key = ObjectKey::new(namespace, name);
+        by_object
+            .entry(format!("{kind} {key}"))
+            .or_default()
+            .push(event);
+    }
     for stuck in stuck {
-        stuck.last_event = (latest.get(&stuck.object).cloned()).filter(|it| *it != stuck.cause);
+        let events = by_object.get(&stuck.object).into_iter().flatten();
+        let relevant = events.filter(|event| stuck.is_explained_by(event));
+        if let Some(event) = relevant.max_by_key(|event| &event.last_timestamp) {
+            let age = |time: Timestamp| Timestamp::now().as_second() - time.as_second();
+            let age = event.last_timestamp.as_ref().map(|time| age(time.0));
+            stuck.last_event = event.message.clone();
+            stuck.last_event_age = age.map(|seconds| seconds.try_into().unwrap_or(0));
+        }
     }
 }
 
 impl fmt::Display for Stuck {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}: {}: {}", self.object, self.reason, self.cause)?;
-        (self.last_event.iter()).try_for_each(|event| writeln!(f, "    last Event: {event}"))
+        write!(f, "{}: {}: {}", self.object, self.reason, self.cause)?;
+        if let Some(event) = &self.last_event {
+            write!(f, "\n    last Event: {event}")?;
+        }
+        (self.last_event_age.iter()).try_for_each(|&age| write!(f, "\n    {} ago", Age(age)))
     }
 }
