@@ -90,7 +90,13 @@ struct Path<'a> {
 pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings> {
     let view = match arguments.objects.manifests()? {
         Some(manifests) => ClusterView::offline(&manifests, config)?,
-        None => ClusterView::live(live_cluster(&config, Kinds::InEffect).await?.1, config),
+        None => {
+            let (api, cluster) = live_cluster(&config, Kinds::InEffect).await?;
+            let caveat = super::status::not_in_force(&api, &config, &cluster).await;
+            let mut view = ClusterView::live(cluster, config);
+            view.notes.extend(caveat);
+            view
+        }
     };
     let answer = explain(&view, &arguments)?;
     let status = match answer.verdict {
