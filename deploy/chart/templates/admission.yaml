@@ -47,6 +47,12 @@ own-dns-answers-only:
   demands:
     an agent may write only its own node's DNS answers: >-
       object.spec.nodeName == variables.node && (oldObject == null || oldObject.spec.nodeName == variables.node)
+# Otherwise an agent could take the leader's Lease, or report for another node.
+own-lease-only:
+  rules:
+    - {apiGroups: [coordination.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [leases]}
+  demands:
+    an agent may write only its own node's Lease: object.metadata.name == 'ovnkube-node-' + variables.node
 own-zone-only:
   rules:
     - {apiGroups: [k8s.ovn.org, policy.networking.k8s.io], apiVersions: ["*"], operations: [UPDATE], resources: ["*/status"]}

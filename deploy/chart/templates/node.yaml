@@ -37,6 +37,8 @@ spec:
             {{- end }}
             - --cni-bin-dir=/opt/cni/bin
             - --metrics-bind-address={{ include "metrics.host" . }}:9410
+            - --ovn-metrics-bind-address={{ include "metrics.host" . }}:9410
+            - --export-ovs-metrics
           env:
             {{- include "container.nodeName" . | nindent 12 }}
             {{- include "container.nodeAddress" . | nindent 12 }}

@@ -66,13 +66,24 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "labels" "rbac" | nindent 4 }}
 rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ovn-kubernetes-master], verbs: [get, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch, delete, get, list]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ovn-kubernetes-master], verbs: [update]}
   {{- if not $zones }}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [ovnkube-database-members], verbs: [get, patch]}
   {{- end }}
 ---
 {{ include "binding" (dict "root" . "kind" "Role" "name" "ovnkube-rs-election" "namespace" .Release.Namespace "roles" (list "controller")) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: ovnkube-rs-reports
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "labels" "rbac" | nindent 4 }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch, get, list]}
+---
+{{ include "binding" (dict "root" . "kind" "Role" "name" "ovnkube-rs-reports" "namespace" .Release.Namespace "roles" (list "node")) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -21,7 +21,7 @@ use self::view::ClusterView;
 use self::workload::Origin;
 use super::Findings;
 use super::output::Output;
-use super::source::{Source, live_cluster};
+use super::source::{Source, live_cluster, with_cluster_settings};
 use crate::api_server::watch::Kinds;
 use crate::config::Config;
 use crate::model::explain::{Explanation, FlowEnd};
@@ -82,11 +82,12 @@ pub(super) async fn run(mut arguments: Arguments, config: Config) -> Result<Find
             Origin::Manifests(manifests),
         ),
         None => {
+            let config = with_cluster_settings(config).await?;
             let (client, cluster) = live_cluster(&config, Kinds::InEffect).await?;
-            (
-                ClusterView::live(cluster, config),
-                Origin::Cluster(api.insert(client)),
-            )
+            let caveat = super::status::not_in_force(&client, &config, &cluster).await;
+            let mut view = ClusterView::live(cluster, config);
+            view.notes.extend(caveat);
+            (view, Origin::Cluster(api.insert(client)))
         }
     };
     for end in [&mut arguments.from, &mut arguments.to] {

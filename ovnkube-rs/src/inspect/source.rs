@@ -45,6 +45,13 @@ fn name(word: &str) -> Result<String, &'static str> {
         .ok_or("it is not a name")
 }
 
+/// Adds the ranges, mode and features that the cluster manager reports, where `config` gives none.
+pub(super) async fn with_cluster_settings(config: Config) -> Result<Config> {
+    let api = Api::new(client::connect(&config.api_access)?);
+    let reports = super::status::Reports::read(&api, &config).await?;
+    Ok(reports.complete(config, &mut Vec::new()))
+}
+
 pub(super) async fn live_cluster(config: &Config, kinds: Kinds) -> Result<(Api, Cluster)> {
     let api = Api::new(client::connect(&config.api_access)?);
     let cluster = Cluster::list(&api, config, kinds).await;

@@ -85,7 +85,7 @@ impl ChartPod {
             logs: statuses.iter().flat_map(logs_of).collect(),
             is_terminating: pod.metadata.deletion_timestamp.is_some(),
             program: program.map_or(PROGRAM, String::as_str).to_owned(),
-            flags: inherited_flags(container, &node),
+            flags: inherited_flags(container, &node, status.host_ip.as_deref()),
             node,
         })
     }
@@ -139,11 +139,14 @@ fn why_not_running(status: Option<&ContainerStatus>) -> Option<String> {
     state.running.is_none().then_some(reason)
 }
 
-fn inherited_flags(container: &Container, node: &str) -> Vec<String> {
+fn inherited_flags(container: &Container, node: &str, address: Option<&str>) -> Vec<String> {
     let words = container.command.iter().chain(&container.args).flatten();
     let flags = words.filter_map(|word| {
         let (flag, value) = word.split_once('=')?;
-        let value = value.replace("$(NODE_NAME)", node);
+        let mut value = value.replace("$(NODE_NAME)", node);
+        if let Some(address) = address {
+            value = value.replace("$(NODE_IP)", address);
+        }
         (INHERITED_FLAGS.contains(&flag) && !value.contains("$("))
             .then(|| format!("{flag}={value}"))
     });

@@ -286,8 +286,6 @@ fn zone_of(node: &Node) -> &str {
 
 /// Whether this process has been told of the databases that serve `node`, or runs beside them.
 fn has_databases_of(config: &Config, node: &Node) -> bool {
-    let database = &config.southbound;
-    let usual = format!("unix:{}", database.local_socket.display());
-    let is_known = database.addresses != [usual] || database.local_socket.exists();
+    let is_known = crate::inspect::databases::is_known(&config.southbound);
     is_known && zone_of(node) == config.network.zone && !Config::is_kubectl_plugin()
 }
