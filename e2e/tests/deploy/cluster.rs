@@ -177,12 +177,16 @@ impl Cluster {
             "--bound-object-kind=Pod",
             &pod,
         ];
+        Api::connect(self.kubeconfig_with(&self.chart.kubectl(&token)?)?.path())
+    }
+
+    pub fn kubeconfig_with(&self, token: &str) -> Result<tempfile::NamedTempFile> {
         let view = ["config", "view", "--raw", "--output=json"];
         let mut config: Value = serde_json::from_str(&self.chart.kubectl(&view)?)?;
-        config["users"][0]["user"] = json!({"token": self.chart.kubectl(&token)?});
+        config["users"][0]["user"] = json!({"token": token});
         let file = tempfile::NamedTempFile::new()?;
         serde_json::to_writer(&file, &config)?;
-        Api::connect(file.path())
+        Ok(file)
     }
 
     /// Fails if a container has restarted or a log shows an RBAC refusal. The logs are read because

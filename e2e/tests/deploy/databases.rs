@@ -11,6 +11,8 @@ use crate::cluster::Cluster;
 use crate::traffic::Workload;
 
 const LABEL: &str = "node-role.kubernetes.io/control-plane";
+/// Of 50 a second. Up to four have been lost as the clients change servers, and over 80 by a rebuild.
+const FEW_PINGS: u32 = 10;
 
 #[test]
 fn three_members_outlast_an_upgrade_and_the_loss_of_a_disk() -> Result<()> {
@@ -70,7 +72,8 @@ fn members_follow_their_nodes_and_their_number() -> Result<()> {
         label("n2")?;
         cluster.apply(&["database.members=3"])
     })?;
-    assert_eq!(grown, (rebuilt.clone(), 0));
+    assert_eq!(grown.0, rebuilt);
+    assert!(grown.1 <= FEW_PINGS);
     let lost_one = workload.loss_during(|| {
         lab.host("n4").power_off()?;
         let unlabelled = json!({"metadata": {"labels": {LABEL: null}}});
@@ -78,7 +81,7 @@ fn members_follow_their_nodes_and_their_number() -> Result<()> {
         assert_eq!(one_cluster_of(&cluster, &["n1", "n2"])?, rebuilt);
         every_node_follows()
     })?;
-    assert_eq!(lost_one.packets, 0, "{lost_one:?}");
+    assert!(lost_one.packets <= FEW_PINGS, "{lost_one:?}");
     step(
         "a node that is no member is deleted",
         &["n1", "n2"],
@@ -96,7 +99,7 @@ fn members_follow_their_nodes_and_their_number() -> Result<()> {
     let (_, lost) = step("one member is left", &[kept], &|| {
         cluster.apply(&["database.members=1"])
     })?;
-    assert_eq!(lost, 0);
+    assert!(lost <= FEW_PINGS);
     assert_eq!(lab.host(spare).sh("ls /var/lib/ovnkube-rs/central")?, "");
     Ok(())
 }

@@ -6,10 +6,13 @@ mod databases;
 mod from_release;
 mod traffic;
 
-use anyhow::{Result, ensure};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
 use http::Method;
-use ovnkube_e2e::objects::named;
-use ovnkube_e2e::{Chart, Kind, eventually};
+use ovnkube_e2e::lab::PORT;
+use ovnkube_e2e::objects::{key_of, named};
+use ovnkube_e2e::{Chart, Kind, Run, eventually, product};
 use serde_json::json;
 
 use crate::cluster::{Cluster, NEXT_IMAGE};
@@ -55,6 +58,55 @@ fn status_and_check_pass_in_the_pods(cluster: &Cluster) -> Result<()> {
     })?;
     let check = cluster.sh(&agent, "agent", "ovnkube-rs check")?;
     println!("{status}\n{check}");
+    let metrics = cluster
+        .lab
+        .host("n1")
+        .sh("curl --silent --fail http://127.0.0.1:9410/metrics")?;
+    for name in ["ovn_controller_build_info", "ovs_vswitchd_dp_total"] {
+        ensure!(metrics.contains(name), "there is no metric {name}");
+    }
+    let outside = cluster
+        .lab
+        .host("ext")
+        .sh("curl --max-time 20 http://172.18.0.11:9410/metrics");
+    ensure!(
+        format!("{outside:?}").contains("exit status: 7"),
+        "{outside:?}"
+    );
+    the_operators_roles_suffice_on_a_workstation(cluster)
+}
+
+fn the_operators_roles_suffice_on_a_workstation(cluster: &Cluster) -> Result<()> {
+    let chart = &cluster.chart;
+    let account = format!("--serviceaccount={}:operator", Chart::NAMESPACE);
+    chart.kubectl(&["create", "serviceaccount", "operator"])?;
+    for kind in ["role", "clusterrole"] {
+        let (binding, role) = (
+            format!("{kind}binding"),
+            format!("--{kind}=ovnkube-rs-operator"),
+        );
+        chart.kubectl(&["create", &binding, "operator", &role, &account])?;
+    }
+    let kubeconfig = cluster.kubeconfig_with(&chart.kubectl(&["create", "token", "operator"])?)?;
+    let pods = cluster.lab.api()?.list(Kind::POD)?;
+    let pod = |name| {
+        let found = pods.iter().find(|it| it["metadata"]["name"] == name);
+        found.map(key_of).context("the workload is missing")
+    };
+    let (client, web, folder) = (pod("client")?, pod("web")?, tempfile::tempdir()?);
+    for line in [
+        "status".to_owned(),
+        "check --cluster".to_owned(),
+        format!("explain {client} {web} --port {PORT} --trace"),
+        "flows".to_owned(),
+        format!("bundle --file {}/bundle.tar.gz", folder.path().display()),
+    ] {
+        let mut command = Command::new(product("ovnkube-rs")?);
+        command
+            .args(line.split(' '))
+            .env("KUBECONFIG", kubeconfig.path());
+        println!("{}", eventually(&line, || command.run())?);
+    }
     Ok(())
 }
 
@@ -120,6 +172,14 @@ fn an_agent_can_change_only_its_own_node(cluster: &Cluster) -> Result<()> {
     assert!(format!("{:?}", refusal.err()).contains("no label"));
     let refusal = format!("{:?}", annotate("nodes/n2").err());
     assert!(refusal.contains("only its own node"), "{refusal}");
+    for lease in ["ovnkube-node-n2", "ovn-kubernetes-master"] {
+        let path = Kind("coordination.k8s.io/v1", "Lease").path(&Chart::key(lease));
+        let refusal = format!(
+            "{:?}",
+            agent.request(Method::PATCH, &path, Some(&patch)).err()
+        );
+        assert!(refusal.contains("only its own node's Lease"), "{refusal}");
+    }
     let remote = cluster.pod_on("node", "n2")?;
     let refusal = annotate(&format!("namespaces/{}/pods/{remote}", Chart::NAMESPACE));
     assert!(format!("{:?}", refusal.err()).contains("forbidden"));
