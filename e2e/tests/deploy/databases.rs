@@ -12,7 +12,7 @@ use crate::traffic::Workload;
 
 const LABEL: &str = "node-role.kubernetes.io/control-plane";
 /// Of 50 a second. Up to four have been lost as the clients change servers, and over 80 by a rebuild.
-const FEW_PINGS: u32 = 10;
+const FEW_PINGS: usize = 10;
 
 #[test]
 fn three_members_outlast_an_upgrade_and_the_loss_of_a_disk() -> Result<()> {
