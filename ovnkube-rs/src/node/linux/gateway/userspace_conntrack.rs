@@ -9,12 +9,14 @@ use serde::Deserialize;
 use serde_json::{Deserializer, json};
 
 use crate::net::Family;
-use crate::node::linux::netlink::conntrack::{Connection, Tuple};
+use crate::node::linux::netlink::conntrack::{Connection, Entry, Tuple};
 use crate::node::linux::netlink::{ActionContext, KernelError};
 
 /// The timeout of a UDP entry that has seen a reply. One that has not gets twice as long.
 const ANSWERED_TIMEOUT_SECONDS: u32 = 30;
 const DATAPATH: &str = "netdev@ovs-netdev";
+/// ovs-vswitchd does nothing else while it lists its table, so `flows` leaves a larger one alone.
+const LARGEST_DUMP: usize = 100_000;
 /// A timeout is needed because a suspended ovs-vswitchd accepts connections but never answers.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -42,6 +44,30 @@ impl Unixctl {
             &mut self.0,
         ))?)
     }
+
+    fn ask(&mut self, method: &str, params: &[&str]) -> io::Result<String> {
+        let UnixctlReply { result, error } = self.call(method, params)?;
+        result.ok_or_else(|| io::Error::other(error.unwrap_or_default()))
+    }
+}
+
+/// Hands over every entry of every zone. Blocks while it walks the table.
+pub(in crate::node::linux) fn dump(
+    run_dir: &Path,
+    mut each: impl FnMut(&Entry),
+) -> Result<(), KernelError> {
+    let list = || {
+        let mut control = Unixctl::connect(run_dir)?;
+        let size = control.ask("dpctl/ct-get-nconns", &[DATAPATH])?;
+        if size.trim().parse().is_ok_and(|it: usize| it > LARGEST_DUMP) {
+            let problem = format!("there are more than {LARGEST_DUMP}");
+            return Err(io::Error::other(problem));
+        }
+        control.ask("dpctl/dump-conntrack", &["-s", DATAPATH])
+    };
+    let listing = list().attempt(|| "list the connections in ovs-vswitchd".into())?;
+    (listing.lines().filter_map(parse_entry)).for_each(|entry| each(&entry));
+    Ok(())
 }
 
 /// Deletes the connections that are `stale`, in every zone. Blocks while it walks the table.
@@ -51,9 +77,7 @@ pub(in crate::node::linux) fn flush(
 ) -> Result<(), KernelError> {
     let flush = || -> io::Result<()> {
         let mut control = Unixctl::connect(run_dir)?;
-        let UnixctlReply { result, error } =
-            control.call("dpctl/dump-conntrack", &["-s", DATAPATH])?;
-        let listing = result.ok_or_else(|| io::Error::other(error.unwrap_or_default()))?;
+        let listing = control.ask("dpctl/dump-conntrack", &["-s", DATAPATH])?;
         for line in listing.lines() {
             let Some(Connection { original, zone, .. }) = parse(line).filter(&stale) else {
                 continue;
@@ -120,6 +144,23 @@ fn parse(line: &str) -> Option<Connection> {
         zone: field(rest, "zone=").unwrap_or(0),
         // The dump does not show whether a reply was seen, but the timeout of an active UDP flow does.
         is_answered: field(rest, "timeout=").unwrap_or(0) <= ANSWERED_TIMEOUT_SECONDS,
+    })
+}
+
+pub(in crate::node::linux) fn parse_entry(line: &str) -> Option<Entry> {
+    let connection = parse(line)?;
+    let tcp_state = line
+        .split_once("(state=")
+        .and_then(|it| it.1.split(')').next());
+    Some(Entry {
+        mark: field(line, "mark=").unwrap_or(0),
+        is_answered: match tcp_state {
+            Some(state) => Some(state != "SYN_SENT"),
+            // An unanswered entry's timeout also falls that low, once it is old enough.
+            None => (!connection.is_answered).then_some(false),
+        },
+        is_closed: tcp_state.is_some_and(|it| !matches!(it, "SYN_SENT" | "ESTABLISHED")),
+        connection,
     })
 }
 
