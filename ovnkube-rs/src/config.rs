@@ -71,7 +71,7 @@ pub struct Config {
     pub(crate) metrics_address: Option<BindAddress>,
     #[allow(dead_code)]
     pub(crate) metrics_export: metrics::MetricsExport,
-    #[allow(dead_code)]
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     pub(crate) flow_export: flow_export::FlowExport,
     #[allow(dead_code)]
     pub(crate) node_identity: node_identity::NodeIdentity,

@@ -21,6 +21,11 @@ pub fn config_file(path: &Path) {
     }
 }
 
+/// Reads the bytes as an OpenFlow message, as a frame, and as a line of a conntrack dump.
+pub fn flows(bytes: &[u8]) {
+    crate::node::flows::parse_all(bytes);
+}
+
 /// Puts each line, `KEY VALUE`, on a node and a pod as the annotation `k8s.ovn.org/KEY`.
 pub fn annotations(lines: &str) {
     static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| {

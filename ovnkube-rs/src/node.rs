@@ -10,6 +10,7 @@ mod pods;
 mod prerequisites;
 mod proxy_health;
 mod reconcile;
+pub(crate) mod sightings;
 #[cfg(windows)]
 mod windows;
 #[cfg(any(windows, test))]
@@ -26,6 +27,8 @@ use tracing::warn;
 
 #[cfg(target_os = "linux")]
 use self::linux as platform;
+#[cfg(target_os = "linux")]
+pub(crate) use self::linux::flows;
 pub(crate) use self::platform::AgentError;
 pub(crate) use self::prerequisites::{Check, Verdict, prerequisites};
 #[cfg(windows)]

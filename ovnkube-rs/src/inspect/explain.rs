@@ -4,6 +4,7 @@ mod answer;
 mod ends;
 mod evaluator;
 mod host_port;
+pub(super) mod observed;
 mod service;
 mod view;
 

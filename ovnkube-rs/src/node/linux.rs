@@ -7,7 +7,7 @@ mod dns_proxy;
 mod egress_addresses;
 mod egress_routing;
 mod firewall;
-mod flows;
+pub(crate) mod flows;
 mod gateway;
 mod go_leftovers;
 mod health;

@@ -59,6 +59,10 @@ fn describe(node: &Host, device: &str) -> Result<String> {
 
 pub fn clean_up(lab: &Lab, node: &Host) -> Result<()> {
     node.daemon(OVNKUBE).kill()?;
+    node.sh(
+        "ovs-vsctl -- --id=@it create IPFIX 'targets=\"127.0.0.1:4739\"' \
+           external_ids:k8s.ovn.org/owner=ovnkube-rs -- set bridge br-int ipfix=@it",
+    )?;
     let families = lab.options.families;
     let mut command = node.command(product("ovnkube-rs")?)?;
     command.args([
@@ -73,9 +77,11 @@ pub fn clean_up(lab: &Lab, node: &Host) -> Result<()> {
     eventually("nothing of the agent to be left", || {
         let state = node.sh(
             "nft list tables; ip link; ip route; ip -6 route; ip neighbour show nud permanent
-             ovs-vsctl show; ovs-vsctl get Open_vSwitch . external_ids; ls /etc/cni/net.d",
+             ovs-vsctl show; ovs-vsctl get Open_vSwitch . external_ids; ls /etc/cni/net.d
+             ovs-vsctl list IPFIX; ovs-ofctl dump-flows br-int | grep -o 'resubmit(,25[0-2])' || true",
         )?;
         let traces = [
+            "resubmit(,25",
             "ovnkube-rs",
             "mp0",
             "breth0",

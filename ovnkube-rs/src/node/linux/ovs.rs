@@ -10,7 +10,7 @@ use ovnkube_ovsdb::{Endpoint, Event, Options, Replica, Session, Transaction, Tra
 use tokio::sync::{mpsc, oneshot, watch};
 use tracing::{info, warn};
 
-pub(super) use self::rows::{Changes, Interface, OvsPort, Qos, Rows, Ssl};
+pub(super) use self::rows::{Changes, Interface, Ipfix, NetFlow, OvsPort, Qos, Rows, SFlow, Ssl};
 use crate::report::Report;
 
 pub(super) const INTEGRATION_BRIDGE: &str = "br-int";

@@ -1,0 +1,232 @@
+//! What the policies say of a connection that a node has seen, for `flows`. Its addresses are those
+//! that OVN judged, so no Service or NAT has to be predicted.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+use serde::Serialize;
+use smol_str::{SmolStr, ToSmolStr};
+
+use super::answer::{Reason, Side};
+use super::evaluator::PolicyEvaluator;
+use super::service::CalledService;
+use super::view::ClusterView;
+use super::{DestinationPort, Path};
+use crate::config::Config;
+use crate::model::explain::{Decision, Explanation, FlowEnd, FlowEndKind};
+use crate::net::Protocol;
+use crate::node::sightings::{Stage, Tuple};
+use crate::objects::admin_policy::{Action, Tier};
+use crate::objects::cluster::Cluster;
+use crate::objects::network_policy::Direction;
+use crate::objects::{Kind, NetworkPolicy, Service};
+
+/// How the evaluator's note about such a rule begins.
+const DNS_NOTE: &str = "A rule with DNS names";
+
+/// A rule that decides. Scripts depend on the JSON's names.
+#[derive(Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(in crate::inspect) struct Rule {
+    direction: &'static str,
+    action: Action,
+    tier: Option<Tier>,
+    kind: &'static str,
+    policy: String,
+    /// From 0. `None` where the policy decides as a whole.
+    rule: Option<usize>,
+    rule_name: Option<SmolStr>,
+    #[serde(skip)]
+    stage: Stage,
+}
+
+pub(in crate::inspect) struct Judgement {
+    pub service: Option<SmolStr>,
+    /// Whether a rule with DNS names was passed over, since an address does not show its name.
+    pub has_dns_rule: bool,
+    /// Why no NetworkPolicy has a say, where that is so.
+    pub exemption: Option<&'static str>,
+    /// In the order in which OVN applies them.
+    pub rules: Vec<Rule>,
+}
+
+impl Judgement {
+    /// The rules that deny it: at `stage` if that is one of the ACLs', or else anywhere.
+    pub fn denials(&self, stage: Option<Stage>) -> Vec<Rule> {
+        let stage = stage.filter(|it| matches!(it, Stage::FromPort | Stage::ToPort));
+        let denies = |it: &&Rule| it.action == Action::Deny && stage.is_none_or(|s| s == it.stage);
+        self.rules.iter().filter(denies).cloned().collect()
+    }
+}
+
+pub(in crate::inspect) struct Judge {
+    view: ClusterView,
+    notes: BTreeSet<String>,
+}
+
+impl Judge {
+    pub fn new(cluster: Cluster, config: Config) -> Self {
+        let view = ClusterView::live(cluster, config);
+        let notes = view.notes.clone();
+        Self { view, notes }
+    }
+
+    pub fn take_cluster(&mut self) -> Cluster {
+        std::mem::take(&mut self.view.cluster)
+    }
+
+    /// The remarks on the cluster, and on the connections judged so far.
+    pub fn notes(&self) -> impl Iterator<Item = &String> {
+        self.notes.iter().filter(|it| !it.starts_with(DNS_NOTE))
+    }
+
+    pub fn end_at(&self, address: IpAddr) -> FlowEnd<'_> {
+        self.view.end_at(address)
+    }
+
+    /// `called` is the destination before load balancing.
+    pub fn judge(&mut self, tuple: &Tuple, called: Option<SocketAddr>) -> Judgement {
+        let view = &self.view;
+        let protocol = match tuple.protocol {
+            6 => Protocol::Tcp,
+            17 => Protocol::Udp,
+            _ => Protocol::Sctp,
+        };
+        let port_of = |address: SocketAddr| DestinationPort {
+            number: address.port(),
+            protocol,
+        };
+        let path = Path {
+            source: view.end_at(tuple.source.ip()),
+            destination: view.end_at(tuple.destination.ip()),
+            port: port_of(tuple.destination),
+            first_hop: None,
+        };
+        let mut notes = BTreeSet::new();
+        let mut evaluator = PolicyEvaluator {
+            view,
+            context: Explanation {
+                cluster: &view.cluster,
+                config: &view.config,
+                notes: &mut notes,
+                is_offline: false,
+            },
+            network_policies: Default::default(),
+        };
+        let connection = evaluator.connection(&path);
+
+        let frontend = called.unwrap_or(tuple.destination);
+        let service_at =
+            |node| CalledService::at(view, frontend.ip(), node, Some(port_of(frontend)));
+        let service = match view.end_at(frontend.ip()).kind {
+            FlowEndKind::Host(node) => service_at(node),
+            FlowEndKind::Outside => service_at(None),
+            _ => None,
+        };
+        let service = service.map(|it| it.service);
+        let source = tuple.source.ip();
+        let exemption = match connection.ingress.reason {
+            Reason::Itself => Some("a pod can always reach itself"),
+            Reason::OwnNode => Some("a node can always reach its own pods"),
+            _ => None,
+        };
+        let mut rules = Vec::from_iter(service.and_then(|it| source_ranges(it, source, frontend)));
+        rules.extend(of_side(connection.egress, Direction::Egress));
+        let firewall = connection
+            .firewall
+            .map(|it| of_decision(it, Direction::Egress));
+        rules.extend(firewall.map(|rule| Rule {
+            stage: Stage::ToPort,
+            ..rule
+        }));
+        rules.extend(of_side(connection.ingress, Direction::Ingress));
+        let has_dns_rule = notes.iter().any(|it| it.starts_with(DNS_NOTE));
+        self.notes.extend(notes);
+        Judgement {
+            service: service.map(|it| it.key.to_smolstr()),
+            has_dns_rule,
+            exemption,
+            rules,
+        }
+    }
+}
+
+impl Rule {
+    fn new(direction: Direction, allows: bool, kind: &'static str, policy: String) -> Self {
+        Self {
+            direction: direction.pick("ingress", "egress"),
+            action: if allows { Action::Allow } else { Action::Deny },
+            tier: None,
+            kind,
+            policy,
+            rule: None,
+            rule_name: None,
+            stage: direction.pick(Stage::ToPort, Stage::FromPort),
+        }
+    }
+}
+
+fn source_ranges(service: &Service, source: IpAddr, frontend: SocketAddr) -> Option<Rule> {
+    let ranges = service.admitted(frontend.ip())?;
+    let is_admitted = ranges.iter().any(|range| range.contains(source));
+    (!is_admitted).then(|| Rule {
+        rule_name: Some("loadBalancerSourceRanges".into()),
+        stage: Stage::FromPort,
+        ..Rule::new(
+            Direction::Ingress,
+            false,
+            Service::KIND,
+            service.key.to_string(),
+        )
+    })
+}
+
+fn of_decision(decision: Decision, direction: Direction) -> Rule {
+    Rule {
+        action: decision.action,
+        tier: decision.tier,
+        rule: Some(decision.rule),
+        rule_name: decision.rule_name,
+        ..Rule::new(direction, true, decision.kind, decision.policy)
+    }
+}
+
+fn of_side(side: Side, direction: Direction) -> Vec<Rule> {
+    let of_policy = |policy| Rule::new(direction, side.allowed, NetworkPolicy::KIND, policy);
+    match side.reason {
+        Reason::Rule => Vec::from_iter(side.policies.allowed_by.into_iter().map(|it| Rule {
+            rule: Some(it.rule),
+            ..of_policy(it.policy)
+        })),
+        Reason::NoRule => Vec::from_iter(side.policies.isolated_by.into_iter().map(of_policy)),
+        Reason::MulticastEnabled | Reason::MulticastNotEnabled => {
+            let annotation = "k8s.ovn.org/multicast-enabled".to_owned();
+            vec![Rule::new(direction, side.allowed, "annotation", annotation)]
+        }
+        _ => Vec::from_iter(side.decided_by.map(|it| of_decision(it, direction))),
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (direction, kind, policy) = (self.direction, self.kind, &self.policy);
+        let verb = if self.action == Action::Deny {
+            "denied"
+        } else {
+            "allowed"
+        };
+        match self.rule {
+            Some(index) => write!(f, "{verb} by {kind} {policy} {direction}[{index}]")?,
+            None if kind == NetworkPolicy::KIND => {
+                write!(
+                    f,
+                    "isolated by {kind} {policy}, and no {direction} rule matches"
+                )?;
+            }
+            None => write!(f, "{verb} by {kind} {policy}")?,
+        }
+        (self.rule_name.iter()).try_for_each(|name| write!(f, " {name:?}"))?;
+        (self.tier.iter()).try_for_each(|tier| write!(f, ", in the {tier:?} tier"))
+    }
+}
