@@ -16,6 +16,8 @@ fn the_demo_crosses_nodes_and_cleans_up() -> Result<()> {
         "http://172.30.",
         " x web-",
         ".svc.cluster.local  web-",
+        "Z DROPPED    demo-",
+        "/frontend-only, and no ingress rule matches",
         "DENIED: isolated by",
         "matches the port, but not the source",
     ] {

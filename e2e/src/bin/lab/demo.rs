@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
 use ovnkube_e2e::lab::{CLUSTER_DOMAIN, IMAGE, Lab, Namespace, PORT, Pod, Protocol};
@@ -101,6 +101,8 @@ fn show_policy(lab: &Lab, demo: &Namespace, client: &Pod, server: &Pod) -> Resul
     })?;
     println!("{:<36} no answer", format!("http://{address}"));
 
+    show_drops(lab, demo, client, address)?;
+
     let question = format!(
         "explain {} {} --port {PORT}/tcp",
         demo.key("client"),
@@ -134,6 +136,25 @@ fn show_policy(lab: &Lab, demo: &Namespace, client: &Pod, server: &Pod) -> Resul
         answer.server,
         answer.client
     );
+    Ok(())
+}
+
+fn show_drops(lab: &Lab, demo: &Namespace, client: &Pod, address: SocketAddr) -> Result<()> {
+    let words = format!("flows -n {} --verdict dropped --duration 3", demo.name);
+    println!("\n== What is being dropped? kubectl ovnkube {words}");
+    let workstation = lab.workstation()?;
+    let drops = eventually("a drop to be seen", || {
+        let mut command = workstation.command(&words)?;
+        let mut watcher = (command.stdout(Stdio::piped()).stderr(Stdio::piped())).spawn()?;
+        while watcher.try_wait()?.is_none() {
+            let outcome = client.netns.ask(Protocol::Tcp, address);
+            ensure!(outcome.is_err(), "the client gets an answer");
+        }
+        let output = watcher.wait_with_output()?;
+        ensure!(!output.stdout.is_empty(), "{output:?}");
+        Ok(output.stdout)
+    })?;
+    print!("{}", String::from_utf8_lossy(&drops));
     Ok(())
 }
 

@@ -7,8 +7,8 @@ use super::netlink::ActionContext;
 use super::ovs::Ovs;
 use super::userspace::UplinkFilter;
 use super::{
-    AgentError, chassis, dns_proxy, egress_addresses, egress_routing, firewall, gateway, hybrid,
-    management, nftables, spawn,
+    AgentError, chassis, dns_proxy, egress_addresses, egress_routing, firewall, flows, gateway,
+    hybrid, management, nftables, spawn,
 };
 use crate::config::Config;
 use crate::node::cni::config_file;
@@ -36,6 +36,7 @@ pub(in crate::node) async fn clean_up(config: &Config) -> Result<(), AgentError>
         chassis::undo(config, rows, changes);
     });
     leave.await?;
+    flows::clean_up(config, &ovs).await?;
     info!("the node is cleaned up");
     Ok(())
 }

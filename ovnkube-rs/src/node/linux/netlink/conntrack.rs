@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use rtnetlink::packet_core::NLM_F_DUMP;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
@@ -13,11 +14,17 @@ const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
 
 const IPS_SEEN_REPLY: u8 = 2;
+/// From `TCP_CONNTRACK_FIN_WAIT` to `TCP_CONNTRACK_CLOSE`.
+const TCP_CLOSING: RangeInclusive<u8> = 4..=8;
 
 const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_STATUS: u16 = 3;
+const CTA_PROTOINFO: u16 = 4;
+const CTA_MARK: u16 = 8;
 const CTA_ZONE: u16 = 18;
+const CTA_PROTOINFO_TCP: u16 = 1;
+const CTA_PROTOINFO_TCP_STATE: u16 = 1;
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
 const CTA_PROTO_NUM: u16 = 1;
@@ -35,6 +42,16 @@ pub(in crate::node::linux) struct Connection {
     /// The conntrack zone; the host's own rules use 0.
     pub zone: u16,
     pub is_answered: bool,
+}
+
+/// A connection with the state that `flows` needs.
+pub(in crate::node::linux) struct Entry {
+    pub connection: Connection,
+    pub mark: u32,
+    /// `None` where the datapath cannot tell an answered entry from an old one.
+    pub is_answered: Option<bool>,
+    /// Whether TCP has begun to close it.
+    pub is_closed: bool,
 }
 
 pub(in crate::node::linux) struct Tuple {
@@ -76,9 +93,37 @@ impl Connection {
     }
 }
 
+impl Entry {
+    fn read(body: &[u8]) -> Option<Self> {
+        let (connection, attributes) = (Connection::read(body)?, body.get(PREFIX_LENGTH..)?);
+        let path = [CTA_PROTOINFO, CTA_PROTOINFO_TCP, CTA_PROTOINFO_TCP_STATE];
+        let tcp_state = path.into_iter().try_fold(attributes, attribute);
+        let mark = attribute(attributes, CTA_MARK).and_then(<[u8]>::first_chunk);
+        Some(Self {
+            mark: mark.copied().map_or(0, u32::from_be_bytes),
+            is_answered: Some(connection.is_answered),
+            is_closed: matches!(tcp_state, Some([state]) if TCP_CLOSING.contains(state)),
+            connection,
+        })
+    }
+}
+
 fn number(attributes: &[u8], kind: u16) -> u16 {
     let bytes = attribute(attributes, kind).and_then(<[u8]>::first_chunk);
     bytes.copied().map_or(0, u16::from_be_bytes)
+}
+
+/// Hands over every entry of every zone. Blocks while it walks the table.
+pub(in crate::node::linux) fn dump(mut each: impl FnMut(&Entry)) -> Result<(), KernelError> {
+    let dumped = Socket::open(NETLINK_NETFILTER).and_then(|mut socket| {
+        socket.exchange(GET, NLM_F_DUMP, &[0; PREFIX_LENGTH], |reply| {
+            Entry::read(&reply[HEADER_LENGTH..])
+                .iter()
+                .for_each(&mut each);
+            Ok(())
+        })
+    });
+    dumped.attempt(|| "list tracked connections".into())
 }
 
 /// Deletes the connections that are `stale`, in every zone. Blocks while it walks the table.

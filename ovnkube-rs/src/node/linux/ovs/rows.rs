@@ -31,6 +31,29 @@ table! {
         pub ports: BTreeSet<Uuid>,
         pub external_ids: StringMap,
         pub other_config: StringMap,
+        pub ipfix: Option<Uuid>,
+        pub sflow: Option<Uuid>,
+        pub netflow: Option<Uuid>,
+    }
+
+    pub(in crate::node::linux) struct Ipfix in "IPFIX" {
+        pub targets: BTreeSet<String>,
+        pub sampling: Option<i64>,
+        pub cache_max_flows: Option<i64>,
+        pub cache_active_timeout: Option<i64>,
+        pub external_ids: StringMap,
+    }
+
+    pub(in crate::node::linux) struct SFlow in "sFlow" {
+        pub targets: BTreeSet<String>,
+        pub agent: Option<String>,
+        pub external_ids: StringMap,
+    }
+
+    pub(in crate::node::linux) struct NetFlow in "NetFlow" {
+        pub targets: BTreeSet<String>,
+        pub active_timeout: i64,
+        pub external_ids: StringMap,
     }
 
     pub(in crate::node::linux) struct OvsPort in "Port" {
@@ -67,6 +90,9 @@ pub(super) fn monitor() -> Monitor {
         .table(TableRequest::of::<OvsPort>().index(BY_NAME))
         .table(TableRequest::of::<Interface>().index(BY_NAME))
         .table(TableRequest::of::<Qos>())
+        .table(TableRequest::of::<Ipfix>())
+        .table(TableRequest::of::<SFlow>())
+        .table(TableRequest::of::<NetFlow>())
 }
 
 impl Interface {
