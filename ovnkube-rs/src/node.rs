@@ -30,6 +30,8 @@ use self::linux as platform;
 #[cfg(target_os = "linux")]
 pub(crate) use self::linux::flows;
 pub(crate) use self::platform::AgentError;
+#[cfg(target_os = "linux")]
+pub(crate) use self::platform::capture::Tap;
 pub(crate) use self::prerequisites::{Check, Verdict, prerequisites};
 #[cfg(windows)]
 use self::windows as platform;
