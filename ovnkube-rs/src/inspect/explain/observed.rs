@@ -88,10 +88,11 @@ impl Judge {
     /// `called` is the destination before load balancing.
     pub fn judge(&mut self, tuple: &Tuple, called: Option<SocketAddr>) -> Judgement {
         let view = &self.view;
+        // Any other protocol has the port 0, and then its name is not looked at.
         let protocol = match tuple.protocol {
-            6 => Protocol::Tcp,
             17 => Protocol::Udp,
-            _ => Protocol::Sctp,
+            132 => Protocol::Sctp,
+            _ => Protocol::Tcp,
         };
         let port_of = |address: SocketAddr| DestinationPort {
             number: address.port(),
