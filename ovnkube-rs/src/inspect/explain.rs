@@ -4,6 +4,7 @@ mod answer;
 mod ends;
 mod evaluator;
 mod host_port;
+pub(super) mod observed;
 mod port;
 mod service;
 pub(super) mod trace;
