@@ -3,7 +3,7 @@
 use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::Network;
-use crate::ovn::names::CONTROLLER_KEY;
+use crate::ovn::names::{CONTROLLER_KEY, OWNER_NAME_KEY, OWNER_TYPE_KEY};
 use crate::ovn::rows::{ID_TAG, Map};
 
 /// A row's external ids, in Go ovnkube's form.
@@ -19,8 +19,8 @@ impl Identity {
         Self {
             id: network.row_id(kind, [name.as_str()]).into(),
             keys: Map::of(CONTROLLER_KEY, &network.controller)
-                .with("k8s.ovn.org/owner-type", kind)
-                .with("k8s.ovn.org/name", name),
+                .with(OWNER_TYPE_KEY, kind)
+                .with(OWNER_NAME_KEY, name),
         }
     }
 
@@ -34,6 +34,11 @@ impl Identity {
 
     pub fn id(&self) -> &str {
         &self.id
+    }
+
+    /// The external ids of a row that keeps this id, and that Go ovnkube takes for one of `owner`'s.
+    pub fn external_ids_under(&self, owner: &Self) -> Map {
+        owner.keys.clone().with(ID_TAG, &self.id)
     }
 
     pub fn external_ids(&self) -> Map {

@@ -28,6 +28,13 @@ pub(crate) const OWNER_KEY: &str = "k8s.ovn.org/owner";
 pub(crate) const NETWORK_KEY: &str = "k8s.ovn.org/network";
 pub(crate) const CONTROLLER_KEY: &str = "k8s.ovn.org/owner-controller";
 
+/// External ids by which Go ovnkube finds the rows of an object.
+pub(crate) const OWNER_TYPE_KEY: &str = "k8s.ovn.org/owner-type";
+pub(crate) const OWNER_NAME_KEY: &str = "k8s.ovn.org/name";
+
+/// The namespace and name of the NetworkPolicy that exists only during a hand-back to Go ovnkube.
+pub(crate) const HAND_BACK_MARKER: (&str, &str) = ("kube-system", "ovnkube-rs-hand-back");
+
 /// Follows a network's name at the start of the id of each of its rows.
 pub(crate) const CONTROLLER_SUFFIX: &str = "-network-controller";
 

@@ -74,6 +74,10 @@ impl Table {
         self.value(record, column)?.as_str()
     }
 
+    pub fn integer(&self, record: &Record, column: &str) -> Option<i64> {
+        self.value(record, column)?.as_atom()?.as_integer()
+    }
+
     /// The text under `key` in a map column.
     pub fn entry<'a>(&self, record: &'a Record, column: &str, key: &str) -> Option<&'a str> {
         self.value(record, column)?.get(key)?.as_str()

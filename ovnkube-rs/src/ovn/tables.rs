@@ -31,6 +31,7 @@ tables! {
             "subnet", "ipv6_prefix", "exclude_ips",
             "mcast_snoop", "mcast_querier", "mcast_eth_src", "mcast_ip4_src", "mcast_ip6_src",
         ],
+        external_ids: Map = [],
     } + sets {
         ports: Members,
         acls: Members,
@@ -204,11 +205,8 @@ tables! {
         external_ids: Map = [],
     }
 
-    // No plan has this one. Go ovnkube leaves it, for its service templates.
-    TemplateVariables = "Chassis_Template_Var" by Columns("chassis") {
-        chassis: SmolStr,
-        variables: Map,
-    }
+    // Go ovnkube's `Chassis_Template_Var` rows are left alone. ovn-controller aborts if such a row is
+    // deleted and later comes back, as it would with Go ovnkube.
 }
 
 tables! {

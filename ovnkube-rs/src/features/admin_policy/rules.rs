@@ -185,6 +185,9 @@ fn identity(
         .with("direction", direction.as_str())
         .with("gress-index", index)
         .with("port-policy-protocol", clause.ports.protocol_name())
+        // With Go ovnkube's own ids it would rewrite these ACLs one policy at a time, and a deny at
+        // its priority would rank below an allow that still had ours.
+        .with("tier", format!("{:?}", policy.spec.tier))
 }
 
 /// The ACL that matches all of `terms`.

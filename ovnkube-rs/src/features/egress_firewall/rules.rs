@@ -18,8 +18,15 @@ pub(super) use crate::topology::acls::exempt_ranges;
 use crate::topology::acls::{self, Ports};
 use crate::topology::dns_names::{PodSets, SharedSets, firewall_names};
 
+/// It is the group in which Go ovnkube keeps a firewall's ACLs, so either takes over the other's.
 pub(super) fn port_group(network: &Network, namespace: &str) -> Identity {
-    network.identity("EgressFirewall", namespace)
+    network.identity("Namespace", namespace)
+}
+
+/// The same pods, in a group that Go ovnkube deletes. It holds the ACLs that allow one pod what it has
+/// looked up, which Go ovnkube would never revoke.
+fn name_users(firewall: &EgressFirewall) -> Selection {
+    Selection::in_namespace(Role::Subject, &firewall.key.namespace, &Selector::default())
 }
 
 pub(super) fn selections(firewall: &EgressFirewall, network: &Network) -> Vec<Selection> {
@@ -39,6 +46,11 @@ pub(super) fn selections(firewall: &EgressFirewall, network: &Network) -> Vec<Se
             namespace,
             &Selector::default(),
         )])
+        .chain(
+            firewall_names(firewall)
+                .next()
+                .map(|_| name_users(firewall)),
+        )
         .collect()
 }
 
@@ -59,15 +71,27 @@ pub(super) fn add_rows(plan: &mut Plan, inputs: Inputs, firewall: &EgressFirewal
         (PodSets::of(answers), SharedSets::of(inputs))
     });
     for (index, rule) in firewall.spec.rules.iter().enumerate() {
-        let identity = identity.clone().with("rule-index", index);
+        let identity = (network.identity("EgressFirewall", namespace)).with("rule-index", index);
         let mut parts = Vec::new();
         if let (Destination::DomainName(pattern), Some((own, shared))) = (&rule.to, &name_sets) {
+            let holder = match rule.allows {
+                true => network.port_group(name_users(firewall).id().into()),
+                false => group.clone(),
+            };
             for (uid, r#match) in own.matches(plan, network, [pattern], rule.allows) {
-                parts.push((identity.clone().with("pod", uid), r#match));
+                parts.push((identity.clone().with("pod", uid), r#match, holder.clone()));
             }
-            parts.push((identity, shared.to_match(plan, network, pattern)));
+            parts.push((
+                identity,
+                shared.to_match(plan, network, pattern),
+                group.clone(),
+            ));
         } else {
-            parts.push((identity, destination_match(plan, network, rule)));
+            parts.push((
+                identity,
+                destination_match(plan, network, rule),
+                group.clone(),
+            ));
         }
         let ports = Ports::of(rule.ports.as_deref());
         let ports = ports
@@ -78,7 +102,7 @@ pub(super) fn add_rows(plan: &mut Plan, inputs: Inputs, firewall: &EgressFirewal
             true => ("allow-related", logging.allow),
             false => ("drop", logging.deny),
         };
-        for (identity, destinations) in parts.iter().filter(|(_, it)| !it.is_empty()) {
+        for (identity, destinations, holder) in parts.iter().filter(|(_, it, _)| !it.is_empty()) {
             let subjects = acls::subjects(Direction::Egress, &group);
             let terms = [&subjects, destinations, &ports];
             let r#match = joined(terms.iter().filter(|it| !it.is_empty()), " && ");
@@ -89,7 +113,7 @@ pub(super) fn add_rows(plan: &mut Plan, inputs: Inputs, firewall: &EgressFirewal
                 ..acls::new(identity, Direction::Ingress, &r#match)
             };
             let acl = acls::logged(acl, &format!("EF:{namespace}:{index}"), severity);
-            plan.add_to(PortGroup::acls(group.clone()), acl);
+            plan.add_to(PortGroup::acls(holder.clone()), acl);
         }
     }
 }

@@ -103,7 +103,14 @@ impl Cluster {
             let other_config = Map::of("subnet", format!("10.{subnet}.0.0/24"))
                 .with_some("exclude_ips", (*subnet == 1).then_some("10.1.0.2"));
             let name = switch(index);
-            plan.rows.push(Switch { name, other_config }.into());
+            plan.rows.push(
+                Switch {
+                    name,
+                    other_config,
+                    ..Switch::default()
+                }
+                .into(),
+            );
             plans.insert(Subject::Node(switch(index)), plan);
         }
         for (index, pod) in self.pods.iter().enumerate() {
