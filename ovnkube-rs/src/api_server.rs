@@ -4,6 +4,8 @@ pub(crate) mod api;
 pub(crate) mod client;
 pub(crate) mod events;
 pub(crate) mod lease;
+#[cfg(target_os = "linux")]
+pub(crate) mod node_identity;
 pub(crate) mod ranges;
 pub(crate) mod watch;
 pub(crate) mod watches;

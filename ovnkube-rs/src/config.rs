@@ -73,8 +73,7 @@ pub struct Config {
     pub(crate) metrics_export: metrics::MetricsExport,
     #[allow(dead_code)]
     pub(crate) flow_export: flow_export::FlowExport,
-    #[allow(dead_code)]
-    pub(crate) node_identity: node_identity::NodeIdentity,
+    pub(crate) node_identity: Option<node_identity::NodeIdentity>,
     /// Where a node answers load balancers as kube-proxy does; `None` if it does not.
     pub(crate) proxy_health_address: Option<BindAddress>,
     /// Where this process reaches the API server and OVN's databases. Known once the roles start.

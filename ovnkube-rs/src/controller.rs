@@ -1,5 +1,6 @@
 //! The controller: stands by until it holds the lease, then leads until it loses it.
 
+mod gates;
 mod heartbeat;
 mod leader;
 pub(crate) mod northbound;
@@ -156,6 +157,7 @@ impl Controller {
                     let mut leader = standby.into_leader(term);
                     let error = tokio::select! {
                         outcome = leader.lead() => outcome.err(),
+                        never = gates::warn_of_users(&self.api, &self.config) => match never {},
                         _ = &mut renewing => None,
                     };
                     (leader.into_view(), error)

@@ -26,6 +26,8 @@ use tracing::warn;
 
 #[cfg(target_os = "linux")]
 use self::linux as platform;
+#[cfg(target_os = "linux")]
+pub(crate) use self::linux::{hand_back, release_egress_addresses};
 pub(crate) use self::platform::AgentError;
 pub(crate) use self::prerequisites::{Check, Verdict, prerequisites};
 #[cfg(windows)]

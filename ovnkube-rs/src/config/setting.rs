@@ -5,7 +5,10 @@ pub(super) enum Support {
     Used,
     /// The setting tunes something that we lack or do differently. Giving it logs a warning.
     Unneeded,
-    /// The setting turns on a feature that we lack. Giving it is an error.
+    /// The setting turns on a feature that we lack, and that does nothing until an object uses it.
+    /// Giving it logs a warning.
+    Gate,
+    /// The setting by itself changes what a network does, in a way that we lack. Giving it is an error.
     Missing,
 }
 
@@ -81,6 +84,11 @@ impl Setting {
 
     pub const fn unneeded(mut self) -> Self {
         self.support = Support::Unneeded;
+        self
+    }
+
+    pub const fn gate(mut self) -> Self {
+        self.support = Support::Gate;
         self
     }
 

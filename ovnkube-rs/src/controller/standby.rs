@@ -17,14 +17,14 @@ use tracing::warn;
 use super::heartbeat::Heartbeat;
 use super::leader::Leader;
 use super::prober::{Prober, Verdicts};
-use super::{ControllerError, WAITING};
+use super::{ControllerError, WAITING, gates};
 use crate::api_server::api::Api;
 use crate::api_server::lease::{Acquired, Candidate, Term};
 use crate::api_server::ranges::stranded;
 use crate::api_server::watches::Watches;
 use crate::backoff::Backoff;
 use crate::config::Config;
-use crate::controller::northbound::{self, Northbound, NorthboundError};
+use crate::controller::northbound::{self, Northbound, NorthboundError, Unsupported};
 use crate::controller::southbound::{self, Southbound};
 use crate::features::Model;
 use crate::ipam::NodeAllocator;
@@ -150,9 +150,16 @@ impl Standby {
         while !self.view.cluster.is_listed() || self.is_connected() == Some(false) {
             self.follow().await?;
         }
+        let mut gated = Vec::new();
+        // Only our controllers record ranges in the Lease, so none has led yet.
+        if lease_ranges.is_none() {
+            gated = gates::in_use(&self.api, &self.config).await;
+        }
         let (cluster, northbound) = (&self.view.cluster, self.databases.northbound.as_ref());
         northbound.map_or(Ok(()), |it| it.check_cluster(cluster))?;
-        northbound.map_or(Ok(()), |it| it.check_annotations(cluster))?;
+        let in_database = northbound.map(|it| it.unsupported_features(cluster, &self.config));
+        Unsupported::check([in_database.unwrap_or_default(), gated].concat())
+            .map_err(NorthboundError::from)?;
         let records = [
             northbound.and_then(Connection::recorded_pod_ranges),
             lease_ranges,

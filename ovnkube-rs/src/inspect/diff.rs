@@ -17,6 +17,7 @@ use crate::api_server::api::ID_NAMESPACE;
 use crate::api_server::ranges::stranded;
 use crate::api_server::watch::Kinds;
 use crate::config::Config;
+use crate::controller::northbound::{NorthboundError, Unsupported};
 use crate::networks::{Network, Owner};
 use crate::offline::{Projection, plain, plain_columns};
 use crate::ovn::connection::ClusterRecord;
@@ -79,7 +80,8 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     let checked = || -> Result<()> {
         take_over_check?;
         northbound.check_cluster(&cluster)?;
-        northbound.check_annotations(&cluster)?;
+        let features = northbound.unsupported_features(&cluster, &config);
+        Unsupported::check(features).map_err(NorthboundError::from)?;
         Ok(stranded::check(
             &cluster,
             &config,

@@ -31,6 +31,7 @@ use smol_str::SmolStr;
 use tokio::sync::watch;
 
 pub(super) use self::cleanup::clean_up;
+pub(crate) use self::cleanup::{hand_back, release_egress_addresses};
 use self::host::Readiness;
 use self::netlink::KernelError;
 use self::ovs::{Ovs, OvsError};
@@ -119,12 +120,13 @@ pub(super) async fn run(
             .serve(agent.config.clone(), agent.node.clone()),
     );
     let (allowed_forwarding, receiver) = watch::channel(None);
-    let _firewall = spawn(firewall::run(agent.node.clone(), receiver));
+    let (is_applied, has_service_rules) = watch::channel(false);
+    let _firewall = spawn(firewall::run(agent.node.clone(), receiver, is_applied));
 
     let _observers = [
         spawn(health::run(agent.clone(), metrics.clone())),
         spawn(flows::run(agent.clone(), metrics.flows.clone())),
-        spawn(go_leftovers::run(agent.clone())),
+        spawn(go_leftovers::run(agent.clone(), has_service_rules)),
     ];
 
     let server = CniServer::new(Sandboxes::new(agent.clone()), metrics);

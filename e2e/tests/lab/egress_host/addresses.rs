@@ -232,7 +232,6 @@ impl Scene<'_> {
              iptables-nft -t nat -A POSTROUTING -j OVN-KUBE-EGRESS-IP-MULTI-NIC
              iptables-nft -t nat -A OVN-KUBE-EGRESS-IP-MULTI-NIC -s {pod} -j SNAT --to-source 172.19.0.99
              nft 'add table inet ovn-kubernetes
-                add chain inet ovn-kubernetes other
                 add map inet ovn-kubernetes egress-service-snat-v4 {{ type ipv4_addr : ipv4_addr; }}
                 add chain inet ovn-kubernetes egress-services {{ type nat hook postrouting priority 100; }}
                 add rule inet ovn-kubernetes egress-services snat ip to ip saddr map @egress-service-snat-v4'"
@@ -240,9 +239,9 @@ impl Scene<'_> {
         n2.daemon(OVNKUBE).restart()?;
         self.all_leave_by_the_second_nic()?;
         eventually("the removal of Go's rules", || {
-            let left = n2.sh("nft list table inet ovn-kubernetes; iptables-nft -t nat -S")?;
+            let left = n2.sh("nft list tables; iptables-nft -t nat -S")?;
             ensure!(
-                left.contains("chain other") && !left.to_lowercase().contains("egress"),
+                !left.contains("ovn-kubernetes") && !left.contains("OVN-KUBE"),
                 "{left}"
             );
             Ok(())

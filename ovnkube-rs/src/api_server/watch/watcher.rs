@@ -218,8 +218,25 @@ impl<K: Kind> Watcher<K> {
         });
     }
 
+    /// Fails with a 404 if the server has no such kind. RBAC forbids a kind that no role names
+    /// before the server looks for it, and Go ovnkube's roles name only its own kinds.
+    async fn ensure_served(&self) -> Result<(), WatchError> {
+        let group: serde_json::Value = self.api.get(&format!("/apis/{}", K::API_VERSION)).await?;
+        match group["resources"].as_array() {
+            Some(kinds) if kinds.iter().all(|it| it["name"] != K::PLURAL) => {
+                let message = format!("the server has no {}", K::PLURAL);
+                Err(WatchError::Ended { code: 404, message })
+            }
+            _ => Ok(()),
+        }
+    }
+
     async fn list(&self) -> Result<Position, WatchError> {
-        let (objects, version) = all_pages(&self.api, &self.path, &self.selector).await?;
+        let listed = all_pages(&self.api, &self.path, &self.selector).await;
+        if K::IS_OPTIONAL && listed.as_ref().is_err_and(|it| it.code() == Some(403)) {
+            self.ensure_served().await?;
+        }
+        let (objects, version) = listed?;
         self.api.confirm_cluster().await?;
         self.send(Change::Listed(objects)).await;
         Ok(Position {

@@ -2,13 +2,13 @@
 
 use tracing::info;
 
-use super::listener::Listener;
+use super::listener::{Listener, lock_directory};
 use super::netlink::ActionContext;
 use super::ovs::Ovs;
 use super::userspace::UplinkFilter;
 use super::{
-    AgentError, chassis, dns_proxy, egress_addresses, egress_routing, firewall, gateway, hybrid,
-    management, nftables, spawn,
+    AgentError, chassis, dns_proxy, egress_addresses, egress_routing, firewall, gateway,
+    go_leftovers, hybrid, management, nftables, spawn,
 };
 use crate::config::Config;
 use crate::node::cni::config_file;
@@ -20,13 +20,9 @@ pub(in crate::node) async fn clean_up(config: &Config) -> Result<(), AgentError>
     let _task = spawn(task);
 
     config_file::remove(&config.node)?;
-    nftables::remove("inet", gateway::NFT_TABLE).await?;
-    nftables::remove("inet", management::NFT_TABLE).await?;
-    nftables::remove("inet", dns_proxy::NFT_TABLE).await?;
+    remove_rules().await?;
     egress_addresses::clean_up().await?;
-    egress_routing::remove().await?;
     UplinkFilter::remove().await?;
-    (firewall::apply(None).await).attempt(|| "remove our rules from the host's firewall".into())?;
     gateway::remove_gateway(config, &ovs).await?;
     let leave = ovs.change("disconnect from OVN", |rows, changes| {
         if let Some((port, _)) = rows.port(management::NAME) {
@@ -37,5 +33,34 @@ pub(in crate::node) async fn clean_up(config: &Config) -> Result<(), AgentError>
     });
     leave.await?;
     info!("the node is cleaned up");
+    Ok(())
+}
+
+/// Takes the egress addresses off the links, where Go ovnkube's agent would report them as the host's
+/// own. That would cost them their assignment.
+pub(crate) async fn release_egress_addresses() -> Result<(), AgentError> {
+    let _no_agent = lock_directory().attempt(|| "hand this host back".into())?;
+    egress_addresses::clean_up().await?;
+    Ok(())
+}
+
+/// Removes our rules, and leaves the bridge, the ports and the addresses to Go ovnkube's agent. Returns
+/// false, with nothing changed, if that agent has not written its own rules.
+pub(crate) async fn hand_back() -> Result<bool, AgentError> {
+    let _no_agent = lock_directory().attempt(|| "hand this host back".into())?;
+    let has_go_started = go_leftovers::exist().await;
+    if has_go_started {
+        remove_rules().await?;
+        nftables::remove("inet", egress_addresses::NFT_TABLE).await?;
+    }
+    Ok(has_go_started)
+}
+
+async fn remove_rules() -> Result<(), AgentError> {
+    nftables::remove("inet", gateway::NFT_TABLE).await?;
+    nftables::remove("inet", management::NFT_TABLE).await?;
+    nftables::remove("inet", dns_proxy::NFT_TABLE).await?;
+    egress_routing::remove().await?;
+    (firewall::apply(None).await).attempt(|| "remove our rules from the host's firewall".into())?;
     Ok(())
 }

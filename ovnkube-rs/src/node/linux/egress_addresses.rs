@@ -37,7 +37,7 @@ use crate::node::reconcile::{self, Reconciler};
 use crate::node::{changed, spawn};
 use crate::objects::egress_node::EgressPath;
 
-const NFT_TABLE: &str = "ovnkube-rs-addresses";
+pub(super) const NFT_TABLE: &str = "ovnkube-rs-addresses";
 const EVENT_REASON: &str = "EgressAddressFailed";
 /// Go ovnkube's Node annotations, which list the addresses that are held for each path.
 const RECORDS: [(&str, EgressPath); 2] = [

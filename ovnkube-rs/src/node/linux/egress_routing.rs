@@ -6,7 +6,6 @@
 
 mod cache;
 mod exits;
-mod leftovers;
 mod routing;
 mod rules;
 mod stale_connections;
@@ -122,6 +121,14 @@ impl Handle {
         }
     }
 
+    /// Waits until the host has our rules for EgressIP and EgressService, if those are enabled.
+    pub async fn until_installed(&self) {
+        let mut installed = self.installed.clone();
+        while is_enabled(&self.config) && installed.borrow_and_update().is_none() {
+            changed(&mut installed).await;
+        }
+    }
+
     fn send(&self, message: Message) {
         // With the features off, or while the agent stops, nothing listens.
         let _ = self.messages.send(message);
@@ -185,7 +192,6 @@ pub(super) async fn run(agent: Agent, inbox: Inbox, is_new_host: bool) -> Result
         kernel: None,
         is_new_host,
         may_have_rules: true,
-        may_have_leftovers: true,
         needs_retry: false,
         problems: BTreeSet::new(),
         warned: HashSet::new(),
@@ -210,7 +216,6 @@ struct EgressRouting {
     is_new_host: bool,
     /// Whether the kernel may have routing rules of ours.
     may_have_rules: bool,
-    may_have_leftovers: bool,
     needs_retry: bool,
     problems: BTreeSet<String>,
     warned: HashSet<Warning>,
@@ -251,10 +256,6 @@ impl Reconciler for EgressRouting {
             let takeover = Takeover::enabled_features(&config, &exits);
             Netlink::run(move |netlink| routing.remove_others(netlink, &takeover)).await?;
             self.may_have_rules = exits.needs_routing();
-        }
-        if self.may_have_leftovers {
-            leftovers::remove(&config).await?;
-            self.may_have_leftovers = false;
         }
         Ok(())
     }

@@ -30,6 +30,8 @@ use crate::objects::{Node, ObjectKey};
 use crate::report::Report;
 
 const POD_MTU: &str = "k8s.ovn.org/node-pod-mtu";
+/// See [`Node::is_in_go_zone`].
+const GO_ZONE_MARK: &str = "k8s.ovn.org/layer2-topology-version";
 const PRIMARY_ADDRESS: &str = "k8s.ovn.org/node-primary-ifaddr";
 
 /// The least time between passes, since every pod that starts or stops triggers one.
@@ -186,8 +188,15 @@ impl HostReconciler {
                 Some(by_family(interfaces.cidrs_of(&node.internal_ips))),
             ),
             (MASQUERADE_SUBNET, Some(by_family(masquerade))),
-            (POD_MTU, is_below_default.then(|| pod_mtu.to_string())),
         ]);
+        // Go ovnkube's webhook would refuse the whole patch for this key, even to remove it.
+        if config.node_identity.is_none() {
+            let pod_mtu = is_below_default.then(|| pod_mtu.to_string());
+            self.agent.node.publish([(POD_MTU, pod_mtu)]);
+        }
+        if network.interconnect {
+            self.agent.node.publish([(GO_ZONE_MARK, None)]);
+        }
         if config.gateway.mode.is_none() {
             let no_gateway = GatewayConfig::to_annotation(None);
             self.agent

@@ -20,18 +20,25 @@ pub(super) struct Listener {
     _locked_directory: File,
 }
 
+/// Fails while an agent of ours runs, and keeps one from starting.
+pub(super) fn lock_directory() -> io::Result<File> {
+    let path = Path::new(SOCKET);
+    let directory = path.parent().unwrap_or(path);
+    fs::create_dir_all(directory)?;
+    fs::set_permissions(directory, Permissions::from_mode(0o700))?;
+    let lock = File::open(directory)?;
+    lock.try_lock().map_err(|error| match error {
+        TryLockError::WouldBlock => io::Error::other("another agent runs on this host"),
+        TryLockError::Error(error) => error,
+    })?;
+    Ok(lock)
+}
+
 impl Listener {
     pub fn bind() -> Result<Self, KernelError> {
         let path = Path::new(SOCKET);
-        let directory = path.parent().unwrap_or(path);
         let bind = || {
-            fs::create_dir_all(directory)?;
-            fs::set_permissions(directory, Permissions::from_mode(0o700))?;
-            let lock = File::open(directory)?;
-            lock.try_lock().map_err(|error| match error {
-                TryLockError::WouldBlock => io::Error::other("another agent runs on this host"),
-                TryLockError::Error(error) => error,
-            })?;
+            let lock = lock_directory()?;
             match fs::remove_file(path) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 _ => {}
