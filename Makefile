@@ -4,7 +4,7 @@ LAB := e2e/as-root $(TARGET)/debug/lab
 SCRIPTS = $(shell grep -lsE '^\#!/bin/(ba)?sh' .ci/* deploy/* deploy/image/* e2e/*)
 # Every build and test below has the same features and wrapper, so that Cargo compiles nothing twice.
 export RUSTC_WORKSPACE_WRAPPER
-LINTED := lint test test-windows test-kernel test-deploy test-upgrade build-tests build-windows
+LINTED := lint test test-windows test-kernel test-deploy test-upgrade test-go build-tests build-windows
 $(LINTED): RUSTC_WORKSPACE_WRAPPER := $(CURDIR)/e2e/clippy-rustc
 ALL := --workspace --locked --features ovnkube-bench/driver,ovnkube-bench/internals
 TEST := cargo test $(ALL) --no-fail-fast \
@@ -43,7 +43,7 @@ lab-down: ## Remove that cluster
 
 build-tests: setup
 	cargo build $(ALL) --all-targets
-	cargo build $(ALL) --test deploy
+	cargo build $(ALL) --test deploy --test go
 
 format-check: setup
 	cargo fmt --all --check
@@ -75,6 +75,11 @@ test-upgrade: build-tests ## Upgrade from the last release under traffic, in lab
 	RUSTC_WORKSPACE_WRAPPER= e2e/build-release $(RELEASE) $(TARGET)/tmp/release $(RELEASE_BIN_DIR)
 	e2e/as-root e2e/build-test-image $(or $(OVNKUBE_BIN_DIR),$(TARGET)/debug) $(TARGET)/tmp/image
 	$(TEST) --test deploy -- --test-threads=1 --nocapture from_release::$(ONLY)
+
+# OVNKUBE_GO_BIN_DIR and OVNKUBE_OVN must be set: see docs/migration.md.
+.PHONY: test-go
+test-go: build-tests ## Take over from real Go ovnkube and hand back, under traffic; ONLY picks tests
+	$(TEST) --test go -- --test-threads=1 --nocapture $(ONLY)
 
 .PHONY: record-release
 record-release: setup-lab build ## Record what this commit stores, for the upgrade test in `make test`
