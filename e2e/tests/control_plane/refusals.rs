@@ -2,10 +2,12 @@
 //! that overrides it.
 
 use anyhow::{Context, Result, ensure};
+use ovnkube_e2e::objects::With;
 use ovnkube_e2e::{ApiServer, ControlPlane, Daemon, Kind, eventually_eq, objects, scratch_dir};
+use serde_json::json;
 
 use crate::election::{LEASE, LONG_LEASE};
-use crate::expect::{add_pod, pod_ports};
+use crate::expect::{add_pod, pod_ports, wait_for_event};
 use crate::observer::Observer;
 use crate::sample_cluster::{IN_SYNC, versions};
 
@@ -115,5 +117,68 @@ fn ranges_that_strand_a_running_pod_are_refused_until_its_subnet_is_dropped_by_n
         controller.wait_for_log(IN_SYNC)?;
         controller.stop()?;
     }
+    Ok(())
+}
+
+#[test]
+fn features_in_use_refuse_a_take_over_all_at_once_and_later_get_events() -> Result<()> {
+    const GATES: [&str; 4] = [
+        "--enable-multi-network",
+        "--enable-network-segmentation",
+        "--enable-stateless-netpol",
+        "--ovn-empty-lb-events",
+    ];
+    let plane = ControlPlane::start()?;
+    let api = &plane.api;
+    plane.add_node(0)?;
+    let annotated = |key: &str| json!({"metadata": {"annotations": {key: "true"}}});
+    let policy = objects::network_policy("default/fast", json!({"podSelector": {}}));
+    let policy = policy.with(annotated("k8s.ovn.org/acl-stateless"));
+    api.create(&policy)?;
+    let service = objects::service("default/idle", &["172.30.0.9"]);
+    api.create(&service.with(annotated("k8s.ovn.org/idled-at")))?;
+    let blue = [
+        "create",
+        "Logical_Switch",
+        "name=blue",
+        r#"external_ids:"k8s.ovn.org/network"=blue"#,
+    ];
+    plane.ovn.nbctl(&blue)?;
+    let mut refused = plane.start_controller(&GATES)?;
+    assert_eq!(refused.wait()?.code(), Some(1));
+    let log = refused.log()?;
+    let last_line = log.lines().last().unwrap_or_default();
+    for part in [
+        "Logical_Switch \"blue\"",
+        "NetworkPolicy default/fast",
+        "Service default/idle",
+    ] {
+        assert!(last_line.contains(part), "{log}");
+    }
+    assert_eq!(api.find(Kind::LEASE, LEASE)?, None);
+
+    plane.ovn.nbctl(&["ls-del", "blue"])?;
+    api.delete(Kind::NETWORK_POLICY, "default/fast")?;
+    api.delete(Kind::SERVICE, "default/idle")?;
+    let mut controller = plane.start_controller(&GATES)?;
+    add_pod(&plane, "default/a", "node0")?;
+    api.create(&policy)?;
+    controller.restart()?;
+    let label = json!({"metadata": {"labels": {"k8s.ovn.org/primary-user-defined-network": ""}}});
+    api.create(&objects::namespace("apart").with(label))?;
+    api.create(&objects::pod("apart/b", "node0"))?;
+    api.patch(
+        Kind::NAMESPACE,
+        "default",
+        &annotated("k8s.ovn.org/routing-external-gws"),
+    )?;
+    for (kind, key) in [
+        (Kind::NETWORK_POLICY, "default/fast"),
+        (Kind::POD, "apart/b"),
+        (Kind::NAMESPACE, "default"),
+    ] {
+        wait_for_event(&plane, kind, key, "UnsupportedFeature")?;
+    }
+    assert_eq!(pod_ports(&plane)?, ["default_a"]);
     Ok(())
 }

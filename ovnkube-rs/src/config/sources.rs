@@ -104,6 +104,7 @@ impl Sources {
             sources.choose(setting, found)?;
         }
         sources.refuse_missing_features()?;
+        sources.supply_implied_settings();
         let mut unknown: Vec<_> = unread.into_values().collect();
         unknown.sort_by_key(|entry| entry.line);
         let warning = |entry: &Entry| {
@@ -131,6 +132,9 @@ impl Sources {
                 let warning = format!("{name}: ovnkube-rs does not need it; it has no effect");
                 self.warnings.push(warning);
             }
+            Support::Gate if !is_default => self.warnings.push(format!(
+                "{name}: ovnkube-rs does not have this feature; an object that uses it is refused"
+            )),
             Support::Used if is_default => {
                 let differs =
                     |other: &GivenValue| other.is_default(setting).is_ok_and(|same| !same);
@@ -149,10 +153,8 @@ impl Sources {
     /// Names them all, so that a command line is not corrected one start at a time.
     fn refuse_missing_features(&self) -> Result<(), ConfigError> {
         let missing = table::all().filter(|setting| setting.support == Support::Missing);
-        let names = Vec::from_iter(missing.filter_map(|setting| {
-            let given = self.given.get(setting.flag)?;
-            matches!(given.is_default(setting), Ok(false)).then_some(given.name.as_str())
-        }));
+        let given = missing.filter(|setting| self.differs_from_default(setting));
+        let names = Vec::from_iter(given.map(|setting| self.name(setting)));
         let problem = match names[..] {
             [] => return Ok(()),
             [_] => "ovnkube-rs does not have this feature; remove the setting",
@@ -161,7 +163,43 @@ impl Sources {
         Err(ConfigError::new(names.join(", "), problem))
     }
 
-    /// Sets `setting` to a value discovered in the Kubernetes object `name`, unless it was given.
+    fn supply_implied_settings(&mut self) {
+        // Go ovnkube's webhook refuses the annotation by which a node reports a lower MTU.
+        if self.is_given(table::CERT_DIR) {
+            self.supply(table::MTU, table::MTU.default, "--mtu");
+        }
+        // After v1.3.0 Go ovnkube has only a zone per node, and none of these flags.
+        let says_mode = [
+            table::INIT_MASTER,
+            table::INTERCONNECT,
+            table::ZONE,
+            table::NB_ADDRESS,
+            table::SB_ADDRESS,
+        ];
+        if says_mode.into_iter().any(|setting| self.is_given(setting)) {
+            return;
+        }
+        let [manager, controller, node] = [
+            table::INIT_CLUSTER_MANAGER,
+            table::INIT_ZONE_CONTROLLER,
+            table::INIT_NODE,
+        ]
+        .map(|role| self.given_text(role).map(str::to_owned));
+        match (manager, controller, node) {
+            (Some(_), None, None) => {}
+            (None, Some(_), Some(node)) => self.supply(table::ZONE, &node, "--init-node"),
+            _ => return,
+        }
+        self.supply(table::INTERCONNECT, "true", "--enable-interconnect");
+    }
+
+    pub fn differs_from_default(&self, setting: &Setting) -> bool {
+        let given = self.given.get(setting.flag);
+        given.is_some_and(|given| matches!(given.is_default(setting), Ok(false)))
+    }
+
+    /// Sets `setting`, unless it was given, to a value that follows from `name`: a Kubernetes object
+    /// or another setting.
     pub fn supply(&mut self, setting: &Setting, text: &str, name: &str) {
         self.given.entry(setting.flag).or_insert(GivenValue {
             text: text.to_owned(),

@@ -1,3 +1,5 @@
+mod go;
+
 use std::collections::HashSet;
 use std::fs;
 
@@ -48,37 +50,16 @@ fn defaults() {
 }
 
 #[test]
-fn the_command_lines_of_go_ovnkubes_chart_parse_without_node_identity() {
-    let common = "--enable-admin-network-policy --enable-egress-firewall --enable-egress-ip \
-        --egressip-node-healthcheck-port=9107 --enable-egress-qos --enable-egress-service \
-        --enable-multi-external-gateway --cluster-subnets 10.244.0.0/16/24 --k8s-service-cidr=10.96.0.0/16 \
-        --gateway-mode=shared --host-network-namespace ovn-host-network --logfile-maxage=5 --loglevel=4 \
-        --metrics-bind-address 172.18.0.2:9410 --metrics-enable-pprof --ovn-config-namespace ovn-kubernetes";
-    let node = "--export-ovs-metrics --gateway-router-subnet= --inactivity-probe=100000 --mtu=1400 \
-        --nodeport --ovn-metrics-bind-address 172.18.0.2:9476";
-    for own in [
-        "--init-cluster-manager n --enable-interconnect --enable-persistent-ips".to_owned(),
-        "--init-ovnkube-controller n --enable-interconnect --zone n --enable-svc-template-support"
-            .to_owned(),
-        format!("--init-ovnkube-controller n --init-node n --enable-interconnect --zone n {node}"),
-        format!("--init-node n {node}"),
-    ] {
-        let config = read(&format!("{common} {own}"), b"", &[]).unwrap();
-        assert!(config.warnings.concat().contains("--metrics-enable-pprof"));
-    }
-}
-
-#[test]
 fn every_missing_feature_is_named_at_once() {
     let file = b"[gateway]\nsingle-node = true";
     let error = read(
-        "--enable-evpn --enable-multi-network --simulate-dpu=false",
+        "--disable-forwarding --unprivileged-mode --enable-evpn --simulate-dpu=false",
         file,
         &[],
     );
     assert_eq!(
         error.unwrap_err(),
-        "--enable-evpn, --enable-multi-network, [gateway] single-node (FILE, line 2): \
+        "--unprivileged-mode, --disable-forwarding, [gateway] single-node (FILE, line 2): \
          ovnkube-rs does not have these features; remove the settings"
     );
 }
@@ -216,7 +197,7 @@ fn refusals_name_the_setting() {
         --k8s-apiserver=master:6443
         --k8s-write-concurrency=0
         --ovn-config-namespace=a/b
-        -enable-evpn
+        -single-node
         --zone=a
         --init-master=a --enable-interconnect --zone=a
         --init-cluster-manager=a --init-node=a
@@ -232,13 +213,18 @@ fn missing_features_are_refused_and_unneeded_settings_log_a_warning() {
         let (name, flag) = (format!("--{}: ", setting.flag), setting.flag);
         let message = match (setting.support, read(&format!("--{flag}=1"), b"", &[])) {
             (Support::Missing, Err(error)) => error,
-            (Support::Unneeded, Ok(config)) => config.warnings.concat(),
+            (Support::Unneeded | Support::Gate, Ok(config)) => config.warnings.concat(),
             (_, outcome) => panic!("{flag}: {outcome:?}"),
         };
         assert!(message.starts_with(&name), "{message}");
     }
-    let error = read("", b"[OVNKubernetesFeature]\nenable-evpn", &[]).unwrap_err();
-    assert!(error.starts_with("[ovnkubernetesfeature] enable-evpn (FILE, line 2): "));
+    let error = read(
+        "",
+        b"[OVNKubernetesFeature]\nallow-icmp-network-policy",
+        &[],
+    )
+    .unwrap_err();
+    assert!(error.starts_with("[ovnkubernetesfeature] allow-icmp-network-policy (FILE, line 2): "));
     let error = read("", b"", &[("BOOTSTRAP_KUBECONFIG", "a")]).unwrap_err();
     assert!(error.starts_with("$BOOTSTRAP_KUBECONFIG: "));
 }

@@ -2,6 +2,7 @@
 //!
 //! Each default here is the value that leaves the feature off, and is always accepted.
 
+use super::Config;
 use super::setting::{Setting, switch, value};
 
 const fn text(flag: &'static str) -> Setting {
@@ -13,18 +14,16 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     // Hybrid overlay
     text("win-hnsnetwork-id").missing(),
     // Feature gates
-    switch("ovn-empty-lb-events").section("kubernetes").missing(),
+    switch("ovn-empty-lb-events").section("kubernetes").gate(),
     switch("allow-icmp-network-policy").section("ovnkubernetesfeature").missing(),
-    switch("enable-dynamic-udn-allocation").section("ovnkubernetesfeature").missing(),
-    switch("enable-evpn").section("ovnkubernetesfeature").missing(),
-    switch("enable-multi-network").section("ovnkubernetesfeature").missing(),
-    switch("enable-multi-networkpolicy").section("ovnkubernetesfeature").missing(),
-    switch("enable-network-connect").section("ovnkubernetesfeature").missing(),
-    switch("enable-network-segmentation").section("ovnkubernetesfeature").missing(),
-    switch("enable-preconfigured-udn-addresses").section("ovnkubernetesfeature").missing(),
-    switch("enable-route-advertisements").section("ovnkubernetesfeature").missing(),
-    switch("enable-stateless-netpol").section("ovnkubernetesfeature").missing(),
-    switch("enable-uplink").section("ovnkubernetesfeature").missing(),
+    switch("enable-evpn").section("ovnkubernetesfeature").gate(),
+    switch("enable-multi-network").section("ovnkubernetesfeature").gate(),
+    switch("enable-multi-networkpolicy").section("ovnkubernetesfeature").gate(),
+    switch("enable-network-connect").section("ovnkubernetesfeature").gate(),
+    switch("enable-network-segmentation").section("ovnkubernetesfeature").gate(),
+    switch("enable-route-advertisements").section("ovnkubernetesfeature").gate(),
+    switch("enable-stateless-netpol").section("ovnkubernetesfeature").gate(),
+    switch("enable-uplink").section("ovnkubernetesfeature").gate(),
     // Other kinds of node and gateway
     switch("simulate-dpu").section("ovnkubenode").missing(),
     text("transport").section("default").default("geneve").missing(),
@@ -64,6 +63,8 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     switch("enable-observability").section("ovnkubernetesfeature").unneeded(),
     switch("metrics-enable-scale").keys(&[("metrics", "enable-scale-metrics")]).unneeded(),
     // Tuning of the features above
+    switch("enable-dynamic-udn-allocation").section("ovnkubernetesfeature").unneeded(),
+    switch("enable-preconfigured-udn-addresses").section("ovnkubernetesfeature").unneeded(),
     switch("enable-persistent-ips").section("ovnkubernetesfeature").unneeded(),
     text("cluster-default-nad").section("default").unneeded(),
     text("tls-min-version").section("tls").unneeded(),
@@ -78,3 +79,11 @@ pub(super) const UNSUPPORTED: &[Setting] = &[
     text("dpu-node-lease-renew-interval").section("ovnkubenode").unneeded(),
     text("dpu-node-lease-duration").section("ovnkubenode").unneeded(),
 ];
+
+impl Config {
+    /// Whether the gate with this flag is switched on.
+    pub(crate) fn has_gate(&self, flag: &str) -> bool {
+        let gate = UNSUPPORTED.iter().find(|setting| setting.flag == flag);
+        gate.is_some_and(|gate| self.given.0.differs_from_default(gate))
+    }
+}

@@ -20,8 +20,7 @@ use crate::ovn::connection::{AddressError, Connection, Kind, OtherCluster};
 use crate::ovn::release::OvnRelease;
 use crate::ovn::tables::{NORTHBOUND, NorthboundGlobal};
 use addresses::{AddressRefCounts, Ports};
-use annotated_gateways::AnnotatedGateways;
-use unsupported::Unsupported;
+pub(crate) use unsupported::{DELETE_OR_STAY, Unsupported};
 use zone::OtherZone;
 
 pub(crate) static KIND: Kind = Kind {
@@ -43,23 +42,17 @@ pub(crate) enum NorthboundError {
     Unsupported(#[from] Unsupported),
     #[error("refusing to lead")]
     OtherZone(#[from] OtherZone),
-    #[error("refusing to lead")]
-    AnnotatedGateways(#[from] AnnotatedGateways),
 }
 
 impl Northbound {
-    /// Waits for the database, and refuses it if taking it over would break something.
+    /// Waits for the database, and refuses it if it is another zone's.
     pub fn check_take_over(
         &self,
         config: &Config,
     ) -> impl Future<Output = Result<(), NorthboundError>> + use<> {
-        let features = self.snapshot(unsupported::monitor(KIND.name));
         let identity = self.snapshot(zone::monitor(KIND.name));
-        let (zone, flags) = (config.network.zone.clone(), config.features);
-        async move {
-            unsupported::check(&features.await?, flags)?;
-            Ok(zone::check(&identity.await?, &zone)?)
-        }
+        let zone = config.network.zone.clone();
+        async move { Ok(zone::check(&identity.await?, &zone)?) }
     }
 
     /// Refuses another cluster's database. A leader must call it after each [`Self::follow`], since
@@ -73,12 +66,12 @@ impl Northbound {
         judged.map_or(Ok(()), |(ours, node)| ours.check_unrecorded(&KIND, node))
     }
 
-    /// Refuses a database with routes that Go ovnkube made for annotations, which no plan would keep.
-    pub fn check_annotations(&self, cluster: &Cluster) -> Result<(), NorthboundError> {
-        Ok(annotated_gateways::check(
-            self.reconciler.actual(),
-            cluster,
-        )?)
+    /// Describes each feature in use that a take-over would break, for [`Unsupported::check`].
+    pub fn unsupported_features(&self, cluster: &Cluster, config: &Config) -> Vec<String> {
+        let actual = self.reconciler.actual();
+        let mut features = unsupported::in_use(actual, config.features);
+        features.extend(annotated_gateways::in_use(actual, cluster));
+        features
     }
 
     /// Known once the database has been connected to.

@@ -33,6 +33,11 @@ kind! {
 impl Namespace {
     /// The label that holds every namespace's own name.
     pub const NAME_LABEL: &str = "kubernetes.io/metadata.name";
+
+    /// Whether its pods belong on a user-defined network, in place of the default one.
+    pub fn wants_own_network(&self) -> bool {
+        (self.labels.get("k8s.ovn.org/primary-user-defined-network")).is_some()
+    }
 }
 
 #[derive(Default, Deserialize)]

@@ -44,6 +44,8 @@ pub(crate) struct Node {
     pub hybrid_router_ip: Result<Option<IpAddr>, Malformed>,
     /// The interconnect zone.
     pub zone: Option<SmolStr>,
+    /// Go ovnkube's controller runs that zone. It marks its nodes as it starts, and our agent unmarks.
+    pub is_in_go_zone: bool,
     /// Its addresses on the transit switch, IPv4 first.
     pub transit_addresses: Result<Vec<IpNetwork>, Malformed>,
     encap_ips: Result<Vec<IpAddr>, Malformed>,
@@ -228,6 +230,8 @@ struct Annotations {
     hybrid_router_ip: Option<String>,
     #[serde(rename = "k8s.ovn.org/zone-name")]
     zone: Option<SmolStr>,
+    #[serde(rename = "k8s.ovn.org/layer2-topology-version")]
+    go_mark: Option<SmolStr>,
     #[serde(rename = "k8s.ovn.org/node-transit-switch-port-ifaddr")]
     transit_addresses: Option<String>,
     #[serde(rename = "k8s.ovn.org/node-encap-ips")]
@@ -304,7 +308,10 @@ impl From<Wire> for Node {
             hybrid_router_mac: parse_bare(HYBRID_ROUTER_MAC, text.hybrid_router_mac.as_deref()),
             hybrid_router_ip: parse_bare(HYBRID_ROUTER_IP, text.hybrid_router_ip.as_deref()),
             labels: metadata.labels.clone(),
-            zone: text.zone.clone(),
+            // After v1.3.0 Go ovnkube has only a zone per node, and its agent names none.
+            zone: (text.zone.clone())
+                .or_else(|| text.chassis.as_ref().map(|_| metadata.name.clone())),
+            is_in_go_zone: text.go_mark.is_some(),
             transit_addresses: annotations::parse::<BTreeMap<String, IpNetwork>>(
                 TRANSIT_ADDRESSES,
                 text.transit_addresses.as_deref().unwrap_or("{}"),

@@ -36,6 +36,8 @@ pub(crate) struct Pod {
     pub hop_addresses: Option<Box<HopAddresses>>,
     /// Whether it has the annotation by which Go ovnkube makes it an external gateway.
     pub names_routed_namespaces: bool,
+    /// Whether it is a KubeVirt machine that expects to keep its address on another node.
+    pub is_migratable: bool,
     /// Whether it mirrors a static pod, whose sandbox keeps running when the mirror is deleted.
     is_mirror: bool,
 }
@@ -116,6 +118,8 @@ pub(crate) struct PodAnnotations {
     network_status: Option<String>,
     #[serde(rename = "k8s.ovn.org/routing-namespaces")]
     routed_namespaces: Option<SmolStr>,
+    #[serde(rename = "kubevirt.io/allow-pod-bridge-network-live-migration")]
+    live_migration: Option<SmolStr>,
 }
 
 impl PodAnnotations {
@@ -161,6 +165,7 @@ impl From<PodWire> for Pod {
                 .routed_namespaces
                 .iter()
                 .any(|it| !it.is_empty()),
+            is_migratable: annotations.live_migration.is_some(),
             is_mirror: metadata.annotations.mirror.is_some(),
             recorded,
             other_networks,

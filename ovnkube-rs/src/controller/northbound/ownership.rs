@@ -10,7 +10,7 @@ use crate::net::Subnet;
 use crate::ovn::names::{self, Link};
 use crate::ovn::reconcile::Actual;
 use crate::ovn::rows::{ID_TAG, RowKey, Table};
-use crate::ovn::tables::{Bfd, Route, RouterPort, Switch, SwitchPort, TemplateVariables};
+use crate::ovn::tables::{Bfd, Route, RouterPort, Switch, SwitchPort};
 
 /// The priority of the policy by which Go ovnkube, in local mode, sends pods to the gateway router.
 const GO_TO_EXTERNAL_GATEWAYS: i64 = 501;
@@ -47,9 +47,6 @@ pub(super) fn is_ours(
             text("type") == "snat"
                 && own.any(|network| text("external_ip").parse() == Ok(network.ip()))
         }
-        _ if table == TemplateVariables::TABLE => ["NODEIP_IPv4_0", "NODEIP_IPv6_0"]
-            .iter()
-            .any(|variable| table.entry(record, "variables", variable).is_some()),
         "Logical_Switch" => is_our_switch(actual, name, record),
         "Logical_Switch_Port" => {
             let linked = text("type") == "router"
@@ -77,9 +74,7 @@ pub(super) fn is_ours(
             let r#match = text("match");
             let is_to_own_host =
                 r#match.starts_with("inport == \"rtos-") && r#match.ends_with(" */");
-            let priority = table
-                .value(record, "priority")
-                .and_then(|it| it.as_atom()?.as_integer());
+            let priority = table.integer(record, "priority");
             let is_to_gateways = priority == Some(GO_TO_EXTERNAL_GATEWAYS)
                 && r#match.starts_with("inport == \"rtos-")
                 && r#match.contains(".src == $a");

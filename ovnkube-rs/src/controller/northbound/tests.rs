@@ -186,11 +186,12 @@ async fn go_ovnkubes_rows_are_ours_and_those_that_resemble_them_are_not() {
 
 async fn refusal(database: &TestDatabase, flags: &str) -> Option<String> {
     let config = database.config(flags);
-    let northbound = Northbound::new(&KIND, &config.northbound, "test").unwrap();
+    let mut northbound = Northbound::new(&KIND, &config.northbound, "test").unwrap();
+    patiently(northbound.load()).await.unwrap();
+    let features = northbound.unsupported_features(&Cluster::default(), &config);
     let take_over_check = patiently(northbound.check_take_over(&config)).await;
-    take_over_check
-        .err()
-        .map(|error| Report(&error).to_string())
+    let checked = take_over_check.and_then(|()| Ok(Unsupported::check(features)?));
+    checked.err().map(|error| Report(&error).to_string())
 }
 
 #[tokio::test]
