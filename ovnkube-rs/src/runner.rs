@@ -1,5 +1,6 @@
 //! Runs the roles that a `Config` names, and stops them together.
 
+mod connection;
 mod control_plane;
 mod error;
 mod roles;
@@ -14,14 +15,13 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{error, info, warn};
 
-use crate::api_server::api::Api;
-use crate::api_server::client;
 use crate::api_server::ranges::RangesCache;
 use crate::config::{Config, ConfigError};
 use crate::node;
 use crate::telemetry::{
     ControllerMetrics, Health, MetricsServer, NodeMetrics, Readiness, Registrar,
 };
+use connection::Connection;
 pub use error::{RunError, RunErrorKind};
 use roles::Roles;
 
@@ -101,16 +101,12 @@ impl Runner {
             let advice = "give --init-master, --init-node or --cleanup-node; see --help";
             return refused("no role", advice);
         }
-        let (client, url) = match self.client {
-            Some(client) => (client, None),
-            None => {
-                let connected = client::connect_with_url(&config.api_access);
-                connected
-                    .map(|(client, url)| (client, Some(url)))
-                    .map_err(RunError::of(RunErrorKind::Config))?
-            }
+        let connection = match self.client {
+            Some(client) => Connection::of(client),
+            None => Connection::open(&config).map_err(RunError::of(RunErrorKind::Config))?,
         };
-        config.control_plane_servers = control_plane::servers(url, &config).await;
+        config.control_plane_servers =
+            control_plane::servers(connection.url.clone(), &config).await;
         let config = Arc::new(config);
         let roles = &config.roles;
         let server = OptionFuture::from(config.metrics_address.as_ref().map(MetricsServer::bind));
@@ -127,7 +123,7 @@ impl Runner {
         let _also_when_dropped = stop.clone().drop_guard();
         let starter = Roles {
             config: config.clone(),
-            api: Api::new(client),
+            api: connection.api.clone(),
             stop: stop.clone(),
         };
         let mut registrar = Registrar::new(self.registry.clone());

@@ -11,12 +11,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
+use futures::future::BoxFuture;
 use http::StatusCode;
+use hyper::body::Incoming;
 use kube::Client;
+use kube::client::Body;
 use kube::config::{AuthInfo, Kubeconfig, KubeconfigError};
 use serde_json::json;
 use tokio::task::spawn_blocking;
-use tower::ServiceExt;
+use tokio::time::sleep;
+use tower::{BoxError, ServiceExt};
 use tracing::{info, warn};
 
 use self::transport::Transport;
@@ -26,18 +30,33 @@ use crate::report::Report;
 /// The pause before files that could not be used, and have not changed, are tried again, and
 /// between two runs of an exec plugin.
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
+/// How often a request that waits for the node's first certificate looks for it.
+const CERTIFICATE_POLL: Duration = Duration::from_millis(50);
 const LARGEST_KUBECONFIG_MIB: u64 = 16;
 
 /// Reads every file that `access` names, but sends nothing yet.
 pub(crate) fn connect(access: &ApiAccess) -> Result<Client, ConfigError> {
-    connect_with_url(access).map(|(client, _)| client)
+    connect_with_url(access, None).map(|(client, _)| client)
 }
 
-/// Also returns the server's URL.
-pub(crate) fn connect_with_url(access: &ApiAccess) -> Result<(Client, http::Uri), ConfigError> {
-    let settings = ClientSettings::new(access)?;
-    let versions = settings.versions();
-    let client = settings.client()?;
+/// Also returns the server's URL. Unless `access` is a kubeconfig, `certificate` replaces its token.
+/// That file holds the key too, and need not exist yet: requests wait for it, since an anonymous one
+/// would be forbidden, and callers take that as final.
+pub(crate) fn connect_with_url(
+    access: &ApiAccess,
+    certificate: Option<PathBuf>,
+) -> Result<(Client, http::Uri), ConfigError> {
+    let mut settings = ClientSettings::new(access)?;
+    let certificate = certificate.filter(|_| matches!(access, ApiAccess::Direct { .. }));
+    settings.token.take_if(|_| certificate.is_some());
+    let mut versions = settings.versions();
+    let mut client = Some(settings.client()?);
+    if let Some(path) = certificate {
+        settings.files.push(path.clone());
+        settings.certificate = Some(path);
+        versions = settings.versions();
+        client = settings.client().ok();
+    }
     let config = settings.config()?;
     let has_plugin = config.auth_info.exec.is_some();
     let renewing = Arc::new(Mutex::new(RenewingClient {
@@ -48,10 +67,16 @@ pub(crate) fn connect_with_url(access: &ApiAccess) -> Result<(Client, http::Uri)
         plugin_ran_at: None,
     }));
     let service = tower::service_fn(move |request| {
-        let (client, renewing) = (lock(&renewing).current(), renewing.clone());
-        let reply = futures::FutureExt::boxed(client.oneshot(request));
+        let renewing = renewing.clone();
         async move {
-            let reply = reply.await;
+            let client = loop {
+                let current = lock(&renewing).current();
+                match current {
+                    Some(client) => break client,
+                    None => sleep(CERTIFICATE_POLL).await,
+                }
+            };
+            let reply = send(client, request).await;
             // The API server answers an expired certificate with 401, and a proxy ends the handshake.
             let is_accepted = reply
                 .as_ref()
@@ -66,6 +91,14 @@ pub(crate) fn connect_with_url(access: &ApiAccess) -> Result<(Client, http::Uri)
         Client::new(service, config.default_namespace),
         config.cluster_url,
     ))
+}
+
+/// Boxed outside any async block, where the compiler could not prove the future to be `Send`.
+fn send(
+    client: Transport,
+    request: http::Request<Body>,
+) -> BoxFuture<'static, Result<http::Response<Incoming>, BoxError>> {
+    Box::pin(client.oneshot(request))
 }
 
 fn lock(renewing: &Mutex<RenewingClient>) -> MutexGuard<'_, RenewingClient> {
@@ -83,7 +116,7 @@ fn run_plugin_again(renewing: &Mutex<RenewingClient>) {
         renewing.settings.clone()
     };
     match settings.client() {
-        Ok(client) => lock(renewing).client = client,
+        Ok(client) => lock(renewing).client = Some(client),
         // The error quotes the plugin's output, which may hold a key.
         Err(_) => warn!("the kubeconfig's exec plugin failed; the earlier credentials stay in use"),
     }
@@ -93,20 +126,21 @@ fn run_plugin_again(renewing: &Mutex<RenewingClient>) {
 struct RenewingClient {
     settings: Arc<ClientSettings>,
     versions: Vec<Option<(SystemTime, u64)>>,
-    client: Transport,
+    /// `None` until the node has its first certificate.
+    client: Option<Transport>,
     retry_at: Option<Instant>,
     plugin_ran_at: Option<Instant>,
 }
 
 impl RenewingClient {
-    fn current(&mut self) -> Transport {
+    fn current(&mut self) -> Option<Transport> {
         let versions = self.settings.versions();
         if versions != self.versions || self.retry_at.is_some_and(|at| at <= Instant::now()) {
             self.versions = versions;
             match self.settings.client() {
                 Ok(client) => {
                     info!("the credentials for the API server were renewed");
-                    (self.client, self.retry_at) = (client, None);
+                    (self.client, self.retry_at) = (Some(client), None);
                 }
                 // A certificate and its key are not replaced at the same instant.
                 Err(error) => {
@@ -125,6 +159,7 @@ struct ClientSettings {
     setting: String,
     kubeconfig: Kubeconfig,
     token: Option<Credential>,
+    certificate: Option<PathBuf>,
     files: Vec<PathBuf>,
 }
 
@@ -149,6 +184,7 @@ impl ClientSettings {
             setting: setting.clone(),
             kubeconfig,
             token,
+            certificate: None,
             files: Vec::new(),
         };
         let proxy = settings.cluster().and_then(|it| it.proxy_url.as_ref());
@@ -210,6 +246,10 @@ impl ClientSettings {
             return Err(ConfigError::new(&self.setting, problem));
         } else if let Some(token) = &self.token {
             config.auth_info.token = Some(token.read()?.into());
+        } else if let Some(path) = &self.certificate {
+            let path = Some(path.to_string_lossy().into_owned());
+            config.auth_info.client_certificate.clone_from(&path);
+            config.auth_info.client_key = path;
         }
         transport::new(&config).map_err(|error| ConfigError::new(&self.setting, Report(&*error)))
     }
