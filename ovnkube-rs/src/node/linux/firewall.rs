@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
+pub(super) use self::legacy::tables as legacy_tables;
 use super::management;
 use super::netlink::Notifications;
 use super::nftables::nft;
@@ -205,7 +206,7 @@ impl ForwardChain {
 }
 
 /// Runs nft with JSON input, so that another program's table or chain name cannot inject syntax.
-pub(super) async fn nft_json(commands: Vec<Value>) -> io::Result<Vec<u8>> {
+async fn nft_json(commands: Vec<Value>) -> io::Result<Vec<u8>> {
     nft(
         &["--json", "-f", "-"],
         &json!({"nftables": commands}).to_string(),
@@ -266,8 +267,12 @@ pub(super) fn advice(blocking_rule: &str) -> String {
 }
 
 /// Keeps our rules in the host's firewall for as long as the agent runs. It changes nothing while
-/// `wanted` is `None`.
-pub(super) async fn run(node: OwnNode, mut wanted: watch::Receiver<Option<AllowedForwarding>>) {
+/// `wanted` is `None`. `is_applied` turns true after the first pass that is not.
+pub(super) async fn run(
+    node: OwnNode,
+    mut wanted: watch::Receiver<Option<AllowedForwarding>>,
+    is_applied: watch::Sender<bool>,
+) {
     let groups = [libc::NFNLGRP_NFTABLES as u32];
     let mut notifications = match Notifications::subscribe(NETLINK_NETFILTER, &groups) {
         Ok(notifications) => notifications,
@@ -288,6 +293,7 @@ pub(super) async fn run(node: OwnNode, mut wanted: watch::Receiver<Option<Allowe
                             .await;
                     }
                     reported = blocking_rules;
+                    is_applied.send_replace(true);
                 }
                 // This happens if a chain is deleted between two listings. That sends a
                 // notification, so another pass follows.

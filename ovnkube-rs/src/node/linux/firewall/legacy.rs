@@ -21,10 +21,17 @@ const LOCK_WAIT: [&str; 2] = ["--wait", "5"];
 /// table that does not exist would create it.
 fn tools() -> impl Iterator<Item = (&'static str, &'static str)> {
     let all = [("iptables-legacy", "ip"), ("ip6tables-legacy", "ip6")];
-    all.into_iter().filter(|(_, family)| {
-        let tables = std::fs::read_to_string(format!("/proc/net/{family}_tables_names"));
-        tables.is_ok_and(|tables| tables.lines().any(|table| table == "filter"))
-    })
+    (all.into_iter()).filter(|(_, family)| tables(family).iter().any(|table| table == "filter"))
+}
+
+/// The legacy tables that exist in the nftables `family`, `ip` or `ip6`.
+pub(in crate::node::linux) fn tables(family: &str) -> Vec<String> {
+    let names = std::fs::read_to_string(format!("/proc/net/{family}_tables_names"));
+    names
+        .unwrap_or_default()
+        .lines()
+        .map(str::to_owned)
+        .collect()
 }
 
 /// Waits until the chains should be read again.
