@@ -295,7 +295,15 @@ impl<F: Feature> Model<F> {
             }
             ClusterDelta::Pod(delta) => drop(self.changed_pods.insert(delta.key)),
             ClusterDelta::Namespace(delta) => {
-                if delta.old.is_some() != state.cluster.namespaces.get(&delta.key).is_some() {
+                let versions = [
+                    delta.old.as_deref(),
+                    state.cluster.namespaces.get(&delta.key),
+                ];
+                if versions.iter().flatten().any(|it| it.names_gateways) {
+                    self.marks.stale.insert(Subject::Network);
+                }
+                let [before, after] = versions.map(|it| it.map(|it| it.wants_own_network()));
+                if before != after {
                     let pods = state.cluster.pods.in_namespace(&delta.key.name);
                     let new = pods.filter(|pod| pod.proven_ips().is_empty());
                     self.changed_pods.extend(new.map(|pod| pod.key.clone()));

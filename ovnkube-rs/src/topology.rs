@@ -13,6 +13,7 @@ mod node;
 pub(crate) mod parts;
 mod pod;
 pub(crate) mod records;
+mod unsupported;
 mod zones;
 
 use std::collections::BTreeSet;

@@ -313,8 +313,6 @@ fn the_default_rows_of_unused_features_are_accepted_and_removed() -> Result<()> 
         let nb = &mut Observer::connect(&plane.ovn.nb)?;
         insert(nb, "Logical_Router_Policy", policy(102, owned_by("EgressIP", "EIP-No-Reroute-Pod-To-Pod")))?;
         insert(nb, "QoS", json!({"direction": "from-lport", "external_ids": owned_by("EgressIP", "EgressIP-Mark-Reply-Traffic")}))?;
-        let variables = json!(["map", [["NODEIP_IPv4_0", "172.18.0.10"]]]);
-        insert(nb, "Chassis_Template_Var", json!({"chassis": "node0", "variables": variables}))?;
         // In local gateway mode Go ovnkube has this route in place of the one across the join
         // switch.
         let route = "--policy=src-ip --ecmp lr-route-add ovn_cluster_router 10.128.0.0/23 10.128.0.2";
@@ -324,6 +322,18 @@ fn the_default_rows_of_unused_features_are_accepted_and_removed() -> Result<()> 
         insert(nb, "Address_Set", json!({"name": "a2", "external_ids": owned_by("EgressService", "egresssvc-served-pods")}))
     })
     .map(drop)
+}
+
+/// ovn-controller aborts if Go ovnkube later makes a deleted one again.
+#[test]
+fn template_variables_stay() -> Result<()> {
+    let plane = left_by_go(Families::V4)?;
+    let create = "create Chassis_Template_Var chassis=node0 variables:NODEIP_IPv4_0=172.18.0.10";
+    plane.ovn.nbctl(&Vec::from_iter(create.split(' ')))?;
+    let controller = sample_cluster::start(&plane, &[])?;
+    controller.wait_for_log(IN_SYNC)?;
+    assert_eq!(plane.ovn.dump()?.rows("Chassis_Template_Var").len(), 1);
+    Ok(())
 }
 
 #[test]

@@ -375,3 +375,20 @@ fn another_zones_nodes_and_pods_cost_a_zone_only_their_own_plans() {
     ];
     assert_eq!(zone.planned, own.into());
 }
+
+#[test]
+fn hosts_use_their_routers_join_addresses_to_and_from_a_zone_of_go_ovnkube() {
+    let mut ours = annotated(node(1), ZONE_NAME, "elsewhere");
+    allocate_as_cluster_manager(&mut ours);
+    let gos = annotated(ours.clone(), "k8s.ovn.org/layer2-topology-version", "2.0");
+    let hosts = json!({"podSelector": {}, "ingress": [{"from": [{"namespaceSelector": {}}]}]});
+    let objects = [object("Namespace", "b"), policy("b/hosts", hosts)];
+    let mut zone = Simulation::new(&format!("{CRAMPED} {ONE_ZONE}"), objects);
+    for (node, expected) in [(gos, [true, true, false]), (ours, [false, false, true])] {
+        zone.put(node).settle();
+        let members = || zone.plans.values().flat_map(|plan| &plan.members);
+        let found = ["10.0.0.8/29", "100.64.0.3", "100.64.128.1"]
+            .map(|address| members().any(|it| it.element.name() == address));
+        assert_eq!(found, expected);
+    }
+}

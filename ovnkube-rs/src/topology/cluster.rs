@@ -3,7 +3,7 @@
 use smol_str::format_smolstr;
 
 use super::parts::{add_meter, router_network, router_port, switch_port};
-use super::{Inputs, zones};
+use super::{Inputs, unsupported, zones};
 use crate::ovn::names::{self, Link};
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::Map;
@@ -26,6 +26,7 @@ const PROTECTED_PACKETS_A_SECOND: u32 = 25;
 pub(super) fn plan(inputs: Inputs) -> Plan {
     let network = inputs.network;
     let mut plan = Plan::at(Stage::Foundation);
+    (plan.warnings).extend(unsupported::namespace_warnings(inputs));
 
     let meters =
         PROTECTED_PROTOCOLS.map(|protocol| (protocol, format_smolstr!("{protocol}-rate-limiter")));

@@ -8,8 +8,10 @@ use smol_str::ToSmolStr;
 use super::Inputs;
 use super::gateway::host_join_address;
 use crate::net::{Family, Subnet};
+use crate::objects::placement::Placement;
 use crate::objects::{Node, Pod};
 use crate::ovn::group::Group;
+use crate::ovn::names::HAND_BACK_MARKER;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::RowKey;
 use crate::ovn::tables::{AddressSet, PortGroup};
@@ -60,14 +62,21 @@ fn join_address_sets(
 }
 
 /// The source addresses of a host's own traffic to pods, directly and through a Service. The gateway
-/// router's join address is not one, since every client of a node port has it.
+/// router's join address is not one, since every client of a node port has it. A host in a zone
+/// of Go ovnkube has no other, though, and Go ovnkube counts it.
 fn host_sources(inputs: Inputs, node: &str) -> Vec<IpAddr> {
     let Some(allocation) = inputs.nodes.get(node) else {
         return Vec::new();
     };
+    let is_gos = (inputs.cluster.node(node)).is_some_and(|it| {
+        it.is_in_go_zone && Placement::of(it, inputs.config) == Placement::Remote
+    });
     let of_subnet = |subnet: ipnetwork::IpNetwork| {
         let join = inputs.network.layer3().join[subnet.family()];
-        let own = (allocation.id()).and_then(|id| host_join_address(inputs.config, join, id));
+        let own = allocation.id().and_then(|id| match is_gos {
+            true => Some(join.host(id.into())),
+            false => host_join_address(inputs.config, join, id),
+        });
         own.into_iter().chain([subnet.management_address()])
     };
     allocation.subnets().flat_map(of_subnet).collect()
@@ -127,9 +136,14 @@ pub(super) fn plan_group(inputs: Inputs, group: Group) -> Plan {
     match &selection.role {
         Role::Guarded(_) => {}
         Role::Subject => {
+            // Go ovnkube would never maintain the group, so its ACLs would outlive their policies. It
+            // does delete, as it starts, the groups of a NetworkPolicy that does not exist.
+            let (namespace, name) = HAND_BACK_MARKER;
+            let marker = (inputs.network).identity("NetworkPolicy", format!("{namespace}:{name}"));
             plan.add(PortGroup {
                 name: inputs.network.port_group(group),
-                external_ids: identity("PolicySubjects").external_ids(),
+                external_ids: (identity("PolicySubjects").external_ids_under(&marker))
+                    .with_some("port", group.port),
             });
         }
         Role::Peer | Role::Nodes(_) => {

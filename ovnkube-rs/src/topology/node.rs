@@ -69,6 +69,7 @@ fn add_switch(plan: &mut Plan, inputs: Inputs, node: &Node, allocation: &NodeAll
     plan.add(Switch {
         name: inputs.network.node_switch(node.name()),
         other_config,
+        ..Switch::default()
     });
     for group in [
         inputs.network.cluster_balancers(),

@@ -3,7 +3,7 @@
 use ipnetwork::IpNetwork;
 
 use super::parts::port_addresses;
-use super::{Inputs, groups};
+use super::{Inputs, groups, unsupported};
 use crate::ipam::{Assignment, PodProblem};
 use crate::net::{Family, Masquerade, Subnet};
 use crate::objects::annotations::{PodNetwork, PodRoute};
@@ -31,10 +31,12 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
             .warnings
             .push(Warning::about(pod, "MalformedAnnotation", malformed)),
     }
+    plan.warnings.extend(unsupported::pod_warnings(inputs, pod));
     let reserved_name = || Warning::about(pod, "ReservedPodName", PodProblem::ReservedName);
     match outcome {
         Ok(_) if !has_usable_name(inputs, pod) => plan.warnings.push(reserved_name()),
         Err(PodProblem::ReservedName) => plan.warnings.push(reserved_name()),
+        Ok(_) if unsupported::needs_own_network(inputs, pod) => {}
         Ok(assignment) => {
             let port = add_port(&mut plan, inputs, pod, assignment);
             groups::add_memberships(&mut plan, inputs, pod, port);
@@ -55,6 +57,9 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
 /// Why `pod` gets no port, where the cause is its own and its node's agent cannot see it.
 pub(crate) fn pod_refusal(inputs: Inputs, pod: &Pod) -> Option<String> {
     match inputs.pods.outcome_of(pod)? {
+        Ok(_) if unsupported::needs_own_network(inputs, pod) => {
+            Some(unsupported::NO_OWN_NETWORK.to_owned())
+        }
         Ok(_) => (!has_usable_name(inputs, pod)).then(|| PodProblem::ReservedName.to_string()),
         Err(PodProblem::NodeNotReady | PodProblem::NamespaceUnknown | PodProblem::Unreadable) => {
             None

@@ -61,12 +61,15 @@ fn due_condition(pod: &Pod, inputs: Inputs) -> Option<AddressCondition> {
     if !Placement::of(node, inputs.config).addresses_pods(inputs.config) || pod.recorded.is_err() {
         return None;
     }
+    let writes_status = inputs.config.node_identity.is_none();
     if let Some(cause) = pod_refusal(inputs, pod) {
         let refused = AddressCondition::Refused(cause.into());
-        return (pod.address_condition.as_ref() != Some(&refused)).then_some(refused);
+        return (writes_status && pod.address_condition.as_ref() != Some(&refused))
+            .then_some(refused);
     }
     let addresses = &inputs.pods.outcome_of(pod)?.as_ref().ok()?.addresses;
     let status_matches = match &pod.address_condition {
+        _ if !writes_status => true,
         Some(condition) => condition.assigned() == Some(addresses),
         // A take-over or an upgrade need not write to every running pod.
         None => addresses.has_ips(&pod.running_ips),
@@ -89,9 +92,13 @@ pub(crate) fn pod_edits(pod: &Pod, inputs: Inputs, ports: &impl ExistingPorts) -
             return None;
         }
         let annotation = pod.other_networks.with_default(pod_network(inputs, pod)?);
-        edits.annotations = [(POD_NETWORKS, Some(annotation)), (ALLOCATION_EPOCH, None)].into();
+        edits.annotations = [(POD_NETWORKS, Some(annotation))].into();
     }
-    edits.status = Some(condition.to_status(&pod.revision.uid));
+    // Go ovnkube's webhook lets a node's identity change nothing but that annotation.
+    if inputs.config.node_identity.is_none() {
+        (edits.annotations).extend(condition.assigned().map(|_| (ALLOCATION_EPOCH, None)));
+        edits.status = Some(condition.to_status(&pod.revision.uid));
+    }
     Some(edits)
 }
 

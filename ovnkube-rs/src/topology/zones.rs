@@ -5,18 +5,18 @@ use smol_str::{SmolStr, ToSmolStr};
 
 use super::Inputs;
 use super::chassis::is_undisputed;
-use super::gateway::host_join_address;
+use super::gateway::{has_host_join_addresses, host_join_address};
 use super::parts::{router_port, switch_port};
 use crate::ipam::NodeAllocation;
-use crate::net::{Mac, Subnet};
+use crate::net::{Family, Mac, Subnet};
 use crate::objects::Node;
 use crate::objects::placement::Placement;
 use crate::ovn::names::Link;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::{Map, joined};
 use crate::ovn::tables::{
-    Chassis, Encap, NorthboundGlobal, PortBinding, Route, Router, RouterPort, SouthboundGlobal,
-    Switch, SwitchPort,
+    AddressSet, Chassis, Encap, NorthboundGlobal, PortBinding, Route, Router, RouterPort,
+    SouthboundGlobal, Switch, SwitchPort,
 };
 
 const GENEVE_PORT: u16 = 6081;
@@ -38,7 +38,22 @@ pub(super) fn add_transit_switch(plan: &mut Plan, inputs: Inputs) {
             .with("mcast_snoop", true)
             .with("mcast_querier", false)
             .with("mcast_flood_unregistered", true),
+        ..Switch::default()
     });
+    for family in inputs.network.families() {
+        if let Some(name) = go_subnets(inputs, family) {
+            let external_ids = Map::tagged(inputs.network.row_id("HostSnat", [name.as_str()]));
+            plan.add(AddressSet { name, external_ids });
+        }
+    }
+}
+
+/// The address set of the subnets in Go ovnkube's zones, which have no route to our hosts' own join
+/// addresses. `None` where there are no such addresses.
+pub(super) fn go_subnets(inputs: Inputs, family: Family) -> Option<SmolStr> {
+    let (config, network) = (inputs.config, inputs.network);
+    (config.network.interconnect && has_host_join_addresses(config, network.layer3().join[family]))
+        .then(|| network.scoped(family.pick("go_subnets_4", "go_subnets_6")))
 }
 
 /// A node with all that its place on the transit switch needs.
@@ -96,6 +111,10 @@ impl<'a> Transit<'a> {
 
         for transit in &self.networks {
             let family = transit.family();
+            let set = go_subnets(inputs, family).filter(|_| self.node.is_in_go_zone);
+            if let Some((set, subnet)) = set.zip(self.allocation.subnet(family)) {
+                plan.join(AddressSet::addresses(set), subnet.to_smolstr());
+            }
             // Its gateway router hides outside clients behind its join address, and must get the replies.
             let join = inputs.network.layer3().join[family];
             let gateway = IpNetwork::from(join.host(self.id.into()));

@@ -14,6 +14,7 @@ use crate::ovn::plan::Plan;
 use crate::ovn::priorities::MARK_RETRANSMISSION;
 use crate::ovn::rows::Map;
 use crate::ovn::tables::{Nat, Router, RouterPolicy};
+use crate::topology::zones::go_subnets;
 
 /// Added to a node's id, this gives an offset in the join subnet above every router's address.
 const HOST_JOIN_OFFSET: u128 = 32_766;
@@ -117,19 +118,24 @@ impl Gateway<'_> {
         };
         let port = Link::join(&self.router()).router_port;
         let host = config.network.masquerade_address(family, Masquerade::Host);
-        let snat = Nat {
-            r#type: "snat",
-            logical_ip: host.to_smolstr(),
-            external_ip: source.to_smolstr(),
-            r#match: format_smolstr!("outport == \"{port}\""),
-            // Above the SNAT of retransmissions, which matches the host's too.
-            priority: 1,
-            external_ids: Map::tagged(
-                network.row_id("HostSnat", [port.as_str(), family.pick("v4", "v6")]),
-            ),
-            ..Nat::default()
+        let mut add = |source: IpAddr, condition: &str, priority, id: &str| {
+            let snat = Nat {
+                r#type: "snat",
+                logical_ip: host.to_smolstr(),
+                external_ip: source.to_smolstr(),
+                r#match: format_smolstr!("outport == \"{port}\"{condition}"),
+                priority,
+                external_ids: Map::tagged(network.row_id("HostSnat", [port.as_str(), id])),
+                ..Nat::default()
+            };
+            plan.add_to(Router::nat(self.router()), snat);
         };
-        plan.add_to(Router::nat(self.router()), snat);
+        // Above the SNAT of retransmissions, which matches the host's too.
+        add(source, "", 1, family.pick("v4", "v6"));
+        if let Some(set) = go_subnets(self.inputs, family) {
+            let condition = format!(" && {}.dst == ${set}", family.pick("ip4", "ip6"));
+            add(self.join_network(family).ip(), &condition, 2, &set);
+        }
         let replies = route(source, self.join_network(family).ip());
         add_route(plan, self.inputs, &network.cluster_router(), replies);
     }

@@ -1,0 +1,128 @@
+//! Which northbound rows Go ovnkube would never maintain.
+//!
+//! It finds our switches, routers, routes and plain SNAT rows by their contents, and takes them as
+//! its own with our ids still on them. So an id alone does not make a row ours to remove.
+
+use std::collections::HashSet;
+
+use ipnetwork::IpNetwork;
+use ovnkube_ovsdb::{Atom, Condition, Datum, Mutation, Record, Transaction};
+
+use super::awaited::marker_group;
+use crate::controller::northbound::KIND;
+use crate::ovn::names::CONTROLLER_SUFFIX;
+use crate::ovn::reconcile::Actual;
+use crate::ovn::rows::{ID_TAG, Table};
+use crate::ovn::tables::{
+    Acl, AddressSet, LoadBalancer, Nat, PortGroup, Qos, Route, Router, RouterPolicy, Switch,
+};
+
+/// The kinds in rows' ids that Go ovnkube has no counterpart of.
+const OWN_KINDS: [&str; 15] = [
+    "AdminPolicyTier",
+    "DNSProxy",
+    "DNSReroute",
+    "Egress",
+    "ExternalGateways",
+    "HostPort",
+    "HostSnat",
+    "HybridNode",
+    "HybridOverlay",
+    "PolicyPeers",
+    "PolicySubjects",
+    "AdminPolicyUnknownPeers",
+    "RetransmissionMark",
+    "RetransmissionSnat",
+    "SourceRanges",
+];
+/// How the names begin in the ids of our rows for an EgressIP and an EgressService.
+pub(super) const OWN_EGRESS_NAMES: [&str; 2] = ["egressips/", "egressservices/"];
+/// The names in the ids of our ACLs for ARP and neighbour discovery.
+const OWN_ACL_NAMES: [&str; 2] = ["allow-neighbors", "AllowNeighborDiscovery"];
+/// Go ovnkube counts down from here, and all our priorities are above it.
+const GOS_FIRST_FIREWALL_RULE: i64 = 10_000;
+
+/// The kind and the name in a row's id. Only a NetworkPolicy's name has two parts.
+pub(super) fn owner_of<'a>(table: &Table, row: &'a Record) -> Option<(&'a str, &'a str)> {
+    let (controller, rest) = table.entry(row, "external_ids", ID_TAG)?.split_once(':')?;
+    let (kind, rest) = rest.split_once(':')?;
+    let mut ends = rest.match_indices(':').map(|(index, _)| index);
+    let end = ends.nth(usize::from(kind == "NetworkPolicy"));
+    (controller.ends_with(CONTROLLER_SUFFIX)).then(|| (kind, &rest[..end.unwrap_or(rest.len())]))
+}
+
+/// Whether it is a firewall's ACL that Go ovnkube has not rewritten.
+pub(super) fn is_unclaimed_firewall_acl(acl: &Record) -> bool {
+    owner_of(Acl::TABLE, acl).is_some_and(|(kind, _)| kind == "EgressFirewall")
+        && Acl::TABLE.integer(acl, "priority") > Some(GOS_FIRST_FIREWALL_RULE)
+}
+
+fn is_only_ours(table: &'static Table, row: &Record) -> bool {
+    let Some((kind, name)) = owner_of(table, row) else {
+        return false;
+    };
+    let text = |column| table.text(row, column).unwrap_or_default();
+    match kind {
+        _ if OWN_KINDS.contains(&kind) => true,
+        _ if OWN_EGRESS_NAMES.iter().any(|it| name.starts_with(it)) => true,
+        // Go ovnkube names every set `a` and a number.
+        _ if table == AddressSet::TABLE => text("name").starts_with('s'),
+        "NetpolDefault" | "MulticastCluster" => OWN_ACL_NAMES.contains(&name),
+        "EgressFirewall" => table == Acl::TABLE && is_unclaimed_firewall_acl(row),
+        "Snat" => !text("match").is_empty(),
+        // Go ovnkube points this route at the gateway router, outside the pod range.
+        "EgressArrival" => {
+            let (range, hop) = (
+                text("ip_prefix").parse::<IpNetwork>(),
+                text("nexthop").parse(),
+            );
+            (range.ok().zip(hop.ok())).is_some_and(|(range, hop)| range.contains(hop))
+        }
+        _ => false,
+    }
+}
+
+/// Removes them all in one transaction, since our ACLs outrank Go ovnkube's and a part of them would
+/// give other verdicts than either whole. It fails if a controller of ours has led again meanwhile.
+pub(super) fn removal(actual: &Actual) -> Transaction {
+    let mut transaction = Transaction::new(KIND.name);
+    if let Some(group) = marker_group(actual) {
+        transaction.require_present(PortGroup::TABLE.name, &[Condition::uuid(group)]);
+    }
+    let (mut deleted, mut deleted_names) = (HashSet::new(), HashSet::new());
+    for table in [PortGroup::TABLE, AddressSet::TABLE, LoadBalancer::TABLE] {
+        for (uuid, row) in actual.records(table).filter(|it| is_only_ours(table, it.1)) {
+            transaction.delete(table.name, &[Condition::uuid(uuid)]);
+            deleted.insert(uuid);
+            deleted_names.extend(table.text(row, "name"));
+        }
+    }
+    let names_a_deleted_set = |table: &Table, row: &Record| {
+        let r#match = table.text(row, "match").unwrap_or_default();
+        let mut words = r#match.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        owner_of(table, row).is_some() && words.any(|word| deleted_names.contains(word))
+    };
+    // The server deletes these rows once nothing refers to them.
+    for (holder, column, table) in [
+        (PortGroup::TABLE, "acls", Acl::TABLE),
+        (Switch::TABLE, "acls", Acl::TABLE),
+        (Switch::TABLE, "qos_rules", Qos::TABLE),
+        (Router::TABLE, "nat", Nat::TABLE),
+        (Router::TABLE, "policies", RouterPolicy::TABLE),
+        (Router::TABLE, "static_routes", Route::TABLE),
+    ] {
+        for (uuid, row) in actual.records(holder).filter(|it| !deleted.contains(&it.0)) {
+            let members = holder.value(row, column).into_iter();
+            let ours = members.flat_map(Datum::atoms).filter(|member| {
+                let row = member.as_uuid().and_then(|it| actual.record(table, it));
+                row.is_some_and(|row| is_only_ours(table, row) || names_a_deleted_set(table, row))
+            });
+            let ours: Vec<Atom> = ours.cloned().collect();
+            if !ours.is_empty() {
+                let removal = [Mutation::delete(column, Datum::set(ours))];
+                transaction.mutate(holder.name, &[Condition::uuid(uuid)], &removal);
+            }
+        }
+    }
+    transaction
+}
