@@ -1,5 +1,6 @@
 //! The controller: stands by until it holds the lease, then leads until it loses it.
 
+mod gates;
 mod heartbeat;
 mod lag;
 mod leader;
@@ -188,6 +189,7 @@ impl Controller {
                     let mut leader = standby.into_leader(term);
                     let error = tokio::select! {
                         outcome = leader.lead() => outcome.err(),
+                        never = gates::warn_of_users(&self.api, &self.config) => match never {},
                         _ = &mut renewing => None,
                     };
                     (leader.into_view(), error)

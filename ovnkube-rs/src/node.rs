@@ -28,7 +28,7 @@ use tracing::warn;
 #[cfg(target_os = "linux")]
 use self::linux as platform;
 #[cfg(target_os = "linux")]
-pub(crate) use self::linux::flows;
+pub(crate) use self::linux::{flows, hand_back, release_egress_addresses};
 pub(crate) use self::platform::AgentError;
 #[cfg(target_os = "linux")]
 pub(crate) use self::platform::capture::Tap;

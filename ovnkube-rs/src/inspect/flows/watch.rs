@@ -19,7 +19,7 @@ use crate::api_server::watch::Kinds;
 use crate::config::Config;
 use crate::inspect::Findings;
 use crate::inspect::output::progress;
-use crate::inspect::source::live_cluster;
+use crate::inspect::source::{live_cluster, with_cluster_settings};
 use crate::node::sightings::Missed;
 use crate::objects::cluster::ClusterChange;
 
@@ -33,6 +33,7 @@ pub(super) async fn run(
     stream: &mut (dyn Write + Send),
     interrupt: impl Future<Output = ()>,
 ) -> Result<Findings> {
+    let config = with_cluster_settings(config).await?;
     let (api, cluster) = live_cluster(&config, Kinds::InEffect).await?;
     let mut changes = changes::follow(&api, &config);
     let (mode, length) = match arguments.follow {

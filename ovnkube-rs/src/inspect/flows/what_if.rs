@@ -20,7 +20,7 @@ use crate::config::Config;
 use crate::inspect::Findings;
 use crate::inspect::manifests::Manifests;
 use crate::inspect::output::json;
-use crate::inspect::source::live_cluster;
+use crate::inspect::source::{live_cluster, with_cluster_settings};
 use crate::node::sightings::{Evidence, Missed, Tuple};
 use crate::objects::cluster::{Cluster, ClusterChange};
 use crate::objects::store::Change;
@@ -43,6 +43,7 @@ pub(super) async fn run(mut arguments: Arguments, config: Config) -> Result<Find
     let namespace = arguments.filter.namespace.take();
     let namespace = namespace.as_deref().unwrap_or("default");
     let manifests = Manifests::read(&arguments.filename, arguments.recursive, namespace)?;
+    let config = with_cluster_settings(config).await?;
     let (_, cluster) = live_cluster(&config, Kinds::InEffect).await?;
     let mut comparison = Comparison::new(cluster, &manifests, &config)?;
 
