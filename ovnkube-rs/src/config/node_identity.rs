@@ -56,6 +56,7 @@ pub(super) fn read(sources: &Sources) -> Result<Option<NodeIdentity>, ConfigErro
             node: node.into(),
             directory: directory.into(),
             bootstrap: bootstrap.map(|path| ApiAccess::Kubeconfig {
+                context: None,
                 setting: sources.name(table::BOOTSTRAP_KUBECONFIG),
                 paths: vec![path.into()],
             }),
