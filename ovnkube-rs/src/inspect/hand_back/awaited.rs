@@ -99,8 +99,14 @@ fn egress(actual: &Actual) -> Candidates {
         .collect();
     let translated: HashSet<_> =
         (rows(actual, nat).filter_map(|it| nat.text(it, "logical_ip"))).collect();
+    // An object's addresses of the two families can be in different zones.
     let translating: HashSet<_> = rows(actual, nat)
-        .filter_map(|it| owner_of(nat, it))
+        .filter_map(|it| {
+            Some((
+                owner_of(nat, it)?,
+                nat.text(it, "external_ip")?.contains(':'),
+            ))
+        })
         .collect();
     let local: HashSet<_> = rows(actual, SwitchPort::TABLE)
         .filter_map(|port| SwitchPort::TABLE.text(port, "addresses"))
@@ -124,7 +130,7 @@ fn egress(actual: &Actual) -> Candidates {
         let members = AddressSet::TABLE.value(set, "addresses").into_iter();
         for ip in members.flat_map(|it| it.atoms()).filter_map(Atom::as_str) {
             if is_rerouted && local.contains(ip) && !rerouted.contains(ip)
-                || translating.contains(&owner) && !translated.contains(ip)
+                || translating.contains(&(owner, ip.contains(':'))) && !translated.contains(ip)
             {
                 let pods = format!(
                     "{}?fieldSelector=status.podIP%3D{ip}",
