@@ -69,8 +69,10 @@ cni:
   binDir: /opt/cni/bin
   confDir: /etc/cni/net.d
 
-# Central mode only.
 database:
+  # The folder of the databases' files on a node. If empty, it is in /var/lib/ovnkube-rs.
+  hostPath: ""
+  # The next five values are for central mode.
   # 1, 3 or 5.
   members: 1
   # A member whose Node is deleted is replaced by a node with this label. Each such node gets the control

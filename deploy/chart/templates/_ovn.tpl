@@ -41,7 +41,7 @@
 
 {{- define "ovn.volumes" -}}
 - name: ovn-data
-  hostPath: {path: /var/lib/ovnkube-rs/{{ include "mode" . }}, type: DirectoryOrCreate}
+  hostPath: {path: {{ .Values.database.hostPath | default (print "/var/lib/ovnkube-rs/" (include "mode" .)) | quote }}, type: DirectoryOrCreate}
 - name: tmp
   emptyDir: {}
 {{- end }}

@@ -8,7 +8,9 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
-pub(crate) use self::conditional_snat::{has_host_join_addresses, host_join_address};
+pub(crate) use self::conditional_snat::{
+    has_host_join_addresses, host_join_address, is_host_join_address,
+};
 use super::Inputs;
 use super::node::gateway_mtu;
 use super::parts::{port_addresses, router_port, switch_port};

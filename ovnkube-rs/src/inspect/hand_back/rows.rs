@@ -3,19 +3,22 @@
 //! It finds our switches, routers, routes and plain SNAT rows by their contents, and takes them as
 //! its own with our ids still on them. So an id alone does not make a row ours to remove.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use ipnetwork::IpNetwork;
-use ovnkube_ovsdb::{Atom, Condition, Datum, Mutation, Record, Transaction};
+use ovnkube_ovsdb::{Atom, Condition, Datum, Mutation, Record, Transaction, Uuid};
 
 use super::awaited::marker_group;
 use crate::controller::northbound::KIND;
+use crate::net::Subnet;
 use crate::ovn::names::CONTROLLER_SUFFIX;
 use crate::ovn::reconcile::Actual;
 use crate::ovn::rows::{ID_TAG, Table};
 use crate::ovn::tables::{
-    Acl, AddressSet, LoadBalancer, Nat, PortGroup, Qos, Route, Router, RouterPolicy, Switch,
+    Acl, AddressSet, LoadBalancer, Nat, PortGroup, Qos, Route, Router, RouterPolicy, RouterPort,
+    Switch,
 };
+use crate::topology::gateway::is_host_join_address;
 
 /// The kinds in rows' ids that Go ovnkube has no counterpart of.
 const OWN_KINDS: [&str; 15] = [
@@ -82,6 +85,43 @@ fn is_only_ours(table: &'static Table, row: &Record) -> bool {
     }
 }
 
+/// Our rows that only other rows tell from those that Go ovnkube has adopted: the routes to the
+/// hosts' second join addresses, and the SNAT of a node's subnet within that of the pod range.
+fn superseded(actual: &Actual) -> HashSet<Uuid> {
+    let range = |table: &Table, row, column| table.text(row, column)?.parse::<IpNetwork>().ok();
+    let join_ports = actual.records(RouterPort::TABLE).filter(|(_, port)| {
+        (RouterPort::TABLE.text(port, "name")).is_some_and(|name| name.starts_with("rtoj-"))
+    });
+    let joins: HashSet<IpNetwork> = join_ports
+        .filter_map(|(_, port)| RouterPort::TABLE.value(port, "networks"))
+        .flat_map(Datum::atoms)
+        .filter_map(|it| Some(it.as_str()?.parse::<IpNetwork>().ok()?.truncated()))
+        .collect();
+    let routes = actual.records(Route::TABLE).filter(|&(_, route)| {
+        let is_to_host = |to: IpNetwork| joins.iter().any(|it| is_host_join_address(*it, to.ip()));
+        owner_of(Route::TABLE, route).is_some()
+            && range(Route::TABLE, route, "ip_prefix").is_some_and(is_to_host)
+    });
+
+    let mut sources = HashMap::<_, Vec<_>>::new();
+    for (uuid, row) in actual.records(Nat::TABLE) {
+        if Nat::TABLE.text(row, "type") == Some("snat") && !is_only_ours(Nat::TABLE, row) {
+            let source = range(Nat::TABLE, row, "logical_ip").map(|it| (uuid, row, it));
+            let to = Nat::TABLE.text(row, "external_ip");
+            sources.entry(to).or_default().extend(source);
+        }
+    }
+    let narrower = sources.values().flat_map(|rows| {
+        rows.iter().filter(move |(_, row, own)| {
+            let covers =
+                |other: IpNetwork| other.prefix() < own.prefix() && other.contains(own.ip());
+            owner_of(Nat::TABLE, row).is_some_and(|(kind, _)| kind == "Snat")
+                && rows.iter().any(|it| covers(it.2))
+        })
+    });
+    (routes.map(|it| it.0).chain(narrower.map(|it| it.0))).collect()
+}
+
 /// Removes them all in one transaction, since our ACLs outrank Go ovnkube's and a part of them would
 /// give other verdicts than either whole. It fails if a controller of ours has led again meanwhile.
 pub(super) fn removal(actual: &Actual) -> Transaction {
@@ -102,6 +142,7 @@ pub(super) fn removal(actual: &Actual) -> Transaction {
         let mut words = r#match.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
         owner_of(table, row).is_some() && words.any(|word| deleted_names.contains(word))
     };
+    let superseded = superseded(actual);
     // The server deletes these rows once nothing refers to them.
     for (holder, column, table) in [
         (PortGroup::TABLE, "acls", Acl::TABLE),
@@ -116,6 +157,7 @@ pub(super) fn removal(actual: &Actual) -> Transaction {
             let ours = members.flat_map(Datum::atoms).filter(|member| {
                 let row = member.as_uuid().and_then(|it| actual.record(table, it));
                 row.is_some_and(|row| is_only_ours(table, row) || names_a_deleted_set(table, row))
+                    || member.as_uuid().is_some_and(|it| superseded.contains(&it))
             });
             let ours: Vec<Atom> = ours.cloned().collect();
             if !ours.is_empty() {

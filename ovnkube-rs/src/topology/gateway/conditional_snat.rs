@@ -25,6 +25,13 @@ pub(crate) fn has_host_join_addresses(config: &Config, join: IpNetwork) -> bool 
     config.policy.host_network_namespace.is_some() && join.last_offset() >= u16::MAX.into()
 }
 
+/// Whether `address` is some node's [`host_join_address`].
+pub(crate) fn is_host_join_address(join: IpNetwork, address: IpAddr) -> bool {
+    join.last_offset() >= u16::MAX.into()
+        && join.contains(address)
+        && address > join.host(HOST_JOIN_OFFSET)
+}
+
 /// The source that pods see when the processes of the node with this id connect to a Service.
 pub(crate) fn host_join_address(config: &Config, join: IpNetwork, id: u32) -> Option<IpAddr> {
     has_host_join_addresses(config, join).then(|| join.host(HOST_JOIN_OFFSET + u128::from(id)))
