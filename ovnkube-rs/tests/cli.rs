@@ -69,7 +69,7 @@ fn a_bad_start_is_one_line_that_names_the_setting() {
     let https = "--k8s-apiserver=https://127.0.0.1:0";
     for (flags, status, wanted) in [
         ("-nodeprot", 2, "--nodeprot: no such flag"),
-        ("-enable-evpn", 2, "--enable-evpn: "),
+        ("-single-node", 2, "--single-node: "),
         ("-cluster-subnet=100.64.0.0/14", 2, "-join-subnet: "),
         ("--config-file=absent", 2, "--config-file: cannot read"),
         ("--init-master=", 1, "give --init-master, --init-node"),
