@@ -31,6 +31,8 @@ pub fn the_first_connection_of_an_affinity_session_fails(scene: &Scene) -> Resul
 
     let remember = "options:affinity_timeout=600";
     ovn.nbctl(&["--wait=hv", "set", "Load_Balancer", "session", remember])?;
+    // That waits for the OpenFlow tables, and the datapath's cached flows follow later.
+    lab.host("n1").sh("ovs-appctl revalidator/purge")?;
     let ask = || client.netns.ask(Protocol::Tcp, to);
     let first = ask();
     ensure!(first.is_err(), "it was answered: {first:?}");
