@@ -25,7 +25,7 @@ use super::output::Output;
 use super::source::{Source, live_cluster, with_cluster_settings};
 use crate::api_server::watch::Kinds;
 use crate::config::Config;
-use crate::model::explain::{Explanation, FlowEnd};
+use crate::model::explain::FlowEnd;
 use crate::net::{Family, Protocol};
 
 const NOTES: &str = "Each end is NAMESPACE/POD, svc/NAMESPACE/SERVICE, a workload such as \
@@ -141,16 +141,7 @@ async fn explain(view: &ClusterView, arguments: &Arguments) -> Result<Answer> {
         !paths.is_empty() || matches!(target, Target::Service(_)),
         "{from} and {to} have no address family in common"
     );
-    let mut evaluator = PolicyEvaluator {
-        view,
-        context: Explanation {
-            cluster: &view.cluster,
-            config: &view.config,
-            notes: &mut notes,
-            is_offline: view.is_offline,
-        },
-        network_policies: Default::default(),
-    };
+    let mut evaluator = PolicyEvaluator::new(view, &mut notes);
     let mut connections = Vec::from_iter(paths.iter().map(|path| evaluator.connection(path)));
     if arguments.trace {
         notes.extend(trace::add_traces(view, (&target, called), &paths, &mut connections).await?);

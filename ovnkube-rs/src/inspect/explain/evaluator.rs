@@ -1,5 +1,7 @@
 //! Asks each policy feature about one connection, in the order in which OVN applies them.
 
+use std::collections::BTreeSet;
+
 use super::Path;
 use super::answer::{Connection, ConnectionEnd, EndpointKind, Reason, Side};
 use super::view::ClusterView;
@@ -10,9 +12,9 @@ use crate::objects::admin_policy::{Action, Tier};
 use crate::objects::network_policy::Direction;
 
 pub(super) struct PolicyEvaluator<'a> {
-    pub view: &'a ClusterView,
+    view: &'a ClusterView,
     pub context: Explanation<'a>,
-    pub network_policies: NetworkPolicyEvaluator,
+    network_policies: NetworkPolicyEvaluator,
 }
 
 fn flow<'a>(path: &'a Path) -> Flow<'a> {
@@ -24,7 +26,20 @@ fn flow<'a>(path: &'a Path) -> Flow<'a> {
     }
 }
 
-impl PolicyEvaluator<'_> {
+impl<'a> PolicyEvaluator<'a> {
+    pub fn new(view: &'a ClusterView, notes: &'a mut BTreeSet<String>) -> Self {
+        Self {
+            view,
+            context: Explanation {
+                cluster: &view.cluster,
+                config: &view.config,
+                notes,
+                is_offline: view.is_offline,
+            },
+            network_policies: Default::default(),
+        }
+    }
+
     pub fn connection(&mut self, path: &Path) -> Connection {
         let ingress = self.side(flow(path), Direction::Ingress);
         let first_hop = flow(path.first_hop.as_deref().unwrap_or(path));

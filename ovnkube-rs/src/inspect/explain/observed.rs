@@ -14,7 +14,7 @@ use super::service::CalledService;
 use super::view::ClusterView;
 use super::{DestinationPort, Path};
 use crate::config::Config;
-use crate::model::explain::{Decision, Explanation, FlowEnd, FlowEndKind};
+use crate::model::explain::{Decision, FlowEnd, FlowEndKind};
 use crate::net::Protocol;
 use crate::node::sightings::{Stage, Tuple};
 use crate::objects::admin_policy::{Action, Tier};
@@ -105,16 +105,7 @@ impl Judge {
             first_hop: None,
         };
         let mut notes = BTreeSet::new();
-        let mut evaluator = PolicyEvaluator {
-            view,
-            context: Explanation {
-                cluster: &view.cluster,
-                config: &view.config,
-                notes: &mut notes,
-                is_offline: false,
-            },
-            network_policies: Default::default(),
-        };
+        let mut evaluator = PolicyEvaluator::new(view, &mut notes);
         let connection = evaluator.connection(&path);
 
         let frontend = called.unwrap_or(tuple.destination);
