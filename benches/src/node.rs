@@ -67,7 +67,10 @@ pub fn measure(column: &mut Column) -> Result<()> {
     );
     column.record_count(
         Figure("Agent: wake-ups in those", ""),
-        agent.sleeps()?.saturating_sub(sleeps),
+        // By thread, since one that has ended meanwhile would take its whole count out of a sum.
+        (agent.sleeps()?.iter())
+            .map(|(thread, now)| now.saturating_sub(sleeps.get(thread).copied().unwrap_or(0)))
+            .sum(),
     );
     let pods = Vec::from_iter(together.iter().map(|(_, sandbox)| sandbox));
     crate::cleanups::measure(&lab, &pods, column)

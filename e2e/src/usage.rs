@@ -1,5 +1,6 @@
 //! The CPU time and memory that a process has used, read from `/proc`.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -33,12 +34,16 @@ impl Usage {
         Ok(status(&self.0, "VmHWM:")? as f64 / 1024.0)
     }
 
-    /// How often its present threads have gone to sleep.
-    pub fn sleeps(&self) -> Result<usize> {
+    /// How often each of its present threads has gone to sleep.
+    pub fn sleeps(&self) -> Result<BTreeMap<PathBuf, usize>> {
         let threads = fs::read_dir(self.0.join("task"))?;
         threads
-            .map(|thread| status(&thread?.path(), "voluntary_ctxt_switches:"))
-            .sum()
+            .map(|thread| {
+                let thread = thread?.path();
+                let sleeps = status(&thread, "voluntary_ctxt_switches:")?;
+                Ok((thread, sleeps))
+            })
+            .collect()
     }
 }
 
