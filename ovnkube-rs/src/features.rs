@@ -1,6 +1,7 @@
 //! What is built on the topology, one folder each. No feature imports another.
 
 pub(crate) mod admin_policy;
+pub(crate) mod deleted_pods;
 mod dns_names;
 pub(crate) mod egress;
 pub(crate) mod egress_firewall;
@@ -33,6 +34,7 @@ type Features = all_of![
     dns_names::DnsNames,
     egress::Egress,
     external_gateways::ExternalGateways,
+    deleted_pods::DeletedPods,
 ];
 
 /// The model with every feature.

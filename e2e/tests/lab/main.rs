@@ -19,6 +19,7 @@ mod egress_ip;
 mod equipment;
 mod external_gateways;
 mod flows;
+mod forced_deletion;
 mod gateway;
 mod go_leftovers;
 mod health;

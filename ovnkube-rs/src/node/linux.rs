@@ -17,6 +17,7 @@ mod listener;
 mod management;
 mod netlink;
 mod nftables;
+mod openflow;
 mod ovs;
 mod prerequisites;
 mod program;

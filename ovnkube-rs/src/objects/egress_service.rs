@@ -10,8 +10,8 @@ use smol_str::SmolStr;
 use super::store::Store;
 use super::{EndpointSlice, Meta, ObjectKey, Revision, Service, Source, kind};
 use crate::config::{Config, Network};
-use crate::net::Family;
 use crate::net::selector::Selector;
+use crate::net::{Family, Labels};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(from = "Wire")]
@@ -105,6 +105,23 @@ impl EgressService {
             }
         }
         claims
+    }
+
+    /// The claim on a pod that follows from Services' selectors. The slices list a new pod only after
+    /// its first packets, and may lose a deleted one before its last.
+    pub fn claim_by_selector<'a>(
+        namespace: &'a SmolStr,
+        (objects, services): (&'a Store<Self>, &'a Store<Service>),
+        labels: &Labels,
+    ) -> Option<Claim<'a>> {
+        let claims = objects.in_namespace(namespace).filter_map(|object| {
+            let service = object.service(services)?;
+            let mut pairs = service.selector.as_ref()?.iter().peekable();
+            let selects =
+                pairs.peek().is_some() && pairs.all(|(key, value)| labels.get(key) == Some(value));
+            selects.then_some(Claim { object, service })
+        });
+        claims.min_by_key(|it| it.object.rank())
     }
 }
 

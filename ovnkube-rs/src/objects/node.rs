@@ -35,6 +35,8 @@ pub(crate) struct Node {
     pub gateway: Result<Option<GatewayConfig>, Malformed>,
     /// Every address of the host, as its agent reports them.
     pub host_addresses: Result<Vec<IpAddr>, Malformed>,
+    /// The same with their prefix lengths; empty if they cannot be read.
+    pub host_cidrs: Box<[IpNetwork]>,
     pub management_mac: Result<Option<Mac>, Malformed>,
     /// The IPv4 subnet of a node that has no OVN switch.
     pub hybrid_subnet: Result<Option<IpNetwork>, Malformed>,
@@ -302,6 +304,7 @@ impl From<Wire> for Node {
             gateway: parse_gateway(text.gateway.as_deref(), &metadata.name),
             host_addresses: annotations::parse::<Vec<IpNetwork>>(HOST_CIDRS, host_cidrs)
                 .map(|cidrs| cidrs.iter().map(IpNetwork::ip).collect()),
+            host_cidrs: serde_json::from_str(host_cidrs).unwrap_or_default(),
             management_mac: OtherNetworks::split(MANAGEMENT_MACS, text.management_macs.as_deref())
                 .map(|(mac, _)| mac),
             hybrid_subnet: parse_hybrid_subnet(text.hybrid_subnet.as_deref()),

@@ -15,7 +15,7 @@ pub(crate) use self::claims::AddressClaims;
 use super::limit::MOST_WARNINGS;
 use super::{Meta, ObjectKey, Revision, kind};
 use crate::config::Network;
-use crate::net::{Family, Protocol, Subnet};
+use crate::net::{Family, Labels, Protocol, Subnet};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
@@ -32,6 +32,8 @@ pub(crate) struct Service {
     pub external_ips: Vec<IpAddr>,
     /// Load balancer addresses that packets still carry when they reach a node, sorted.
     pub ingress_ips: Vec<IpAddr>,
+    /// Kept only for a LoadBalancer Service, whose pods an EgressService may apply to.
+    pub selector: Option<Labels>,
     /// Who may reach `ingress_ips`; `None` is everybody.
     pub source_ranges: Option<Vec<IpNetwork>>,
     pub internal_local: bool,
@@ -177,6 +179,7 @@ struct Spec {
     #[serde(rename = "externalIPs")]
     external_ips: Vec<String>,
     ports: Vec<ServicePort>,
+    selector: Option<Labels>,
     load_balancer_source_ranges: Vec<String>,
     internal_traffic_policy: SmolStr,
     external_traffic_policy: SmolStr,
@@ -260,6 +263,7 @@ impl From<Wire> for Service {
             created: metadata.creation_timestamp.clone(),
             cluster_ips: readable("clusterIPs", cluster_ips, &mut unreadable),
             ports: spec.ports,
+            selector: spec.selector.filter(|_| spec.r#type == "LoadBalancer"),
             external_ips: readable("externalIPs", spec.external_ips, &mut unreadable),
             ingress_ips: readable("loadBalancer.ingress", ingress_ips, &mut unreadable),
             // A range that cannot be read admits nobody, rather than everybody.

@@ -23,6 +23,9 @@ pub(crate) const SOURCE_RANGES_DROP: i64 = 1020;
 /// In the infrastructure tier, for the subjects of admin rules that deny pods.
 pub(crate) const KNOWN_PEER_PASS: i64 = 901;
 pub(crate) const UNKNOWN_PEER_DROP: i64 = 900;
+/// Last in that tier, for the sources in a node's own subnet.
+pub(crate) const CURRENT_POD_PASS: i64 = 801;
+pub(crate) const DELETED_POD_DROP: i64 = 800;
 
 /// In the tier of NetworkPolicy and above its ACLs, so NetworkPolicy has no say in multicast.
 pub(crate) const MULTICAST_INFRASTRUCTURE_ALLOW: i64 = 1013;
@@ -68,6 +71,8 @@ pub(crate) const NO_EXTERNAL_GATEWAY: i64 = 94;
 pub(crate) const DNS_SERIALS: i64 = 1;
 
 /// NAT rows that have a `match`. A pod reaches a node with its own node's address, whatever selects it.
-pub(crate) const SNAT_TO_NODES: i64 = 3;
-pub(crate) const SNAT_TO_EGRESS_IP: i64 = 2;
-pub(crate) const SNAT_TO_DROPPED: i64 = 1;
+pub(crate) const SNAT_TO_NODES: i64 = 5;
+pub(crate) const SNAT_TO_EGRESS_IP: i64 = 4;
+pub(crate) const SNAT_TO_DROPPED: i64 = 3;
+pub(crate) const SNAT_OF_CURRENT_POD: i64 = 2;
+pub(crate) const SNAT_OF_DELETED_POD: i64 = 1;

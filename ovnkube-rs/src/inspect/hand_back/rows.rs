@@ -21,8 +21,9 @@ use crate::ovn::tables::{
 use crate::topology::gateway::is_host_join_address;
 
 /// The kinds in rows' ids that Go ovnkube has no counterpart of.
-const OWN_KINDS: [&str; 15] = [
+const OWN_KINDS: [&str; 16] = [
     "AdminPolicyTier",
+    "DeletedPods",
     "DNSProxy",
     "DNSReroute",
     "Egress",

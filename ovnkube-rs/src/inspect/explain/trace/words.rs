@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::events::{AclFlow, Ending, Event};
 use super::leg::Request;
+use crate::features::deleted_pods;
 use crate::inspect::explain::view::ClusterView;
 use crate::ovn::names::{self, CLUSTER_ROUTER, JOIN_SWITCH, TRANSIT_SWITCH};
 
@@ -28,6 +29,12 @@ pub(super) fn event(event: &Event, request: &Request, view: &ClusterView) -> Opt
                 format!("a load balancer sends it to {backend}, one of {all} backends")
             }
         },
+        Event::Acl { row, .. }
+            if row["action"] == "pass"
+                && row["ids"]["k8s.ovn.org/owner-type"] == deleted_pods::KIND =>
+        {
+            return None;
+        }
         Event::Acl { flow, row } => acl(flow, row),
         Event::Rerouted => "a router policy chooses its next hop".to_owned(),
         Event::SourceNat { address } => format!("its source address becomes {address}"),
