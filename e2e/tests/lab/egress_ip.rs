@@ -12,6 +12,7 @@ mod traffic;
 use anyhow::{Context, Result};
 use ovnkube_e2e::lab::{Lab, Options};
 
+pub use self::scene::Chatter;
 use self::scene::Scene;
 
 /// How many seconds the agents give their peers, and then the API server.

@@ -19,7 +19,7 @@ pub const FAR: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::new(198, 51, 100, 1)),
     IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1)),
 ];
-const PORTS: Range<u16> = 9100..9112;
+const PORTS: Range<u16> = 9100..9113;
 const INTERVAL: Duration = Duration::from_millis(50);
 /// A flow ends by itself after this many datagrams.
 const MOST_DATAGRAMS: usize = 36_000;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use ovnkube_e2e::lab::{Lab, Protocol};
+use ovnkube_e2e::lab::{Lab, Namespace, Protocol};
 use ovnkube_e2e::objects::With;
 use ovnkube_e2e::{Kind, eventually, eventually_eq};
 use serde_json::{Value, json};
@@ -63,6 +63,7 @@ pub fn run(lab: &Lab, outside: &Outside) -> Result<()> {
     scene.host_on("n2", None)?;
     scene.all_leave_as(&scene.ingress).context("on n2")?;
     scene.the_service_answers().context("on n2")?;
+    (scene.a_pod_has_no_other_address_in_its_life(&namespace, outside)).context("a short life")?;
     scene.put(json!({"nodeSelector": {"matchLabels": {"no": "node"}}}), "")?;
     scene
         .flows
@@ -152,6 +153,27 @@ impl Scene<'_> {
             }
         }
         Ok(())
+    }
+
+    /// No slice lists the pod when it starts to send, and it is deleted by force while OVN lags.
+    fn a_pod_has_no_other_address_in_its_life(
+        &self,
+        namespace: &Namespace,
+        outside: &Outside,
+    ) -> Result<()> {
+        let slices = self.lab.host("cp").daemon("kube-controller-manager");
+        slices.pause()?;
+        let [pod] = namespace.run([namespace.pod("web-brief", "n2")])?;
+        let flow = outside.flow(&pod, 0)?;
+        flow.leaves_as(&self.ingress)?;
+        slices.resume()?;
+
+        let ovn_controller = self.lab.host("n2").daemon("ovn-controller");
+        ovn_controller.pause()?;
+        (self.lab.api()?).delete(Kind::POD, &namespace.key(&pod.name))?;
+        flow.is_dropped()?;
+        ovn_controller.resume()?;
+        flow.ensure_only(&[("eth0", &self.ingress)])
     }
 
     fn wait_for_event(&self, reason: &str) -> Result<()> {

@@ -10,6 +10,7 @@ use ovnkube_e2e::{Kind, eventually, eventually_eq, product, side_by_side};
 use super::scene::{
     ADDRESSES, Chatter, HOST_PORT, MORE_ADDRESSES, NAME, NODES, OUTSIDE, Scene, at,
 };
+use crate::forced_deletion::delete_by_force;
 
 /// `holder` has the addresses already.
 pub fn leaves_through(scene: &Scene, holder: &str) -> Result<()> {
@@ -111,11 +112,16 @@ pub fn new_pods_never_use_another_address(scene: &Scene) -> Result<()> {
             Ok(())
         })?;
         leak?;
-        // This is the kubelet's order. A pod that is deleted by force is selected no longer, and
-        // the datapath may still pass a packet of its own while it drops the port.
-        for (name, _, sandbox, chatter) in pods {
-            sandbox.cni("DEL")?;
-            api.delete(Kind::POD, &scene.namespace.key(&name))?;
+        for ((name, _, sandbox, chatter), node) in pods.into_iter().zip(NODES) {
+            let key = scene.namespace.key(&name);
+            if round == 0 {
+                // This is the kubelet's order.
+                sandbox.cni("DEL")?;
+                api.delete(Kind::POD, &key)?;
+            } else {
+                delete_by_force(lab, node, &key)?;
+                sandbox.cni("DEL")?;
+            }
             drop(chatter);
             sandbox.remove()?;
         }

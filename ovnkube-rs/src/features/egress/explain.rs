@@ -52,13 +52,19 @@ fn by_egress_service(
     address: IpAddr,
 ) -> Option<(SourceIpBy, Departure)> {
     let cluster = context.cluster;
-    let claims = EgressService::claims(
+    let (namespace, stores) = (
         &pod.key.namespace,
         (&cluster.egress_services, &cluster.services),
+    );
+    let claims = EgressService::claims(
+        namespace,
+        stores,
         &cluster.endpoint_slices,
         &context.config.network,
     );
-    let Claim { object, service } = *claims.get(&address)?;
+    let by_selector = EgressService::claim_by_selector(namespace, stores, &pod.labels);
+    let claims = claims.get(&address).copied().into_iter().chain(by_selector);
+    let Claim { object, service } = claims.min_by_key(|it| it.object.rank())?;
     let (family, mut reason) = (
         Family::of(address),
         format!("it is an endpoint of EgressService {}", object.key),

@@ -331,6 +331,21 @@ fn an_egress_services_pods_go_to_its_host_and_are_dropped_while_it_has_none() {
 }
 
 #[test]
+fn a_pod_that_the_service_selects_is_a_member_while_no_slice_lists_it() {
+    let [object, mut service, _] = egress_service("s", "node1");
+    service["spec"]["selector"] = json!({"app": "web"});
+    let web = labelled(
+        pod_at("a/web", "node0", "10.0.0.4/24"),
+        json!({"app": "web"}),
+    );
+    let mut cluster = cluster_of("", [object, service.clone(), web]);
+    assert_eq!(members(&cluster, "egressservices/a/s"), ["10.0.0.4"]);
+    service["spec"]["selector"] = json!({});
+    cluster.put(service).settle();
+    assert_eq!(members(&cluster, "egressservices/a/s"), [""; 0]);
+}
+
+#[test]
 fn a_pod_behind_two_egress_services_belongs_to_one() {
     let objects = [egress_service("s", "node1"), egress_service("t", "node0")];
     let mut cluster = cluster_of("", objects.into_iter().flatten());

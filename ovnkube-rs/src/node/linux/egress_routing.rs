@@ -97,7 +97,7 @@ impl Handle {
         self.send(Message::ServiceRanges(ranges));
     }
 
-    /// Waits until the host's rules treat a new pod as they should. Unless an EgressIP selects it,
+    /// Waits until the host's rules treat a new pod as they should. Unless an object selects it,
     /// or they still name its address for an earlier pod, they already do.
     pub async fn wait_for_rules(&self, pod: &Pod) {
         if !is_enabled(&self.config) {
@@ -291,7 +291,7 @@ impl EgressRouting {
             return Ok(Routing::default());
         }
         if self.kernel.is_none() {
-            self.kernel = Some(Netlink::routing_notifications()?);
+            self.kernel = Some(Netlink::routing_notifications(false)?);
         }
         self.may_have_rules = true;
         let (config, name, exits) = (

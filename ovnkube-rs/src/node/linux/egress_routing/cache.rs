@@ -90,6 +90,8 @@ pub(super) struct Cache {
     egress_ips: Store<EgressIp>,
     namespaces: Store<Namespace>,
     own_pods: Store<SlimPod>,
+    /// The addresses of the sandboxes that have outlived their pods.
+    orphans: BTreeSet<IpAddr>,
     all_pods: Store<SlimPod>,
     egress_services: Store<EgressService>,
     /// Only those that have an ingress address.
@@ -110,6 +112,7 @@ impl Cache {
             egress_ips: Store::default(),
             namespaces: Store::default(),
             own_pods: Store::default(),
+            orphans: BTreeSet::new(),
             all_pods: Store::default(),
             egress_services: Store::default(),
             services: Store::default(),
@@ -153,6 +156,7 @@ impl Cache {
 
     pub fn apply_egress_ip(&mut self, change: Change<EgressIp>) {
         for delta in self.egress_ips.apply(change) {
+            self.has_changed |= !self.orphans.is_empty();
             let versions = [delta.old.as_deref(), self.egress_ips.get(&delta.key)];
             let selected = self.namespaces.iter().filter(|namespace| {
                 (versions.iter().flatten()).any(|it| it.selects_namespace(&namespace.labels))
@@ -171,12 +175,22 @@ impl Cache {
         self.stale.extend(deltas.map(|it| it.key.namespace));
     }
 
+    /// OVN may still send such a pod to the host, which no longer knows what selected it.
+    pub fn set_orphans(&mut self, orphans: BTreeSet<IpAddr>) {
+        self.has_changed |= replace(&mut self.orphans, orphans) != self.orphans;
+    }
+
+    fn has_objects(&self) -> bool {
+        self.needs_namespaces() || self.egress_services.iter().next().is_some()
+    }
+
     pub fn apply_pod(&mut self, change: Change<SlimPod>) {
         let deltas = self.all_pods.apply(change).into_iter();
         self.stale.extend(deltas.map(|it| it.key.namespace));
     }
 
     pub fn apply_egress_service(&mut self, change: Change<EgressService>) {
+        self.has_changed |= !self.orphans.is_empty();
         let deltas = self.egress_services.apply(change).into_iter();
         self.stale.extend(deltas.map(|it| it.key.namespace));
     }
@@ -220,9 +234,19 @@ impl Cache {
         self.has_changed = true;
     }
 
-    /// Whether an EgressIP selects this pod of the node. `None` until that can be told, and for a
-    /// selected pod until its addresses are proven.
+    /// Whether an EgressIP or an EgressService selects this pod of the node. `None` until that can be
+    /// told, and for a selected pod until its addresses are proven.
     pub fn is_selected(&self, key: &ObjectKey) -> Option<bool> {
+        let (objects, services) = (&self.egress_services, &self.services);
+        objects.is_listed().then_some(())?;
+        if objects.in_namespace(&key.namespace).next().is_some() {
+            let pod = self.own_pods.get(key).filter(|_| services.is_listed())?;
+            if EgressService::claim_by_selector(&key.namespace, (objects, services), &pod.labels)
+                .is_some()
+            {
+                return (!pod.ips.is_empty()).then_some(true);
+            }
+        }
         if !self.needs_namespaces() {
             return self.egress_ips.is_listed().then_some(false);
         }
@@ -282,6 +306,9 @@ impl Cache {
         let mut tables = Vec::from_iter(all.flat_map(|it| &it.tables).cloned());
         for table in &mut tables {
             (table.pods).retain(|ip| matches!(pods.get(ip), None | Some(Exit::Ingress(_))));
+        }
+        if self.has_objects() {
+            pods.extend(self.orphans.iter().map(|&ip| (ip, Exit::Elsewhere)));
         }
         pods.retain(|ip, exit| *exit != Exit::Elsewhere || is_own(node, *ip));
         let nodes = self.nodes.iter().flat_map(|it| &it.addresses);
@@ -352,8 +379,19 @@ impl Cache {
         }
         let objects = (&self.egress_services, &self.services);
         let mut routed = BTreeMap::<&ObjectKey, Vec<IpAddr>>::new();
-        for (ip, claim) in EgressService::claims(name, objects, &self.slices, &self.config.network)
-        {
+        let mut claims = EgressService::claims(name, objects, &self.slices, &self.config.network);
+        for pod in self.own_pods.in_namespace(name) {
+            let Some(claim) = EgressService::claim_by_selector(name, objects, &pod.labels) else {
+                continue;
+            };
+            for &ip in pod.ips.iter().filter(|ip| is_own(node, **ip)) {
+                let known = claims.entry(ip).or_insert(claim);
+                if claim.object.rank() < known.object.rank() {
+                    *known = claim;
+                }
+            }
+        }
+        for (ip, claim) in claims {
             let Claim {
                 object, service, ..
             } = claim;

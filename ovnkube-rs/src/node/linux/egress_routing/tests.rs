@@ -177,6 +177,19 @@ fn an_annotation_proves_no_address_and_nothing_is_decided_without_the_lists() {
 }
 
 #[test]
+fn a_sandbox_that_outlives_its_pod_may_not_leave() {
+    let blocked = [Some(Exit::Elsewhere), None];
+    let selecting = json!([egress_ip("e", ON_SECOND_NIC, Some("here"))]);
+    for (egress_ips, expected) in [(selecting, blocked), (json!([]), [None, None])] {
+        let mut cache = cache("", egress_ips, json!([]));
+        cache.apply_pod(listed(json!([])));
+        cache.set_own_pods(Vec::new());
+        cache.set_orphans([ip(OWN)].into());
+        assert_eq!(both(&mut cache), expected);
+    }
+}
+
+#[test]
 fn an_egress_service_wins_over_an_egress_ip() {
     let of = |flags, spec, host| {
         let egress_ips = json!([egress_ip("e", ON_SECOND_NIC, Some("here"))]);

@@ -1,7 +1,9 @@
 //! Follows the objects that decide the exits, each kind only while it matters. This task never waits
 //! for the host, so it answers a CNI ADD at once.
 
+use std::collections::BTreeSet;
 use std::mem::take;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,8 +20,11 @@ use crate::api_server::api::Api;
 use crate::api_server::watch::{Scope, Watch};
 use crate::config::Network;
 use crate::node::linux::Agent;
+use crate::node::linux::ovs::{INTEGRATION_BRIDGE, Rows};
+use crate::node::pods::Pod;
 use crate::objects::store::Change;
 use crate::objects::{EgressIp, EgressService, EndpointSlice, Kind, Namespace, ObjectKey, Service};
+use crate::ovn::names::NETWORK_KEY;
 
 /// How long Nodes stay watched after the last selected pod. That outlasts the flushes of its
 /// connections, and spares a series of short jobs a list each.
@@ -27,7 +32,7 @@ const NODES_KEPT: Duration = Duration::from_secs(600);
 /// A steady stream of events must not put off publishing.
 const LARGEST_BATCH: usize = 4096;
 
-/// Answered with whether an EgressIP selects the pod, and the number of the exits that know the pod.
+/// Answered with whether an object selects the pod, and the number of the exits that know the pod.
 type Question = oneshot::Sender<(bool, u64)>;
 
 pub(super) enum Message {
@@ -179,6 +184,9 @@ impl Watches {
 
     fn read_own_pods(&mut self) {
         if let Some(pods) = self.agent.pods.listed() {
+            // They are not read again when their ports go, since the datapath lags behind those.
+            let orphans = self.agent.ovs.read(|rows| orphans(rows, &pods));
+            self.cache.set_orphans(orphans);
             let pods = pods.iter().map(|pod| SlimPod {
                 key: pod.key.clone(),
                 revision: pod.revision.clone(),
@@ -235,4 +243,27 @@ impl Watches {
             }
         }
     }
+}
+
+/// The addresses on pods' ports that no running pod has, as after a deletion by force.
+fn orphans(rows: Rows, pods: &[Arc<Pod>]) -> BTreeSet<IpAddr> {
+    let unproven = pods.iter().filter(|pod| pod.proven_ips.is_empty());
+    let unproven = BTreeSet::from_iter(unproven.map(|pod| pod.revision.uid.as_str()));
+    let bridge = rows.bridge(INTEGRATION_BRIDGE).into_iter();
+    let ports = (bridge.flat_map(|bridge| rows.interfaces_of(bridge)))
+        .filter(|it| it.id(NETWORK_KEY).is_none())
+        .filter(|it| {
+            it.id("iface-id-ver")
+                .is_some_and(|uid| !unproven.contains(uid))
+        });
+    let addresses = (ports.filter_map(|it| it.id("ip_addresses"))).flat_map(|it| it.split(','));
+    let mut orphans = BTreeSet::from_iter(
+        addresses
+            .flat_map(str::parse::<IpNetwork>)
+            .map(|it| it.ip()),
+    );
+    for ip in pods.iter().flat_map(|pod| &pod.proven_ips) {
+        orphans.remove(ip);
+    }
+    orphans
 }

@@ -1,0 +1,287 @@
+//! Stops the last packets of a pod that is deleted while it runs.
+//!
+//! Its port, its isolation and its egress routes go in one transaction, but the datapath revalidates
+//! its cached flows one by one. A packet can enter by an old flow, and then meet new ones in which
+//! nothing restricts the pod. So while anything restricts what pods send, each node has a port group
+//! of its pods, and every stage that decides for a packet drops a source that is not in it.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::mem::{replace, take};
+
+use ipnetwork::IpNetwork;
+use smol_str::{SmolStr, ToSmolStr, format_smolstr};
+
+use crate::model::{CommitState, CommitStates, Feature, Marks};
+use crate::net::{Family, Subnet};
+use crate::networks::{Identity, Subject, SubjectKind};
+use crate::objects::admin_policy::Tier;
+use crate::objects::cluster::ClusterDelta;
+use crate::objects::network_policy::Direction;
+use crate::objects::store::Delta;
+use crate::objects::warning::ObjectRef;
+use crate::objects::{Node, ObjectKey};
+use crate::ovn::names::{HAND_BACK_MARKER, Link};
+use crate::ovn::plan::{Plan, Stage};
+use crate::ovn::priorities::{
+    CURRENT_POD_PASS, DELETED_POD_DROP, SNAT_OF_CURRENT_POD, SNAT_OF_DELETED_POD,
+    TIER_INFRASTRUCTURE,
+};
+use crate::ovn::rows::joined;
+use crate::ovn::tables::{Acl, Nat, PortGroup, Router, SwitchPort};
+use crate::topology::gateway::Gateway;
+use crate::topology::{Inputs, acls};
+
+/// The kind in the ids of these rows.
+pub(crate) const KIND: &str = "DeletedPods";
+
+/// A node's ACLs and NAT rows. Its port group is in the node's own plan.
+static RULES: SubjectKind = SubjectKind {
+    label: "the rules for the deleted pods of node",
+    object: |cluster, key| cluster.nodes.get(key).map(ObjectRef::of),
+};
+
+#[derive(Debug, Default)]
+pub(crate) struct DeletedPods {
+    /// The NetworkPolicies that isolate pods for egress.
+    isolating: BTreeSet<ObjectKey>,
+    needs_acls: bool,
+    needs_snat: bool,
+    /// Whether this batch of changes may have altered what is needed.
+    is_in_doubt: bool,
+    /// The nodes whose rules are being removed. Their groups stay full until then, or the rules
+    /// would drop every pod's packets.
+    retiring: BTreeSet<SmolStr>,
+}
+
+impl Feature for DeletedPods {
+    fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, _: &mut Marks) {
+        match delta {
+            ClusterDelta::NetworkPolicy(Delta { key, .. }) => {
+                let policy = inputs.cluster.network_policies.get(key);
+                self.is_in_doubt |= match policy.and_then(|it| it.rules(Direction::Egress)) {
+                    Some(_) => self.isolating.insert(key.clone()),
+                    None => self.isolating.remove(key),
+                };
+            }
+            ClusterDelta::AdminNetworkPolicy(_)
+            | ClusterDelta::BaselineAdminNetworkPolicy(_)
+            | ClusterDelta::ClusterNetworkPolicy(_)
+            | ClusterDelta::EgressFirewall(_)
+            | ClusterDelta::EgressIp(_)
+            | ClusterDelta::EgressService(_)
+            | ClusterDelta::ExternalRoute(_) => self.is_in_doubt = true,
+            _ => {}
+        }
+    }
+
+    fn on_ovn_change(&mut self, _: &mut Marks) {
+        self.is_in_doubt = true;
+    }
+
+    fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
+        if take(&mut self.is_in_doubt) {
+            self.review(inputs, marks);
+        }
+        if self.needs_acls {
+            let nodes = marks.stale.iter().filter_map(|subject| match subject {
+                Subject::Node(name) => Some(rules_of(name)),
+                _ => None,
+            });
+            let nodes = Vec::from_iter(nodes);
+            marks.stale.extend(nodes);
+        }
+    }
+
+    fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
+        if !self.needs_acls && self.retiring.is_empty() {
+            return;
+        }
+        let has_group = |node: &str| {
+            (self.needs_acls || self.retiring.contains(node)) && inputs.local_node(node).is_some()
+        };
+        match subject {
+            Subject::Pod(key) => {
+                let port = SwitchPort::TABLE.key(inputs.network.pod_port(key));
+                if let Some(pod) = inputs.cluster.pods.get(key)
+                    && has_group(&pod.node)
+                    && plan.rows.iter().any(|row| row.key == port)
+                {
+                    plan.join(PortGroup::ports(group(inputs, &pod.node)), port);
+                }
+            }
+            Subject::Node(name) if has_group(name) => add_group(plan, inputs, name),
+            _ => {
+                let key = RULES.key_of(subject).filter(|_| self.needs_acls);
+                if let Some((node, allocation)) = key.and_then(|it| inputs.local_node(&it.name)) {
+                    // After the pods have joined the group.
+                    plan.stage = Stage::Policy;
+                    let subnets = Vec::from_iter(allocation.subnets());
+                    add_acls(plan, inputs, node, &subnets);
+                    for subnet in subnets.into_iter().filter(|_| self.needs_snat) {
+                        add_snat(plan, inputs, node.name(), subnet);
+                    }
+                }
+            }
+        }
+    }
+
+    fn on_commit_state(
+        &mut self,
+        subject: &Subject,
+        inputs: Inputs,
+        commits: &CommitStates,
+        marks: &mut Marks,
+    ) {
+        if let Some(key) = RULES.key_of(subject)
+            && *commits.of(subject) == CommitState::Committed
+            && self.retiring.remove(&key.name)
+        {
+            mark_group(&key.name, inputs, marks);
+        }
+    }
+}
+
+impl DeletedPods {
+    fn review(&mut self, inputs: Inputs, marks: &mut Marks) {
+        let (cluster, nodes) = (inputs.cluster, &inputs.index.local_nodes);
+        let has_egress_ips = cluster.egress_ips.iter().next().is_some();
+        let has_egress_rules =
+            |tier| (cluster.rules_of_tier(tier, Direction::Egress).next()).is_some();
+        let is_restricted = has_egress_ips
+            || cluster.egress_services.iter().next().is_some()
+            || cluster.external_routes.iter().next().is_some()
+            || cluster.egress_firewalls.iter().next().is_some()
+            || !self.isolating.is_empty()
+            || [Tier::Admin, Tier::Baseline]
+                .into_iter()
+                .any(has_egress_rules);
+        let needs_acls = is_restricted && inputs.ovn.has_acl_tiers();
+        let needs_snat = has_egress_ips
+            && inputs.ovn.has_conditional_nat()
+            && !inputs.config.egress.falls_back_to_node;
+
+        let has_snat_changed = replace(&mut self.needs_snat, needs_snat) != needs_snat;
+        if replace(&mut self.needs_acls, needs_acls) == needs_acls && !has_snat_changed {
+            return;
+        }
+        // A node that has just left the zone is stale, and no longer among `nodes`.
+        let stale = marks.stale.iter().filter_map(|subject| match subject {
+            Subject::Node(name) => Some(name),
+            _ => None,
+        });
+        let affected = BTreeSet::from_iter(stale.chain(nodes).cloned());
+        marks.stale.extend(affected.iter().map(rules_of));
+        if needs_acls {
+            self.retiring.clear();
+            (affected.iter()).for_each(|node| mark_group(node, inputs, marks));
+        } else {
+            self.retiring.extend(affected);
+        }
+    }
+}
+
+fn rules_of(node: &SmolStr) -> Subject {
+    RULES.subject(ObjectKey::cluster_scoped(node.clone()))
+}
+
+fn mark_group(node: &SmolStr, inputs: Inputs, marks: &mut Marks) {
+    marks.stale.insert(Subject::Node(node.clone()));
+    (marks.stale).extend(inputs.pods.on_node(node).cloned().map(Subject::Pod));
+}
+
+fn identity(inputs: Inputs, node: &str) -> Identity {
+    inputs.network.identity(KIND, node)
+}
+
+fn group(inputs: Inputs, node: &str) -> SmolStr {
+    identity(inputs, node).hashed_name()
+}
+
+/// The address set that ovn-northd keeps of a port group's addresses.
+fn addresses_of(group: &str, family: Family) -> String {
+    format!("${group}_{}", acls::ip(family))
+}
+
+/// The management port is a member, since a group's ACLs leave a switch with its last port there.
+fn add_group(plan: &mut Plan, inputs: Inputs, node: &str) {
+    // Go ovnkube would never add its pods. It deletes, as it starts, the groups of a NetworkPolicy
+    // that does not exist, and their ACLs with them.
+    let (namespace, name) = HAND_BACK_MARKER;
+    let marker = (inputs.network).identity("NetworkPolicy", format!("{namespace}:{name}"));
+    plan.add(PortGroup {
+        name: group(inputs, node),
+        external_ids: identity(inputs, node).external_ids_under(&marker),
+    });
+    let port = SwitchPort::TABLE.key(inputs.network.management_port(node));
+    plan.join(PortGroup::ports(group(inputs, node)), port);
+}
+
+/// Egress policies, firewalls and the cluster router's policies are in the same datapath flow as these.
+fn add_acls(plan: &mut Plan, inputs: Inputs, node: &Node, subnets: &[IpNetwork]) {
+    let group = group(inputs, node.name());
+    let from = |sources: &dyn Fn(IpNetwork) -> String| {
+        let term = |&it: &IpNetwork| format!("{}.src == {}", acls::ip(it.family()), sources(it));
+        acls::either(subnets.iter().map(term))
+    };
+    let current = from(&|subnet| {
+        let overlay = node.hybrid_router_ip.iter().flatten().copied();
+        let own = (overlay.filter(|it| subnet.contains(*it))).chain([subnet.router_address()]);
+        let pods = addresses_of(&group, subnet.family());
+        format!("{{{pods}, {}}}", joined(own, ", "))
+    });
+    for (action, priority, r#match) in [
+        ("pass", CURRENT_POD_PASS, current),
+        ("drop", DELETED_POD_DROP, from(&|it| it.to_string())),
+    ] {
+        let identity = identity(inputs, node.name()).with("type", action);
+        let acl = Acl {
+            tier: TIER_INFRASTRUCTURE,
+            priority,
+            action,
+            ..acls::new(&identity, Direction::Egress, &r#match)
+        };
+        plan.add_to(PortGroup::acls(group.clone()), acl);
+    }
+}
+
+/// The gateway router's SNAT is in a later flow, and would give the node's address to a packet that
+/// was rerouted there for an EgressIP. A deleted pod's gets a source that the bridge drops.
+fn add_snat(plan: &mut Plan, inputs: Inputs, node: &str, subnet: IpNetwork) {
+    let family = subnet.family();
+    let gateway = Gateway::of(inputs, node).filter(|it| it.shares_host_address());
+    let own = gateway.and_then(|it| it.addresses().find(|it| it.family() == family));
+    let Some((gateway, own)) = gateway.zip(own) else {
+        return;
+    };
+    let (ip, port) = (
+        acls::ip(family),
+        Link::external(&gateway.router()).router_port,
+    );
+    let pods = addresses_of(&group(inputs, node), family);
+    let (is_current, dropped) = (
+        format!(" && {ip}.src == {pods}"),
+        gateway.join_network(family),
+    );
+    for (what, priority, condition, source) in [
+        ("current", SNAT_OF_CURRENT_POD, is_current.as_str(), own),
+        ("deleted", SNAT_OF_DELETED_POD, "", dropped),
+    ] {
+        let identity =
+            (identity(inputs, node).with("type", what)).with("ip-family", family.pick("v4", "v6"));
+        let snat = Nat {
+            r#type: "snat",
+            logical_ip: subnet.to_smolstr(),
+            external_ip: source.ip().to_smolstr(),
+            external_port_range: gateway.snat_ports(),
+            // A marked packet is a reply, or is for an external gateway. A node's name is a DNS
+            // name, so it cannot end the string.
+            r#match: format_smolstr!("outport == \"{port}\" && pkt.mark == 0{condition}"),
+            priority,
+            external_ids: identity.external_ids(),
+        };
+        plan.add_to(Router::nat(gateway.router()), snat);
+    }
+}
