@@ -4,21 +4,15 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::backoff::Backoff;
 use crate::config::Config;
+use crate::node::linux::openflow::{self, Connection, VERSION_1_5};
 use crate::node::linux::ovs::INTEGRATION_BRIDGE;
 
 const LONGEST_HOLD_DOWN: Duration = Duration::from_secs(5);
-
-/// An OpenFlow hello that offers every version up to 1.5.
-const HELLO: [u8; 8] = [6, 0, 0, 8, 0, 0, 0, 1];
-const ECHO_REQUEST: u8 = 2;
-const ECHO_REPLY: u8 = 3;
 
 /// A repaired fault counts for as long again as it lasted, up to a limit. So a glitch moves no
 /// address, and a link that is mostly down is not given one each time that it comes up.
@@ -47,39 +41,24 @@ impl HoldDown {
 
 /// Reports whether ovs-vswitchd runs the integration bridge, by keeping a connection to it open.
 pub(super) async fn follow_switch(config: Arc<Config>, is_up: watch::Sender<Option<bool>>) {
-    let socket = (config.node.ovs_run_dir).join(format!("{INTEGRATION_BRIDGE}.mgmt"));
+    let socket = openflow::socket(&config.node.ovs_run_dir, INTEGRATION_BRIDGE);
     let mut backoff = Backoff::default();
     loop {
-        let stream = UnixStream::connect(&socket).await;
+        let connection = Connection::open(&socket, VERSION_1_5).await;
         // A full backlog belongs to a process that exists.
-        let now = Some(match &stream {
+        let now = Some(match &connection {
             Ok(_) => true,
             Err(error) => error.kind() == io::ErrorKind::WouldBlock,
         });
         is_up.send_if_modified(|before| std::mem::replace(before, now) != now);
-        if let Ok(stream) = stream {
+        if let Ok(mut connection) = connection {
             let opened = Instant::now();
-            let _ = stay_connected(stream).await;
+            while connection.receive().await.is_ok() {}
             if opened.elapsed() > Duration::from_secs(1) {
                 backoff.reset();
             }
         }
         backoff.wait().await;
-    }
-}
-
-async fn stay_connected(mut stream: UnixStream) -> io::Result<()> {
-    stream.write_all(&HELLO).await?;
-    loop {
-        let mut message = vec![0; HELLO.len()];
-        stream.read_exact(&mut message).await?;
-        let length = usize::from(u16::from_be_bytes([message[2], message[3]]));
-        message.resize(length.max(HELLO.len()), 0);
-        stream.read_exact(&mut message[HELLO.len()..]).await?;
-        if message[1] == ECHO_REQUEST {
-            message[1] = ECHO_REPLY;
-            stream.write_all(&message).await?;
-        }
     }
 }
 

@@ -6,12 +6,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
-use futures::StreamExt;
-use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
 use tokio::time::timeout;
-use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
+use crate::node::linux::openflow::{self, Connection, ERROR, VERSION_1_3, body_of};
 use crate::node::linux::ovs::INTEGRATION_BRIDGE;
 
 /// A timeout is needed because a suspended ovs-vswitchd accepts connections but never answers.
@@ -19,11 +16,6 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 /// How many requests are sent before their answers are read, so that neither side's buffer fills.
 const BATCH: usize = 64;
 
-const VERSION: u8 = 4;
-const HELLO: u8 = 0;
-const ERROR: u8 = 1;
-const ECHO_REQUEST: u8 = 2;
-const ECHO_REPLY: u8 = 3;
 const EXPERIMENTER: u8 = 4;
 const SET_CONFIG: u8 = 9;
 const PACKET_IN: u8 = 10;
@@ -122,14 +114,7 @@ pub(super) fn controller(id: u16, meter: u32) -> Vec<u8> {
 }
 
 fn message(kind: u8, body: &[&[u8]]) -> Vec<u8> {
-    let body = body.concat();
-    let [high, low] = ((8 + body.len()) as u16).to_be_bytes();
-    [&[VERSION, kind, high, low, 0, 0, 0, 0][..], &body].concat()
-}
-
-/// The body of `message`, if it is of this kind.
-fn body_of(kind: u8, message: &[u8]) -> Option<&[u8]> {
-    message.get(8..).filter(|_| message[1] == kind)
+    openflow::message(VERSION_1_3, kind, &body.concat())
 }
 
 /// A flow, as it is read or written.
@@ -245,44 +230,27 @@ pub(super) fn packet_in(message: &[u8]) -> Option<(&[u8], &[u8])> {
 }
 
 /// A connection to the integration bridge.
-pub(super) struct Switch(FramedRead<UnixStream, LengthDelimitedCodec>);
+pub(super) struct Switch(Connection);
 
 impl Switch {
     pub async fn connect(run_dir: &Path) -> io::Result<Self> {
-        let socket = run_dir.join(format!("{INTEGRATION_BRIDGE}.mgmt"));
-        let frames = LengthDelimitedCodec::builder()
-            .length_field_offset(2)
-            .length_field_length(2)
-            .num_skip(0)
-            .new_read(UnixStream::connect(socket).await?);
-        let mut switch = Self(frames);
-        switch.send(&message(HELLO, &[])).await?;
-        Ok(switch)
-    }
-
-    async fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
-        timeout(TIMEOUT, self.0.get_mut().write_all(bytes)).await?
+        let socket = openflow::socket(run_dir, INTEGRATION_BRIDGE);
+        Connection::open(&socket, VERSION_1_3).await.map(Self)
     }
 
     /// The next message. A refusal is an error of the kind `InvalidInput`. Cancel safe, except that an
     /// answer to a probe may be lost.
     pub async fn receive(&mut self) -> io::Result<BytesMut> {
         loop {
-            let received = self.0.next().await.transpose()?;
-            let received = received.filter(|it| it.len() >= 8);
-            let mut received = received.ok_or(io::ErrorKind::UnexpectedEof)?;
-            match (received[1], &received[8..]) {
-                (ECHO_REQUEST, _) => {
-                    received[1] = ECHO_REPLY;
-                    self.send(&received).await?;
-                }
-                (ERROR, body) if body.starts_with(&METER_EXISTS) => {}
-                (ERROR, body) => {
+            let received = self.0.receive().await?;
+            match body_of(ERROR, &received) {
+                None => return Ok(received),
+                Some(body) if body.starts_with(&METER_EXISTS) => {}
+                Some(body) => {
                     let [kind, code] = [0, 2].map(|at| length_at(body, at).unwrap_or(0));
                     let text = format!("ovs-vswitchd refused with OpenFlow error {kind}.{code}");
                     return Err(io::Error::new(io::ErrorKind::InvalidInput, text));
                 }
-                _ => return Ok(received),
             }
         }
     }
@@ -291,7 +259,7 @@ impl Switch {
     pub async fn apply(&mut self, requests: &[Vec<u8>]) -> io::Result<()> {
         for batch in requests.chunks(BATCH) {
             let barrier = message(BARRIER_REQUEST, &[]);
-            self.send(&[batch.concat(), barrier].concat()).await?;
+            self.0.send(&[batch.concat(), barrier].concat()).await?;
             while timeout(TIMEOUT, self.receive()).await??[1] != BARRIER_REPLY {}
         }
         Ok(())
@@ -313,7 +281,7 @@ impl Switch {
             &[0; 20],
             &element(1, fields),
         ];
-        self.send(&message(MULTIPART_REQUEST, &request)).await?;
+        self.0.send(&message(MULTIPART_REQUEST, &request)).await?;
         loop {
             let reply = timeout(TIMEOUT, self.receive()).await??;
             flow_entries(&reply).for_each(&mut each);

@@ -7,32 +7,26 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
 use crate::node::linux::netlink::{ActionContext, KernelError};
+use crate::node::linux::openflow::{self, Connection, ERROR, VERSION_1_0};
 use crate::node::linux::program;
 use crate::report::Report;
 
 /// A timeout is needed because a suspended ovs-vswitchd accepts connections but never answers.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-const ERROR: u8 = 1;
-const ECHO_REQUEST: u8 = 2;
-const ECHO_REPLY: u8 = 3;
+const STATS_REQUEST: u8 = 16;
 const STATS_REPLY: u8 = 17;
-const HEADER_LENGTH: usize = 8;
 /// The length of the headers that precede the updates in a flow monitor's message.
 const MONITOR_HEADER_LENGTH: usize = 24;
 const NXFME_DELETED: u16 = 1;
-/// An OpenFlow 1.0 hello, then Nicira's request to be told of every flow that is deleted or modified.
+/// The body of Nicira's request to be told of every flow that is deleted or modified.
 #[rustfmt::skip]
 const SUBSCRIPTION: &[u8] = &[
-    1, 0, 0, 8, 0, 0, 0, 1,                         // OFPT_HELLO
-    1, 16, 0, 40, 0, 0, 0, 2,                       // OFPT_STATS_REQUEST
     0xff, 0xff, 0, 0, 0, 0, 0x23, 0x20,             // OFPST_VENDOR, Nicira
     0, 0, 0, 2, 0, 0, 0, 0,                         // NXST_FLOW_MONITOR
     0, 0, 0, 1, 0, 0b1100, 0xff, 0xff,              // id, NXFMF_DELETE | NXFMF_MODIFY, any port
@@ -54,7 +48,7 @@ impl FlowTable {
     pub fn new(run_dir: &Path, bridge: &str) -> Self {
         Self {
             name: bridge.to_owned(),
-            socket: run_dir.join(format!("{bridge}.mgmt")),
+            socket: openflow::socket(run_dir, bridge),
             installed: None,
             monitor: None,
             own_deletions: Arc::default(),
@@ -164,7 +158,7 @@ impl FlowTable {
                 stream.attempt(|| format!("reach bridge {} in ovs-vswitchd", self.name))?;
             let own_deletions = self.own_deletions.clone();
             let monitor = tokio::spawn(async move {
-                while is_own_change(&next_message(&mut stream).await?, &own_deletions) {}
+                while is_own_change(&stream.receive().await?, &own_deletions) {}
                 Ok(())
             });
             self.monitor = Some(AbortOnDropHandle::new(monitor));
@@ -231,31 +225,17 @@ fn is_own_change(message: &[u8], own_deletions: &AtomicUsize) -> bool {
     true
 }
 
-async fn subscribe(socket: &Path) -> io::Result<UnixStream> {
-    let mut stream = UnixStream::connect(socket).await?;
-    stream.write_all(SUBSCRIPTION).await?;
+async fn subscribe(socket: &Path) -> io::Result<Connection> {
+    let mut connection = Connection::open(socket, VERSION_1_0).await?;
+    let request = openflow::message(VERSION_1_0, STATS_REQUEST, SUBSCRIPTION);
+    let sent = connection.send(&request).await;
+    // A switch that refuses the version says so before it closes, which may have failed the request.
     loop {
-        match next_message(&mut stream).await?[1] {
-            STATS_REPLY => return Ok(stream),
+        match connection.receive().await?[1] {
+            STATS_REPLY => return sent.map(|()| connection),
             ERROR => return Err(io::ErrorKind::Unsupported.into()),
             _ => {}
         }
-    }
-}
-
-/// The next message that is not an echo request. Its second byte is its type.
-async fn next_message(stream: &mut UnixStream) -> io::Result<Vec<u8>> {
-    loop {
-        let mut message = vec![0; HEADER_LENGTH];
-        stream.read_exact(&mut message).await?;
-        let length = usize::from(u16::from_be_bytes([message[2], message[3]]));
-        message.resize(length.max(HEADER_LENGTH), 0);
-        stream.read_exact(&mut message[HEADER_LENGTH..]).await?;
-        if message[1] != ECHO_REQUEST {
-            return Ok(message);
-        }
-        message[1] = ECHO_REPLY;
-        stream.write_all(&message).await?;
     }
 }
 
