@@ -62,6 +62,7 @@ async fn remove_rules() -> Result<(), AgentError> {
     nftables::remove("inet", management::NFT_TABLE).await?;
     nftables::remove("inet", dns_proxy::NFT_TABLE).await?;
     egress_routing::remove().await?;
+    gateway::host_hops::remove().await?;
     (firewall::apply(None).await).attempt(|| "remove our rules from the host's firewall".into())?;
     Ok(())
 }

@@ -10,6 +10,7 @@ mod bridge_sync;
 mod external_routes;
 mod flows;
 mod health;
+pub(super) mod host_hops;
 mod internal_bridge;
 mod lost_hops;
 mod managers;
@@ -33,6 +34,7 @@ use std::sync::Arc;
 use ipnetwork::IpNetwork;
 use tokio::sync::watch;
 
+pub(super) use self::bridge::mapped as mapped_bridge;
 use self::bridge_sync::BridgeSync;
 pub(super) use self::openflow::FlowTable;
 use self::relays::Relays;

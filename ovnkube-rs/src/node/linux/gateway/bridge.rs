@@ -357,7 +357,7 @@ fn mappings(rows: Rows<'_>) -> impl Iterator<Item = (&str, &str)> {
 }
 
 /// The bridge to which ovn-controller patches the node's external switch.
-pub(super) fn mapped(rows: Rows) -> Option<String> {
+pub(in crate::node::linux) fn mapped(rows: Rows) -> Option<String> {
     mappings(rows)
         .find(|(network, _)| *network == PHYSICAL_NETWORK)
         .map(|(_, bridge)| bridge.to_owned())

@@ -112,6 +112,9 @@ impl BridgeSync {
         let network = &self.agent.config.network;
         let masquerade = network.families().map(|family| network.masquerade[family]);
         let ranges = snapshot.service_ranges.iter().copied().chain(masquerade);
+        // The router sends these to external gateways without SNAT.
+        let pods = network.families().flat_map(|it| network.pod_ranges(it));
+        let ranges = ranges.chain(pods.filter(|_| self.agent.config.egress.shows_pods_to_gateways));
         let interface = (self.uplink.as_ref()).and_then(|it| it.host_interface.clone());
         let allowed = Some(AllowedForwarding {
             gateway: interface.map(|interface| (interface, ranges.collect())),

@@ -10,13 +10,14 @@ use super::bridge;
 use super::flows::{Flows, ip_word};
 use super::openflow::FlowTable;
 use super::routing::BridgeRoutes;
-use crate::config::{GatewayMode, Network};
+use crate::config::{Config, GatewayMode};
 use crate::net::{Family, Mac, Masquerade, Subnet};
 use crate::node::linux::host::waiting;
 use crate::node::linux::netlink::{Netlink, set_sysctl};
 use crate::node::linux::ovs::{Changes, Rows};
 use crate::node::linux::{Agent, AgentError};
 use crate::objects::annotations::GatewayConfig;
+use crate::ovn::marks::TO_EXTERNAL_GATEWAY;
 use crate::ovn::names;
 
 pub(super) const NAME: &str = "br-ovnkube";
@@ -43,7 +44,7 @@ pub(super) async fn ensure(
     let link = link.ok_or_else(|| waiting(format!("ovs-vswitchd to make {NAME}")))?;
     let patch = ovs.read(|rows| bridge::patch_port(NAME, name, rows));
     switch
-        .ensure(&flows(network, mac, patch, service_ranges))
+        .ensure(&flows(config, mac, patch, service_ranges))
         .await?;
 
     let addresses = |role| {
@@ -125,8 +126,8 @@ fn plan(mac: Mac, mtu: Option<u32>, rows: Rows, changes: &mut Changes) {
 
 /// The host and the router each send to the MAC of a dummy next hop. The flows deliver the packet
 /// to the other, with that MAC as its source.
-fn flows(network: &Network, mac: Mac, patch: Option<u32>, service_ranges: &[IpNetwork]) -> String {
-    let mut flows = Flows::default();
+fn flows(config: &Config, mac: Mac, patch: Option<u32>, service_ranges: &[IpNetwork]) -> String {
+    let (network, mut flows) = (&config.network, Flows::default());
     flows.add(0, 0, "", "drop");
     let Some(patch) = patch else {
         return flows.0;
@@ -143,6 +144,19 @@ fn flows(network: &Network, mac: Mac, patch: Option<u32>, service_ranges: &[IpNe
                 100,
                 format_args!("in_port={from},{ip},dl_dst={next_hop}"),
                 onward,
+            );
+        }
+        if config.features.external_gateways {
+            // See `host_hops`. A pod's routes to its hops also take its replies, which are unmarked.
+            let to_hop = format!("in_port={patch},{ip},dl_dst=0a:58:00:00:00:00/ff:ff:00:00:00:00");
+            let to_host = format!("set_field:{mac}->eth_dst,output:{host}");
+            let marked = format!("{to_hop},pkt_mark={TO_EXTERNAL_GATEWAY}");
+            flows.add(0, 91, marked, format!("move:eth_dst->eth_src,{to_host}"));
+            flows.add(
+                0,
+                90,
+                to_hop,
+                format!("set_field:{next_hop}->eth_src,{to_host}"),
             );
         }
     }

@@ -3,11 +3,12 @@
 
 use std::net::SocketAddr;
 
+use super::host_hops::HAS_OUR_MARK;
 use super::internal_bridge::NAME as INTERNAL_BRIDGE;
 use super::relays::Relays;
 use super::service_rules::{Forwarding, Frontend, ServiceRule, ServiceRules};
 use crate::config::Config;
-use crate::net::{Family, Masquerade};
+use crate::net::{Family, Mac, Masquerade};
 use crate::node::linux::management::NAME as MANAGEMENT_INTERFACE;
 use crate::node::linux::nftables::{TableContent, chain, hook, ranges, rule_lines};
 
@@ -137,6 +138,14 @@ fn base_chains_and_maps(config: &Config, serves_loopback: bool) -> String {
         let to_router = format!("rt {ip} nexthop {next_hop}");
         forward.push(format!("{to_router} fib saddr type local drop"));
         forward.push(format!("{to_router} {ip} saddr {host} drop"));
+        if config.features.external_gateways {
+            // The router has chosen an external gateway, and nothing has marked the packet for it.
+            let (protocol, usual) = (family.pick("ipv4", "ipv6"), Mac::derived_from(next_hop));
+            forward.push(format!(
+                "iifname \"{INTERNAL_BRIDGE}\" meta nfproto {protocol} ether saddr != {usual} meta {} drop",
+                HAS_OUR_MARK.replace("==", "!=")
+            ));
+        }
         let not_own = format!(
             "{to_router} {ip} daddr != {} fib saddr type != local",
             config.network.masquerade[family]

@@ -8,6 +8,7 @@ use std::net::IpAddr;
 
 use super::{ManagementPort, NAME};
 use crate::net::{Family, Subnet};
+use crate::node::linux::gateway::host_hops::HAS_OUR_MARK;
 use crate::node::linux::nftables::{TableContent, chain, hook, ranges};
 
 const PEERS: [&str; 2] = ["tunnel-peers4", "tunnel-peers6"];
@@ -69,6 +70,8 @@ impl ManagementPort {
             let inner = ranges(self.network.inner_ranges(family));
             rules.push(format!("{ip} saddr {inner} drop"));
         }
+        // An external gateway's connection to a pod's own address.
+        rules.push(format!("meta {HAS_OUR_MARK} accept"));
         rules.extend(["ct status dnat accept", "drop"].map(str::to_owned));
         rules
     }

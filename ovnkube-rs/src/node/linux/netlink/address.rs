@@ -191,6 +191,18 @@ impl Netlink {
         }
     }
 
+    /// The MAC that the kernel has for `ip`.
+    pub fn neighbour_mac(&mut self, link: &Link, ip: IpAddr) -> Option<Mac> {
+        let known = self.request(GetNeighbour(neighbour_message(link, ip)), 0);
+        let Some(NewNeighbour(entry)) = known.ok()?.pop() else {
+            return None;
+        };
+        entry.attributes.into_iter().find_map(|it| match it {
+            NeighbourAttribute::LinkLayerAddress(mac) => mac.try_into().ok().map(Mac),
+            _ => None,
+        })
+    }
+
     /// Has the kernel find the MAC of `ip`, as if a packet were waiting for it.
     pub fn resolve_neighbour(&mut self, link: &Link, ip: IpAddr) -> Result<(), KernelError> {
         let mut message = neighbour_message(link, ip);

@@ -110,8 +110,8 @@ impl fmt::Display for PolicyRule {
 
 impl Netlink {
     /// Subscribes to changes of the host's links, addresses, routes and policy rules.
-    pub fn routing_notifications() -> Result<Notifications, KernelError> {
-        let groups = [
+    pub fn routing_notifications(with_neighbours: bool) -> Result<Notifications, KernelError> {
+        let mut groups = vec![
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_IPV4_IFADDR,
             libc::RTNLGRP_IPV6_IFADDR,
@@ -120,6 +120,7 @@ impl Netlink {
             libc::RTNLGRP_IPV4_RULE,
             libc::RTNLGRP_IPV6_RULE,
         ];
+        groups.extend(with_neighbours.then_some(libc::RTNLGRP_NEIGH));
         Notifications::subscribe(NETLINK_ROUTE, &groups)
     }
 
