@@ -6,18 +6,21 @@ use std::net::{IpAddr, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ovnkube_e2e::lab::{PORT, Pod, Protocol};
+use ovnkube_e2e::lab::{Capture, Namespace, OVNKUBE, PORT, Pod, Protocol};
 use ovnkube_e2e::objects::{self, With, app};
 use ovnkube_e2e::{Kind, eventually, eventually_eq, side_by_side};
 use serde_json::json;
 
-use self::scene::{GATEWAYS, OUTSIDE, POLICY, Scene, in_each_family};
+use self::scene::{GATEWAYS, NODES, OUTSIDE, POLICY, Scene, in_each_family};
+use crate::egress_ip::Chatter;
+use crate::forced_deletion::delete_by_force;
 
 #[test]
 fn selected_pods_leave_only_by_their_gateways_in_both_modes() -> Result<()> {
     let lab = scene::start_lab()?;
     let scene = Scene::new(&lab)?;
     scene.expect_exits(&scene.selected, &["ext"], false)?;
+    stay_isolated_to_the_end(&scene).context("an isolated pod")?;
     spread_over_static_hops(&scene).context("static hops")?;
     pin_flows_until_their_hop_goes(&scene).context("pinned flows")?;
     follow_bfd(&scene).context("BFD")?;
@@ -37,14 +40,46 @@ fn spread_over_static_hops(scene: &Scene) -> Result<()> {
     })?;
 
     let routed = &scene.routed;
-    let new = routed.run([routed.pod("new-1", "n1"), routed.pod("new-2", "n2")])?;
+    let new = routed.run(NODES.map(|node| routed.pod(&format!("new-{node}"), node)))?;
     for (pod, family) in in_each_family(&new) {
         let first = pod.netns.reach(Protocol::Udp, (OUTSIDE[family], PORT))?;
         ensure!(first.server != "ext", "{} took the default route", pod.name);
     }
     // OVN has faults that show only once two pods of a node share a hop.
     scene.expect_exits(&new, &GATEWAYS, false)?;
-    new.iter().try_for_each(|pod| routed.delete(pod))
+    ensure_ext_never_hears(scene, routed, new.iter().zip(NODES))
+}
+
+/// No policy for gateways exists yet, so the NetworkPolicy alone must keep its pod in.
+fn stay_isolated_to_the_end(scene: &Scene) -> Result<()> {
+    let (plain, key) = (&scene.plain, scene.plain.key("isolated"));
+    let spec = json!({"podSelector": app("isolated"), "policyTypes": ["Egress"]});
+    let [pod] = plain.run([plain.pod("isolated", "n1")])?;
+    let to = (OUTSIDE[0], PORT);
+    pod.netns.reach(Protocol::Udp, to)?;
+    (scene.lab.api()?).create(&objects::network_policy(&key, spec))?;
+    eventually("isolation", || pod.netns.ensure_denied(Protocol::Udp, to))?;
+    ensure_ext_never_hears(scene, plain, [(&pod, "n1")])?;
+    scene.lab.api()?.delete(Kind::NETWORK_POLICY, &key)
+}
+
+/// Deletes pods by force while they send. Another pod sends too, and must be heard.
+fn ensure_ext_never_hears<'a>(
+    scene: &Scene,
+    namespace: &Namespace,
+    pods: impl IntoIterator<Item = (&'a Pod, &'a str)>,
+) -> Result<()> {
+    let (forbidden, allowed) = (9001, 9002);
+    let capture = Capture::start(&scene.lab.host("ext").netns()?)?;
+    let _other = Chatter::start(&scene.others[0].netns, allowed)?;
+    side_by_side(pods, |(pod, node)| {
+        let _chatter = Chatter::start(&pod.netns, forbidden)?;
+        delete_by_force(scene.lab, node, &namespace.key(&pod.name))
+    })?;
+    let packets = capture.take()?.packets;
+    let has = |port| packets.iter().any(|it| it.2 == Some(port));
+    ensure!(has(allowed) && !has(forbidden), "{packets:?}");
+    Ok(())
 }
 
 /// Who answers the one UDP flow that each pod keeps in each family.
@@ -75,6 +110,18 @@ fn pin_flows_until_their_hop_goes(scene: &Scene) -> Result<()> {
         ensure!(server == "gw2", "a new hop moved a flow of {}", pod.name);
         Ok(())
     })?;
+    // Without its routing rules, a host that chooses the hop must not use its default route.
+    let n3 = scene.lab.host("n3");
+    n3.daemon(OVNKUBE).pause()?;
+    n3.sh("for family in -4 -6; do ip $family rule flush priority 4990; done")?;
+    side_by_side(OUTSIDE, |to| {
+        scene.selected[2]
+            .netns
+            .ensure_denied(Protocol::Udp, (to, PORT))
+    })?;
+    n3.daemon(OVNKUBE).resume()?;
+    expect_flows_at(scene, "gw2")?;
+
     scene.set_static_hops(&["gw1"], false)?;
     expect_flows_at(scene, "gw1")
 }
@@ -140,8 +187,23 @@ fn keep_their_own_addresses(scene: &Scene) -> Result<()> {
     admit_no_more(scene)?;
 
     // The policy stays, and now selects no pod.
+    let on_host = &scene.selected[2];
+    let long_flow = |family: usize| {
+        let (from, to) = ((on_host.ips[family], 9003), (OUTSIDE[family], PORT));
+        (on_host.netns).ask_from(Protocol::Udp, from.into(), to.into())
+    };
+    for family in [0, 1] {
+        eventually_eq("a source", on_host.ips[family], || {
+            Ok(long_flow(family)?.client)
+        })?;
+    }
     scene.select(false)?;
     scene.expect_exits(&scene.selected, &["ext"], false)?;
+    for family in [0, 1] {
+        eventually_eq("a long flow's server", "ext", || {
+            Ok(long_flow(family)?.server)
+        })?;
+    }
     let netns = scene.lab.host("gw1").netns()?;
     side_by_side(in_each_family(&scene.selected), |(pod, family)| {
         eventually("the bridge to close", || {
@@ -202,5 +264,14 @@ fn fall_back(scene: &Scene) -> Result<()> {
     scene.restart_with(&["--disable-snat-multiple-gws", "--egress-fall-back-to-node"])?;
     scene.expect_exits(&scene.selected, &GATEWAYS, true)?;
     scene.set_static_hops(&["gw2"], true)?;
-    scene.expect_exits(&scene.selected, &["ext"], false)
+    scene.expect_exits(&scene.selected, &["ext"], false)?;
+
+    scene.lab.api()?.delete(Kind::EXTERNAL_ROUTE, POLICY)?;
+    let state = "nft list tables; ip -4 rule; ip -6 rule; ip route show table all";
+    eventually("the host's part to go", || {
+        let state = scene.lab.host("n3").sh(state)?;
+        let ours = ["ovnkube-rs-hops", "4990:", "default via 172.18.0.5"];
+        ensure!(!ours.iter().any(|it| state.contains(it)), "{state}");
+        Ok(())
+    })
 }

@@ -20,19 +20,35 @@ const LABEL: &str = "routed";
 /// Half are TCP, which is spread over the hops. The userspace datapath hashes no UDP port.
 const PROBES: usize = 16;
 
-/// `n1` is in shared mode, and `n2` in local mode on a bridge with an uplink.
+pub const NODES: [&str; 3] = ["n1", "n2", "n3"];
+
+/// `n1` is in shared mode, and `n2` in local mode on a bridge with an uplink. The gateway bridge of
+/// `n3` has none, and its host has a strict `rp_filter` and a firewall.
 pub fn start_lab() -> Result<Lab> {
     let flags = [
         "--enable-multi-external-gateway",
         "--enable-egress-ip",
         "n2:--gateway-mode=local",
+        "n3:--gateway-mode=local",
+        "n3:--gateway-interface=eth1",
     ];
     let lab = Lab::start(Options {
+        nodes: 3,
         kubelets: false,
+        second_nic: true,
         flags: flags.map(str::to_owned).into(),
         ..Options::default()
     })?;
     (lab.api()?).install_crds(&[Kind::EXTERNAL_ROUTE, Kind::EGRESS_IP])?;
+    let n3 = lab.host("n3");
+    eventually("the bridge with no uplink", || {
+        n3.sh("ip link show br-ovnkube")
+    })?;
+    n3.sh(
+        "sysctl -qw net.ipv4.conf.all.rp_filter=1
+        nft 'add table inet firewall
+            add chain inet firewall forward { type filter hook forward priority 0; policy drop; }'",
+    )?;
     for name in GATEWAYS {
         let gateway = lab.add_outside_host(name)?;
         for address in OUTSIDE {
@@ -70,10 +86,10 @@ fn start_bfd(lab: &Lab, gateway: &Host) -> Result<()> {
 pub struct Scene<'a> {
     pub lab: &'a Lab,
     pub routed: Namespace<'a>,
-    _plain: Namespace<'a>,
-    /// The pods of `routed`, on `n1` and `n2`.
-    pub selected: [Pod; 2],
-    pub others: [Pod; 2],
+    pub plain: Namespace<'a>,
+    /// The pods of `routed`, one on each of [`NODES`].
+    pub selected: [Pod; 3],
+    pub others: [Pod; 3],
     /// For each selected pod, its cluster IPs and its node ports by either traffic policy.
     services: Vec<(Vec<IpAddr>, [u16; 2])>,
 }
@@ -81,8 +97,8 @@ pub struct Scene<'a> {
 impl<'a> Scene<'a> {
     pub fn new(lab: &'a Lab) -> Result<Self> {
         let (routed, plain) = (lab.namespace("routed")?, lab.namespace("plain")?);
-        let selected = routed.run([routed.pod("a", "n1"), routed.pod("b", "n2")])?;
-        let others = plain.run([plain.pod("c", "n1"), plain.pod("d", "n2")])?;
+        let selected = routed.run(NODES.map(|node| routed.pod(&format!("at{node}"), node)))?;
+        let others = plain.run(NODES.map(|node| plain.pod(&format!("other-{node}"), node)))?;
         let mut services = Vec::new();
         for Pod { name, .. } in &selected {
             let node_port = |policy: &str| {
@@ -108,7 +124,7 @@ impl<'a> Scene<'a> {
         let scene = Self {
             lab,
             routed,
-            _plain: plain,
+            plain,
             selected,
             others,
             services,
@@ -146,7 +162,7 @@ impl<'a> Scene<'a> {
     }
 
     pub fn restart_with(&self, flags: &[&str]) -> Result<()> {
-        for name in ["cp", "n1", "n2"] {
+        for name in ["cp"].into_iter().chain(NODES) {
             let daemon = self.lab.host(name).daemon(OVNKUBE);
             daemon.stop()?;
             daemon.restart_with(flags)?;
@@ -204,12 +220,13 @@ impl<'a> Scene<'a> {
         for (index, (pod, (cluster_ips, node_ports))) in
             self.selected.iter().zip(&self.services).enumerate()
         {
-            let (own, other) = (&nodes[index], &nodes[1 - index]);
+            let next = (index + 1) % nodes.len();
+            let (own, other) = (&nodes[index], &nodes[next]);
             for (family, &cluster_ip) in cluster_ips.iter().enumerate() {
                 let [own_ip, other_ip] =
                     [lab.addresses(own)?[family], lab.addresses(other)?[family]];
-                let (peer, neighbour) = (&self.others[1 - index], &self.selected[1 - index]);
-                let service = self.services[1 - index].0[family];
+                let (peer, neighbour) = (&self.others[next], &self.selected[next]);
+                let service = self.services[next].0[family];
                 let mut add = |from: &str, netns, to: (IpAddr, u16), server: &str, client| {
                     probes.push((
                         format!("{from} to {to:?}"),

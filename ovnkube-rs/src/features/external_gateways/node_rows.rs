@@ -221,14 +221,17 @@ impl NodeRows<'_> {
         );
     }
 
-    /// In local mode a connection comes by the host, or by the router if it is to a pod's own address.
-    /// Only the router knows which, so it gets every reply. One that it has pinned skips its
-    /// policies, and it hands the others back.
+    /// In local mode with an uplink, a connection comes by the host, or by the router if it is to a
+    /// pod's own address. Only the router knows which, so it gets every reply. One that it has pinned
+    /// skips its policies, and it hands the others back.
     fn add_reply_detour(&self, plan: &mut Plan) {
         let (network, family) = (self.inputs.network, self.subnet.family());
         let is_needed =
             self.inputs.config.egress.shows_pods_to_gateways && self.is_mode(GatewayMode::Local);
-        let Some(gateway) = self.gateway.filter(|_| is_needed) else {
+        let Some(gateway) = self
+            .gateway
+            .filter(|it| is_needed && it.shares_host_address())
+        else {
             return;
         };
         let (join, is_reply) = (

@@ -9,7 +9,7 @@ use crate::objects::annotations::GatewayConfig;
 use crate::objects::external_route::Hops;
 use crate::ovn::release::OvnRelease;
 
-/// A node whose gateway router is on the outside network.
+/// A node whose gateway router is on the outside network, or sends there through its host.
 #[derive(Clone, Copy)]
 pub(super) struct Reach<'a> {
     node: &'a Node,
@@ -22,15 +22,8 @@ impl<'a> Reach<'a> {
     pub fn of(node: &'a Node, config: &'a Config, ovn: OvnRelease) -> Result<Self, String> {
         let name = node.name();
         let gateway = node.gateway_config().ok_or_else(|| {
-            format!("node {name} has no gateway; give its agent --gateway-mode=shared")
+            format!("node {name} has no gateway; give its agent a --gateway-mode")
         })?;
-        let masquerade = &config.network.masquerade;
-        if (gateway.addresses.iter()).any(|it| masquerade[it.family()].contains(it.ip())) {
-            return Err(format!(
-                "the gateway bridge of node {name} has no uplink; use --gateway-mode=shared, or \
-                 put the node's NIC in an OVS bridge"
-            ));
-        }
         if config.egress.shows_pods_to_gateways && !ovn.has_conditional_nat() {
             return Err("--disable-snat-multiple-gws needs OVN 24.09 or later".to_owned());
         }
@@ -39,6 +32,12 @@ impl<'a> Reach<'a> {
             gateway,
             config,
         })
+    }
+
+    /// Without one, the router has addresses in the masquerade subnet, and the host delivers to hops.
+    pub fn has_uplink(self) -> bool {
+        let masquerade = &self.config.network.masquerade;
+        !(self.gateway.addresses.iter()).any(|it| masquerade[it.family()].contains(it.ip()))
     }
 
     /// The hops that the router can send to, each with whether BFD watches it.
@@ -58,9 +57,12 @@ impl<'a> Reach<'a> {
         self.config.network.families().find_map(|family| {
             let mut all = hops.of_family(family).map(|(hop, _)| hop);
             if let Some(hop) = all.find(|&hop| !self.is_on_link(hop) && !self.is_own(hop)) {
+                let links = match self.has_uplink() {
+                    true => "its gateway interface",
+                    false => "any of its interfaces",
+                };
                 return Some(format!(
-                    "node {name} leaves out next hop {hop}, which is not in the subnet of its \
-                     gateway interface"
+                    "node {name} leaves out next hop {hop}, which is not in the subnet of {links}"
                 ));
             }
             let (hop, _) = hops.of_family(family).next()?;
@@ -72,6 +74,9 @@ impl<'a> Reach<'a> {
 
     /// A cloud may give a node a /32, and a default next hop beside it.
     fn is_on_link(self, hop: IpAddr) -> bool {
+        if !self.has_uplink() {
+            return self.node.host_cidrs.iter().any(|it| it.contains(hop));
+        }
         self.gateway.addresses.iter().any(|it| it.contains(hop))
             || self.gateway.next_hops.contains(&hop)
     }

@@ -11,13 +11,13 @@ use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::node_rows;
 use super::reach::Reach;
-use crate::net::Family;
+use crate::net::{Family, Mac};
 use crate::objects::Pod;
 use crate::objects::external_route::Hops;
 use crate::ovn::names::Link;
 use crate::ovn::plan::Plan;
 use crate::ovn::rows::Map;
-use crate::ovn::tables::{AddressSet, Bfd, Route, Router};
+use crate::ovn::tables::{AddressSet, Bfd, Route, Router, StaticMacBinding};
 use crate::topology::Inputs;
 use crate::topology::gateway::Gateway;
 
@@ -39,7 +39,7 @@ pub(super) fn add_pod(plan: &mut Plan, inputs: Inputs, pod: &Pod, hops: &Hops) {
         (plan.guards).push(node_rows::steering_policy(inputs, &pod.node, family));
         if let Some((router, reach)) = &router {
             for hop in reach.usable(hops, family) {
-                add_route(plan, inputs, router, address, hop);
+                add_route(plan, inputs, (router, *reach), address, hop);
             }
         }
     }
@@ -48,14 +48,16 @@ pub(super) fn add_pod(plan: &mut Plan, inputs: Inputs, pod: &Pod, hops: &Hops) {
 fn add_route(
     plan: &mut Plan,
     inputs: Inputs,
-    router: &SmolStr,
+    (router, reach): (&SmolStr, Reach),
     source: IpAddr,
     (hop, has_bfd): (IpAddr, bool),
 ) {
     let port = Link::external(router).router_port;
     let (prefix, next_hop) = (IpNetwork::from(source).to_smolstr(), hop.to_smolstr());
+    // Without an uplink every reply comes from the host, so it is the host that pins connections.
+    let pins = reach.has_uplink();
     // With two copies, the last hop that is up still forms an ECMP group.
-    let copies = match inputs.ovn.groups_a_lone_symmetric_route() {
+    let copies = match pins && inputs.ovn.groups_a_lone_symmetric_route() {
         true => &["0"][..],
         false => &["0", "1"],
     };
@@ -67,7 +69,7 @@ fn add_route(
             nexthop: next_hop.clone(),
             policy: Some("src-ip"),
             output_port: Some(port.clone()),
-            options: Map::of("ecmp_symmetric_reply", true),
+            options: Map::default().with_some("ecmp_symmetric_reply", pins.then_some(true)),
             external_ids: Map::tagged(&id),
             ..Route::default()
         };
@@ -96,7 +98,17 @@ pub(super) fn add_sessions<'a>(
         all_hops.extend(usable.map(|(hop, _)| hop));
     }
     let port = Link::external(&router).router_port;
-    for hop in all_hops.into_iter().map(|hop| hop.to_smolstr()) {
+    for address in all_hops {
+        let hop = address.to_smolstr();
+        if !reach.has_uplink() {
+            // The host tells by this MAC which hop the router has chosen.
+            plan.add(StaticMacBinding {
+                logical_port: port.clone(),
+                ip: hop.clone(),
+                mac: Mac::derived_from(address).to_smolstr(),
+                override_dynamic_mac: true,
+            });
+        }
         plan.add(Bfd {
             logical_port: port.clone(),
             external_ids: Map::tagged(inputs.network.row_id("Bfd", [port.as_str(), &hop])),

@@ -5,13 +5,13 @@ use serde_json::{Value, json};
 use crate::fixtures::Simulation;
 use crate::fixtures::objects::{annotated, labelled, node, object, pod, pod_at, with_spec};
 use crate::networks::Subject;
-use crate::objects::annotations::{GATEWAY_CONFIG, NODE_ID, NODE_SUBNETS, ZONE_NAME};
+use crate::objects::annotations::{GATEWAY_CONFIG, HOST_CIDRS, NODE_ID, NODE_SUBNETS, ZONE_NAME};
 use crate::objects::{ExternalRoute, Kind, ObjectKey};
 use crate::offline::plain_columns;
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
 use crate::ovn::rows::Table;
-use crate::ovn::tables::{Bfd, Nat, Route, RouterPolicy};
+use crate::ovn::tables::{Bfd, Nat, Route, RouterPolicy, StaticMacBinding};
 
 const FLAGS: &str = "--enable-multi-external-gateway --gateway-mode=shared \
                      --cluster-subnets=10.0.0.0/16/24,fd01::/48 --k8s-service-cidrs=172.30.0.0/16,fd02::/112";
@@ -288,23 +288,30 @@ fn policies_share_a_routers_bfd_session_with_a_hop() {
 }
 
 #[test]
-fn a_node_without_an_uplink_drops_and_says_so_while_it_has_a_selected_pod() {
-    let objects = || {
-        [
-            local_node(["169.254.169.1/32", "fd69::1/128"]),
-            with_hops("p", &["172.18.0.4"]),
-        ]
-    };
-    let mut cluster = cluster_of("", objects());
-    assert_eq!(verdicts(&cluster, "steer"), ["drop"]);
-    assert_eq!(cluster.warnings(), ["p: ExternalGatewayUnreachable"]);
-    assert!(message(&cluster, "p").contains("node node0 has no uplink"));
+fn without_an_uplink_the_router_names_each_hop_on_the_hosts_links_by_a_mac() {
+    let node = local_node(["169.254.169.1/32", "fd69::1/128"]);
+    let cidrs = json!(["172.18.0.10/16", "172.19.0.10/24"]);
+    let policy = with_hops("p", &["172.19.0.4", "172.20.0.4"]);
+    let mut cluster = cluster_of(OWN_ADDRESSES, [annotated(node, HOST_CIDRS, cidrs), policy]);
     assert_eq!(
-        cluster.delete("Pod", "a/selected").settle().warnings(),
-        [""; 0]
+        rows(
+            &cluster,
+            Route::TABLE,
+            "ExternalRoute",
+            &["nexthop", "options"]
+        ),
+        ["172.19.0.4"; 2]
     );
     assert_eq!(
-        verdicts(&cluster_of(FALL_BACK, objects()), "steer"),
+        rows(&cluster, StaticMacBinding::TABLE, "172.", &["ip", "mac"]),
+        ["172.19.0.4 0a:58:ac:13:00:04"]
+    );
+    assert_eq!(verdicts(&cluster, "no-hop"), ["drop"]);
+    assert_eq!(verdicts(&cluster, "replies-to-router"), [""; 0]);
+    assert_eq!(cluster.warnings(), ["p: ExternalGatewayUnreachable"]);
+    assert!(message(&cluster, "p").contains("node node0 leaves out next hop 172.20.0.4"));
+    assert_eq!(
+        cluster.delete("Pod", "a/selected").settle().warnings(),
         [""; 0]
     );
 }

@@ -7,18 +7,20 @@ use std::net::IpAddr;
 use futures::future::OptionFuture;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::warn;
 
-use super::lost_hops;
+use super::{host_hops, lost_hops};
 use crate::api_server::watch::{Scope, Watch};
 use crate::node::linux::Agent;
 use crate::node::{changed, spawn};
 use crate::objects::store::Store;
 use crate::objects::{ExternalRoute, Namespace, ObjectKey};
+use crate::report::Report;
 
 pub(super) struct ExposedPods {
     /// `None` until all that they depend on has been listed.
     addresses: watch::Receiver<Option<Vec<IpAddr>>>,
-    task: Option<AbortOnDropHandle<()>>,
+    _task: AbortOnDropHandle<()>,
 }
 
 impl ExposedPods {
@@ -29,7 +31,14 @@ impl ExposedPods {
         let (publisher, addresses) = watch::channel((!may_expose).then(Vec::new));
         Self {
             addresses,
-            task: is_enabled.then(|| spawn(follow(agent.clone(), publisher))),
+            _task: match is_enabled {
+                true => spawn(follow(agent.clone(), publisher)),
+                false => spawn(async {
+                    if let Err(error) = host_hops::remove().await {
+                        warn!("{}", Report(&error));
+                    }
+                }),
+            },
         }
     }
 
@@ -39,10 +48,7 @@ impl ExposedPods {
 
     /// Cancel safe.
     pub async fn changed(&mut self) {
-        match self.task {
-            Some(_) => changed(&mut self.addresses).await,
-            None => std::future::pending().await,
-        }
+        changed(&mut self.addresses).await;
     }
 }
 
@@ -51,12 +57,24 @@ async fn follow(mut agent: Agent, publisher: watch::Sender<Option<Vec<IpAddr>>>)
     let mut policy_changes = Watch::<ExternalRoute>::start(&agent.api, Scope::All);
     let mut namespace_changes: Option<Watch<Namespace>> = None;
     let (mut policies, mut namespaces) = (Store::default(), Store::default());
-    let (may_expose, mut _flushing) = (agent.config.egress.shows_pods_to_gateways, None);
+    let (may_expose, mut flushing) = (agent.config.egress.shows_pods_to_gateways, None);
+    let (states, receiver) = watch::channel(None);
+    let on_host = host_hops::run(agent.clone(), receiver, publisher.subscribe());
+    let _on_host = spawn(async {
+        if let Err(error) = on_host.await {
+            warn!("{}", Report(&error));
+        }
+    });
     loop {
         let has_changed = tokio::select! {
             change = policy_changes.next() => {
                 if !policies.apply(change).is_empty() {
-                    _flushing.get_or_insert_with(|| spawn(lost_hops::run(agent.clone())));
+                    flushing.get_or_insert_with(|| {
+                        states.send_replace(None);
+                        spawn(lost_hops::run(agent.clone(), states.clone()))
+                    });
+                } else if flushing.is_none() && policies.is_listed() {
+                    states.send_replace(Some(lost_hops::HopStates::new()));
                 }
                 may_expose
             }

@@ -4,17 +4,19 @@
 //! inserts a duplicate row and commits nothing more.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
 use ovnkube_ovsdb::{Condition, Event, Monitor, Replica, Session, TableRequest};
 use smol_str::SmolStr;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{info, warn};
 
 use crate::net::Mac;
 use crate::node::linux::ovs::INTEGRATION_BRIDGE;
-use crate::node::linux::{Agent, program};
+use crate::node::linux::{Agent, openflow, program};
 use crate::ovn::names::{self, Link};
 use crate::report::Report;
 
@@ -25,6 +27,28 @@ const FLUSH_DELAYS: [u64; 5] = [0, 1, 4, 15, 60];
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// The lowest bit of the hop's MAC in a connection's label.
 const LABEL_SHIFT: u32 = 32;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum HopState {
+    /// No route of this router asks BFD about it.
+    Unwatched,
+    Up,
+    Down,
+}
+
+impl HopState {
+    /// From the `status` of a BFD row. OVN already uses a hop whose session is being set up.
+    fn of(status: &str) -> Self {
+        match status {
+            "admin_down" => Self::Unwatched,
+            "down" => Self::Down,
+            _ => Self::Up,
+        }
+    }
+}
+
+/// Every hop of this node's router.
+pub(super) type HopStates = BTreeMap<IpAddr, HopState>;
 
 /// A hop's address, and its MAC.
 type Hop = (SmolStr, Mac);
@@ -76,7 +100,7 @@ impl Hops {
 }
 
 /// The controller gives the router a BFD row for every hop, which stays `admin_down` unless it is used.
-pub(super) async fn run(agent: Agent) {
+pub(super) async fn run(agent: Agent, publisher: watch::Sender<Option<HopStates>>) {
     let port = Link::external(&names::gateway_router(&agent.name)).router_port;
     let of_port = |table, columns: [&'static str; 2]| {
         let condition = Condition::equal("logical_port", port.as_str());
@@ -101,7 +125,9 @@ pub(super) async fn run(agent: Agent) {
                             let rows = replica.records(table).iter();
                             rows.filter_map(|(_, row)| row[0].as_str().zip(row[1].as_str()))
                         };
-                        let states = pairs(sessions).map(|(hop, state)| (hop, state != "down"));
+                        let states = pairs(sessions).filter_map(|(hop, status)| Some((hop.parse().ok()?, HopState::of(status))));
+                        publisher.send_if_modified(|known| known.replace(states.collect()) != *known);
+                        let states = pairs(sessions).map(|(hop, status)| (hop, HopState::of(status) != HopState::Down));
                         let bindings = pairs(neighbours).filter_map(|(ip, mac)| Some((ip, mac.parse().ok()?)));
                         hops.update(&states.collect(), bindings.collect(), Instant::now());
                     }
@@ -133,7 +159,7 @@ async fn flush(agent: &Agent, Mac(bytes): Mac) -> std::io::Result<()> {
         value << LABEL_SHIFT,
         mask << LABEL_SHIFT
     );
-    let socket = (agent.config.node.ovs_run_dir).join(format!("{INTEGRATION_BRIDGE}.mgmt"));
+    let socket = openflow::socket(&agent.config.node.ovs_run_dir, INTEGRATION_BRIDGE);
     let arguments = ["ct-flush", &format!("unix:{}", socket.display()), &labels];
     timeout(TIMEOUT, program::run("ovs-ofctl", &arguments, ""))
         .await?
