@@ -55,14 +55,11 @@ fn run(lab: &Lab) -> Result<()> {
                 add rule inet firewall nat iifname ovn-k8s-mp0 masquerade'"
         ))?;
     }
-    // The userspace datapath reads only a copy of each frame, and the agent hides the original from
-    // the host only on the bridge that has the tunnel's address.
-    let n1 = lab.host("n1");
-    eventually("the bridge around eth0", || {
-        n1.sh("ip -6 route show default dev breth0 | grep via")
+    // The userspace datapath reads only a copy of each frame, and the host must not get the original.
+    eventually("both of n1's bridges to hide their uplinks", || {
+        let filter = "nft list table netdev ovnkube-rs-uplinks";
+        (lab.host("n1")).sh(&format!("{filter} | grep eth0 && {filter} | grep eth1"))
     })?;
-    n1.sh("nft 'add table netdev lab
-        add chain netdev lab eth0 { type filter hook ingress device eth0 priority 0; policy drop; }'")?;
     let outside = Outside::start(lab)?;
     services::run(lab, &outside).context("EgressService")?;
     addresses::run(lab, &outside).context("EgressIP")

@@ -288,6 +288,9 @@ impl HostReconciler {
                 }
             }
         }
+        let has_address = |name: &str| interfaces.links.iter().any(|link| link.name == name);
+        let of_gateway = ovs.read(|rows| userspace::gateway_uplinks(rows, has_address));
+        uplinks.extend(of_gateway.into_iter().flatten());
         self.uplink_filter.ensure(&uplinks).await?;
 
         // OVS drops the first packet to a peer whose MAC it has not seen, but learns it from the

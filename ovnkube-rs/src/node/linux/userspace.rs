@@ -2,6 +2,9 @@
 //!
 //! It reads a copy of each frame from its ports, and the host's stack still gets the original.
 
+use std::collections::BTreeSet;
+
+use super::gateway;
 use super::netlink::{KernelError, Link, Netlink, set_sysctl};
 use super::nftables::{self, Table, quoted};
 use super::ovs::Rows;
@@ -34,7 +37,9 @@ impl UplinkFilter {
     }
 
     pub async fn ensure(&mut self, uplinks: &[String]) -> Result<(), KernelError> {
-        let devices = uplinks.iter().filter_map(|name| quoted(name));
+        let devices = BTreeSet::from_iter(uplinks)
+            .into_iter()
+            .filter_map(|name| quoted(name));
         let chains = devices.enumerate().map(|(index, device)| {
             let hook = format!("type filter hook ingress device {device} priority 0; policy drop;");
             format!("chain uplink{index} {{ {hook} }}\n")
@@ -49,4 +54,16 @@ pub(super) fn uplinks(rows: Rows, name: &str) -> Option<Vec<String>> {
         .filter(|interface| matches!(interface.kind.as_str(), "" | "system"))
         .filter(|interface| interface.ofport.is_some_and(|number| number > 0));
     Some(devices.map(|interface| interface.name.clone()).collect())
+}
+
+/// The physical ports of the gateway bridge, once the host's addresses are on that bridge. Until
+/// then the host needs what they receive.
+pub(super) fn gateway_uplinks(
+    rows: Rows,
+    has_address: impl Fn(&str) -> bool,
+) -> Option<Vec<String>> {
+    let name = gateway::mapped_bridge(rows)?;
+    let mut interfaces = rows.interfaces_of(rows.bridge(&name)?);
+    let is_in_use = interfaces.any(|it| it.kind == "internal" && has_address(&it.name));
+    uplinks(rows, &name).filter(|_| is_in_use)
 }
