@@ -58,6 +58,9 @@ enum InspectionCommand {
     /// Choose the nodes of the chart's central databases
     #[command(hide = true)]
     PlaceDatabases,
+    /// Serve the metrics of the OVN daemons beside it, in a pod that runs no role
+    #[command(hide = true)]
+    ExportMetrics,
     /// Print completions for a shell
     Completions { shell: Shell },
 }
@@ -167,6 +170,10 @@ impl Inspection {
             InspectionCommand::Plan(arguments) => plan::run(arguments, self.config).await,
             InspectionCommand::Diff(arguments) => diff::run(arguments, self.config).await,
             InspectionCommand::PlaceDatabases => place_databases::run(self.config).await,
+            InspectionCommand::ExportMetrics => {
+                crate::telemetry::export_until(&self.config, interrupt).await?;
+                Ok(Findings::new(String::new(), 0))
+            }
             InspectionCommand::Completions { shell } => completions(shell),
         }
     }

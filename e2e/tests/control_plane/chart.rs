@@ -150,6 +150,7 @@ fn renders_are_stable_or_fail(chart: &Chart) -> Result<()> {
     ];
     let rendered = chart.render(&complete)?;
     assert_eq!(rendered, chart.render(&complete)?);
+    assert!(rendered.contains("--ovn-metrics-bind-address=[$(NODE_IP)]:9412"));
     assert!(rendered.contains("kind: PodMonitor") && rendered.contains("alert: OvnkubeNoLeader"));
     let general = [complete[0], complete[1], complete[4]];
     let error = format!("{:#}", chart.render(&general).err().context("no mode")?);
