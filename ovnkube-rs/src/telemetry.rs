@@ -22,6 +22,6 @@ pub(crate) use health::{Health, Problem, RoleHealth};
 pub(crate) use node::NodeMetrics;
 pub(crate) use publisher::Publisher;
 pub(crate) use registrar::Registrar;
-pub(crate) use server::MetricsServer;
+pub(crate) use server::{MetricsServer, export_until};
 #[cfg(target_os = "linux")]
 pub(crate) use unixctl::ControlSocket;

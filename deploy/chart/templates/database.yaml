@@ -32,6 +32,21 @@ spec:
               - matchFields: [{key: metadata.name, operator: In, values: [{{ quote . }}]}]
               {{- end }}
       containers: {{- include "ovn.containers" . | trim | nindent 8 }}
+        # It has no probe, so that it never holds up the databases' rollout.
+        - name: metrics
+          {{- include "container.image" . | nindent 10 }}
+          command:
+            - ovnkube-rs
+            - export-metrics
+            - --ovn-metrics-bind-address={{ include "metrics.host" . }}:9412
+          env: {{- include "container.nodeAddress" . | nindent 12 }}
+          ports:
+            - {name: metrics, containerPort: 9412}
+          {{- include "container.unprivileged" . | nindent 10 }}
+          resources:
+            requests: {cpu: 5m, memory: 16Mi}
+          volumeMounts:
+            - {name: ovn-run, mountPath: /run/ovn}
       volumes:
         {{- include "ovn.volumes" . | nindent 8 }}
         - name: ovn-run

@@ -22,6 +22,8 @@ const RULES: &str = concat!(
 );
 const METRICS_PORT: u16 = 9410;
 const OVN_METRICS_PORT: u16 = 9476;
+/// Of an exporter with no role, as in the chart's database pods.
+const EXPORTER_PORT: u16 = 9412;
 const PROMETHEUS: &str = "127.0.0.1:9090";
 
 #[derive(Debug, Clone, Copy)]
@@ -30,6 +32,8 @@ enum Damage {
     Kill(&'static str),
     /// Drops the packets that match, at this family's hook.
     Block(&'static str, &'static str, &'static str),
+    /// Blocks what the host sends, and restarts the daemon so that it need not wait for a time-out.
+    RestartBlocked(&'static str, &'static str),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -146,6 +150,17 @@ const LANES: [&[Fault]; 3] = [
             check: Some(("n2", "Open vSwitch database")),
             delays_policy: false,
         },
+        Fault {
+            damage: (
+                "n2",
+                Damage::RestartBlocked("ovn-controller", "tcp dport 6642"),
+            ),
+            status: "Node n2: OvnControllerDisconnected",
+            probe: ("n2", Probe::Warns("not connected to the southbound")),
+            alert: ("OvnkubeOvnControllerDisconnected", "n2"),
+            check: None,
+            delays_policy: false,
+        },
     ],
 ];
 
@@ -242,6 +257,12 @@ impl Scene<'_> {
                  add chain {family} cut cut {{ type filter hook {hook} priority 0; }}
                  add rule {family} cut cut {packets} drop"
             )),
+            (Damage::RestartBlocked(daemon, packets), _) => {
+                let block = Damage::Block("inet", "output", packets);
+                self.set_damage((host.name(), block), is_damaged)?;
+                host.daemon(daemon).stop()?;
+                host.daemon(daemon).restart()
+            }
             (Damage::Block(family, ..), false) => nft(format!("delete table {family} cut")),
         }
     }
@@ -370,7 +391,13 @@ impl Scene<'_> {
             ovn_db_db_size_bytes{db_name="OVN_Northbound"} ovn_db_util_xalloc{
             ovn_db_jsonrpc_server_sessions{db_name="OVN_Southbound"}"#;
         let of_the_process = "process_cpu_seconds_total process_start_time_seconds process_max_fds";
+        self.lab.host("cp").daemon("exporter").create([
+            product("ovnkube-rs")?.display().to_string(),
+            "export-metrics".to_owned(),
+            format!("--ovn-metrics-bind-address=:{EXPORTER_PORT}"),
+        ])?;
         for (host, port, wanted) in [
+            ("cp", EXPORTER_PORT, of_the_databases),
             ("n1", OVN_METRICS_PORT, of_a_node),
             ("cp", OVN_METRICS_PORT, of_the_databases),
             ("n1", METRICS_PORT, of_the_process),

@@ -84,6 +84,24 @@ impl MetricsServer {
     }
 }
 
+/// Serves `--ovn-metrics-bind-address` for a process that has no role, and so no metrics of its own.
+pub(crate) async fn export_until(
+    config: &Config,
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let server = MetricsServer::bind(config).await?;
+    anyhow::ensure!(
+        !server.listeners.is_empty(),
+        "give --ovn-metrics-bind-address"
+    );
+    let (_no_roles, readiness) = tokio::sync::watch::channel(Some(Default::default()));
+    tokio::select! {
+        () = server.serve(Registry::new(), Readiness(readiness)) => {}
+        () = stop => {}
+    }
+    Ok(())
+}
+
 #[derive(Clone)]
 struct Routes {
     contents: Contents,
