@@ -4,7 +4,7 @@ mod export;
 mod flood;
 
 use std::fs::{self, File};
-use std::net::{SocketAddr, TcpStream, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::path::PathBuf;
 use std::process::Child;
 use std::time::Duration;
@@ -162,6 +162,7 @@ fn connections_are_shown_with_the_rules_that_decided() -> Result<()> {
     for line in seen?.iter().filter(|line| line["missed"].is_null()) {
         assert!(line.to_string().contains(name), "{line}");
     }
+    a_lost_node_is_followed_again(&lab, &watcher, name, &client.netns, outside[0])?;
     drop(watcher);
 
     // One connection stays open to each server, and the new policy spares the one to `db`.
@@ -210,4 +211,36 @@ fn connections_are_shown_with_the_rules_that_decided() -> Result<()> {
     );
     assert!(!map.contains("/db") && !map.contains("UNANSWERED"), "{map}");
     Ok(())
+}
+
+/// Kills the watcher's process on `n1`, where an egress firewall drops what `client` sends `outside`.
+fn a_lost_node_is_followed_again(
+    lab: &Lab,
+    watcher: &Watcher,
+    namespace: &str,
+    client: &Netns,
+    outside: IpAddr,
+) -> Result<()> {
+    let (n1, flag) = (lab.host("n1"), format!("\0--namespace={namespace}\0"));
+    let is_the_watchers = |entry: &fs::DirEntry| {
+        let arguments = fs::read_to_string(entry.path().join("cmdline")).unwrap_or_default();
+        arguments.contains("\0--local\0") && arguments.contains(&flag)
+    };
+    let process = fs::read_dir(n1.path("/proc")?)?
+        .flatten()
+        .find(is_the_watchers);
+    let pid = process.context("no process watches n1")?.file_name();
+    n1.sh(&format!("kill -KILL {}", pid.display()))?;
+    eventually("a drop after the loss", || {
+        let progress = fs::read_to_string(watcher.output.with_extension("progress"))?;
+        ensure!(progress.contains("n1 is left out"), "{progress}");
+        udp_socket(client)?.send_to(b"?", (outside, 7004))?;
+        let lines = watcher.lines()?;
+        ensure!(
+            lines
+                .iter()
+                .any(|it| summary(it).starts_with("dropped client > outside 7004/udp"))
+        );
+        Ok(())
+    })
 }
