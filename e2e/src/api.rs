@@ -43,6 +43,10 @@ impl Kind<'static> {
     pub const CLOUD_ADDRESS: Self = Self("cloud.network.openshift.io/v1", "CloudPrivateIPConfig");
     pub const EGRESS_QOS: Self = Self("k8s.ovn.org/v1", "EgressQoS");
     pub const NETWORK_QOS: Self = Self("k8s.ovn.org/v1alpha1", "NetworkQoS");
+    pub const ATTACHMENT_DEFINITION: Self =
+        Self("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition");
+    pub const MULTI_NETWORK_POLICY: Self = Self("k8s.cni.cncf.io/v1beta1", "MultiNetworkPolicy");
+    pub const IPAM_CLAIM: Self = Self("k8s.cni.cncf.io/v1alpha1", "IPAMClaim");
 }
 
 impl Kind<'_> {
@@ -60,6 +64,8 @@ impl Kind<'_> {
     pub fn plural(self) -> String {
         let kind = self.1.to_lowercase();
         match kind.strip_suffix('y') {
+            _ if self == Self::ATTACHMENT_DEFINITION => "network-attachment-definitions".to_owned(),
+            _ if self == Self::MULTI_NETWORK_POLICY => "multi-networkpolicies".to_owned(),
             Some(stem) => format!("{stem}ies"),
             None if kind.ends_with("qos") => format!("{kind}es"),
             None if kind.ends_with('s') => kind,

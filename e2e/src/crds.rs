@@ -10,7 +10,7 @@ use crate::api::unless_missing;
 use crate::{Api, Kind, eventually};
 
 /// Every custom kind that the product reads.
-pub(crate) const CUSTOM_KINDS: [Kind; 12] = [
+pub(crate) const CUSTOM_KINDS: [Kind; 15] = [
     Kind::ADMIN_POLICY,
     Kind::BASELINE_POLICY,
     Kind::CLUSTER_POLICY,
@@ -23,6 +23,9 @@ pub(crate) const CUSTOM_KINDS: [Kind; 12] = [
     Kind::EXTERNAL_ROUTE,
     Kind::EGRESS_QOS,
     Kind::NETWORK_QOS,
+    Kind::ATTACHMENT_DEFINITION,
+    Kind::MULTI_NETWORK_POLICY,
+    Kind::IPAM_CLAIM,
 ];
 
 impl Api {
@@ -51,7 +54,7 @@ impl Api {
 fn crd_of(kind: Kind) -> Result<Value> {
     let (group, version) = kind.0.split_once('/').unwrap_or_default();
     let plural = kind.plural();
-    if group == "k8s.ovn.org" {
+    if ["k8s.ovn.org", "k8s.cni.cncf.io"].contains(&group) {
         let file = format!("../deploy/chart/crds/{plural}.yaml");
         let text = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(file))?;
         return Ok(serde_saphyr::from_str(&text)?);

@@ -16,6 +16,7 @@ mod found;
 mod hybrid;
 pub(crate) mod metrics;
 mod network;
+mod networks;
 pub(crate) mod node_identity;
 mod parse;
 mod process;
@@ -43,6 +44,7 @@ pub use builder::ConfigBuilder;
 pub(crate) use egress::Egress;
 pub use error::ConfigError;
 pub(crate) use found::{FoundRanges, Origin};
+pub(crate) use network::cluster_subnet;
 pub use process::{LogFormat, ProcessSettings};
 
 /// The zone of a cluster that has only one.
@@ -58,6 +60,7 @@ pub struct Config {
     pub(crate) hybrid: Hybrid,
     pub(crate) policy: Policy,
     pub(crate) features: FeatureFlags,
+    pub(crate) networks: networks::Networks,
     pub(crate) egress: Egress,
     pub(crate) kubernetes: Kubernetes,
     pub(crate) election: Election,

@@ -1,11 +1,13 @@
 //! What is built on the topology, one folder each. No feature imports another.
 
 pub(crate) mod admin_policy;
+mod attachment_definitions;
 mod dns_names;
 pub(crate) mod egress;
 pub(crate) mod egress_firewall;
 pub(crate) mod external_gateways;
 mod hybrid_overlay;
+mod locked_ports;
 pub(crate) mod multicast;
 pub(crate) mod network_policy;
 mod qos;
@@ -33,6 +35,8 @@ type Features = all_of![
     dns_names::DnsNames,
     egress::Egress,
     external_gateways::ExternalGateways,
+    attachment_definitions::AttachmentDefinitions,
+    locked_ports::LockedPorts,
 ];
 
 /// The model with every feature.

@@ -5,6 +5,7 @@
 //! and is withdrawn if another object turns out to have recorded it.
 
 mod allocation;
+mod attachments;
 mod existing;
 mod ledger;
 mod nodes;
@@ -15,6 +16,7 @@ mod tenant_tests;
 mod tests;
 
 pub(crate) use allocation::{NodeAllocation, NodeProblem};
+pub(crate) use attachments::{Attachment, AttachmentAllocator, AttachmentContext, Lease, Standing};
 pub(crate) use existing::{ExistingPort, ExistingPorts, NetworkAddress, NoPorts};
 pub(crate) use nodes::NodeAllocator;
 pub(crate) use pods::reservations::{Reservation, SubnetFull};

@@ -9,6 +9,8 @@ mod feature;
 #[cfg(test)]
 mod golden;
 mod local_namespaces;
+mod other_network;
+mod other_networks;
 pub(crate) mod status;
 #[cfg(test)]
 mod tests;
@@ -21,12 +23,12 @@ use smol_str::SmolStr;
 
 use crate::config::Config;
 use crate::ipam::{ExistingPorts, NetworkAddress, NodeAllocator, PodAllocator};
-use crate::networks::{Network, NetworkRole, Owner, Subject};
+use crate::networks::{Catalog, Network, NetworkId, Owner, Subject};
 use crate::objects::cluster::{Cluster, ClusterChange, ClusterDelta};
 use crate::objects::patch::Patch;
 use crate::objects::placement::Placement;
 use crate::objects::store::Delta;
-use crate::objects::{Node, ObjectId, ObjectKey, Pod};
+use crate::objects::{AddressClaims, Node, ObjectId, ObjectKey, Pod};
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
 use crate::selections::Selections;
@@ -35,6 +37,7 @@ use crate::topology::{Inputs, NodeIndex, records};
 pub(crate) use commit_states::{CommitState, CommitStates};
 pub(crate) use feature::{Feature, Marks};
 pub(crate) use local_namespaces::LocalNamespaces;
+use other_networks::OtherNetworks;
 
 #[derive(Debug)]
 pub(crate) struct Model<F> {
@@ -44,6 +47,7 @@ pub(crate) struct Model<F> {
     changed_pods: BTreeSet<ObjectKey>,
     marks: Marks,
     commits: CommitStates,
+    others: OtherNetworks<F>,
 }
 
 /// What [`Inputs`] borrows. It is a field of its own, so that a feature can read it while mutating itself.
@@ -51,6 +55,9 @@ pub(crate) struct Model<F> {
 struct State {
     config: Arc<Config>,
     cluster: Cluster,
+    catalog: Catalog,
+    claims: AddressClaims,
+    /// The default network. The fields below are its own.
     network: Arc<Network>,
     nodes: NodeAllocator,
     pods: PodAllocator,
@@ -65,6 +72,9 @@ impl State {
         Inputs {
             config: &self.config,
             cluster: &self.cluster,
+            catalog: &self.catalog,
+            claims: &self.claims,
+            members: None,
             network: &self.network,
             nodes: &self.nodes,
             pods: &self.pods,
@@ -77,15 +87,9 @@ impl State {
 }
 
 impl<F: Feature> Model<F> {
-    /// Models the default network. Every kind of `cluster` must be listed, since any address that
-    /// it does not show is handed out.
+    /// Every kind of `cluster` must be listed, since any address that it does not show is handed out.
     pub fn new(config: Arc<Config>, cluster: Cluster) -> Self {
-        Self::of_network(Network::default_of(&config), config, cluster)
-    }
-
-    fn of_network(network: Network, config: Arc<Config>, cluster: Cluster) -> Self {
-        // The allocators read the default network's entries of the annotations.
-        let NetworkRole::Default = network.role;
+        let network = Network::default_of(&config);
         let mut model = Self {
             state: State {
                 nodes: NodeAllocator::new(config.clone(), &network),
@@ -93,6 +97,8 @@ impl<F: Feature> Model<F> {
                     .with_reservations(F::reservations()),
                 config,
                 cluster,
+                catalog: Catalog::default(),
+                claims: AddressClaims::default(),
                 network: Arc::new(network),
                 selections: Selections::default(),
                 index: NodeIndex::default(),
@@ -104,6 +110,7 @@ impl<F: Feature> Model<F> {
             changed_pods: BTreeSet::new(),
             marks: Marks::default(),
             commits: CommitStates::default(),
+            others: OtherNetworks::default(),
         };
         model.marks.stale.insert(Subject::Network);
         for delta in model.state.cluster.contents() {
@@ -112,8 +119,17 @@ impl<F: Feature> Model<F> {
         model
     }
 
+    /// The default network's.
     pub fn inputs(&self) -> Inputs<'_> {
         self.state.inputs()
+    }
+
+    /// `None` for a network that does not exist, or has no rows here.
+    pub fn inputs_of(&self, network: NetworkId) -> Option<Inputs<'_>> {
+        match network {
+            NetworkId::DEFAULT => Some(self.inputs()),
+            _ => Some(self.others.active(network)?.inputs(self.inputs())),
+        }
     }
 
     pub fn features(&self) -> &F {
@@ -134,6 +150,7 @@ impl<F: Feature> Model<F> {
             let nodes = self.state.index.local_nodes.iter().cloned();
             self.marks.stale.extend(nodes.map(Subject::Node));
             self.features.on_ovn_change(&mut self.marks);
+            self.others.rebuild_all();
         }
     }
 
@@ -151,8 +168,10 @@ impl<F: Feature> Model<F> {
 
     /// The northbound database no longer holds `address`, so a waiting pod may have it.
     pub fn address_released(&mut self, (network, address): NetworkAddress) {
-        if network.as_ref() != self.state.network.row_label() {
-            return;
+        if let Some(name) = network {
+            return self
+                .others
+                .address_released(self.state.catalog.named(&name));
         }
         let State { nodes, pods, .. } = &mut self.state;
         if let Some(node) = nodes.node_of(address) {
@@ -163,28 +182,55 @@ impl<F: Feature> Model<F> {
 
     /// Allocates for what has changed, and returns every owner whose plan may now be different.
     pub fn allocate_and_take_stale(&mut self, ports: &impl ExistingPorts) -> BTreeSet<Owner> {
+        let mut owners = BTreeSet::new();
+        let changed_networks = (self.state.catalog).review(&self.state.cluster, &self.state.config);
+        let affected = (self.others).sort_members(
+            changed_networks,
+            self.state.inputs(),
+            &mut owners,
+            &mut self.marks.writes,
+        );
+        self.changed_pods.extend(affected);
         self.allocate(ports);
+        self.others
+            .allocate(self.state.inputs(), ports, &mut self.marks, &mut owners);
         let inputs = self.state.inputs();
         let is_warm = |node: &SmolStr| inputs.dns_proxy_of(node).is_some_and(|it| it.is_warm);
         if !inputs.inherited.is_empty() && inputs.index.local_nodes.iter().all(is_warm) {
             self.state.inherited.clear();
         }
         (self.features).on_allocated(self.state.inputs(), &mut self.marks);
-        self.apply_declarations();
         let (state, mut stale) = (&mut self.state, take(&mut self.marks.stale));
-        (state.selections).add_affected(&mut stale, &state.cluster, &state.config);
+        self.marks.apply_declarations(&mut state.selections);
+        (state.selections).add_affected(&mut stale, &state.cluster, &state.config, None);
+        state.catalog.end_batch();
+        state.claims.take_affected();
+        state.claims.take_changed_ports();
         self.commits.set_pending(&stale);
-        BTreeSet::from_iter(stale.into_iter().map(|it| state.network.owner(it)))
+        let mut all = BTreeSet::from_iter(stale.into_iter().map(|it| state.network.owner(it)));
+        all.append(&mut owners);
+        all
     }
 
-    /// All that `owner` wants in the northbound database. An owner of another network wants nothing.
+    /// All that `owner` wants in the northbound database.
     pub fn plan(&self, owner: &Owner) -> Plan {
-        if owner.network != self.state.network.id {
-            return Plan::default();
+        if owner.network != NetworkId::DEFAULT {
+            let network = self.others.active(owner.network);
+            return network.map_or_else(Plan::default, |it| it.plan(&owner.subject, self.inputs()));
         }
         let mut plan = self.inputs().plan_topology(&owner.subject);
         self.features.plan(&owner.subject, self.inputs(), &mut plan);
         plan
+    }
+
+    /// Whether a network is still on a node that has none of its pods.
+    pub fn has_idle_networks(&self) -> bool {
+        self.others.has_idle()
+    }
+
+    /// Takes each network off the nodes on which it has been idle since before the previous call.
+    pub fn age_idle_networks(&mut self) {
+        self.others.age_idle();
     }
 
     /// Allocates, and plans every stale owner. For callers that have no database to wait for.
@@ -204,11 +250,19 @@ impl<F: Feature> Model<F> {
 
     /// Whether a change of commit state has left an owner to be planned again.
     pub fn has_stale(&self) -> bool {
-        !self.marks.stale.is_empty() || self.state.selections.has_stale()
+        !self.marks.stale.is_empty() || self.state.selections.has_stale() || self.others.has_stale()
     }
 
     /// Records how far the rows of `owner`'s latest plan have got, and notes the writes now due.
-    pub fn set_commit_state(&mut self, Owner { subject, .. }: &Owner, state: CommitState) {
+    pub fn set_commit_state(&mut self, owner @ Owner { subject, .. }: &Owner, state: CommitState) {
+        if owner.network != NetworkId::DEFAULT {
+            return (self.others).set_commit_state(
+                owner,
+                state,
+                self.state.inputs(),
+                &mut self.marks.writes,
+            );
+        }
         if state == CommitState::Committed {
             self.state.selections.release_retired(subject);
         }
@@ -234,10 +288,20 @@ impl<F: Feature> Model<F> {
             let node = inputs.cluster.nodes.get(key)?;
             let mut edits = records::node_edits(node, inputs)?;
             self.features.edit_node(node, inputs, ports, &mut edits);
+            records::add_node_subnets(
+                &mut edits,
+                node,
+                inputs,
+                &self.others.offering_to(node, inputs),
+            );
             edits.into_patch(node)
         } else if let Some(key) = object.key_of::<Pod>() {
             let pod = inputs.cluster.pods.get(key)?;
-            records::pod_edits(pod, inputs, ports)?.into_patch(pod)
+            let mut edits = records::pod_edits(pod, inputs, ports).unwrap_or_default();
+            records::add_attachments(&mut edits, pod, inputs, &self.others.of_pod(key, inputs));
+            edits.into_patch(pod)
+        } else if let Some(network) = self.others.writer_of(object, inputs) {
+            network.patch(object, inputs)
         } else {
             self.features.patch(object, inputs, &self.commits)
         }
@@ -273,20 +337,30 @@ impl<F: Feature> Model<F> {
         stale.extend(pods.take_reviewed().into_iter().map(Subject::Node));
     }
 
-    fn apply_declarations(&mut self) {
-        for (user, selections, release) in self.marks.declared.drain(..) {
-            self.state.selections.declare(&user, selections, release);
-        }
+    fn notify(&mut self, delta: &ClusterDelta) {
+        (self.marks).notify(
+            &mut self.features,
+            delta,
+            self.state.inputs(),
+            &mut self.commits,
+        );
+        self.marks.apply_declarations(&mut self.state.selections);
     }
 
     fn handle_delta(&mut self, delta: ClusterDelta) {
-        // The feature marks into an empty set, so that only its new marks are looked at.
-        let earlier = take(&mut self.marks.stale);
-        (self.features).on_change(&delta, self.state.inputs(), &mut self.marks);
-        let marked = replace(&mut self.marks.stale, earlier);
-        self.commits.set_pending(&marked);
-        self.marks.stale.extend(marked);
-        self.apply_declarations();
+        let State {
+            config,
+            cluster,
+            catalog,
+            claims,
+            ..
+        } = &mut self.state;
+        claims.note(&delta, cluster, config);
+        if config.networks.multi_network {
+            catalog.note(&delta, cluster);
+            self.others.note(&delta, self.state.inputs());
+        }
+        self.notify(&delta);
         let state = &mut self.state;
         match delta {
             ClusterDelta::Node(delta) => {
@@ -303,12 +377,23 @@ impl<F: Feature> Model<F> {
                     self.marks.stale.insert(Subject::Network);
                 }
                 let [before, after] = versions.map(|it| it.map(|it| it.wants_own_network()));
+                let has_moved = state.config.networks.segmentation
+                    && (before == Some(true)) != (after == Some(true));
                 if before != after {
                     let pods = state.cluster.pods.in_namespace(&delta.key.name);
-                    let new = pods.filter(|pod| pod.proven_ips().is_empty());
-                    self.changed_pods.extend(new.map(|pod| pod.key.clone()));
+                    let affected = pods.filter(|pod| has_moved || pod.proven_ips().is_empty());
+                    self.changed_pods
+                        .extend(affected.map(|pod| pod.key.clone()));
                 }
                 (state.selections).note_namespace(&delta, &state.cluster, &state.config);
+                // Its Services and policies have left the default network, or come back to it.
+                if has_moved {
+                    let moved = other_network::contents_of(&delta.key.name, &state.cluster);
+                    let moved = moved.iter().filter(|it| {
+                        !matches!(it, ClusterDelta::Pod(_) | ClusterDelta::EndpointSlice(_))
+                    });
+                    moved.for_each(|delta| self.notify(delta));
+                }
             }
             _ => {}
         }

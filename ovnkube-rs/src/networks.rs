@@ -1,7 +1,7 @@
 //! A network as a value: its ranges, its MTU and the names of its rows.
-//!
-//! The cluster's default network is the only one so far.
 
+mod catalog;
+mod definition;
 mod identity;
 mod names;
 mod owner;
@@ -14,6 +14,7 @@ use smol_str::{SmolStr, format_smolstr};
 use crate::config::{ClusterSubnet, Config};
 use crate::net::{Family, PerFamily, Subnet};
 use crate::ovn::names::CONTROLLER_SUFFIX;
+pub(crate) use catalog::Catalog;
 pub(crate) use identity::Identity;
 pub(crate) use owner::{Owner, Subject, SubjectKind};
 
@@ -25,7 +26,7 @@ impl NetworkId {
     pub const DEFAULT: Self = Self(0);
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Network {
     pub name: SmolStr,
     pub id: NetworkId,
@@ -33,28 +34,53 @@ pub(crate) struct Network {
     pub mtu: Option<u32>,
     pub role: NetworkRole,
     pub topology: Topology,
+    pub ranges: Ranges,
     /// Starts the names of its rows. Empty for the default network.
     prefix: SmolStr,
     /// Starts the ids of its rows.
     controller: SmolStr,
 }
 
-/// Code that serves only the default network says so with `let NetworkRole::Default = network.role`,
-/// which stops compiling when another role is added.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum NetworkRole {
     /// Every pod is on it, and its allocations are the `default` entries of the annotations.
     Default,
+    /// It takes the default network's place for the pods of its namespaces.
+    Primary,
+    /// Pods ask for it by name. It has no gateway and no Services.
+    Secondary,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Topology {
-    Layer3(Layer3),
+    /// A switch and a subnet for each node, joined by one router.
+    Layer3,
+    /// One switch for all nodes.
+    Layer2(Segment),
+    /// One switch for all nodes, whose frames cross a physical network and no tunnel.
+    Localnet {
+        segment: Segment,
+        /// Its name in `ovn-bridge-mappings`.
+        physical_network: SmolStr,
+        vlan: Option<u16>,
+    },
 }
 
-/// A switch and a subnet for each node, joined by one router.
-#[derive(Debug, Clone)]
-pub(crate) struct Layer3 {
+/// How the addresses of a network with one switch are handed out.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Segment {
+    /// Never given to a pod.
+    pub excluded: Vec<IpNetwork>,
+    /// Given only to a pod that asks.
+    pub reserved: Vec<IpNetwork>,
+    /// The router's address in each subnet of a primary network, with the prefix length.
+    pub gateways: Vec<IpNetwork>,
+    pub allows_persistent_ips: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Ranges {
+    /// Empty on a network without address management.
     pub subnets: Vec<ClusterSubnet>,
     /// IPv4 ranges for the nodes that have no switch. Without any, those share `subnets`.
     pub hybrid_subnets: Vec<ClusterSubnet>,
@@ -64,42 +90,45 @@ pub(crate) struct Layer3 {
     pub transit: PerFamily<IpNetwork>,
 }
 
+/// Starts the names of a network's rows, and of an attachment's ports.
+pub(crate) fn prefix_of(name: &str) -> SmolStr {
+    format_smolstr!("{}_", name.replace(['-', '/'], "."))
+}
+
 impl Network {
-    pub fn new(name: &str, id: NetworkId, mtu: Option<u32>, topology: Topology) -> Self {
+    /// The network that the settings describe, and that every pod is on.
+    pub fn default_of(Config { network, .. }: &Config) -> Self {
         Self {
-            name: name.into(),
-            id,
-            mtu,
+            name: "default".into(),
+            id: NetworkId::DEFAULT,
+            mtu: network.mtu,
             role: NetworkRole::Default,
-            topology,
-            prefix: match id {
-                NetworkId::DEFAULT => SmolStr::default(),
-                _ => format_smolstr!("{}_", name.replace(['-', '/'], ".")),
+            topology: Topology::Layer3,
+            ranges: Ranges {
+                subnets: network.cluster_subnets.clone(),
+                hybrid_subnets: network.hybrid_subnets.clone(),
+                join: network.join,
+                transit: network.transit,
             },
-            controller: format_smolstr!("{name}{CONTROLLER_SUFFIX}"),
+            prefix: SmolStr::default(),
+            controller: format_smolstr!("default{CONTROLLER_SUFFIX}"),
         }
     }
 
-    /// The network that the settings describe, and that every pod is on.
-    pub fn default_of(Config { network, .. }: &Config) -> Self {
-        let topology = Layer3 {
-            subnets: network.cluster_subnets.clone(),
-            hybrid_subnets: network.hybrid_subnets.clone(),
-            join: network.join,
-            transit: network.transit,
-        };
-        Self::new(
-            "default",
-            NetworkId::DEFAULT,
-            network.mtu,
-            Topology::Layer3(topology),
-        )
+    pub fn is_default(&self) -> bool {
+        self.role == NetworkRole::Default
     }
 
-    /// Every caller assumes this topology, and must be revisited when another is added.
-    pub fn layer3(&self) -> &Layer3 {
-        let Topology::Layer3(layer3) = &self.topology;
-        layer3
+    /// `None` on layer 3.
+    pub fn segment(&self) -> Option<&Segment> {
+        match &self.topology {
+            Topology::Layer3 => None,
+            Topology::Layer2(segment) | Topology::Localnet { segment, .. } => Some(segment),
+        }
+    }
+
+    pub fn manages_addresses(&self) -> bool {
+        !self.ranges.subnets.is_empty()
     }
 
     /// The value of a row's `k8s.ovn.org/network`. As in Go ovnkube, the default network's rows have none.
@@ -114,15 +143,17 @@ impl Network {
         }
     }
 
-    /// The families that its pods have, IPv4 first.
+    /// The families that its pods may have, IPv4 first.
     pub fn families(&self) -> impl Iterator<Item = Family> + Clone {
-        let in_use = |family: &Family| self.pod_ranges(*family).next().is_some();
+        let in_use = |family: &Family| {
+            !self.manages_addresses() || self.pod_ranges(*family).next().is_some()
+        };
         Family::ALL.into_iter().filter(in_use)
     }
 
     /// The ranges of nodes with and without a switch alike.
     pub fn pod_ranges(&self, family: Family) -> impl Iterator<Item = IpNetwork> {
-        let subnets = (self.layer3().subnets.iter()).chain(&self.layer3().hybrid_subnets);
+        let subnets = (self.ranges.subnets.iter()).chain(&self.ranges.hybrid_subnets);
         let ranges = subnets.map(|subnet| subnet.range);
         ranges.filter(move |range| range.family() == family)
     }

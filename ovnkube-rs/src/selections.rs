@@ -15,6 +15,7 @@ use foldhash::HashMap;
 use smol_str::SmolStr;
 
 use crate::config::Config;
+use crate::ipam::AttachmentAllocator;
 use crate::net::Labels;
 use crate::networks::Subject;
 use crate::objects::cluster::Cluster;
@@ -220,16 +221,33 @@ impl Selections {
     }
 
     /// Adds to `stale`, which holds every pod and node that has changed, the subjects whose selections
-    /// or memberships may have changed with them.
+    /// or memberships may have changed with them. `members` are the network's pods, unless all are.
     pub fn add_affected(
         &mut self,
         stale: &mut BTreeSet<Subject>,
         cluster: &Cluster,
         config: &Config,
+        members: Option<&AttachmentAllocator>,
     ) {
         stale.extend(take(&mut self.stale));
         let changed = take(&mut self.changed);
-        for namespace in namespaces_in_reach(&changed, cluster) {
+        if let Some(members) = members.filter(|_| changed.iter().next().is_some()) {
+            let pods = members.pods().filter_map(|key| cluster.pods.get(key));
+            let is_matched = |pod: &&Pod| {
+                changed
+                    .matching(pod, labels_of(&pod.key.namespace, cluster))
+                    .next()
+                    .is_some()
+            };
+            stale.extend(
+                pods.filter(is_matched)
+                    .map(|pod| Subject::Pod(pod.key.clone())),
+            );
+        }
+        let in_reach = members
+            .is_none()
+            .then(|| namespaces_in_reach(&changed, cluster));
+        for namespace in in_reach.into_iter().flatten() {
             let labels = labels_of(namespace, cluster);
             let pods = cluster.pods.in_namespace(namespace);
             let matched = pods.filter(|pod| changed.matching(pod, labels).next().is_some());
@@ -245,7 +263,13 @@ impl Selections {
         }
         for owner in stale.iter() {
             match owner {
-                Subject::Pod(key) => self.count_port_numbers(key, cluster),
+                Subject::Pod(key) => {
+                    let pod = cluster
+                        .pods
+                        .get(key)
+                        .filter(|_| members.is_none_or(|it| it.contains(key)));
+                    self.count_port_numbers(key, pod, cluster);
+                }
                 Subject::Node(name)
                     if config.policy.host_network_namespace.is_some()
                         || !self.of_nodes.is_empty() =>
@@ -258,9 +282,8 @@ impl Selections {
         stale.extend(take(&mut self.stale));
     }
 
-    fn count_port_numbers(&mut self, key: &ObjectKey, cluster: &Cluster) {
-        let pod = (cluster.pods.get(key))
-            .filter(|pod| pod.is_on_pod_network() && !pod.named_ports.is_empty());
+    fn count_port_numbers(&mut self, key: &ObjectKey, pod: Option<&Pod>, cluster: &Cluster) {
+        let pod = pod.filter(|pod| pod.is_on_pod_network() && !pod.named_ports.is_empty());
         let groups = pod.into_iter().flat_map(|pod| self.groups_of(pod, cluster));
         let now = Vec::from_iter(
             groups

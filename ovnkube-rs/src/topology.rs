@@ -4,15 +4,19 @@
 //! to the same plan afterwards.
 
 pub(crate) mod acls;
+pub(crate) mod attachments;
 mod chassis;
 mod cluster;
 pub(crate) mod dns_names;
 pub(crate) mod gateway;
 mod groups;
+mod machines;
+mod members;
 mod node;
 pub(crate) mod parts;
 mod pod;
 pub(crate) mod records;
+mod segment;
 mod unsupported;
 mod zones;
 
@@ -24,19 +28,20 @@ use smol_str::SmolStr;
 use crate::config::Config;
 use crate::ipam::{Assignment, NodeAllocation, NodeAllocator, PodAllocator};
 use crate::net::Family;
-use crate::networks::{Network, Subject};
+use crate::networks::{Catalog, Network, NetworkRole, Subject};
 use crate::objects::cluster::Cluster;
 use crate::objects::placement::Placement;
 use crate::objects::store::Delta;
 use crate::objects::warning::Warning;
-use crate::objects::{Node, ObjectKey, Pod};
+use crate::objects::{AddressClaims, Node, ObjectKey, Pod};
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
 use crate::selections::Selections;
 use chassis::ChassisClaims;
 pub(crate) use chassis::NodeChassis;
 use dns_names::InheritedAddresses;
-pub(crate) use pod::{pod_network, pod_refusal};
+pub(crate) use members::Members;
+pub(crate) use pod::{is_locked, pod_network, pod_refusal};
 
 /// Look-ups that spare planners a scan of all nodes.
 #[derive(Debug, Default)]
@@ -51,9 +56,15 @@ pub(crate) struct NodeIndex {
 pub(crate) struct Inputs<'a> {
     pub config: &'a Config,
     pub cluster: &'a Cluster,
-    /// The network that is being planned. The allocators and the selections are this network's.
+    pub catalog: &'a Catalog,
+    /// Which Service has which outside address, among those of all networks.
+    pub claims: &'a AddressClaims,
+    /// The network that is being planned. `nodes`, `members`, `selections` and `index` are its own.
     pub network: &'a Network,
     pub nodes: &'a NodeAllocator,
+    /// `None` for the default network.
+    pub members: Option<&'a Members>,
+    /// The default network's addresses.
     pub pods: &'a PodAllocator,
     pub selections: &'a Selections,
     pub index: &'a NodeIndex,
@@ -67,30 +78,37 @@ impl<'a> Inputs<'a> {
         match subject {
             Subject::Network => cluster::plan(self),
             Subject::Node(name) => node::plan(self, name),
-            Subject::Pod(key) => pod::plan(self, key),
+            Subject::Pod(key) if self.network.is_default() => pod::plan(self, key),
+            Subject::Pod(key) => attachments::plan(self, key),
             Subject::Group(group) => groups::plan_group(self, *group),
             Subject::Host(name) => groups::plan_host(self, name),
             Subject::Feature(..) => Plan::default(),
         }
     }
 
-    /// A pod that has been given addresses and is not refused a port.
+    /// A pod that has been given addresses on the default network, and is not refused a port there.
     pub fn addressed_pod(self, key: &ObjectKey) -> Option<(&'a Pod, &'a Assignment)> {
         let (pod, assignment) = (self.cluster.pods.get(key)?, self.pods.get(key)?);
-        pod::has_usable_name(self, pod).then_some((pod, assignment))
+        (self.network.is_default() && pod::has_usable_name(self, pod)).then_some((pod, assignment))
     }
 
     /// What the southbound database should hold for `subject`, if subjects of its kind have rows there.
     pub fn plan_southbound(self, subject: &Subject) -> Option<Plan> {
         match subject {
-            Subject::Network => Some(zones::plan_southbound_global()),
+            Subject::Network if self.network.is_default() => Some(zones::plan_southbound_global()),
             Subject::Node(name) => Some(zones::plan_chassis(self, name)),
+            Subject::Pod(key) if !self.network.is_default() => {
+                Some(attachments::plan_bindings(self, key))
+            }
             _ => None,
         }
     }
 
     /// A pod's addresses: those that this zone allocated, or those in its status if it is in another.
     pub fn pod_ips(self, pod: &'a Pod) -> &'a [IpAddr] {
+        if let Some(members) = self.members {
+            return members.attachments.ips(&pod.key);
+        }
         if let Some(outcome) = self.pods.outcome(&pod.key) {
             return outcome.as_ref().map_or(&[][..], |it| &it.addresses.ips);
         }
@@ -108,8 +126,11 @@ impl<'a> Inputs<'a> {
 
     /// Whether this controller, of all the zones' controllers, is the one to publish `warning`.
     pub fn should_publish(self, subject: &Subject, warning: &Warning) -> bool {
+        if warning.is_zone_local {
+            return true;
+        }
         let Subject::Pod(key) = subject else {
-            return self.config.roles.duties.manages_cluster || warning.is_zone_local;
+            return self.config.roles.duties.manages_cluster;
         };
         let node = self
             .cluster
@@ -127,6 +148,11 @@ impl<'a> Inputs<'a> {
             && old.as_ref().is_some_and(|old| Some(&old.zone) != zone)
     }
 
+    /// Whether this network's router carries multicast between its switches.
+    pub fn relays_multicast(self) -> bool {
+        self.config.features.multicast && self.network.role != NetworkRole::Secondary
+    }
+
     pub fn local_nodes(self) -> impl Iterator<Item = &'a Node> {
         self.index
             .local_nodes
@@ -137,7 +163,7 @@ impl<'a> Inputs<'a> {
     /// A node that has a switch in this zone.
     pub fn local_node(self, name: &str) -> Option<(&'a Node, &'a NodeAllocation)> {
         let (node, allocation) = (self.cluster.node(name)?, self.nodes.get(name)?);
-        (self.index.local_nodes.contains(name) && allocation.subnets().next().is_some())
-            .then_some((node, allocation))
+        let has_switch = self.network.segment().is_some() || allocation.subnets().next().is_some();
+        (self.index.local_nodes.contains(name) && has_switch).then_some((node, allocation))
     }
 }

@@ -34,7 +34,10 @@ rules:
   - apiGroups: [k8s.ovn.org]
     resources: [dnsanswers, egressips, egressservices, adminpolicybasedexternalroutes]
     verbs: [list, watch]
+  - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [get, list, watch]}
+  - {apiGroups: [k8s.ovn.org], resources: [userdefinednetworks, clusteruserdefinednetworks], verbs: [list, watch]}
   {{- if eq $role "controller" }}
+  - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions, ipamclaims/status], verbs: [patch]}
   # An EgressIP has no status subresource.
   - {apiGroups: [k8s.ovn.org], resources: [egressips, egressservices/status], verbs: [patch]}
   - apiGroups: [cloud.network.openshift.io]
@@ -53,6 +56,7 @@ rules:
   - {apiGroups: [{{ $group }}], resources: [{{ join "/status, " $kinds }}/status], verbs: [patch]}
   {{- end }}
   - {apiGroups: [k8s.ovn.org], resources: [adminpolicybasedexternalroutes/status], verbs: [patch]}
+  - {apiGroups: [k8s.cni.cncf.io], resources: [multi-networkpolicies, ipamclaims], verbs: [list, watch]}
   - {apiGroups: [network.openshift.io], resources: [dnsnameresolvers], verbs: [list, watch]}
   {{- end }}
 ---

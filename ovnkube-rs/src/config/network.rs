@@ -86,7 +86,7 @@ fn hybrid_subnets(text: &str, cluster: &[ClusterSubnet]) -> Parsed<Vec<ClusterSu
     Ok(subnets)
 }
 
-fn cluster_subnet(text: &str) -> Parsed<ClusterSubnet> {
+pub(crate) fn cluster_subnet(text: &str) -> Parsed<ClusterSubnet> {
     let (range, host_prefix) = match text.rsplit_once('/') {
         Some((range, host_prefix)) if range.contains('/') => (range, Some(host_prefix)),
         _ => (text, None),

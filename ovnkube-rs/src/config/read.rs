@@ -35,6 +35,7 @@ pub(super) fn config(sources: Sources, host: &Host) -> Result<Config, ConfigErro
             egress_service: sources.get(table::EGRESS_SERVICE, boolean)?,
             external_gateways: sources.get(table::EXTERNAL_GATEWAYS, boolean)?,
         },
+        networks: super::networks::read(&sources)?,
         egress: egress::read(&sources)?,
         kubernetes: Kubernetes {
             config_namespace: sources.get(table::CONFIG_NAMESPACE, parse::namespace)?,

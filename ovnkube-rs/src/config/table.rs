@@ -231,6 +231,34 @@ table! {
         ACL_LOGGING_RATE = value("acl-logging-rate-limit", "N").section("logging").default("20")
             .help("The most packets that policies log in a second");
     }
+    "More networks" {
+        MULTI_NETWORK = switch("enable-multi-network").section("ovnkubernetesfeature")
+            .help("Build the networks that NetworkAttachmentDefinitions describe");
+        MULTI_NETWORK_POLICY = switch("enable-multi-networkpolicy").section("ovnkubernetesfeature")
+            .help("Enforce MultiNetworkPolicies on secondary networks");
+        PERSISTENT_IPS = switch("enable-persistent-ips").section("ovnkubernetesfeature")
+            .help("Keep a pod's addresses in the IPAMClaim that it names");
+        ATTACH_NETWORKS = switch("attach-without-multus").section("ovnkubernetesfeature")
+            .help("The agent itself adds the interfaces that k8s.v1.cni.cncf.io/networks asks for");
+        SHARED_NAMESPACES = value("shared-attachment-namespaces", "NAME,...|*")
+            .section("ovnkubernetesfeature").default("default")
+            .help("Pods of any namespace may use the NetworkAttachmentDefinitions of these");
+        NETWORK_SEGMENTATION = switch("enable-network-segmentation").section("ovnkubernetesfeature")
+            .help("Build user-defined networks, and put the pods of a labelled namespace on its own");
+        PRECONFIGURED_ADDRESSES = switch("enable-preconfigured-udn-addresses").section("ovnkubernetesfeature")
+            .help("Let a pod ask for its MAC and addresses on a primary layer 2 network");
+        ALLOWED_DEFAULT_SERVICES = value("udn-allowed-default-services", "NAMESPACE/NAME,...")
+            .section("default").default("default/kubernetes,kube-system/kube-dns")
+            .help("The default network's Services that every primary network can reach");
+        NETWORK_GRACE_PERIOD = value("udn-deletion-grace-period", "TIME")
+            .section("ovnkubernetesfeature").default("2m")
+            .help("A network stays on a node for at least this long after its last pod there");
+        DNS_SERVICE_NAMESPACE = value("dns-service-namespace", "NAME").section("kubernetes")
+            .default("kube-system")
+            .help("The namespace of the DNS Service that DHCP gives to virtual machines");
+        DNS_SERVICE_NAME = value("dns-service-name", "NAME").section("kubernetes").default("kube-dns")
+            .help("The name of that Service");
+    }
     "Egress" {
         EGRESS_IP = switch("enable-egress-ip").section("ovnkubernetesfeature")
             .help("Apply EgressIP objects");

@@ -47,14 +47,6 @@ const LONG_PERIOD: Duration = Duration::from_secs(60);
 
 #[rustfmt::skip]
 const GATES: &[Gate] = &[
-    Gate {
-        api_version: "k8s.cni.cncf.io/v1",
-        uses_feature: is_secondary_network,
-        period: LONG_PERIOD,
-        ..custom("enable-multi-network", "NetworkAttachmentDefinition", "network-attachment-definitions")
-    },
-    custom("enable-network-segmentation", "UserDefinedNetwork", "userdefinednetworks"),
-    custom("enable-network-segmentation", "ClusterUserDefinedNetwork", "clusteruserdefinednetworks"),
     custom("enable-network-connect", "ClusterNetworkConnect", "clusternetworkconnects"),
     custom("enable-route-advertisements", "RouteAdvertisements", "routeadvertisements"),
     custom("enable-evpn", "VTEP", "vteps"),
@@ -72,17 +64,6 @@ const GATES: &[Gate] = &[
         ..custom("ovn-empty-lb-events", "Service", "services")
     },
 ];
-
-/// Attachments to other plugins are none of ours, and one without a topology is the default network.
-fn is_secondary_network(attachment: &Value) -> bool {
-    let text = attachment["spec"]["config"].as_str().unwrap_or_default();
-    let config: Value = serde_json::from_str(text).unwrap_or_default();
-    let chained = config["plugins"].as_array().into_iter().flatten();
-    chained.chain([&config]).any(|plugin| {
-        let topology = plugin["topology"].as_str().unwrap_or_default();
-        plugin["type"] == "ovn-k8s-cni-overlay" && !topology.is_empty()
-    })
-}
 
 fn is_idled(service: &Value) -> bool {
     let annotations = service["metadata"]["annotations"].as_object();
@@ -187,8 +168,6 @@ pub(super) async fn warn_of_users(api: &Api, config: &Config) -> Infallible {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -196,21 +175,6 @@ mod tests {
         for Gate { flag, .. } in GATES {
             assert!(Config::for_test(&format!("--{flag}")).has_gate(flag));
             assert!(!Config::for_test(&format!("--{flag}=false")).has_gate(flag));
-        }
-    }
-
-    #[test]
-    fn only_an_ovn_network_with_a_topology_is_a_secondary_network() {
-        let ovn = json!({"type": "ovn-k8s-cni-overlay", "topology": "layer2"});
-        for (config, is_secondary) in [
-            (json!({"plugins": [ovn]}), true),
-            (ovn, true),
-            (json!({"type": "ovn-k8s-cni-overlay"}), false),
-            (json!({"type": "macvlan", "topology": "layer2"}), false),
-            (json!("?"), false),
-        ] {
-            let attachment = json!({"spec": {"config": config.to_string()}});
-            assert_eq!(is_secondary_network(&attachment), is_secondary, "{config}");
         }
     }
 }

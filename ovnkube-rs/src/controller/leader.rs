@@ -25,7 +25,7 @@ use crate::controller::southbound::Southbound;
 use crate::features::Model;
 use crate::ipam::{ExistingPorts, NoPorts};
 use crate::model::CommitState;
-use crate::networks::{Owner, Subject};
+use crate::networks::{NetworkId, Owner, Subject};
 use crate::objects::cluster::{Cluster, ClusterChange};
 use crate::objects::store::Change;
 use crate::objects::warning::Warning;
@@ -49,6 +49,8 @@ pub(super) struct Leader {
     /// Kept for the next term's prober.
     verdicts: Option<Verdicts>,
     settling: Settling,
+    /// When networks are next taken off the nodes that no longer use them.
+    idle_check: Option<Instant>,
     in_sync_once: bool,
 }
 
@@ -80,6 +82,7 @@ impl Leader {
             prober: None,
             verdicts: None,
             settling: Settling::default(),
+            idle_check: None,
             in_sync_once: false,
         }
     }
@@ -124,7 +127,16 @@ impl Leader {
                 .as_ref()
                 .filter(|northbound| northbound.is_writable() && self.term.is_valid());
             let retry = writable.and_then(|northbound| northbound.reconciler.next_retry());
-            let timer = retry.into_iter().chain(self.settling.due()).min();
+            let grace_period = self.model.inputs().config.networks.grace_period;
+            let idle_check = self
+                .idle_check
+                .or_else(|| Some(Instant::now() + grace_period));
+            self.idle_check = idle_check.filter(|_| self.model.has_idle_networks());
+            let timer = (retry
+                .into_iter()
+                .chain(self.settling.due())
+                .chain(self.idle_check))
+            .min();
             tokio::select! {
                 Some(()) = OptionFuture::from(self.northbound.as_mut().map(Northbound::follow)) => {}
                 change = self.watches.next() => admit(change, &mut self.settling, &mut self.model, &mut self.writer, &mut self.recorder),
@@ -139,6 +151,13 @@ impl Leader {
             }
             if let Some(northbound) = &self.northbound {
                 northbound.check_cluster(self.model.inputs().cluster)?;
+            }
+            if self
+                .idle_check
+                .take_if(|due| *due <= Instant::now())
+                .is_some()
+            {
+                self.model.age_idle_networks();
             }
             self.writer.wait_for_free_slots().await;
             for (object, cause) in self.writer.take_refusals() {
@@ -223,7 +242,7 @@ impl Leader {
     /// `want` takes each plan, and says whether the database already holds it.
     fn plan(&mut self, stale: BTreeSet<Owner>, mut want: impl FnMut(Owner, Plan) -> bool) {
         if let Some(southbound) = &self.southbound {
-            southbound.plan(&stale, self.model.inputs());
+            southbound.plan(&stale, &self.model);
         }
         for owner in stale {
             let inputs = self.model.inputs();
@@ -232,7 +251,9 @@ impl Leader {
             warnings.retain(|warning| inputs.should_publish(&owner.subject, warning));
             let in_sync = want(owner.clone(), plan);
             self.warnings.replace(&owner, warnings, in_sync);
-            self.recorder.planned(&owner.subject, inputs, in_sync);
+            if owner.network == NetworkId::DEFAULT {
+                self.recorder.planned(&owner.subject, inputs, in_sync);
+            }
             let state = match in_sync {
                 true => CommitState::Committed,
                 false => CommitState::Pending,

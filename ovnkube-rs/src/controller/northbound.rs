@@ -69,7 +69,7 @@ impl Northbound {
     /// Describes each feature in use that a take-over would break, for [`Unsupported::check`].
     pub fn unsupported_features(&self, cluster: &Cluster, config: &Config) -> Vec<String> {
         let actual = self.reconciler.actual();
-        let mut features = unsupported::in_use(actual, config.features);
+        let mut features = unsupported::in_use(actual, config);
         features.extend(annotated_gateways::in_use(actual, cluster));
         features
     }

@@ -20,7 +20,8 @@ use super::repair_log::RepairLog;
 use crate::api_server::lease::Term;
 use crate::config::Config;
 use crate::controller::northbound::Northbound;
-use crate::networks::{Owner, Subject};
+use crate::features::Model;
+use crate::networks::{NetworkId, Owner, Subject};
 use crate::ovn::connection::{AddressError, Connection, Kind};
 use crate::ovn::plan::Plan;
 use crate::ovn::reconcile::Actual;
@@ -31,7 +32,7 @@ use crate::ovn::tables::{
 };
 use crate::report::Report;
 use crate::telemetry::{ControllerMetrics, set};
-use crate::topology::{Inputs, NodeChassis};
+use crate::topology::NodeChassis;
 use cleanup::Cleanup;
 use mac_bindings::Routers;
 
@@ -122,8 +123,11 @@ impl Southbound {
     }
 
     /// Plans these owners again. The first call must name every owner: the rest is pruned.
-    pub fn plan(&self, stale: &BTreeSet<Owner>, inputs: Inputs) {
+    pub fn plan(&self, stale: &BTreeSet<Owner>, model: &Model) {
         let plans = Vec::from_iter(stale.iter().filter_map(|owner| {
+            let Some(inputs) = model.inputs_of(owner.network) else {
+                return Some((owner.clone(), Plan::default(), None));
+            };
             let plan = inputs.plan_southbound(&owner.subject)?;
             Some((owner.clone(), plan, NodeChassis::of(inputs, &owner.subject)))
         }));
@@ -186,7 +190,7 @@ async fn run(
                 Message::Plans(changed) => {
                     planned = true;
                     for (owner, plan, chassis) in changed {
-                        if let Subject::Node(name) = &owner.subject {
+                        if let (NetworkId::DEFAULT, Subject::Node(name)) = (owner.network, &owner.subject) {
                             cleanup.set_node(name, chassis);
                         }
                         connection.reconciler.mark_stale(owner.clone());

@@ -29,7 +29,7 @@ use crate::controller::southbound::{self, Southbound};
 use crate::features::Model;
 use crate::ipam::NodeAllocator;
 use crate::net::domain::DomainPattern;
-use crate::networks::{Network, Owner};
+use crate::networks::{Catalog, Network, Owner};
 use crate::objects::cluster::Cluster;
 use crate::objects::patch::PatchMethod;
 use crate::objects::placement::Placement;
@@ -368,13 +368,26 @@ fn nodes_with_possible_patches(cluster: &Cluster, config: &Arc<Config>) -> Vec<S
         .collect()
 }
 
-/// The paths of the hybrid nodes' pods that still lack an address. A late patch for any other pod
-/// is harmless, because its address is committed in its logical port before the patch is sent.
+/// The paths of the hybrid nodes' pods that still lack an address, and of the starting pods that may
+/// lack one on another network. A late patch for any other pod is harmless, because its address is
+/// committed in its logical port before the patch is sent.
 fn pods_with_possible_patches(cluster: &Cluster, config: &Config) -> impl Iterator<Item = String> {
-    let is_hybrid = |node: &Node| Placement::of(node, config) == Placement::Hybrid;
-    (cluster.pods.iter())
-        .filter(|pod| pod.is_on_pod_network() && pod.proven_ips().is_empty())
-        .filter(move |pod| cluster.node(&pod.node).is_some_and(is_hybrid))
+    let may_lack_address = move |pod: &&Pod| {
+        let placement = cluster
+            .node(&pod.node)
+            .map(|node| Placement::of(node, config));
+        let duties = &config.roles.duties;
+        let is_attached =
+            pod.attachments.is_some() || Catalog::is_isolated(&pod.key.namespace, cluster, config);
+        let awaits_attachment =
+            config.networks.multi_network && is_attached && pod.running_ips.is_empty();
+        let may_write = (duties.manages_cluster || placement == Some(Placement::Local))
+            && config.node_identity.is_none();
+        (placement == Some(Placement::Hybrid) && pod.proven_ips().is_empty())
+            || (awaits_attachment && may_write)
+    };
+    (cluster.pods.iter().filter(|pod| pod.is_on_pod_network()))
+        .filter(may_lack_address)
         .map(|pod| Pod::path(&pod.key))
 }
 

@@ -17,7 +17,7 @@ use smol_str::{SmolStr, format_smolstr};
 use crate::model::status::{EntryFormat, Report, StatusFormat};
 use crate::model::{CommitStates, Feature, Marks};
 use crate::net::domain::DomainPattern;
-use crate::networks::{Network, Subject, SubjectKind};
+use crate::networks::{Network, NetworkRole, Subject, SubjectKind};
 use crate::objects::admin_policy::{AdminKind, AdminPolicy, MOST_RULES_IN_A_TIER, Tier};
 use crate::objects::cluster::ClusterDelta;
 use crate::objects::network_policy::Direction;
@@ -58,7 +58,7 @@ fn tier_of(of: &Subject) -> Option<Tier> {
 /// Names an empty port group that is committed with the tier's ACLs, so that a pod's plan can wait
 /// for them all.
 fn marker_name(network: &Network, tier: Tier) -> SmolStr {
-    network.scoped(match tier {
+    network.scoped_set(match tier {
         Tier::Admin => "admin_tier",
         Tier::Baseline => "baseline_tier",
     })
@@ -75,6 +75,10 @@ pub(crate) struct AdminPolicies {
 }
 
 impl Feature for AdminPolicies {
+    fn serves(network: &Network) -> bool {
+        network.role != NetworkRole::Secondary
+    }
+
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         let cluster = inputs.cluster;
         match delta {
@@ -223,7 +227,7 @@ impl AdminPolicies {
         let mut plan = Plan::at(Stage::Policy);
         let policies = inputs.cluster.policies_of_tier(tier);
         let mut previous: Option<&AdminPolicy> = None;
-        for &policy in &policies {
+        for &policy in policies.iter().filter(|_| inputs.network.is_default()) {
             let Some(object) = policy.object_ref(inputs.cluster) else {
                 continue;
             };

@@ -12,7 +12,7 @@ use std::mem::{replace, take};
 use smol_str::SmolStr;
 
 use crate::model::{Feature, Marks};
-use crate::networks::{Subject, SubjectKind};
+use crate::networks::{Network, NetworkRole, Subject, SubjectKind};
 use crate::objects::admin_policy::PodSelector;
 use crate::objects::cluster::{Cluster, ClusterDelta};
 use crate::objects::dns_answers::{announcement_key, cluster_dns};
@@ -59,9 +59,18 @@ pub(crate) struct DnsNames {
 }
 
 impl Feature for DnsNames {
+    fn serves(network: &Network) -> bool {
+        network.role != NetworkRole::Secondary
+    }
+
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         let cluster = inputs.cluster;
         match delta {
+            ClusterDelta::DnsNameResolver(Delta { key, .. }) => {
+                marks.stale.insert(RESOLVER.subject(key.clone()));
+            }
+            // The DNS proxy serves only the default network.
+            _ if !inputs.network.is_default() => {}
             ClusterDelta::EgressFirewall(Delta { key, .. }) => {
                 let mut firewalls = cluster.egress_firewalls.in_namespace(&key.namespace);
                 let has_changed = match firewalls.any(|it| firewall_names(it).next().is_some()) {
@@ -85,9 +94,6 @@ impl Feature for DnsNames {
                 if *key == announcement_key(&key.name, inputs.config) && self.is_in_use() {
                     marks.stale.insert(Subject::Node(key.name.clone()));
                 }
-            }
-            ClusterDelta::DnsNameResolver(Delta { key, .. }) => {
-                marks.stale.insert(RESOLVER.subject(key.clone()));
             }
             ClusterDelta::Pod(Delta { key, old }) => {
                 for pod in old.as_deref().into_iter().chain(cluster.pods.get(key)) {

@@ -13,7 +13,7 @@ use std::mem::{replace, take};
 use crate::model::status::{EntryFormat, Report, StatusFormat, Summary};
 use crate::model::{CommitStates, Feature, LocalNamespaces, Marks};
 use crate::net::domain::DomainPattern;
-use crate::networks::{Subject, SubjectKind};
+use crate::networks::{Network, NetworkRole, Subject, SubjectKind};
 use crate::objects::cluster::ClusterDelta;
 use crate::objects::egress_firewall::{EgressFirewall, NAME};
 use crate::objects::patch::Patch;
@@ -49,6 +49,10 @@ pub(crate) struct EgressFirewalls {
 }
 
 impl Feature for EgressFirewalls {
+    fn serves(network: &Network) -> bool {
+        network.role != NetworkRole::Secondary
+    }
+
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         let cluster = inputs.cluster;
         match delta {
@@ -116,8 +120,12 @@ impl Feature for EgressFirewalls {
         if let Some(firewall) = FIREWALL.key_of(subject).and_then(|key| firewalls.get(key)) {
             plan.stage = Stage::Policy;
             let warning = |problem| Warning::about(firewall, "InvalidEgressFirewall", problem);
-            plan.warnings
-                .extend(firewall.spec.problems.iter().map(warning));
+            let problems = firewall
+                .spec
+                .problems
+                .iter()
+                .filter(|_| inputs.network.is_default());
+            plan.warnings.extend(problems.map(warning));
             if self.has_rows(&firewall.key, inputs) {
                 rules::add_rows(plan, inputs, firewall);
             }
@@ -163,7 +171,7 @@ fn mark_status(key: &ObjectKey, marks: &mut Marks) {
 
 impl EgressFirewalls {
     fn has_rows(&self, firewall: &ObjectKey, inputs: Inputs) -> bool {
-        firewall.name == NAME && (self.local_namespaces).covers(&firewall.namespace, inputs.config)
+        firewall.name == NAME && (self.local_namespaces).covers(&firewall.namespace, inputs)
     }
 
     fn declare(&self, key: &ObjectKey, inputs: Inputs, marks: &mut Marks) {

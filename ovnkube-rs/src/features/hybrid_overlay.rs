@@ -154,13 +154,7 @@ fn add_hybrid_node_rows(plan: &mut Plan, inputs: Inputs, name: &str) {
     // router would have none. On a node with no overlay port, this next hop drops the packet.
     let route = Route {
         ip_prefix: subnet.to_smolstr(),
-        nexthop: inputs
-            .network
-            .layer3()
-            .join
-            .v4
-            .router_address()
-            .to_smolstr(),
+        nexthop: inputs.network.ranges.join.v4.router_address().to_smolstr(),
         external_ids: Map::tagged(inputs.network.row_id("HybridNode", [name])),
         ..Route::default()
     };
@@ -205,7 +199,7 @@ fn add_overlay_port(plan: &mut Plan, inputs: Inputs, name: &str) {
         "inport == \"{}\"",
         Link::node(&inputs.network.node_switch(name)).router_port
     );
-    let join = inputs.network.layer3().join.v4;
+    let join = inputs.network.ranges.join.v4;
     let from_gateway = (allocation.id()).map(|id| format!("ip4.src == {}", join.host(id.into())));
     let sources = joined([from_switch].into_iter().chain(from_gateway), " || ");
     let subnets = inputs.network.scoped(SUBNETS);

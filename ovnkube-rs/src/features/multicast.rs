@@ -11,7 +11,7 @@ use smol_str::SmolStr;
 
 use crate::model::{Feature, LocalNamespaces, Marks};
 use crate::net::selector::Selector;
-use crate::networks::{Identity, Network, Subject, SubjectKind};
+use crate::networks::{Identity, Network, NetworkRole, Subject, SubjectKind};
 use crate::objects::ObjectKey;
 use crate::objects::cluster::{Cluster, ClusterDelta};
 use crate::objects::network_policy::Direction;
@@ -44,6 +44,10 @@ pub(crate) struct Multicast {
 }
 
 impl Feature for Multicast {
+    fn serves(network: &Network) -> bool {
+        network.role != NetworkRole::Secondary
+    }
+
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         if inputs.config.features.multicast
             && let ClusterDelta::Namespace(Delta { key, old }) = delta
@@ -100,8 +104,7 @@ impl Feature for Multicast {
 
 impl Multicast {
     fn has_rows(&self, namespace: &str, inputs: Inputs) -> bool {
-        is_enabled(inputs.cluster, namespace)
-            && self.local_namespaces.covers(namespace, inputs.config)
+        is_enabled(inputs.cluster, namespace) && self.local_namespaces.covers(namespace, inputs)
     }
 
     fn declare(&self, namespace: &SmolStr, inputs: Inputs, marks: &mut Marks) {

@@ -18,9 +18,9 @@ use smol_str::{SmolStr, format_smolstr};
 use self::acl::Verdict;
 use crate::model::{Feature, LocalNamespaces, Marks};
 use crate::net::{Family, Masquerade, Subnet};
-use crate::networks::{Identity, Network, Subject, SubjectKind};
+use crate::networks::{Identity, Network, NetworkRole, Subject, SubjectKind};
 use crate::objects::cluster::{Cluster, ClusterDelta};
-use crate::objects::network_policy::Direction;
+use crate::objects::network_policy::{Direction, Peer};
 use crate::objects::store::Delta;
 use crate::objects::warning::{ObjectRef, Warning};
 use crate::objects::{Namespace, ObjectKey};
@@ -68,19 +68,28 @@ pub(crate) struct NetworkPolicies {
 }
 
 impl Feature for NetworkPolicies {
+    fn serves(_: &Network) -> bool {
+        true
+    }
+
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         match delta {
-            ClusterDelta::NetworkPolicy(Delta { key, .. }) if self.has_rows(key, inputs) => {
+            ClusterDelta::NetworkPolicy(Delta { key, .. })
+            | ClusterDelta::MultiNetworkPolicy(Delta { key, .. })
+                if self
+                    .local_namespaces
+                    .has_pods(&key.namespace, inputs.config) =>
+            {
                 self.update_policy(key, inputs, marks);
             }
-            ClusterDelta::Namespace(delta) => mark_namespace_changed(delta, inputs.cluster, marks),
+            ClusterDelta::Namespace(delta) => mark_namespace_changed(delta, inputs, marks),
             _ => {}
         }
     }
 
     fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
         for namespace in self.local_namespaces.update(marks, inputs) {
-            for policy in inputs.cluster.network_policies.in_namespace(&namespace) {
+            for policy in inputs.policies_in(&namespace) {
                 self.update_policy(&policy.key, inputs, marks);
             }
         }
@@ -91,10 +100,13 @@ impl Feature for NetworkPolicies {
             Subject::Network => add_network_rows(plan, inputs),
             Subject::Node(name) => add_node_rows(plan, inputs, name),
             Subject::Feature(kind, key) if **kind == NETWORK_POLICY => {
-                let policy = inputs.cluster.network_policies.get(key);
+                let policy = inputs.policy(key);
                 *plan = rules::plan(inputs, policy.filter(|_| self.has_rows(key, inputs)));
+                if inputs.network.role == NetworkRole::Secondary {
+                    address_to_multi_network_policy(plan, inputs, key);
+                }
             }
-            Subject::Feature(kind, key) if **kind == NAMESPACE => {
+            Subject::Feature(kind, key) if **kind == NAMESPACE && inputs.network.is_default() => {
                 *plan = plan_namespace(inputs, &key.name);
             }
             Subject::Feature(kind, key) => {
@@ -113,12 +125,12 @@ impl Feature for NetworkPolicies {
 
 impl NetworkPolicies {
     fn has_rows(&self, policy: &ObjectKey, inputs: Inputs) -> bool {
-        (self.local_namespaces).covers(&policy.namespace, inputs.config)
+        (self.local_namespaces).covers(&policy.namespace, inputs)
     }
 
     /// Records what the policy selects and isolates now, which is nothing if it has no rows here.
     fn update_policy(&mut self, key: &ObjectKey, inputs: Inputs, marks: &mut Marks) {
-        let policy = inputs.cluster.network_policies.get(key);
+        let policy = inputs.policy(key);
         let policy = policy.filter(|_| self.has_rows(key, inputs));
         for direction in Direction::ALL {
             let place = (key.namespace.clone(), direction);
@@ -147,28 +159,51 @@ impl NetworkPolicies {
 /// Every ACL of a namespace carries the namespace's logging settings.
 fn mark_namespace_changed(
     Delta { key, old }: &Delta<Namespace>,
-    cluster: &Cluster,
+    inputs: Inputs,
     marks: &mut Marks,
 ) {
-    let versions = [old.as_deref(), cluster.namespaces.get(key)];
+    let versions = [old.as_deref(), inputs.cluster.namespaces.get(key)];
     let [before, after] = versions.map(|it| it.map(|it| it.logging).unwrap_or_default());
     if before != after {
-        let policies = cluster.network_policies.in_namespace(&key.name);
+        let policies = inputs.policies_in(&key.name);
         (marks.stale).extend(policies.map(|policy| NETWORK_POLICY.subject(policy.key.clone())));
         (marks.stale).extend(Direction::ALL.map(|it| isolation(it).subject(key.clone())));
     }
     marks.stale.insert(NAMESPACE.subject(key.clone()));
 }
 
+/// Gives a plan's warnings to the MultiNetworkPolicy `key`, and adds the one that only it can have.
+fn address_to_multi_network_policy(plan: &mut Plan, inputs: Inputs, key: &ObjectKey) {
+    let Some((object, policy)) =
+        (inputs.cluster.multi_network_policies.get(key)).zip(inputs.policy(key))
+    else {
+        return;
+    };
+    let rules = Direction::ALL
+        .into_iter()
+        .filter_map(|it| policy.rules(it))
+        .flatten();
+    let mut peers = rules.flat_map(|rule| rule.peers.iter().flatten());
+    if !inputs.network.manages_addresses() && peers.any(|it| matches!(it, Peer::Pods { .. })) {
+        let message = format!(
+            "the network {} has no subnets, so a selector matches only pods that ask for their addresses; use an ipBlock",
+            inputs.network.name
+        );
+        plan.warnings
+            .push(Warning::about(object, "InvalidNetworkPolicy", message));
+    }
+    for warning in &mut plan.warnings {
+        warning.subject = ObjectRef::of(object);
+    }
+}
+
 /// Allows what no policy can forbid: a pod's call to itself through a Service, ARP and NDP.
 fn add_network_rows(plan: &mut Plan, inputs: Inputs) {
     let network = &inputs.config.network;
-    add_meter(
-        plan,
-        inputs.network,
-        acls::METER,
-        inputs.config.policy.acl_logging_rate_limit,
-    );
+    if inputs.network.is_default() {
+        let rate = inputs.config.policy.acl_logging_rate_limit;
+        add_meter(plan, inputs.network, acls::METER, rate);
+    }
     let group = inputs.network.cluster_port_group().hashed_name();
     let hairpin = acls::either(inputs.network.families().map(|family| {
         let source = network.masquerade_address(family, Masquerade::Hairpin);
@@ -179,6 +214,10 @@ fn add_network_rows(plan: &mut Plan, inputs: Inputs) {
             ("allow-hairpinning", Verdict::Allow, hairpin.as_str()),
             ("allow-neighbors", Verdict::AllowPacket, "arp || nd"),
         ] {
+            // A secondary network has no Services, and anyone on a localnet could use that source.
+            if r#match == hairpin && inputs.network.role == NetworkRole::Secondary {
+                continue;
+            }
             let identity = inputs
                 .network
                 .identity("NetpolDefault", name)
@@ -191,7 +230,10 @@ fn add_network_rows(plan: &mut Plan, inputs: Inputs) {
 
 /// A node may always reach its own pods, as the kubelet's probes must.
 fn add_node_rows(plan: &mut Plan, inputs: Inputs, node: &SmolStr) {
-    let Some((_, allocation)) = inputs.local_node(node) else {
+    let Some((_, allocation)) = inputs
+        .local_node(node)
+        .filter(|_| inputs.network.is_default())
+    else {
         return;
     };
     for address in allocation.subnets().map(Subnet::management_address) {

@@ -16,7 +16,7 @@ use smol_str::SmolStr;
 use self::kinds::QosKind;
 use crate::model::status::Report;
 use crate::model::{CommitStates, Feature, LocalNamespaces, Marks};
-use crate::networks::Subject;
+use crate::networks::{Network, NetworkRole, Subject};
 use crate::objects::cluster::ClusterDelta;
 use crate::objects::patch::Patch;
 use crate::objects::store::Delta;
@@ -48,6 +48,10 @@ impl<K> Default for QosObjects<K> {
 }
 
 impl<K: QosKind> Feature for QosObjects<K> {
+    fn serves(network: &Network) -> bool {
+        network.role != NetworkRole::Secondary
+    }
+
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         let objects = K::store(inputs.cluster);
         if let Some(Delta { key, old }) = K::delta(delta) {
@@ -104,7 +108,13 @@ impl<K: QosKind> Feature for QosObjects<K> {
         if let Some(object) = K::SUBJECT.key_of(subject).and_then(|key| objects.get(key)) {
             plan.stage = Stage::Policy;
             let warning = |problem| Warning::about(object, K::INVALID, problem);
-            (plan.warnings).extend(object.qos().spec.problems.iter().map(warning));
+            let problems = object
+                .qos()
+                .spec
+                .problems
+                .iter()
+                .filter(|_| inputs.network.is_default());
+            (plan.warnings).extend(problems.map(warning));
             // The database drops a QoS row that no switch holds.
             if self.is_local(object.key(), inputs) && !self.nodes.is_empty() {
                 rules::add_rows(plan, inputs, object, &self.nodes);
@@ -147,7 +157,7 @@ impl<K: QosKind> Feature for QosObjects<K> {
 
 impl<K: QosKind> QosObjects<K> {
     fn is_local(&self, key: &ObjectKey, inputs: Inputs) -> bool {
-        self.local_namespaces.covers(&key.namespace, inputs.config)
+        self.local_namespaces.covers(&key.namespace, inputs)
     }
 
     fn declare(&self, key: &ObjectKey, inputs: Inputs, marks: &mut Marks) {

@@ -7,10 +7,12 @@
 mod balancer;
 mod host_ports;
 mod layout;
+mod primary_endpoints;
 mod source_ranges;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::mem::take;
 
@@ -19,9 +21,10 @@ use smol_str::{ToSmolStr, format_smolstr};
 
 use self::balancer::Balancer;
 use self::layout::Layout;
+use self::primary_endpoints::PrimaryEndpoints;
 use crate::model::{Feature, Marks};
 use crate::net::{Family, Masquerade, Protocol};
-use crate::networks::{Subject, SubjectKind};
+use crate::networks::{Network, NetworkRole, Subject, SubjectKind};
 use crate::objects::cluster::{Cluster, ClusterDelta};
 use crate::objects::limit::MOST_WARNINGS;
 use crate::objects::placement::Placement;
@@ -46,7 +49,7 @@ pub(crate) static SERVICE: SubjectKind = SubjectKind {
 
 #[derive(Debug, Default)]
 pub(crate) struct Services {
-    claims: AddressClaims,
+    primary_endpoints: PrimaryEndpoints,
     slices_by_service: HashMap<ObjectKey, BTreeSet<ObjectKey>>,
     /// The Services whose plans depend on the nodes of this zone.
     node_dependent: BTreeSet<ObjectKey>,
@@ -55,12 +58,17 @@ pub(crate) struct Services {
 }
 
 impl Feature for Services {
+    fn serves(network: &Network) -> bool {
+        network.role != NetworkRole::Secondary
+    }
+
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         let cluster = inputs.cluster;
+        if !inputs.network.is_default() {
+            self.primary_endpoints.note(delta, cluster, marks);
+        }
         match delta {
-            ClusterDelta::Service(Delta { key, old }) => {
-                let versions = [old.as_deref(), cluster.services.get(key)];
-                self.claims.update_service(versions, inputs.config);
+            ClusterDelta::Service(Delta { key, .. }) => {
                 marks.stale.insert(SERVICE.subject(key.clone()));
             }
             ClusterDelta::EndpointSlice(delta) => self.note_slice(delta, cluster, marks),
@@ -80,9 +88,12 @@ impl Feature for Services {
     }
 
     fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
-        self.mark_affected_by_claims(inputs.cluster, marks);
+        self.mark_affected_by_claims(inputs, marks);
+        self.primary_endpoints
+            .mark_services_of_stale_pods(inputs.cluster, marks);
         for key in marks.stale.iter().filter_map(|it| SERVICE.key_of(it)) {
-            let slices = self.slices_of(key, inputs.cluster);
+            let slices = self.slices_of(key, inputs);
+            let slices = Vec::from_iter(slices.iter().map(Cow::as_ref));
             match served(inputs, key).is_some_and(|it| depends_on_nodes(inputs, it, &slices)) {
                 true => self.node_dependent.insert(key.clone()),
                 false => self.node_dependent.remove(key),
@@ -96,25 +107,35 @@ impl Feature for Services {
 
     fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
         if let Some(key) = SERVICE.key_of(subject) {
+            let slices = self.slices_of(key, inputs);
             *plan = plan_service(
                 inputs,
-                &self.claims,
+                inputs.claims,
                 key,
-                self.slices_of(key, inputs.cluster),
+                slices.iter().map(Cow::as_ref).collect(),
             );
         } else if let Subject::Pod(key) = subject
             && self.pods_with_host_ports.contains(key)
             && let Some((pod, assignment)) = inputs.addressed_pod(key)
         {
-            host_ports::add(plan, inputs, &self.claims, pod, &assignment.addresses.ips);
+            host_ports::add(plan, inputs, inputs.claims, pod, &assignment.addresses.ips);
         }
     }
 }
 
 impl Services {
-    fn slices_of<'a>(&self, service: &ObjectKey, cluster: &'a Cluster) -> Vec<&'a EndpointSlice> {
+    /// With the addresses that the endpoints have on this network.
+    fn slices_of<'a>(
+        &self,
+        service: &ObjectKey,
+        inputs: Inputs<'a>,
+    ) -> Vec<Cow<'a, EndpointSlice>> {
         let keys = self.slices_by_service.get(service).into_iter().flatten();
-        Vec::from_iter(keys.filter_map(|key| cluster.endpoint_slices.get(key)))
+        let slices = keys.filter_map(|key| inputs.cluster.endpoint_slices.get(key));
+        Vec::from_iter(slices.map(|slice| match inputs.network.is_default() {
+            true => Cow::Borrowed(slice),
+            false => Cow::Owned(self.primary_endpoints.translated(slice, inputs)),
+        }))
     }
 
     fn note_slice(
@@ -124,7 +145,6 @@ impl Services {
         marks: &mut Marks,
     ) {
         let versions = [old.as_deref(), cluster.endpoint_slices.get(key)];
-        self.claims.update_slice(versions);
         let [from, to] = versions.map(|slice| slice?.service.as_ref());
         if let Some(service) = from
             && let Some(slices) = self.slices_by_service.get_mut(service)
@@ -143,7 +163,6 @@ impl Services {
 
     fn note_node(&mut self, Delta { key, old }: &Delta<Node>, inputs: Inputs, marks: &mut Marks) {
         let versions = [old.as_deref(), inputs.cluster.nodes.get(key)];
-        self.claims.update_node(versions);
         let [before, after] = versions.map(|node| node.map(|node| &node.host_addresses));
         if before != after {
             let pods = inputs.pods.on_node(&key.name);
@@ -161,10 +180,16 @@ impl Services {
     }
 
     /// Marks the Services and host ports that may have gained or lost an address to another object.
-    fn mark_affected_by_claims(&mut self, cluster: &Cluster, marks: &mut Marks) {
-        let services = self.claims.take_affected().into_iter();
-        marks.stale.extend(services.map(|key| SERVICE.subject(key)));
-        let ports = self.claims.take_changed_ports();
+    fn mark_affected_by_claims(&self, inputs: Inputs, marks: &mut Marks) {
+        let (cluster, ports) = (inputs.cluster, inputs.claims.changed_ports());
+        let services = inputs
+            .claims
+            .affected()
+            .iter()
+            .filter(|it| inputs.covers(&it.namespace));
+        marks
+            .stale
+            .extend(services.map(|key| SERVICE.subject(key.clone())));
         if !ports.is_empty() {
             let is_changed = |port: &HostPort| ports.contains(&(port.protocol, port.host_port));
             let pods = self.pods_with_host_ports.iter().filter(|key| {
@@ -260,7 +285,7 @@ fn served<'a>(inputs: Inputs<'a>, key: &ObjectKey) -> Option<&'a Service> {
         .cluster
         .services
         .get(key)
-        .filter(|service| service.is_served())
+        .filter(|service| service.is_served() && inputs.covers(&key.namespace))
 }
 
 fn row(

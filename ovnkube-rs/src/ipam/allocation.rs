@@ -98,7 +98,7 @@ impl NodeAllocation {
         let id = self.id.filter(|_| config.network.interconnect)?.value;
         let ranges = network
             .families()
-            .map(|family| network.layer3().transit[family]);
+            .map(|family| network.ranges.transit[family]);
         let addresses: Vec<_> = ranges
             .map(|range| range.with_address(range.host(id.into())))
             .collect();

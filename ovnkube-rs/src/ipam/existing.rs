@@ -10,7 +10,8 @@ use crate::objects::{ObjectKey, PodAddresses};
 /// An address with the row label of its network, since the ranges of networks may overlap.
 pub(crate) type NetworkAddress = (Option<SmolStr>, IpAddr);
 
-/// What the northbound database already says about the addresses of one network.
+/// What the northbound database already says about addresses. Unless a method names a
+/// network, it is about the default one.
 pub(crate) trait ExistingPorts {
     fn port(&self, pod: &ObjectKey) -> Option<ExistingPort>;
 
@@ -19,6 +20,11 @@ pub(crate) trait ExistingPorts {
 
     /// Whether a port or an address set still holds `address`.
     fn holds_address(&self, address: IpAddr) -> bool;
+
+    /// The same, for a network other than the default one.
+    fn holds_address_on(&self, _network: &SmolStr, _address: IpAddr) -> bool {
+        false
+    }
 }
 
 /// An empty database.

@@ -1,5 +1,7 @@
 //! Node subnets and node ids.
 
+mod other_networks;
+
 use std::collections::{BTreeSet, VecDeque};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -13,7 +15,7 @@ use super::allocation::{Allocated, NodeAllocation, NodeProblem};
 use super::ledger::{Ledger, Pool, Span};
 use crate::config::{ClusterSubnet, Config};
 use crate::net::{Family, PerFamily, Subnet};
-use crate::networks::{Layer3, Network};
+use crate::networks::{Network, Ranges};
 use crate::objects::Node;
 use crate::objects::cluster::Cluster;
 use crate::objects::placement::Placement;
@@ -27,7 +29,7 @@ const LAST_ID: u32 = 32_767;
 #[derive(Debug)]
 pub(crate) struct NodeAllocator {
     config: Arc<Config>,
-    topology: Layer3,
+    topology: Ranges,
     families: Vec<Family>,
     pools: Vec<(ClusterSubnet, Pool)>,
     subnets: PerFamily<Ledger<SmolStr>>,
@@ -38,11 +40,13 @@ pub(crate) struct NodeAllocator {
     /// Nodes with a problem, which a change to another node may solve.
     waiting: BTreeSet<SmolStr>,
     hybrid: BTreeSet<SmolStr>,
+    /// On another network, the nodes that it is not placed on. They keep their subnets.
+    unplaced: HashMap<SmolStr, NodeAllocation>,
 }
 
 impl NodeAllocator {
     pub fn new(config: Arc<Config>, network: &Network) -> Self {
-        let topology = network.layer3();
+        let topology = &network.ranges;
         let pool = |subnet: &ClusterSubnet| {
             let block_mask =
                 subnet.range.last_offset() >> (subnet.host_prefix - subnet.range.prefix());
@@ -61,6 +65,7 @@ impl NodeAllocator {
             families: network.families().collect(),
             pools: (topology.subnets.iter())
                 .chain(&topology.hybrid_subnets)
+                .filter(|_| network.segment().is_none())
                 .map(pool)
                 .collect(),
             subnets: PerFamily::default(),
@@ -76,6 +81,7 @@ impl NodeAllocator {
             allocations: HashMap::default(),
             waiting: BTreeSet::new(),
             hybrid: BTreeSet::new(),
+            unplaced: HashMap::default(),
             topology: topology.clone(),
             config,
         }

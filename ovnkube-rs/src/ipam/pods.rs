@@ -111,7 +111,7 @@ impl<P: ExistingPorts> Context<'_, P> {
 
 /// The addresses of `subnet` that pods may have: all but the network, router and management
 /// addresses and, in IPv4, the broadcast address.
-fn pod_addresses(subnet: IpNetwork) -> Span {
+pub(super) fn pod_addresses(subnet: IpNetwork) -> Span {
     let whole = Span::from(subnet);
     Span {
         first: whole.first + 3,
@@ -328,8 +328,9 @@ impl PodAllocator {
 
     /// Why a new pod can have no port now, and so must not take an address from one that can.
     fn reason_to_withhold(&self, pod: &Pod, cluster: &Cluster) -> Option<PodProblem> {
-        // A namespace's labels decide which admin policies guard its pods.
-        let awaits_namespace = self.config.features.admin_network_policy
+        // A namespace's labels decide which admin policies guard its pods, and which network they are on.
+        let awaits_namespace = (self.config.features.admin_network_policy
+            || self.config.networks.segmentation)
             && cluster.namespace(&pod.key.namespace).is_none();
         match pod.running_ips.is_empty() {
             true if self.network.is_gateway_port_name(&pod.key, cluster) => {

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use super::CommitStates;
 use crate::ipam::{ExistingPorts, Reservation};
-use crate::networks::Subject;
+use crate::networks::{Network, Subject};
 use crate::objects::cluster::ClusterDelta;
 use crate::objects::patch::{Edits, Patch};
 use crate::objects::{Node, ObjectId};
 use crate::ovn::plan::Plan;
-use crate::selections::{Release, Selection};
+use crate::selections::{Release, Selection, Selections};
 use crate::topology::Inputs;
 
 /// Something that is built on a network's topology. Its value holds its own indexes. It does no I/O.
@@ -17,7 +17,14 @@ use crate::topology::Inputs;
 /// Whenever [`Self::plan`] may give another result for a subject, the feature must mark that subject
 /// stale. The model itself marks each Node and Pod that has changed, except that a change of only a
 /// Node's labels or readiness marks nothing.
+///
+/// Each network that a feature serves has a value of its own. That of a network other than the
+/// default one is told only of the objects that concern it, and may be told of one twice.
 pub(crate) trait Feature: Default {
+    fn serves(network: &Network) -> bool {
+        network.is_default()
+    }
+
     /// The addresses that the feature needs in the subnet of each node of this zone.
     fn reservations() -> Vec<&'static Reservation> {
         Vec::new()
@@ -66,6 +73,28 @@ pub(crate) struct Marks {
 }
 
 impl Marks {
+    /// Tells `features` of a change. What they mark is pending from now on.
+    pub(super) fn notify(
+        &mut self,
+        features: &mut impl Feature,
+        delta: &ClusterDelta,
+        inputs: Inputs,
+        commits: &mut CommitStates,
+    ) {
+        // The feature marks into an empty set, so that only its new marks are looked at.
+        let earlier = std::mem::take(&mut self.stale);
+        features.on_change(delta, inputs, self);
+        let marked = std::mem::replace(&mut self.stale, earlier);
+        commits.set_pending(&marked);
+        self.stale.extend(marked);
+    }
+
+    pub(super) fn apply_declarations(&mut self, selections: &mut Selections) {
+        for (user, declared, release) in self.declared.drain(..) {
+            selections.declare(&user, declared, release);
+        }
+    }
+
     /// Has the writer ask [`Feature::patch`] about this object. Nothing is planned for that.
     pub fn write(&mut self, object: ObjectId) {
         self.writes.insert(object);
@@ -87,13 +116,17 @@ impl Marks {
 
 /// Two features are a feature, so a nested pair composes any number of them at compile time.
 impl<A: Feature, B: Feature> Feature for (A, B) {
+    fn serves(network: &Network) -> bool {
+        A::serves(network) || B::serves(network)
+    }
+
     fn reservations() -> Vec<&'static Reservation> {
         [A::reservations(), B::reservations()].concat()
     }
 
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
-        self.0.on_change(delta, inputs, marks);
-        self.1.on_change(delta, inputs, marks);
+        A::serves(inputs.network).then(|| self.0.on_change(delta, inputs, marks));
+        B::serves(inputs.network).then(|| self.1.on_change(delta, inputs, marks));
     }
 
     fn on_ovn_change(&mut self, marks: &mut Marks) {
@@ -102,13 +135,13 @@ impl<A: Feature, B: Feature> Feature for (A, B) {
     }
 
     fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
-        self.0.on_allocated(inputs, marks);
-        self.1.on_allocated(inputs, marks);
+        A::serves(inputs.network).then(|| self.0.on_allocated(inputs, marks));
+        B::serves(inputs.network).then(|| self.1.on_allocated(inputs, marks));
     }
 
     fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
-        self.0.plan(subject, inputs, plan);
-        self.1.plan(subject, inputs, plan);
+        A::serves(inputs.network).then(|| self.0.plan(subject, inputs, plan));
+        B::serves(inputs.network).then(|| self.1.plan(subject, inputs, plan));
     }
 
     fn on_commit_state(
@@ -118,12 +151,14 @@ impl<A: Feature, B: Feature> Feature for (A, B) {
         commits: &CommitStates,
         marks: &mut Marks,
     ) {
-        self.0.on_commit_state(subject, inputs, commits, marks);
-        self.1.on_commit_state(subject, inputs, commits, marks);
+        A::serves(inputs.network).then(|| self.0.on_commit_state(subject, inputs, commits, marks));
+        B::serves(inputs.network).then(|| self.1.on_commit_state(subject, inputs, commits, marks));
     }
 
     fn patch(&self, object: &ObjectId, inputs: Inputs, commits: &CommitStates) -> Option<Patch> {
-        (self.0.patch(object, inputs, commits)).or_else(|| self.1.patch(object, inputs, commits))
+        let first = A::serves(inputs.network).then(|| self.0.patch(object, inputs, commits));
+        let second = || B::serves(inputs.network).then(|| self.1.patch(object, inputs, commits))?;
+        first.flatten().or_else(second)
     }
 
     fn edit_node(

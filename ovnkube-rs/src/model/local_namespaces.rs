@@ -22,7 +22,12 @@ fn has_all(config: &Config) -> bool {
 }
 
 impl LocalNamespaces {
-    pub fn covers(&self, namespace: &str, config: &Config) -> bool {
+    /// Whether the namespace's objects have rows in this zone, on the network of `inputs`.
+    pub fn covers(&self, namespace: &str, inputs: Inputs) -> bool {
+        self.has_pods(namespace, inputs.config) && inputs.covers(namespace)
+    }
+
+    pub fn has_pods(&self, namespace: &str, config: &Config) -> bool {
         has_all(config) || self.0.contains_key(namespace)
     }
 
@@ -31,7 +36,10 @@ impl LocalNamespaces {
         &mut self,
         marks: &Marks,
         Inputs {
-            cluster, config, ..
+            cluster,
+            config,
+            members,
+            ..
         }: Inputs,
     ) -> Vec<SmolStr> {
         let changed = marks.stale.iter().filter_map(|subject| match subject {
@@ -45,6 +53,7 @@ impl LocalNamespaces {
                 .entry(namespace)
                 .or_insert_with(|| self.0.contains_key(namespace));
             let pod = cluster.pods.get(key).filter(|pod| pod.is_on_pod_network());
+            let pod = pod.filter(|_| members.is_none_or(|it| it.attachments.contains(key)));
             let node = pod.and_then(|pod| cluster.node(&pod.node));
             if node.is_some_and(|node| Placement::of(node, config) == Placement::Local) {
                 self.0

@@ -2,12 +2,13 @@
 
 use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
-use super::{Identity, Network};
+use super::{Identity, Network, NetworkRole, Topology, prefix_of};
 use crate::net::Family;
 use crate::objects::cluster::Cluster;
 use crate::objects::{Node, ObjectKey};
 use crate::ovn::group::Group;
 use crate::ovn::names;
+use crate::ovn::rows::{ID_TAG, Map};
 
 /// Go ovnkube's key for the default network's transit switch. Another network adds its id.
 const FIRST_TRANSIT_TUNNEL_KEY: u32 = 16_711_683;
@@ -19,6 +20,36 @@ impl Network {
             "" => name.into(),
             prefix => format_smolstr!("{prefix}{}", name.into()),
         }
+    }
+
+    /// Like [`Self::scoped`], for a port group or an address set. In a match, a name cannot start with a digit.
+    pub fn scoped_set(&self, name: impl Into<SmolStr>) -> SmolStr {
+        match self.is_default() {
+            true => name.into(),
+            false => format_smolstr!("_{}", self.scoped(name)),
+        }
+    }
+
+    /// Go ovnkube's external ids of a port. The default network's rows have none.
+    pub fn port_marks(&self) -> Map {
+        let topology = match self.topology {
+            _ if self.is_default() => return Map::default(),
+            Topology::Layer3 => "layer3",
+            Topology::Layer2(_) => "layer2",
+            Topology::Localnet { .. } => "localnet",
+        };
+        Map::of(names::NETWORK_KEY, &self.name).with("k8s.ovn.org/topology", topology)
+    }
+
+    /// The external ids of the switch or router `name`. Go ovnkube's have no id.
+    pub fn datapath_marks(&self, name: &str) -> Map {
+        let role = match self.role {
+            NetworkRole::Default => return Map::default(),
+            NetworkRole::Primary => "primary",
+            NetworkRole::Secondary => "secondary",
+        };
+        (self.port_marks().with(names::ROLE_KEY, role))
+            .with(ID_TAG, self.row_id("Datapath", [name]))
     }
 
     /// The id of a row that has no name: the network, the kind of row, and what sets this one apart.
@@ -69,8 +100,13 @@ impl Network {
         self.scoped(SmolStr::new_static(names::ROUTER_BALANCERS))
     }
 
+    /// The switch of the node's pods, which only on layer 3 is the node's own.
     pub fn node_switch(&self, node: &str) -> SmolStr {
-        self.scoped(node)
+        self.scoped(match self.topology {
+            Topology::Layer3 => node,
+            Topology::Layer2(_) => "ovn_layer2_switch",
+            Topology::Localnet { .. } => "ovn_localnet_switch",
+        })
     }
 
     pub fn management_port(&self, node: &str) -> SmolStr {
@@ -89,8 +125,14 @@ impl Network {
         names::external_switch(&self.scoped(node))
     }
 
+    /// The pod's port on the default network.
     pub fn pod_port(&self, pod: &ObjectKey) -> SmolStr {
         self.scoped(names::pod_port(pod))
+    }
+
+    /// The port of the pod's attachment with this key, and the `iface-id` of its OVS interface.
+    pub fn attachment_port(key: &str, pod: &ObjectKey) -> SmolStr {
+        format_smolstr!("{}{}", prefix_of(key), names::pod_port(pod))
     }
 
     /// Whether a pod's port would be named like a node's localnet port, which is `<bridge>_<node>`.
@@ -100,10 +142,10 @@ impl Network {
     }
 
     pub fn port_group(&self, group: Group) -> SmolStr {
-        self.scoped(group.to_smolstr())
+        self.scoped_set(group.to_smolstr())
     }
 
     pub fn address_set(&self, group: Group, family: Family) -> SmolStr {
-        self.scoped(format_smolstr!("{group}_{}", family.pick(4, 6)))
+        self.scoped_set(format_smolstr!("{group}_{}", family.pick(4, 6)))
     }
 }

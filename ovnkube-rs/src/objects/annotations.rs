@@ -94,6 +94,29 @@ impl OtherNetworks {
         Ok((ours, Self((!others.is_empty()).then(|| Box::new(others)))))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub fn get(&self, network: &str) -> Option<&Value> {
+        self.0.as_ref()?.get(network)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
+        let entries = self.0.as_deref().into_iter().flatten();
+        entries.map(|(network, entry)| (network.as_str(), entry))
+    }
+
+    /// `None` removes the entry.
+    pub fn set(&mut self, network: &str, entry: Option<Value>) {
+        let entries = self.0.get_or_insert_default();
+        match entry {
+            Some(entry) => entries.insert(network.to_owned(), entry),
+            None => entries.remove(network),
+        };
+        self.0.take_if(|entries| entries.is_empty());
+    }
+
     /// The annotation's text with `entry` for the default network.
     pub fn with_default(&self, entry: impl Serialize) -> String {
         #[derive(Serialize)]
@@ -122,6 +145,18 @@ pub(crate) struct PodNetwork {
     pub gateways: Vec<IpAddr>,
     /// Routes besides the default ones.
     pub routes: Vec<PodRoute>,
+    pub role: PodRole,
+}
+
+/// What an interface is to its pod.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum PodRole {
+    #[default]
+    Primary,
+    Secondary,
+    /// The default network's interface of a pod whose primary network is another.
+    InfrastructureLocked,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -142,8 +177,8 @@ struct PodNetworkText {
     ip_address: Option<IpNetwork>,
     #[serde(skip_serializing_if = "Option::is_none")]
     gateway_ip: Option<IpAddr>,
-    #[serde(skip_deserializing)]
-    role: &'static str,
+    #[serde(default)]
+    role: PodRole,
 }
 
 impl TryFrom<PodNetworkText> for PodNetwork {
@@ -159,6 +194,7 @@ impl TryFrom<PodNetworkText> for PodNetwork {
             mac: text.mac_address,
             gateways: plural_or_singular(text.gateway_ips, text.gateway_ip),
             routes: text.routes.unwrap_or_default(),
+            role: text.role,
         })
     }
 }
@@ -172,7 +208,7 @@ impl From<PodNetwork> for PodNetworkText {
             mac_address: network.mac,
             gateway_ips: Some(network.gateways),
             routes: Some(network.routes),
-            role: "primary",
+            role: network.role,
         }
     }
 }

@@ -1,12 +1,17 @@
 //! Everything that the controller watches, as one value.
 
+use smol_str::SmolStr;
+
 use super::store::{Change, Delta, Store};
 use super::{
     AdminNetworkPolicy, BaselineAdminNetworkPolicy, ClusterNetworkPolicy, DnsAnswers,
     DnsNameResolver, EgressFirewall, EgressIp, EgressQos, EgressService, EndpointSlice,
     ExternalRoute, Kind, Namespace, NetworkPolicy, NetworkQos, Node, ObjectKey, Pod, Service,
 };
-use super::{CloudAddress, Reachability};
+use super::{
+    AttachmentDefinition, CloudAddress, ClusterUserDefinedNetwork, IpamClaim, MultiNetworkPolicy,
+    Reachability, UserDefinedNetwork,
+};
 
 /// The one list of watched kinds. It is handed to a macro that declares something for each.
 macro_rules! with_watched_kinds {
@@ -31,6 +36,11 @@ macro_rules! with_watched_kinds {
             egress_ips: EgressIp,
             egress_services: EgressService,
             external_routes: ExternalRoute,
+            attachment_definitions: AttachmentDefinition,
+            multi_network_policies: MultiNetworkPolicy,
+            ipam_claims: IpamClaim,
+            user_defined_networks: UserDefinedNetwork,
+            cluster_networks: ClusterUserDefinedNetwork,
         }
     };
 }
@@ -59,6 +69,14 @@ macro_rules! stores {
                 Self::$kind(change)
             }
         })*
+
+        impl ClusterDelta {
+            pub fn key(&self) -> &ObjectKey {
+                match self {
+                    $(Self::$kind(delta) => &delta.key,)*
+                }
+            }
+        }
 
         impl ClusterChange {
             /// Each kind with its `apiVersion`.
@@ -126,6 +144,14 @@ macro_rules! stores {
                 }
             }
 
+            /// The deltas that would add the objects in `namespace`.
+            pub fn contents_of(&self, namespace: &SmolStr) -> Vec<ClusterDelta> {
+                let keys = std::iter::empty()$(.chain(self.$field.in_namespace(namespace).map(|it| {
+                    ClusterDelta::$kind(Delta::addition(it.key()))
+                })))*;
+                keys.collect()
+            }
+
             /// The deltas that would fill an empty cluster to this state.
             pub fn contents(&self) -> Vec<ClusterDelta> {
                 std::iter::empty()$(.chain(self.$field.contents().map(ClusterDelta::$kind)))*.collect()
@@ -137,6 +163,30 @@ macro_rules! stores {
 with_watched_kinds!(stores);
 
 impl Cluster {
+    /// The deltas that would add the objects that apply to pods of any namespace.
+    pub fn contents_across_namespaces(&self) -> impl Iterator<Item = ClusterDelta> {
+        (self
+            .admin_policies
+            .contents()
+            .map(ClusterDelta::AdminNetworkPolicy))
+        .chain(
+            self.baseline_policies
+                .contents()
+                .map(ClusterDelta::BaselineAdminNetworkPolicy),
+        )
+        .chain(
+            self.cluster_policies
+                .contents()
+                .map(ClusterDelta::ClusterNetworkPolicy),
+        )
+        .chain(self.egress_ips.contents().map(ClusterDelta::EgressIp))
+        .chain(
+            self.dns_name_resolvers
+                .contents()
+                .map(ClusterDelta::DnsNameResolver),
+        )
+    }
+
     pub fn namespace(&self, name: &str) -> Option<&Namespace> {
         self.namespaces.get(&ObjectKey::cluster_scoped(name))
     }

@@ -30,6 +30,8 @@ pub(crate) struct Node {
     /// Empty until the controller has written them.
     pub subnets: Result<Vec<IpNetwork>, Malformed>,
     pub other_subnets: OtherNetworks,
+    /// The ids of all networks as JSON, where an older Go ovnkube recorded them here.
+    network_ids: Option<SmolStr>,
     pub id: Result<Option<u32>, Malformed>,
     pub chassis: Result<Option<SmolStr>, Malformed>,
     pub gateway: Result<Option<GatewayConfig>, Malformed>,
@@ -112,11 +114,29 @@ impl Node {
         os.is_some_and(|os| os == "windows")
     }
 
+    /// Its subnets on a layer 3 network other than the default one.
+    pub fn subnets_on(&self, network: &str) -> Vec<IpNetwork> {
+        let entry = self.other_subnets.get(network);
+        let subnets = entry.and_then(|it| Vec::<IpNetwork>::deserialize(it).ok());
+        subnets
+            .into_iter()
+            .flatten()
+            .map(Subnet::truncated)
+            .collect()
+    }
+
+    pub fn id_of_network(&self, network: &str) -> Option<u16> {
+        let ids: serde_json::Value = serde_json::from_str(self.network_ids.as_ref()?).ok()?;
+        ids[network].as_str()?.parse().ok()
+    }
+
+    /// Other networks' subnets are not compared, since each concerns only its own network.
     pub fn differs_only_in_labels_or_readiness(&self, other: &Self) -> bool {
         *other
             == Self {
                 labels: other.labels.clone(),
                 is_ready: other.is_ready,
+                other_subnets: other.other_subnets.clone(),
                 ..self.clone()
             }
     }
@@ -127,6 +147,7 @@ impl Node {
         let mut node = self.clone();
         if edits.contains_key(NODE_SUBNETS) {
             node.subnets = edited.subnets;
+            node.other_subnets = edited.other_subnets;
         }
         if edits.contains_key(HYBRID_SUBNET) {
             node.hybrid_subnet = edited.hybrid_subnet;
@@ -212,6 +233,8 @@ struct Taint {
 struct Annotations {
     #[serde(rename = "k8s.ovn.org/node-subnets")]
     subnets: Option<String>,
+    #[serde(rename = "k8s.ovn.org/network-ids")]
+    network_ids: Option<SmolStr>,
     #[serde(rename = "k8s.ovn.org/node-id")]
     id: Option<String>,
     #[serde(rename = "k8s.ovn.org/node-chassis-id")]
@@ -293,6 +316,7 @@ impl From<Wire> for Node {
             overridden: Vec::new(),
             subnets,
             other_subnets,
+            network_ids: text.network_ids.clone().filter(|it| it.contains(',')),
             id: text
                 .id
                 .as_deref()

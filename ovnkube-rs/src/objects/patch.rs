@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use smol_str::SmolStr;
 
-use super::{CloudAddress, EgressIp, EgressService, Kind, ObjectId, ObjectKey};
+use super::{
+    AttachmentDefinition, CloudAddress, EgressFirewall, EgressIp, EgressQos, EgressService, Kind,
+    NetworkQos, ObjectId, ObjectKey,
+};
 
 /// What should change in a Node or a Pod. The core and the features add to it, and it is sent as
 /// one patch.
@@ -150,8 +153,18 @@ impl ObjectId {
         [EgressIp::KIND, EgressService::KIND, CloudAddress::KIND].contains(&self.kind)
     }
 
-    /// Nodes and Pods are written before any other kind, since pods wait for them.
+    /// Whether its rows, and so its status, are those of its namespace's primary network.
+    pub fn is_applied_on_primary_network(&self) -> bool {
+        [EgressFirewall::KIND, EgressQos::KIND, NetworkQos::KIND].contains(&self.kind)
+    }
+
+    /// Pods wait for these kinds, so they are written before any other.
     pub fn is_on_a_pods_path(&self) -> bool {
-        self.key_of::<super::Node>().is_some() || self.key_of::<super::Pod>().is_some()
+        [
+            super::Node::KIND,
+            super::Pod::KIND,
+            AttachmentDefinition::KIND,
+        ]
+        .contains(&self.kind)
     }
 }

@@ -7,6 +7,7 @@ use smol_str::SmolStr;
 
 use super::annotations::{Malformed, OtherNetworks, POD_NETWORKS, PodNetwork};
 use super::network_policy::PortName;
+use super::pod_attachments::PodAttachments;
 use super::pod_hops::HopAddresses;
 use super::pod_spec::{HostPort, NamedPort, PodSpec};
 use super::pod_status::{AddressCondition, PodAddresses, PodIps, PodStatus};
@@ -29,6 +30,7 @@ pub(crate) struct Pod {
     /// What its annotation says, which its author may have written.
     pub recorded: Result<Option<PodAddresses>, Box<Malformed>>,
     pub other_networks: OtherNetworks,
+    pub attachments: Option<Box<PodAttachments>>,
     pub address_condition: Option<AddressCondition>,
     /// What kubelet has reported for its sandbox. Empty for a `hostNetwork` pod.
     pub running_ips: PodIps,
@@ -120,6 +122,18 @@ pub(crate) struct PodAnnotations {
     routed_namespaces: Option<SmolStr>,
     #[serde(rename = "kubevirt.io/allow-pod-bridge-network-live-migration")]
     live_migration: Option<SmolStr>,
+    #[serde(rename = "k8s.v1.cni.cncf.io/networks")]
+    pub(super) secondary_networks: Option<String>,
+    #[serde(rename = "v1.multus-cni.io/default-network")]
+    pub(super) primary_network: Option<String>,
+    #[serde(rename = "k8s.ovn.org/primary-udn-ipamclaim")]
+    pub(super) primary_claim: Option<String>,
+    #[serde(rename = "k8s.ovn.org/open-default-ports")]
+    pub(super) open_default_ports: Option<String>,
+    #[serde(rename = "kubevirt.io/domain")]
+    pub(super) machine: Option<SmolStr>,
+    #[serde(rename = "kubevirt.io/migration-target-ready-timestamp")]
+    pub(super) migration_ready: Option<SmolStr>,
 }
 
 impl PodAnnotations {
@@ -130,17 +144,17 @@ impl PodAnnotations {
 }
 
 impl From<PodWire> for Pod {
-    fn from(
-        PodWire {
-            metadata,
-            spec,
-            status,
-        }: PodWire,
-    ) -> Self {
-        let (recorded, other_networks) = match metadata.annotations.networks() {
+    fn from(wire: PodWire) -> Self {
+        let (recorded, other_networks) = match wire.metadata.annotations.networks() {
             Ok((network, others)) => (Ok(network.as_ref().map(PodAddresses::from)), others),
             Err(malformed) => (Err(Box::new(malformed)), OtherNetworks::default()),
         };
+        let attachments = PodAttachments::read(&wire, &other_networks);
+        let PodWire {
+            metadata,
+            spec,
+            status,
+        } = wire;
         let (host_ips, running_ips) = match spec.host_network {
             true => (status.running_ips(), PodIps::new()),
             false => (PodIps::new(), status.running_ips()),
@@ -169,6 +183,7 @@ impl From<PodWire> for Pod {
             is_mirror: metadata.annotations.mirror.is_some(),
             recorded,
             other_networks,
+            attachments,
         }
     }
 }

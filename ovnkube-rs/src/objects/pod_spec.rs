@@ -21,6 +21,60 @@ pub(crate) struct PodSpec {
 struct Container {
     ports: Vec<ContainerPort>,
     restart_policy: SmolStr,
+    liveness_probe: Handler,
+    readiness_probe: Handler,
+    startup_probe: Handler,
+    lifecycle: Lifecycle,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Lifecycle {
+    post_start: Handler,
+    pre_stop: Handler,
+}
+
+/// A probe or a hook. It has at most one action.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Handler {
+    http_get: Option<Action>,
+    tcp_socket: Option<Action>,
+    grpc: Option<Action>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Action {
+    /// A number, or the name of one of the container's ports.
+    port: serde_json::Value,
+}
+
+impl Container {
+    fn probe_ports(&self) -> impl Iterator<Item = u16> {
+        let Lifecycle {
+            post_start,
+            pre_stop,
+        } = &self.lifecycle;
+        let handlers = [
+            &self.liveness_probe,
+            &self.readiness_probe,
+            &self.startup_probe,
+            post_start,
+            pre_stop,
+        ];
+        let actions = handlers
+            .into_iter()
+            .flat_map(|it| [&it.http_get, &it.tcp_socket, &it.grpc]);
+        actions
+            .flatten()
+            .filter_map(|Action { port }| match port.as_str() {
+                Some(name) => (self.ports.iter())
+                    .find(|it| it.name.as_deref() == Some(name))
+                    .map(|it| it.container_port),
+                None => port.as_u64()?.try_into().ok(),
+            })
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -70,6 +124,14 @@ impl PodSpec {
     fn ports(&self) -> impl Iterator<Item = &ContainerPort> {
         let sidecars = (self.init_containers.iter()).filter(|it| it.restart_policy == "Always");
         (self.containers.iter().chain(sidecars)).flat_map(|container| &container.ports)
+    }
+
+    /// The TCP ports that kubelet calls, in order and once each.
+    pub fn probe_ports(&self) -> Vec<u16> {
+        let containers = self.containers.iter().chain(&self.init_containers);
+        let ports =
+            std::collections::BTreeSet::from_iter(containers.flat_map(Container::probe_ports));
+        ports.into_iter().collect()
     }
 
     pub fn named_ports(&self) -> impl Iterator<Item = NamedPort> {

@@ -87,9 +87,13 @@ impl AddressCondition {
             Self::Assigned(addresses) => ("True", addresses.to_string()),
             Self::Refused(cause) => ("False", cause.to_string()),
         };
-        let message = format!("{text}{FOR_UID}{uid}");
-        json!({"conditions": [{"type": CONDITION, "status": status, "message": message}]})
+        json!({"conditions": [condition(CONDITION, status, &text, uid)]})
     }
+}
+
+/// A condition that holds only for the pod with this UID.
+pub(super) fn condition(r#type: &str, status: &str, text: &str, uid: &str) -> Value {
+    json!({"type": r#type, "status": status, "message": format!("{text}{FOR_UID}{uid}")})
 }
 
 /// A Pod's `status` on the wire.
@@ -140,11 +144,17 @@ impl PodStatus {
 
     /// `None` for a pod that is new, or that Go ovnkube or an earlier release has addressed.
     pub fn address_condition(&self, uid: &str) -> Option<AddressCondition> {
-        let condition = self.conditions.iter().find(|it| it.r#type == CONDITION)?;
-        let text = condition.message.strip_suffix(uid)?.strip_suffix(FOR_UID)?;
-        match condition.status.as_str() {
-            "True" => PodAddresses::parse(text).map(AddressCondition::Assigned),
-            _ => Some(AddressCondition::Refused(text.into())),
+        let text = self.message_for(CONDITION, uid)?;
+        let mut conditions = self.conditions.iter();
+        match conditions.any(|it| it.r#type == CONDITION && it.status == "True") {
+            true => PodAddresses::parse(text).map(AddressCondition::Assigned),
+            false => Some(AddressCondition::Refused(text.into())),
         }
+    }
+
+    /// The text of one of our conditions, if it was written for the pod with this UID.
+    pub(super) fn message_for(&self, r#type: &str, uid: &str) -> Option<&str> {
+        let condition = self.conditions.iter().find(|it| it.r#type == r#type)?;
+        condition.message.strip_suffix(uid)?.strip_suffix(FOR_UID)
     }
 }

@@ -64,6 +64,12 @@ impl Service {
         self.cluster_ips.iter().copied().filter(served)
     }
 
+    /// Whether clients outside the cluster can call it, at any node.
+    pub fn is_exposed(&self, network: &Network) -> bool {
+        let has_node_port = self.ports.iter().any(|port| port.node_port.is_some());
+        self.is_served() && (has_node_port || self.outer_ips(network).next().is_some())
+    }
+
     /// The external IPs and load balancer addresses that it asks for, and that could be served.
     /// [`AddressClaims`] says which of them it gets.
     fn outer_ips(&self, network: &Network) -> impl Iterator<Item = IpAddr> {

@@ -87,10 +87,7 @@ impl<K: Kind + PartialEq> Store<K> {
 
     /// The deltas that would fill an empty store to this state.
     pub fn contents(&self) -> impl Iterator<Item = Delta<K>> {
-        self.objects.keys().map(|key| Delta {
-            key: key.clone(),
-            old: None,
-        })
+        self.objects.keys().map(Delta::addition)
     }
 
     pub fn apply(&mut self, change: Change<K>) -> Vec<Delta<K>> {
@@ -129,6 +126,13 @@ impl<K: Kind + PartialEq> Store<K> {
 }
 
 impl<K> Delta<K> {
+    pub fn addition(key: &ObjectKey) -> Self {
+        Self {
+            key: key.clone(),
+            old: None,
+        }
+    }
+
     fn deletion((key, old): (ObjectKey, Box<K>)) -> Self {
         Self {
             key,

@@ -26,6 +26,8 @@ pub(crate) const OWNER_KEY: &str = "k8s.ovn.org/owner";
 
 /// External ids that tell which network a port or an address set is of.
 pub(crate) const NETWORK_KEY: &str = "k8s.ovn.org/network";
+pub(crate) const ROLE_KEY: &str = "k8s.ovn.org/role";
+pub(crate) const ATTACHMENT_KEY: &str = "k8s.ovn.org/nad";
 pub(crate) const CONTROLLER_KEY: &str = "k8s.ovn.org/owner-controller";
 
 /// External ids by which Go ovnkube finds the rows of an object.

@@ -16,6 +16,11 @@ pub(crate) const FIRST_ADMIN_RULE: i64 = 32_767;
 /// Each later rule of an EgressFirewall has a priority that is one lower.
 pub(crate) const FIRST_FIREWALL_RULE: i64 = 20_000;
 
+/// In the infrastructure tier, for the default network's ports of pods whose primary network is
+/// another. They are the highest of all, so that no policy opens those ports on an OVN without tiers.
+pub(crate) const LOCKED_PORT_ALLOW: i64 = 32_767;
+pub(crate) const LOCKED_PORT_DROP: i64 = 32_766;
+
 /// These two run before load balancing, and egress policies after it, so neither overrides the other.
 pub(crate) const SOURCE_RANGES_ALLOW: i64 = 1021;
 pub(crate) const SOURCE_RANGES_DROP: i64 = 1020;

@@ -52,6 +52,15 @@ tables! {
         tag: Option<i64>,
         options: Map = ["arp_proxy", "requested-chassis", "requested-tnl-key", "router-port"],
         external_ids: Map = [],
+    } + sets {
+        dhcpv4_options: OnlyMembers,
+        dhcpv6_options: OnlyMembers,
+    }
+
+    DhcpOptions = "DHCP_Options" by Tag {
+        cidr: SmolStr,
+        options: Map,
+        external_ids: Map = [],
     }
 
     Router = "Logical_Router" by Columns("name") {

@@ -43,7 +43,9 @@ pub(crate) struct Gateway<'a> {
 
 impl<'a> Gateway<'a> {
     pub fn of(inputs: Inputs<'a>, name: &str) -> Option<Self> {
-        let (node, allocation) = inputs.local_node(name)?;
+        let (node, allocation) = inputs
+            .local_node(name)
+            .filter(|_| inputs.network.is_default())?;
         let gateway = Self {
             config: node.gateway_config()?,
             inputs,
@@ -104,7 +106,7 @@ impl<'a> Gateway<'a> {
 
     /// The router's address on the join switch, with the prefix length.
     pub fn join_network(self, family: Family) -> IpNetwork {
-        let join = self.inputs.network.layer3().join[family];
+        let join = self.inputs.network.ranges.join[family];
         join.with_address(join.host(self.id.into()))
     }
 
@@ -170,7 +172,7 @@ impl<'a> Gateway<'a> {
         let mac = Mac::of_port(
             network
                 .families()
-                .map(|family| network.layer3().join[family].router_address()),
+                .map(|family| network.ranges.join[family].router_address()),
         );
         for (join, mac) in networks.zip(mac.iter().cycle()) {
             plan.add(pinned_neighbour(&link, join.router_address(), *mac));

@@ -17,10 +17,10 @@ use crate::ovn::rows::RowKey;
 use crate::ovn::tables::{AddressSet, PortGroup};
 use crate::selections::{NodeAddresses, Role};
 
-/// A pod in another zone has no `port` here, and is only ever a peer.
-pub(super) fn add_memberships(plan: &mut Plan, inputs: Inputs, pod: &Pod, port: Option<RowKey>) {
+/// A pod in another zone has no `ports` here, and is only ever a peer.
+pub(super) fn add_memberships(plan: &mut Plan, inputs: Inputs, pod: &Pod, ports: &[RowKey]) {
     let ips = inputs.pod_ips(pod);
-    if ips.is_empty() {
+    if ips.is_empty() && ports.is_empty() {
         return;
     }
     let mut groups = Vec::new();
@@ -37,9 +37,9 @@ pub(super) fn add_memberships(plan: &mut Plan, inputs: Inputs, pod: &Pod, port: 
     }
     groups.sort_unstable();
     groups.dedup();
-    if let Some(port) = port {
-        for group in groups {
-            plan.join(PortGroup::ports(group), port.clone());
+    for port in ports {
+        for group in &groups {
+            plan.join(PortGroup::ports(group.clone()), port.clone());
         }
     }
 }
@@ -65,14 +65,18 @@ fn join_address_sets(
 /// router's join address is not one, since every client of a node port has it. A host in a zone
 /// of Go ovnkube has no other, though, and Go ovnkube counts it.
 fn host_sources(inputs: Inputs, node: &str) -> Vec<IpAddr> {
-    let Some(allocation) = inputs.nodes.get(node) else {
+    let Some(allocation) = inputs
+        .nodes
+        .get(node)
+        .filter(|_| inputs.network.is_default())
+    else {
         return Vec::new();
     };
     let is_gos = (inputs.cluster.node(node)).is_some_and(|it| {
         it.is_in_go_zone && Placement::of(it, inputs.config) == Placement::Remote
     });
     let of_subnet = |subnet: ipnetwork::IpNetwork| {
-        let join = inputs.network.layer3().join[subnet.family()];
+        let join = inputs.network.ranges.join[subnet.family()];
         let own = allocation.id().and_then(|id| match is_gos {
             true => Some(join.host(id.into())),
             false => host_join_address(inputs.config, join, id),

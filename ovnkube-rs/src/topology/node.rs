@@ -10,6 +10,7 @@ use super::{Inputs, chassis, zones};
 use crate::config::Network;
 use crate::ipam::NodeAllocation;
 use crate::net::{Family, Mac, Subnet};
+use crate::networks::NetworkRole;
 use crate::objects::Node;
 use crate::objects::warning::Warning;
 use crate::ovn::names::Link;
@@ -26,24 +27,39 @@ pub(super) fn plan(inputs: Inputs, name: &SmolStr) -> Plan {
     // subnet.
     let mut plan = Plan::at(Stage::Foundation);
     if let (Some(node), Some(allocation)) = (inputs.cluster.node(name), inputs.nodes.get(name)) {
-        let malformed = node
-            .malformed_annotations()
-            .map(|error| Warning::about(node, "MalformedAnnotation", error));
-        let problems = allocation
-            .problems
-            .iter()
-            .map(|problem| Warning::about(node, problem.reason(), problem));
-        plan.warnings.extend(malformed.chain(problems));
-        plan.warnings.extend(chassis::conflict(inputs, node));
+        let network = inputs.network.row_label();
+        plan.warnings
+            .extend(allocation.problems.iter().map(|problem| {
+                let message = network.map_or(problem.to_string(), |it| {
+                    format!("on the network {it}, {problem}")
+                });
+                Warning::about(node, problem.reason(), message)
+            }));
+        if network.is_none() {
+            let malformed = |error| Warning::about(node, "MalformedAnnotation", error);
+            plan.warnings
+                .splice(..0, node.malformed_annotations().map(malformed));
+            plan.warnings.extend(chassis::conflict(inputs, node));
+        }
+    }
+    if inputs.network.segment().is_some() {
+        return plan;
     }
     if let Some((node, allocation)) = inputs.local_node(name) {
         add_switch(&mut plan, inputs, node, allocation);
         add_router_link(&mut plan, inputs, node, allocation);
-        add_management_port(&mut plan, inputs, node, allocation);
-        let gateway = Gateway::of(inputs, name);
-        add_egress_routes(&mut plan, inputs, node, allocation, gateway);
-        if let Some(gateway) = gateway {
-            gateway.add_to(&mut plan);
+        if inputs.network.is_default() {
+            add_management_port(&mut plan, inputs, node, allocation);
+            let gateway = Gateway::of(inputs, name);
+            add_egress_routes(&mut plan, inputs, node, allocation, gateway);
+            if let Some(gateway) = gateway {
+                gateway.add_to(&mut plan);
+            }
+        } else {
+            // This group's ACLs apply on each switch that has one of its ports.
+            let port = Link::node(&inputs.network.node_switch(name)).switch_port;
+            let group = inputs.network.cluster_port_group().hashed_name();
+            plan.join(PortGroup::ports(group), SwitchPort::TABLE.key(port));
         }
     }
     zones::add_transit_link(&mut plan, inputs, name);
@@ -63,14 +79,18 @@ fn add_switch(plan: &mut Plan, inputs: Inputs, node: &Node, allocation: &NodeAll
             "ipv6_prefix",
             allocation.subnet(Family::V6).map(|subnet| subnet.ip()),
         );
-    if inputs.config.features.multicast {
+    if inputs.relays_multicast() {
         other_config = with_multicast_snooping(other_config, allocation);
     }
+    let name = inputs.network.node_switch(node.name());
     plan.add(Switch {
-        name: inputs.network.node_switch(node.name()),
+        external_ids: inputs.network.datapath_marks(&name),
+        name,
         other_config,
-        ..Switch::default()
     });
+    if inputs.network.role == NetworkRole::Secondary {
+        return;
+    }
     for group in [
         inputs.network.cluster_balancers(),
         inputs.network.switch_balancers(),

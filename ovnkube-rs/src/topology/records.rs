@@ -1,5 +1,6 @@
 //! The writes that record allocations in Pods and Nodes.
 
+mod other_networks;
 #[cfg(test)]
 mod tests;
 
@@ -10,7 +11,7 @@ use serde_json::json;
 use crate::config::Config;
 use crate::ipam::{ExistingPorts, NodeAllocation};
 use crate::net::Subnet;
-use crate::networks::{NetworkRole, Subject};
+use crate::networks::Subject;
 use crate::objects::annotations::{
     HYBRID_ROUTER_IP, HYBRID_SUBNET, NODE_ID, NODE_SUBNETS, POD_NETWORKS, TRANSIT_ADDRESSES,
     by_family,
@@ -19,6 +20,8 @@ use crate::objects::patch::Edits;
 use crate::objects::placement::Placement;
 use crate::objects::{AddressCondition, Node, ObjectId, Pod};
 use crate::topology::{Inputs, pod_network, pod_refusal};
+
+pub(crate) use other_networks::{add_attachments, add_node_subnets, needs_record};
 
 /// Set by a new leader on the nodes and hybrid pods that await their allocation, and removed with it.
 pub(crate) const ALLOCATION_EPOCH: &str = "k8s.ovn.org/allocation-epoch";
@@ -81,7 +84,6 @@ fn due_condition(pod: &Pod, inputs: Inputs) -> Option<AddressCondition> {
 /// A pod is annotated only with addresses that its committed port holds, so that the next leader
 /// finds them even if the patch was lost. A hybrid node's pods have no ports.
 pub(crate) fn pod_edits(pod: &Pod, inputs: Inputs, ports: &impl ExistingPorts) -> Option<Edits> {
-    let NetworkRole::Default = inputs.network.role;
     let condition = due_condition(pod, inputs)?;
     let mut edits = Edits::default();
     if let Some(addresses) = condition.assigned() {
@@ -103,7 +105,6 @@ pub(crate) fn pod_edits(pod: &Pod, inputs: Inputs, ports: &impl ExistingPorts) -
 }
 
 pub(crate) fn node_edits(node: &Node, inputs: Inputs) -> Option<Edits> {
-    let NetworkRole::Default = inputs.network.role;
     let allocation = inputs.nodes.get(node.name())?;
     let placement = Placement::of(node, inputs.config);
     let allocates = inputs.config.roles.duties.manages_cluster && placement != Placement::Unmanaged;

@@ -9,6 +9,7 @@ use super::gateway::{has_host_join_addresses, host_join_address};
 use super::parts::{router_port, switch_port};
 use crate::ipam::NodeAllocation;
 use crate::net::{Family, Mac, Subnet};
+use crate::networks::NetworkRole;
 use crate::objects::Node;
 use crate::objects::placement::Placement;
 use crate::ovn::names::Link;
@@ -21,16 +22,21 @@ use crate::ovn::tables::{
 
 const GENEVE_PORT: u16 = 6081;
 
-pub(super) fn add_transit_switch(plan: &mut Plan, inputs: Inputs) {
+pub(super) fn add_zone_name(plan: &mut Plan, inputs: Inputs) {
     let network = &inputs.config.network;
-    if !network.interconnect {
+    if network.interconnect {
+        plan.add(NorthboundGlobal {
+            name: network.zone.clone(),
+            options: Map::of("name", &network.zone),
+            external_ids: Map::default(),
+        });
+    }
+}
+
+pub(super) fn add_transit_switch(plan: &mut Plan, inputs: Inputs) {
+    if !inputs.config.network.interconnect {
         return;
     }
-    plan.add(NorthboundGlobal {
-        name: network.zone.clone(),
-        options: Map::of("name", &network.zone),
-        external_ids: Map::default(),
-    });
     plan.add(Switch {
         name: inputs.network.transit_switch(),
         other_config: Map::of("interconn-ts", inputs.network.transit_switch())
@@ -38,7 +44,9 @@ pub(super) fn add_transit_switch(plan: &mut Plan, inputs: Inputs) {
             .with("mcast_snoop", true)
             .with("mcast_querier", false)
             .with("mcast_flood_unregistered", true),
-        ..Switch::default()
+        external_ids: inputs
+            .network
+            .datapath_marks(&inputs.network.transit_switch()),
     });
     for family in inputs.network.families() {
         if let Some(name) = go_subnets(inputs, family) {
@@ -52,8 +60,10 @@ pub(super) fn add_transit_switch(plan: &mut Plan, inputs: Inputs) {
 /// addresses. `None` where there are no such addresses.
 pub(super) fn go_subnets(inputs: Inputs, family: Family) -> Option<SmolStr> {
     let (config, network) = (inputs.config, inputs.network);
-    (config.network.interconnect && has_host_join_addresses(config, network.layer3().join[family]))
-        .then(|| network.scoped(family.pick("go_subnets_4", "go_subnets_6")))
+    (config.network.interconnect
+        && network.is_default()
+        && has_host_join_addresses(config, network.ranges.join[family]))
+    .then(|| network.scoped(family.pick("go_subnets_4", "go_subnets_6")))
 }
 
 /// A node with all that its place on the transit switch needs.
@@ -71,13 +81,20 @@ impl<'a> Transit<'a> {
         let network = &inputs.config.network;
         let node = inputs.cluster.node(name).filter(|_| network.interconnect)?;
         let allocation = inputs.nodes.get(name)?;
-        let mut networks = node.transit_addresses.clone().ok()?;
+        let id = allocation.id()?;
+        let by_id = |range: IpNetwork| range.with_address(range.host(id.into()));
+        let mut networks = match inputs.network.is_default() {
+            true => node.transit_addresses.clone().ok()?,
+            false => Family::ALL
+                .map(|family| by_id(network.transit[family]))
+                .into(),
+        };
         networks.retain(|address| allocation.subnet(address.family()).is_some());
         let transit = Self {
             node,
             allocation,
             chassis: node.chassis_id()?,
-            id: allocation.id()?,
+            id,
             networks,
             link: Link::transit(&inputs.network.scoped(name)),
         };
@@ -116,10 +133,12 @@ impl<'a> Transit<'a> {
                 plan.join(AddressSet::addresses(set), subnet.to_smolstr());
             }
             // Its gateway router hides outside clients behind its join address, and must get the replies.
-            let join = inputs.network.layer3().join[family];
+            let join = inputs.network.ranges.join[family];
             let gateway = IpNetwork::from(join.host(self.id.into()));
             let host = host_join_address(inputs.config, join, self.id).map(IpNetwork::from);
-            let destinations = [self.allocation.subnet(family), Some(gateway), host];
+            let gateway = (inputs.network.role != NetworkRole::Secondary).then_some(gateway);
+            let host = host.filter(|_| inputs.network.is_default());
+            let destinations = [self.allocation.subnet(family), gateway, host];
             for destination in destinations.into_iter().flatten() {
                 let ip_prefix = destination.to_smolstr();
                 let route = Route {
@@ -175,6 +194,21 @@ pub(super) fn plan_chassis(inputs: Inputs, name: &str) -> Plan {
     else {
         return plan;
     };
+    // The northd of OVN 23.03 leaves a remote port unbound. Later ones bind it as we do.
+    let bind = |plan: &mut Plan| {
+        let port = link.switch_port.clone();
+        plan.add(PortBinding {
+            logical_port: port.clone(),
+        });
+        plan.join(
+            PortBinding::chassis(port),
+            Chassis::TABLE.key(chassis.clone()),
+        );
+    };
+    if !inputs.network.is_default() {
+        bind(&mut plan);
+        return plan;
+    }
     if !is_undisputed(inputs, name) {
         return plan;
     }
@@ -190,17 +224,13 @@ pub(super) fn plan_chassis(inputs: Inputs, name: &str) -> Plan {
         plan.add_to(Chassis::encaps(chassis.clone()), encap);
     }
     if !plan.rows.is_empty() {
-        let row = plan.add(Chassis {
+        plan.add(Chassis {
             name: chassis.clone(),
             hostname: node.name().clone(),
             other_config: Map::of("is-remote", true),
             external_ids: Map::default(),
         });
-        // The northd of OVN 23.03 leaves a remote port unbound. Later ones bind it as we do.
-        plan.add(PortBinding {
-            logical_port: link.switch_port.clone(),
-        });
-        plan.join(PortBinding::chassis(link.switch_port), row);
+        bind(&mut plan);
     }
     plan
 }

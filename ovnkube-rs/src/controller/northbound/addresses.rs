@@ -148,4 +148,8 @@ impl ExistingPorts for Ports<'_> {
         let network = self.network.row_label().cloned();
         self.addresses.counts.contains_key(&(network, address))
     }
+
+    fn holds_address_on(&self, network: &SmolStr, address: IpAddr) -> bool {
+        (self.addresses.counts).contains_key(&(Some(network.clone()), address))
+    }
 }

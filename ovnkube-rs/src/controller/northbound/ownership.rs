@@ -30,11 +30,16 @@ pub(super) fn is_ours(
     if external_id("name").is_some_and(|name| name.starts_with("hybrid-subnet-")) {
         return true;
     }
+    if external_id(names::NETWORK_KEY).is_some_and(|network| network != "default") {
+        return true;
+    }
     let name = text("name");
     let holder = holder.map_or("", |holder| &holder.id);
     match table.name {
         "Logical_Switch" if name == names::TRANSIT_SWITCH => true,
-        "Logical_Switch_Port" if text("type") == "remote" => name.starts_with("tstor-"),
+        "Logical_Switch_Port" if text("type") == "remote" => {
+            name.starts_with("tstor-") || name.contains("_tstor-")
+        }
         "Logical_Router_Static_Route" => {
             is_gateway_route(record) || is_go_route(actual, table, record)
         }
@@ -80,6 +85,13 @@ pub(super) fn is_ours(
                 && r#match.contains(".src == $a");
             is_to_own_host || is_to_gateways || external_id("EgressSVC").is_some()
         }
+        "Load_Balancer_Group" => [
+            names::CLUSTER_BALANCERS,
+            names::SWITCH_BALANCERS,
+            names::ROUTER_BALANCERS,
+        ]
+        .iter()
+        .any(|group| name.strip_suffix(group).is_some_and(|it| it.ends_with('_'))),
         "Load_Balancer" => {
             external_id(names::KIND_KEY) == Some("Service")
                 && external_id(names::OWNER_KEY).is_some()

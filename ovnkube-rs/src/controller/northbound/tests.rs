@@ -16,10 +16,8 @@ async fn loaded(database: &TestDatabase) -> Northbound {
     northbound
 }
 
-fn network(name: &str) -> Arc<Network> {
-    let default = Network::default_of(&Config::for_test(""));
-    let id = crate::networks::NetworkId((name != "default").into());
-    Arc::new(Network::new(name, id, None, default.topology))
+fn default_network() -> Arc<Network> {
+    Arc::new(Network::default_of(&Config::for_test("")))
 }
 
 #[tokio::test]
@@ -34,18 +32,17 @@ async fn networks_whose_ranges_overlap_count_their_addresses_apart() {
          create Address_Set name=d addresses=10.0.0.5 external_ids:"k8s.ovn.org/owner-controller"=default-network-controller"#,
     );
     let northbound = loaded(&database).await;
-    for (name, held) in [
-        ("blue", [true, true, false]),
-        ("default", [false, false, true]),
-    ] {
-        let ports = northbound.ports(&network(name));
-        let addresses = ["10.0.0.3", "10.0.0.4", "10.0.0.5"];
-        assert_eq!(addresses.map(|it| ports.holds_address(ip(it))), held);
-        assert_eq!(
-            ports.port(&ObjectKey::new("a", "p")).is_some(),
-            name == "blue"
-        );
-    }
+    let ports = northbound.ports(&default_network());
+    let addresses = ["10.0.0.3", "10.0.0.4", "10.0.0.5"].map(ip);
+    assert_eq!(
+        addresses.map(|it| ports.holds_address_on(&"blue".into(), it)),
+        [true, true, false]
+    );
+    assert_eq!(
+        addresses.map(|it| ports.holds_address(it)),
+        [false, false, true]
+    );
+    assert!(ports.port(&ObjectKey::new("a", "p")).is_none());
 }
 
 fn ip(text: &str) -> IpAddr {
@@ -68,7 +65,7 @@ async fn a_port_gives_its_addresses_and_its_pods_uid() {
          lsp-set-addresses int-node0 0a:58:0a:00:00:05~10.0.0.5",
     );
     let northbound = loaded(&database).await;
-    let ports = northbound.ports(&network("default"));
+    let ports = northbound.ports(&default_network());
     let port = |name| {
         let port = ports.port(&ObjectKey::new("a", name))?;
         Some(format!(
@@ -103,11 +100,11 @@ async fn an_address_is_released_when_its_last_port_or_set_lets_go() {
     let mut until_unmentioned = async |address| {
         assert!(
             northbound
-                .ports(&network("default"))
+                .ports(&default_network())
                 .holds_address(ip(address))
         );
         while northbound
-            .ports(&network("default"))
+            .ports(&default_network())
             .holds_address(ip(address))
         {
             patiently(northbound.follow()).await;
@@ -215,7 +212,7 @@ async fn a_feature_in_use_is_refused_by_name_but_one_that_is_only_switched_on_is
     for part in [
         r#"EgressFirewall (ACL "wall")"#,
         "EgressIP (Logical_Router_Policy ",
-        r#"user-defined networks (Logical_Switch "blue")"#,
+        r#"secondary networks (Logical_Switch "blue"): give --enable-multi-network"#,
     ] {
         assert!(message.contains(part), "{message}");
     }

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use ovnkube_ovsdb::Record;
 
 use super::annotated_gateways::is_gateway_route;
-use crate::config::FeatureFlags;
-use crate::ovn::names::{NETWORK_KEY, OWNER_TYPE_KEY};
+use crate::config::Config;
+use crate::ovn::names::{NETWORK_KEY, OWNER_TYPE_KEY, ROLE_KEY};
 use crate::ovn::priorities::EGRESS_EXEMPTION;
 use crate::ovn::reconcile::Actual;
 use crate::ovn::rows::{ID_TAG, Table};
@@ -57,15 +57,18 @@ fn feature_of<'a>(table: &Table, row: &'a Record) -> Option<&'a str> {
         ("Logical_Router_Static_Route", _) => (table.text(row, "output_port")?)
             .starts_with("exgw-rtoe-GR_")
             .then_some("--exgw-interface"),
-        ("Logical_Switch", _) => {
-            (id(NETWORK_KEY)? != "default").then_some("secondary or user-defined networks")
-        }
+        ("Logical_Switch", _) if id(NETWORK_KEY)? != "default" => Some(match id(ROLE_KEY) {
+            Some("primary") if id(ID_TAG).is_none() => "Go ovnkube's primary user-defined networks",
+            Some("primary") => "primary networks",
+            _ => "secondary networks",
+        }),
         _ => None,
     }
 }
 
 /// The flag of a feature that ovnkube-rs has, and whether it is given.
-fn flag_of(feature: &str, flags: FeatureFlags) -> Option<(&'static str, bool)> {
+fn flag_of(feature: &str, config: &Config) -> Option<(&'static str, bool)> {
+    let flags = config.features;
     Some(match feature {
         "AdminNetworkPolicy" | "BaselineAdminNetworkPolicy" | "ClusterNetworkPolicy" => {
             ("--enable-admin-network-policy", flags.admin_network_policy)
@@ -77,12 +80,17 @@ fn flag_of(feature: &str, flags: FeatureFlags) -> Option<(&'static str, bool)> {
         "EgressIP" => ("--enable-egress-ip", flags.egress_ip),
         "EgressService" => ("--enable-egress-service", flags.egress_service),
         "external gateways" => ("--enable-multi-external-gateway", flags.external_gateways),
+        "secondary networks" => ("--enable-multi-network", config.networks.multi_network),
+        "primary networks" => (
+            "--enable-network-segmentation",
+            config.networks.segmentation,
+        ),
         _ => return None,
     })
 }
 
 /// Describes each feature in use that would break, with one of its rows.
-pub(super) fn in_use(actual: &Actual, flags: FeatureFlags) -> Vec<String> {
+pub(super) fn in_use(actual: &Actual, config: &Config) -> Vec<String> {
     let mut features = BTreeMap::new();
     for table in [
         Acl::TABLE,
@@ -97,7 +105,7 @@ pub(super) fn in_use(actual: &Actual, flags: FeatureFlags) -> Vec<String> {
             else {
                 continue;
             };
-            let advice = match flag_of(feature, flags) {
+            let advice = match flag_of(feature, config) {
                 Some((_, true)) => continue,
                 Some((flag, false)) => format!(
                     "give {flag}, or first delete its objects while a controller has that flag"

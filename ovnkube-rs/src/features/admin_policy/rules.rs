@@ -88,7 +88,8 @@ fn clauses(policy: &AdminPolicy, rule: &Rule, direction: Direction) -> Vec<Claus
 }
 
 pub(super) fn add_acls(plan: &mut Plan, inputs: Inputs, tier: Tier) {
-    let pod_sets = LazyCell::new(|| PodSets::of(inputs.cluster.dns_answers.iter()));
+    let pod_sets =
+        LazyCell::new(|| PodSets::of(inputs.seen_answers(inputs.cluster.dns_answers.iter())));
     for direction in Direction::ALL {
         for ranked in inputs.cluster.rules_of_tier(tier, direction) {
             for clause in clauses(ranked.policy, ranked.rule, direction) {

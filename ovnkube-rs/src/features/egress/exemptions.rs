@@ -11,7 +11,7 @@ use super::reroute::arrives_at;
 use crate::model::{Feature, Marks};
 use crate::net::selector::Selector;
 use crate::net::{Family, Subnet};
-use crate::networks::{Identity, Subject, SubjectKind};
+use crate::networks::{Identity, Network, NetworkRole, Subject, SubjectKind};
 use crate::objects::ObjectKey;
 use crate::objects::cluster::ClusterDelta;
 use crate::ovn::marks;
@@ -40,6 +40,10 @@ pub(crate) struct Exemptions {
 }
 
 impl Feature for Exemptions {
+    fn serves(network: &Network) -> bool {
+        network.role != NetworkRole::Secondary
+    }
+
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         if !matches!(
             delta,
@@ -150,7 +154,7 @@ fn nodes(plan: &mut Plan, inputs: Inputs, family: Family) -> SmolStr {
 /// The ranges that only the cluster uses.
 pub(super) fn inner_ranges(inputs: Inputs, family: Family) -> impl Iterator<Item = IpNetwork> {
     let own = [
-        inputs.network.layer3().join[family],
+        inputs.network.ranges.join[family],
         inputs.config.network.masquerade[family],
     ];
     inputs.network.pod_ranges(family).chain(own)

@@ -13,7 +13,7 @@ use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 use super::reroute::{Hop, Reroute};
 use crate::model::{Feature, Marks};
 use crate::net::Family;
-use crate::networks::{Identity, Subject, SubjectKind};
+use crate::networks::{Identity, Network, NetworkRole, Subject, SubjectKind};
 use crate::objects::cluster::ClusterDelta;
 use crate::objects::egress_node::EgressPath;
 use crate::objects::placement::Placement;
@@ -47,6 +47,10 @@ pub(crate) struct EgressIpRoutes {
 }
 
 impl Feature for EgressIpRoutes {
+    fn serves(network: &Network) -> bool {
+        network.role != NetworkRole::Secondary
+    }
+
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         let cluster = inputs.cluster;
         match delta {
@@ -127,7 +131,15 @@ impl Feature for EgressIpRoutes {
             // Before the pods that its plan does not pull forward, since a fail-over waits for it.
             plan.stage = Stage::Foundation;
             let warning = |problem| Warning::about(object, "InvalidEgressIP", problem);
-            plan.warnings.extend(object.problems.iter().map(warning));
+            if inputs.network.is_default() {
+                plan.warnings.extend(object.problems.iter().map(warning));
+            } else if !self
+                .by_namespace
+                .values()
+                .any(|it| it.contains(&object.key))
+            {
+                return;
+            }
             for family in inputs.network.families() {
                 self.add_object(plan, inputs, object, family);
             }
@@ -153,12 +165,15 @@ impl EgressIpRoutes {
             affected.extend(before.map(|(name, _)| name.clone()));
         }
         affected.retain(|name| {
-            let namespace = inputs.cluster.namespace(name);
+            let namespace = inputs
+                .cluster
+                .namespace(name)
+                .filter(|_| inputs.covers(name));
             let now = namespace.map(|it| EgressIp::of_namespace(objects, &it.labels));
             let now = Vec::from_iter(now.into_iter().flatten().map(|it| it.key.clone()));
             let before = self.by_namespace.remove(name).unwrap_or_default();
             let is_affected = !before.is_empty() || !now.is_empty();
-            if !inputs.ovn.has_conditional_nat() {
+            if !inputs.ovn.has_conditional_nat() || !inputs.network.is_default() {
                 let keys = before.into_iter().chain(now.iter().cloned());
                 marks.stale.extend(keys.map(|key| ROUTES.subject(key)));
             }

@@ -29,7 +29,11 @@ impl<'a> Hop<'a> {
     /// `None` while the node lacks what the path needs.
     pub fn of(inputs: Inputs, node: &'a Node, path: EgressPath, family: Family) -> Option<Self> {
         let placement = Placement::of(node, inputs.config);
-        let subnet = inputs.nodes.get(node.name())?.subnet(family)?;
+        let subnet = inputs
+            .nodes
+            .get(node.name())?
+            .subnet(family)
+            .filter(|_| inputs.network.is_default())?;
         let next_hop = match (placement, path) {
             (Placement::Local, EgressPath::Router) => {
                 Gateway::of(inputs, node.name())?.join_network(family).ip()

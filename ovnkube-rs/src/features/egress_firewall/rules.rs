@@ -7,6 +7,7 @@ use crate::net::selector::Selector;
 use crate::networks::{Identity, Network};
 use crate::objects::egress_firewall::{Destination, EgressFirewall, Rule};
 use crate::objects::network_policy::{Direction, IpBlock};
+use crate::objects::warning::Warning;
 use crate::ovn::group::Group;
 use crate::ovn::plan::Plan;
 use crate::ovn::priorities::{FIRST_FIREWALL_RULE, TIER_NETWORK_POLICY};
@@ -68,12 +69,34 @@ pub(super) fn add_rows(plan: &mut Plan, inputs: Inputs, firewall: &EgressFirewal
     let has_names = firewall_names(firewall).next().is_some();
     let name_sets = has_names.then(|| {
         let answers = inputs.cluster.dns_answers.in_namespace(namespace);
-        (PodSets::of(answers), SharedSets::of(inputs))
+        (
+            PodSets::of(inputs.seen_answers(answers)),
+            SharedSets::of(inputs),
+        )
     });
     for (index, rule) in firewall.spec.rules.iter().enumerate() {
         let identity = (network.identity("EgressFirewall", namespace)).with("rule-index", index);
         let mut parts = Vec::new();
-        if let (Destination::DomainName(pattern), Some((own, shared))) = (&rule.to, &name_sets) {
+        if let (Destination::DomainName(pattern), false, false) =
+            (&rule.to, rule.allows, network.is_default())
+        {
+            let message = format!(
+                "the addresses of {pattern} are not known on a user-defined network, so this rule denies every destination; deny by cidrSelector"
+            );
+            plan.warnings
+                .push(Warning::about(firewall, "InvalidEgressFirewall", message));
+            let everything = Rule {
+                to: Destination::Everything,
+                ..rule.clone()
+            };
+            parts.push((
+                identity,
+                destination_match(plan, network, &everything),
+                group.clone(),
+            ));
+        } else if let (Destination::DomainName(pattern), Some((own, shared))) =
+            (&rule.to, &name_sets)
+        {
             let holder = match rule.allows {
                 true => network.port_group(name_users(firewall).id().into()),
                 false => group.clone(),

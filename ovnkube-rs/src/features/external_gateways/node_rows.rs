@@ -53,7 +53,7 @@ fn nodes(plan: &mut Plan, inputs: Inputs, family: Family) -> SmolStr {
 /// The destinations that are not outside the cluster, apart from nodes.
 fn inner_ranges(inputs: Inputs, family: Family) -> String {
     let own = [
-        inputs.network.layer3().join[family],
+        inputs.network.ranges.join[family],
         inputs.config.network.masquerade[family],
     ];
     let ranges = joined(inputs.network.pod_ranges(family).chain(own), ", ");

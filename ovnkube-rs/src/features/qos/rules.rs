@@ -72,11 +72,8 @@ pub(super) fn add_rows(
             bandwidth: IntegerMap(bandwidth.collect()),
             external_ids: (identity.clone().with("rule-index", rule.index)).external_ids(),
         });
-        for node in nodes {
-            plan.join(
-                Switch::qos_rules(inputs.network.node_switch(node)),
-                row.clone(),
-            );
+        for switch in BTreeSet::from_iter(nodes.iter().map(|it| inputs.network.node_switch(it))) {
+            plan.join(Switch::qos_rules(switch), row.clone());
         }
     }
     if !plan.rows.is_empty() {

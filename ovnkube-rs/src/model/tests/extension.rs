@@ -1,20 +1,16 @@
-//! What a new feature or a new network can rely on.
+//! What a new feature can rely on.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use crate::config::Config;
-use crate::features;
 use crate::fixtures::Simulation;
-use crate::fixtures::objects::{
-    endpoint_slice, labelled, node, pod, policy, service, windows_node,
-};
+use crate::fixtures::objects::{labelled, node, pod, service};
 use crate::ipam::NoPorts;
 use crate::model::{CommitState, CommitStates, Feature, Marks, Model};
 use crate::net::selector::Selector;
-use crate::networks::{Network, NetworkId, Subject, SubjectKind};
+use crate::networks::{Subject, SubjectKind};
 use crate::objects::cluster::{ClusterChange, ClusterDelta};
 use crate::objects::patch::Patch;
 use crate::objects::{ObjectId, ObjectKey, Service};
@@ -142,45 +138,4 @@ fn a_status_is_due_only_once_the_rows_of_the_objects_latest_version_are_committe
             assert_eq!(status(&model), expected);
         }
     }
-}
-
-fn one_of_everything() -> [Value; 7] {
-    let mut web = service("a/web", "172.16.1.10");
-    web["spec"]["ports"][0]["nodePort"] = 30_000.into();
-    let mut with_host_port = pod("a/p", "node0");
-    with_host_port["spec"]["containers"] =
-        json!([{"ports": [{"containerPort": 80, "hostPort": 80}]}]);
-    [
-        node(0),
-        windows_node(0),
-        with_host_port,
-        pod("a/windows", "win0"),
-        web,
-        endpoint_slice("a/web-1", "web", json!([{"addresses": ["10.128.0.3"]}])),
-        policy("a/p", json!({"ingress": [{"from": [{"podSelector": {}}]}]})),
-    ]
-}
-
-#[test]
-fn another_network_shares_only_the_meters_and_their_users_with_the_default_one() {
-    let flags = "--gateway-mode=shared --nodeport";
-    let objects = Simulation::new(flags, one_of_everything());
-    let config = Arc::new(Config::for_test(flags));
-    let default = Network::default_of(&config);
-    let blue = Network::new("blue", NetworkId(1), None, default.topology.clone());
-    let [default, blue] = [default, blue].map(|network| {
-        let cluster = objects.inputs().cluster.clone();
-        let mut model = features::Model::of_network(network, config.clone(), cluster);
-        let owners = model.allocate_and_take_stale(&NoPorts);
-        let mut named = BTreeSet::new();
-        for plan in owners.iter().map(|owner| model.plan(owner)) {
-            let rows = plan.rows.iter().map(|row| &row.key).chain(&plan.needs);
-            let rows = rows.chain(plan.members.iter().flat_map(|member| member.rows()));
-            named.extend(rows.map(|key| (key.table.name, key.id.clone())));
-        }
-        named
-    });
-    assert_eq!(default.len(), blue.len());
-    let shared = BTreeSet::from_iter(default.intersection(&blue).map(|(table, _)| *table));
-    assert_eq!(shared, ["Copp", "Meter"].into());
 }

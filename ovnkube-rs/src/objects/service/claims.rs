@@ -13,7 +13,9 @@ use super::size::FRONTENDS;
 use super::{Service, ServicePort};
 use crate::config::Config;
 use crate::net::{Family, Protocol};
+use crate::objects::cluster::{Cluster, ClusterDelta};
 use crate::objects::limit::MOST_WARNINGS;
+use crate::objects::store::Delta;
 use crate::objects::{EndpointSlice, Node, ObjectKey};
 
 /// SSH, etcd, the API server, OVN's databases, kubelet, and the health check of load balancers.
@@ -80,14 +82,37 @@ impl AddressClaims {
         }
     }
 
-    /// The Services for which an answer may have changed since the last call.
+    /// The Services for which an answer may have changed since they were last taken.
+    pub fn affected(&self) -> &BTreeSet<ObjectKey> {
+        &self.affected
+    }
+
+    /// The ports for which [`Self::is_served`] may have changed since they were last taken.
+    pub fn changed_ports(&self) -> &HashSet<(Protocol, u16)> {
+        &self.changed_ports
+    }
+
     pub fn take_affected(&mut self) -> BTreeSet<ObjectKey> {
         std::mem::take(&mut self.affected)
     }
 
-    /// The ports for which [`Self::is_served`] may have changed since the last call.
     pub fn take_changed_ports(&mut self) -> HashSet<(Protocol, u16)> {
         std::mem::take(&mut self.changed_ports)
+    }
+
+    pub fn note(&mut self, delta: &ClusterDelta, cluster: &Cluster, config: &Config) {
+        match delta {
+            ClusterDelta::Service(Delta { key, old }) => {
+                self.update_service([old.as_deref(), cluster.services.get(key)], config);
+            }
+            ClusterDelta::EndpointSlice(Delta { key, old }) => {
+                self.update_slice([old.as_deref(), cluster.endpoint_slices.get(key)]);
+            }
+            ClusterDelta::Node(Delta { key, old }) => {
+                self.update_node([old.as_deref(), cluster.nodes.get(key)])
+            }
+            _ => {}
+        }
     }
 
     pub fn update_service(&mut self, versions: [Option<&Service>; 2], config: &Config) {

@@ -120,7 +120,7 @@ impl Gateway<'_> {
     /// them without admitting every client of a node port.
     fn add_host_snat(self, plan: &mut Plan, family: Family) {
         let (config, network) = (self.inputs.config, self.inputs.network);
-        let Some(source) = host_join_address(config, network.layer3().join[family], self.id) else {
+        let Some(source) = host_join_address(config, network.ranges.join[family], self.id) else {
             return;
         };
         let port = Link::join(&self.router()).router_port;

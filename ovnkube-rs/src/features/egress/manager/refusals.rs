@@ -62,7 +62,7 @@ fn objection(address: IpAddr, inputs: Inputs) -> Option<String> {
     if !inputs.network.families().any(|it| it == family) {
         return Some(format!("pods have no {family} addresses"));
     }
-    let topology = inputs.network.layer3();
+    let topology = &inputs.network.ranges;
     let mut own_ranges = (inputs.network.pod_ranges(family))
         .chain([topology.join[family], settings.masquerade[family]])
         .chain(settings.interconnect.then_some(topology.transit[family]))

@@ -1,0 +1,277 @@
+//! Checks what a pod records on a network, and chooses what a new one gets.
+
+use std::collections::BTreeSet;
+
+use ipnetwork::IpNetwork;
+use sha2::{Digest, Sha256};
+
+use super::holdings::{Holder, Standing};
+use super::problem::AttachmentProblem;
+use super::{AttachmentAllocator, AttachmentContext, Lease, machine_of};
+use crate::ipam::ledger::Span;
+use crate::ipam::pods::pod_addresses;
+use crate::net::{Mac, Subnet, numeric};
+use crate::networks::{NetworkRole, Topology};
+use crate::objects::placement::Placement;
+use crate::objects::pod_attachments::{Grant, Request};
+use crate::objects::{ObjectKey, Pod};
+
+type Outcome<T> = Result<T, AttachmentProblem>;
+
+impl AttachmentContext<'_> {
+    /// As with Go ovnkube, the cluster manager allocates whatever zones could otherwise both hand out.
+    pub fn allocates_for(&self, pod: &Pod) -> bool {
+        let is_shared = match self.network.topology {
+            Topology::Layer3 => false,
+            Topology::Layer2(_) => true,
+            Topology::Localnet { .. } => self.network.manages_addresses(),
+        };
+        let placement = self
+            .cluster
+            .node(&pod.node)
+            .map(|it| Placement::of(it, self.config));
+        match is_shared {
+            true => self.config.roles.duties.manages_cluster,
+            false => placement == Some(Placement::Local),
+        }
+    }
+
+    /// A pod gets one address in each of these.
+    fn subnets(&self, pod: &Pod) -> Outcome<Vec<IpNetwork>> {
+        let node = self
+            .cluster
+            .node(&pod.node)
+            .ok_or(AttachmentProblem::Pending)?;
+        if !Placement::of(node, self.config).has_switch() {
+            return Err(AttachmentProblem::NoSwitch);
+        }
+        if self.network.segment().is_some() {
+            return Ok(self.segment_subnets());
+        }
+        let node = self.nodes.get(&pod.node);
+        let subnets = self.network.families().map(|family| node?.subnet(family));
+        subnets
+            .collect::<Option<_>>()
+            .ok_or(AttachmentProblem::Pending)
+    }
+
+    pub(super) fn segment_subnets(&self) -> Vec<IpNetwork> {
+        self.network
+            .ranges
+            .subnets
+            .iter()
+            .map(|it| it.range)
+            .collect()
+    }
+
+    fn span(&self, subnet: IpNetwork) -> Span {
+        let span = pod_addresses(subnet);
+        match self.network.segment() {
+            Some(_) => Span {
+                first: numeric(subnet.host(1)),
+                ..span
+            },
+            None => span,
+        }
+    }
+
+    /// Gives each address its subnet's prefix length, unless a pod may not have it.
+    pub(super) fn checked(
+        &self,
+        addresses: &[IpNetwork],
+        subnets: &[IpNetwork],
+    ) -> Outcome<Vec<IpNetwork>> {
+        if !self.network.manages_addresses() {
+            return Ok(addresses.to_vec());
+        }
+        let check = |ip| {
+            let mut excluded = self
+                .network
+                .segment()
+                .into_iter()
+                .flat_map(|it| &it.excluded);
+            let subnet = subnets.iter().find(|subnet| {
+                let Span { first, last } = self.span(**subnet);
+                subnet.contains(ip) && (first..=last).contains(&numeric(ip))
+            });
+            let usable = subnet.filter(|_| !excluded.any(|range| range.contains(ip)));
+            usable
+                .map(|it| it.with_address(ip))
+                .ok_or(AttachmentProblem::Unusable(ip))
+        };
+        addresses.iter().map(|it| check(it.ip())).collect()
+    }
+
+    fn router_mac(&self, subnets: &[IpNetwork]) -> Option<Mac> {
+        match self.network.segment() {
+            Some(segment) => Mac::of_port(segment.gateways.iter().map(IpNetwork::ip)),
+            None => Mac::of_port(subnets.iter().map(|it| it.router_address())),
+        }
+    }
+
+    /// A claim is sought in the pod's namespace, and then in the definition's.
+    fn claim_of(&self, pod: &Pod, request: &Request) -> Option<ObjectKey> {
+        let is_allowed = self
+            .network
+            .segment()
+            .is_some_and(|it| it.allows_persistent_ips);
+        let name = request.claim.as_ref().filter(|_| is_allowed)?;
+        let [own, shared] = [&pod.key.namespace, &request.definition.namespace]
+            .map(|it| ObjectKey::new(it.clone(), name.clone()));
+        let exists = |key| self.cluster.ipam_claims.get(key).is_some();
+        Some(if !exists(&own) && exists(&shared) {
+            shared
+        } else {
+            own
+        })
+    }
+
+    fn holder(&self, pod: &Pod, request: &Request, standing: Standing) -> Holder {
+        Holder {
+            standing,
+            created: pod.attachments.as_ref().and_then(|it| it.created.clone()),
+            object: pod.key.clone(),
+            attachment: request.key.clone(),
+            machine: (machine_of(pod).filter(|_| self.network.segment().is_some()))
+                .map(|it| it.name.clone()),
+            claim: self.claim_of(pod, request),
+        }
+    }
+}
+
+/// Locally administered, and the same for one attachment whoever computes it.
+fn hashed_mac(pod: &Pod, request: &Request) -> Mac {
+    let digest = Sha256::digest(format!("{} {}", pod.revision.uid, request.key));
+    Mac([
+        digest[0] & 0xfc | 2,
+        digest[1],
+        digest[2],
+        digest[3],
+        digest[4],
+        digest[5],
+    ])
+}
+
+impl AttachmentAllocator {
+    pub(super) fn hold_record(
+        &mut self,
+        pod: &Pod,
+        request: &Request,
+        grant: &Grant,
+        context: AttachmentContext,
+    ) -> Outcome<Lease> {
+        if grant.is_primary != (context.network.role == NetworkRole::Primary) {
+            return Err(AttachmentProblem::RoleChanged);
+        }
+        context.checked(&grant.addresses, &context.subnets(pod)?)?;
+        let standing = match (pod.attachments.as_ref())
+            .is_some_and(|it| it.confirmed.contains_key(&request.key))
+        {
+            true => Standing::Confirmed,
+            false => Standing::Annotated,
+        };
+        // A tenant can edit which claim and machine a running pod names. That must not cost another
+        // pod its port, so a record holds a claim only if it has that claim's addresses.
+        let mut holder = context.holder(pod, request, standing);
+        holder.claim.take_if(|key| {
+            let claim = context.cluster.ipam_claims.get(key);
+            claim.is_none_or(|it| !it.ips.iter().all(|ip| grant.addresses.contains(ip)))
+        });
+        self.hold(holder, grant.clone())
+    }
+
+    /// `earlier` is what it was offered before. `full` has the subnets already searched in vain.
+    pub(super) fn offer(
+        &mut self,
+        pod: &Pod,
+        request: &Request,
+        earlier: Option<&Grant>,
+        full: &mut BTreeSet<IpNetwork>,
+        context: AttachmentContext,
+    ) -> Outcome<Lease> {
+        let subnets = context.subnets(pod)?;
+        if !context.allocates_for(pod) {
+            return Err(AttachmentProblem::Pending);
+        }
+        let is_primary = context.network.role == NetworkRole::Primary;
+        let asks = request.mac.is_some() || !request.addresses.is_empty();
+        if is_primary && asks && !context.config.networks.preconfigured_addresses {
+            return Err(AttachmentProblem::NotPreconfigurable);
+        }
+        let holder = || context.holder(pod, request, Standing::Offered);
+        let claimed = holder()
+            .claim
+            .map(|key| self.claimed_addresses(&key))
+            .transpose()?;
+        let claimed = claimed.filter(|it| !it.is_empty());
+        let is_current = |it: &&Grant| {
+            context.checked(&it.addresses, &subnets).is_ok()
+                && claimed.iter().flatten().all(|ip| it.addresses.contains(ip))
+        };
+        if let Some(Ok(lease)) = earlier
+            .filter(is_current)
+            .map(|it| self.hold(holder(), it.clone()))
+        {
+            return Ok(lease);
+        }
+
+        let of_machine = holder()
+            .machine
+            .and_then(|_| self.grant_of_machine(pod, request));
+        let known = claimed.or_else(|| of_machine.as_ref().map(|it| it.addresses.clone()));
+        let mut addresses =
+            context.checked(known.as_ref().unwrap_or(&request.addresses), &subnets)?;
+        for &subnet in &subnets {
+            if addresses.iter().any(|it| subnet.contains(it.ip())) {
+                continue;
+            }
+            let is_unused = |ip| !(context.is_in_database)(ip);
+            let free = (!full.contains(&subnet)).then(|| {
+                self.holdings
+                    .free_address(subnet, context.span(subnet), is_unused)
+            });
+            let Some(free) = free.flatten() else {
+                full.insert(subnet);
+                return Err(AttachmentProblem::Exhausted(subnet));
+            };
+            addresses.push(subnet.with_address(free));
+        }
+        addresses.sort_by_key(IpNetwork::is_ipv6);
+        // Another pod may have asked for the MAC that goes with this address.
+        let derived = Mac::of_port(addresses.iter().map(IpNetwork::ip))
+            .filter(|&it| !self.holdings.has_mac(it));
+        let mac = (request.mac.or(of_machine.map(|it| it.mac)).or(derived))
+            .unwrap_or_else(|| hashed_mac(pod, request));
+        if context.router_mac(&subnets) == Some(mac) {
+            return Err(AttachmentProblem::MacTaken(mac));
+        }
+        let tunnel_id = match context.network.topology {
+            Topology::Layer2(_) => Some(
+                self.holdings
+                    .free_tunnel_id()
+                    .ok_or(AttachmentProblem::NoTunnelId)?,
+            ),
+            _ => None,
+        };
+        self.hold(
+            holder(),
+            Grant {
+                mac,
+                addresses,
+                tunnel_id,
+                is_primary,
+            },
+        )
+    }
+
+    /// What another pod of the same machine has for this attachment.
+    fn grant_of_machine(&self, pod: &Pod, request: &Request) -> Option<Grant> {
+        self.other_pods_of_machine(&pod.key).find_map(|key| {
+            let same = self
+                .of(&key)
+                .iter()
+                .find(|it| it.request.key == request.key)?;
+            Some(same.outcome.as_ref().ok()?.grant.clone())
+        })
+    }
+}

@@ -1,0 +1,111 @@
+//! Adds the entries of other networks to the writes of Pods and Nodes.
+//!
+//! The cluster manager and a zone both write a pod's entries. Each patches the version that it has
+//! seen, and keeps the other's.
+
+use serde_json::{Value, json};
+
+use super::ALLOCATION_EPOCH;
+use crate::ipam::{Attachment, Lease, Standing};
+use crate::objects::annotations::{NODE_SUBNETS, OtherNetworks, POD_NETWORKS};
+use crate::objects::patch::Edits;
+use crate::objects::pod_attachments::to_condition;
+use crate::objects::{Node, Pod};
+use crate::topology::pod::pod_network_with;
+use crate::topology::{Inputs, attachments, pod_network};
+
+fn is_annotated(pod: &Pod, attachment: &Attachment, lease: &Lease) -> bool {
+    let entry = (pod.attachments.as_ref()).and_then(|it| it.annotated.get(&attachment.request.key));
+    lease.standing() != Standing::Offered && entry.is_some_and(|it| it.to_grant() == lease.grant)
+}
+
+/// Whether this controller has something to write to `pod` for the network of `inputs`.
+pub(crate) fn needs_record(pod: &Pod, inputs: Inputs) -> bool {
+    let writes_status = inputs.config.node_identity.is_none();
+    let is_due = |attachment: &Attachment| {
+        attachment.outcome.as_ref().is_ok_and(|lease| {
+            !is_annotated(pod, attachment, lease)
+                || (writes_status && lease.standing() != Standing::Confirmed)
+        })
+    };
+    inputs.attachments_of(pod).iter().any(is_due) && inputs.allocates_for(pod)
+}
+
+/// `networks` are those that the pod is on. Their entries follow the default network's, or go with it.
+pub(crate) fn add_attachments(edits: &mut Edits, pod: &Pod, default: Inputs, networks: &[Inputs]) {
+    if !networks.iter().any(|&inputs| needs_record(pod, inputs)) {
+        return;
+    }
+    let default_entry = match edits.annotations.contains_key(POD_NETWORKS) {
+        true => pod_network(default, pod),
+        false => pod
+            .annotated_addresses()
+            .and_then(|it| pod_network_with(default, pod, it)),
+    };
+    let Some(default_entry) = default_entry else {
+        return;
+    };
+    let (mut entries, mut is_changed) = (pod.other_networks.clone(), false);
+    let mut grants = (pod.attachments.as_ref())
+        .map(|it| it.confirmed.clone())
+        .unwrap_or_default();
+    for &inputs in networks {
+        for attachment @ Attachment { request, outcome } in inputs.attachments_of(pod) {
+            let Ok(lease) = outcome else {
+                continue;
+            };
+            grants.insert(request.key.clone(), lease.grant.clone());
+            if !is_annotated(pod, attachment, lease) {
+                let entry = attachments::entry(inputs, pod, request, &lease.grant);
+                entries.set(&request.key, Some(json!(entry)));
+                is_changed = true;
+            }
+        }
+    }
+    if is_changed {
+        (edits.annotations).insert(POD_NETWORKS, Some(entries.with_default(default_entry)));
+    }
+    if default.config.node_identity.is_none() {
+        edits.annotations.insert(ALLOCATION_EPOCH, None);
+        let status = edits
+            .status
+            .get_or_insert_with(|| json!({"conditions": []}));
+        if let Value::Array(conditions) = &mut status["conditions"] {
+            conditions.push(to_condition(&grants, &pod.revision.uid));
+        }
+    }
+}
+
+/// Adds the subnets that `networks` offer to `node`, and removes those of networks that are gone.
+pub(crate) fn add_node_subnets(
+    edits: &mut Edits,
+    node: &Node,
+    default: Inputs,
+    networks: &[Inputs],
+) {
+    let config = default.config;
+    if !config.networks.multi_network || !config.roles.duties.manages_cluster {
+        return;
+    }
+    let mut entries = OtherNetworks::default();
+    for (name, entry) in node
+        .other_subnets
+        .iter()
+        .filter(|(name, _)| default.catalog.is_defined(name))
+    {
+        entries.set(name, Some(entry.clone()));
+    }
+    for inputs in networks {
+        if let Some(subnets) = inputs.nodes.offered_subnets(node.name()) {
+            entries.set(&inputs.network.name, Some(json!(subnets)));
+        }
+    }
+    let allocation = default.nodes.get(node.name()).filter(|it| !it.is_hybrid());
+    let own = allocation.and_then(|it| it.subnets_to_record(node).or(node.subnets.clone().ok()));
+    if let Some(own) = own.filter(|it| !it.is_empty() && entries != node.other_subnets) {
+        edits
+            .annotations
+            .insert(NODE_SUBNETS, Some(entries.with_default(own)));
+        edits.annotations.insert(ALLOCATION_EPOCH, None);
+    }
+}

@@ -1,0 +1,67 @@
+//! The one switch of a layer 2 or localnet network.
+
+use super::Inputs;
+use super::parts::{router_port, switch_port};
+use crate::networks::{NetworkRole, Segment, Topology};
+use crate::ovn::names::Link;
+use crate::ovn::plan::Plan;
+use crate::ovn::rows::Map;
+use crate::ovn::tables::{LoadBalancerGroup, Router, Switch, SwitchPort};
+
+/// The key of the router's port on the switch, which every zone gives to its own router.
+const ROUTER_TUNNEL_ID: u16 = 1;
+
+/// Whether every zone has the switch, with a port for every pod.
+pub(super) fn spans_zones(inputs: Inputs) -> bool {
+    inputs.config.network.interconnect && matches!(inputs.network.topology, Topology::Layer2(_))
+}
+
+pub(super) fn add_switch(plan: &mut Plan, inputs: Inputs, segment: &Segment) {
+    let network = inputs.network;
+    let name = network.node_switch("");
+    let is_shared = spans_zones(inputs);
+    plan.add(Switch {
+        name: name.clone(),
+        other_config: Map::default()
+            .with_some("interconn-ts", is_shared.then_some(&name))
+            .with_some(
+                "requested-tnl-key",
+                is_shared.then(|| network.transit_tunnel_key()),
+            ),
+        external_ids: network.datapath_marks(&name),
+    });
+    if let Topology::Localnet {
+        physical_network,
+        vlan,
+        ..
+    } = &network.topology
+    {
+        let port = SwitchPort {
+            name: network.scoped("ovn_localnet_port"),
+            r#type: "localnet",
+            addresses: Some("unknown".into()),
+            tag_request: vlan.map(i64::from),
+            tag: vlan.map(i64::from),
+            options: Map::of("network_name", physical_network),
+            external_ids: network.port_marks(),
+            ..SwitchPort::default()
+        };
+        plan.add_to(Switch::ports(name.clone()), port);
+    }
+    if network.role != NetworkRole::Primary {
+        return;
+    }
+    let link = Link::node(&name);
+    let router_end = router_port(&link, segment.gateways.iter().copied());
+    plan.add_to(Router::ports(network.cluster_router()), router_end);
+    let mut switch_end = switch_port(&link);
+    switch_end.options =
+        (switch_end.options).with_some("requested-tnl-key", is_shared.then_some(ROUTER_TUNNEL_ID));
+    plan.add_to(Switch::ports(name.clone()), switch_end);
+    for group in [network.cluster_balancers(), network.switch_balancers()] {
+        plan.join(
+            Switch::load_balancer_group(name.clone()),
+            LoadBalancerGroup::TABLE.key(group),
+        );
+    }
+}
