@@ -64,8 +64,8 @@ impl Kind<'_> {
     pub fn plural(self) -> String {
         let kind = self.1.to_lowercase();
         match kind.strip_suffix('y') {
-            _ if self == Self::ATTACHMENT_DEFINITION => "network-attachment-definitions".to_owned(),
-            _ if self == Self::MULTI_NETWORK_POLICY => "multi-networkpolicies".to_owned(),
+            _ if self == Kind::ATTACHMENT_DEFINITION => "network-attachment-definitions".to_owned(),
+            _ if self == Kind::MULTI_NETWORK_POLICY => "multi-networkpolicies".to_owned(),
             Some(stem) => format!("{stem}ies"),
             None if kind.ends_with("qos") => format!("{kind}es"),
             None if kind.ends_with('s') => kind,
