@@ -131,6 +131,7 @@ impl Feature for EgressFirewalls {
             }
         } else if let Subject::Pod(pod) = subject
             && !plan.rows.is_empty()
+            && inputs.covers(&pod.namespace)
             && firewalls
                 .get(&ObjectKey::new(pod.namespace.clone(), NAME))
                 .is_some()

@@ -121,6 +121,7 @@ impl<K: QosKind> Feature for QosObjects<K> {
             }
         } else if let Subject::Pod(pod) = subject
             && !plan.rows.is_empty()
+            && inputs.covers(&pod.namespace)
         {
             let guards = objects.in_namespace(&pod.namespace).map(|object| {
                 PortGroup::TABLE.key(rules::identity(inputs.network, object).hashed_name())

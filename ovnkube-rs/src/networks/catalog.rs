@@ -1,8 +1,7 @@
 //! Which networks exist, with which ids, and which attachment definitions lead to them.
 //!
-//! Several definitions may name one network. Whoever edits one of them must not be able to change
-//! or take over a network that others use, so what a network has, it keeps while any definition
-//! still says so, and a user-defined network outranks one that is made by hand.
+//! Several definitions may name one network. A user-defined network outranks one that is made by
+//! hand, and a definition that is in use outranks a new one, whatever their ages.
 
 mod wanted;
 
@@ -103,7 +102,8 @@ impl<'a> Candidate<'a> {
 
     fn rank(&self) -> impl Ord + use<'a> {
         let AttachmentDefinition { created, key, .. } = self.definition;
-        (!self.is_user_defined, !self.is_open, created, key)
+        let is_new = self.definition.recorded_id().is_none();
+        (!self.is_user_defined, !self.is_open, is_new, created, key)
     }
 }
 
@@ -229,7 +229,9 @@ impl Catalog {
         let mut equals = candidates
             .iter()
             .take_while(|it| Some(standing(it)) == best);
-        let incumbent = equals.find(|it| Some(it.config) == entry.config.as_ref());
+        // A tenant's edit of one such definition is soon undone, and must not rebuild the network meanwhile.
+        let incumbent =
+            equals.find(|it| it.is_user_defined && Some(it.config) == entry.config.as_ref());
         let Some(&Candidate {
             definition,
             config: chosen,

@@ -37,6 +37,9 @@ fn definitions() -> impl Strategy<Value = Step> {
                 json!({"namespaceSelector": selector}),
             )),
             3 => Step::Delete("ClusterUserDefinedNetwork", "x".to_owned()),
+            _ if name == "cluster_udn_x" => {
+                Step::Put(definition(key, name, primary("layer2", "10.5.0.0/24")))
+            }
             _ => Step::Put(definition(key, name, config)),
         }
     })
