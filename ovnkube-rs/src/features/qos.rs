@@ -96,9 +96,10 @@ impl<K: QosKind> Feature for QosObjects<K> {
             }
         }
         if have_switches_changed {
-            let subjects = objects
+            let subjects = (objects
                 .iter()
-                .map(|it| K::SUBJECT.subject(it.key().clone()));
+                .filter(|it| inputs.covers(&it.key().namespace)))
+            .map(|it| K::SUBJECT.subject(it.key().clone()));
             marks.stale.extend(subjects);
         }
     }

@@ -99,7 +99,7 @@ impl Feature for Services {
                 false => self.node_dependent.remove(key),
             };
         }
-        let is_local = |it: &Subject| matches!(it, Subject::Node(name) if inputs.index.local_nodes.contains(name));
+        let is_local = |it: &Subject| matches!(it, Subject::Node(name) if inputs.index.local_nodes.contains(name) || !inputs.network.is_default());
         if take(&mut self.node_left_zone) || marks.stale.iter().any(is_local) {
             self.mark_node_dependent(marks);
         }

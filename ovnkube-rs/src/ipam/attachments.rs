@@ -266,7 +266,11 @@ impl AttachmentAllocator {
                 all.push((pod, index, attachment.request.clone(), recorded, before));
             }
         }
-        all.sort_by_key(|(.., recorded, before)| (recorded.is_none(), before.is_none()));
+        // Records are held in the order of their rank, or two of one pod could displace each other for ever.
+        all.sort_by_cached_key(|(pod, _, request, recorded, before)| match recorded {
+            Some(_) => Ok(context.record_holder(pod, request)),
+            None => Err(before.is_none()),
+        });
         let (recorded, new) =
             all.split_at(all.partition_point(|(.., recorded, _)| recorded.is_some()));
         let mut full = BTreeSet::new();

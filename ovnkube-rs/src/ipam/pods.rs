@@ -332,8 +332,12 @@ impl PodAllocator {
         let awaits_namespace = (self.config.features.admin_network_policy
             || self.config.networks.segmentation)
             && cluster.namespace(&pod.key.namespace).is_none();
+        // `stor-NETWORK_NODE` is the router's port on that node's switch of another network.
+        let is_router_port_name = self.config.networks.multi_network
+            && pod.key.namespace.starts_with("stor-")
+            && cluster.node(&pod.key.name).is_some();
         match pod.running_ips.is_empty() {
-            true if self.network.is_gateway_port_name(&pod.key, cluster) => {
+            true if is_router_port_name || self.network.is_gateway_port_name(&pod.key, cluster) => {
                 Some(PodProblem::ReservedName)
             }
             true if awaits_namespace => Some(PodProblem::NamespaceUnknown),

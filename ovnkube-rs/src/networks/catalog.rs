@@ -14,7 +14,7 @@ use smol_str::{SmolStr, format_smolstr};
 
 use super::{Network, NetworkId, prefix_of};
 use crate::config::Config;
-use crate::objects::attachment_definition::NetworkConfig;
+use crate::objects::attachment_definition::{NETWORK_NAME, NetworkConfig};
 use crate::objects::cluster::{Cluster, ClusterDelta};
 use crate::objects::store::Delta;
 use crate::objects::user_defined_network::CLUSTER_NETWORK_PREFIX;
@@ -110,7 +110,11 @@ impl<'a> Candidate<'a> {
 impl Catalog {
     /// Notes which networks the next [`Self::review`] must look at.
     pub fn note(&mut self, delta: &ClusterDelta, cluster: &Cluster) {
-        let prefix = |it: &AttachmentDefinition| Some(prefix_of(&it.network()?.name));
+        // A definition with a typo still counts for its network, whose node subnets must stay.
+        let prefix = |it: &AttachmentDefinition| match &it.plugin {
+            Ok(_) => Some(prefix_of(&it.network()?.name)),
+            Err(_) => Some(prefix_of(it.annotations.get(NETWORK_NAME)?)),
+        };
         let definitions = &cluster.attachment_definitions;
         match delta {
             ClusterDelta::AttachmentDefinition(Delta { key, old }) => {
@@ -132,6 +136,15 @@ impl Catalog {
                         .insert(key.clone());
                     self.changed.insert(now);
                 }
+            }
+            // A namespace that is no longer selected stays on its network until its last pod there ends.
+            ClusterDelta::Pod(Delta {
+                key,
+                old: Some(old),
+            }) if old.attachments.is_some() => {
+                let is_closed = |it: &&AttachmentDefinition| matches!(self.verdicts.get(&it.key), Some(Ok(it)) if !it.is_open);
+                let closed = definitions.in_namespace(&key.namespace).filter(is_closed);
+                self.reviewed.extend(closed.map(|it| it.key.clone()));
             }
             ClusterDelta::UserDefinedNetwork(Delta { key, .. }) => {
                 self.changed.extend(definitions.get(key).and_then(prefix));
@@ -167,14 +180,12 @@ impl Catalog {
         let mut ids = BTreeSet::new();
         for (prefix, entry, admitted) in &mut all {
             ids.extend(entry.network.as_ref().map(|it| it.id));
-            self.read_id(prefix, entry, admitted, config);
+            self.read_id(prefix, entry, admitted, cluster, config);
             ids.extend(entry.network.as_ref().map(|it| it.id));
         }
         for (prefix, mut entry, admitted) in all {
             if entry.id.is_none() && config.roles.duties.manages_cluster {
-                entry.id = admitted
-                    .first()
-                    .and_then(|it| self.free_id(it, cluster, config));
+                entry.id = admitted.first().and_then(|it| self.free_id(it, config));
                 self.ids.extend(entry.id.map(|id| (id, prefix.clone())));
             }
             let lacks_id = entry.id.is_none() && !admitted.is_empty();
@@ -271,6 +282,7 @@ impl Catalog {
         prefix: &SmolStr,
         entry: &mut Entry,
         admitted: &[Candidate],
+        cluster: &Cluster,
         config: &Config,
     ) {
         let was_built = entry.network.take().is_some();
@@ -282,7 +294,13 @@ impl Catalog {
         let mut network = Network::defined_by(definition, NetworkId::DEFAULT, config);
         let last = network.last_id(config);
         let is_usable = |id: &u16| (1..=last).contains(id) && !self.ids.contains_key(id);
-        let recorded = Vec::from_iter(admitted.iter().filter_map(|it| it.definition.recorded_id()));
+        let mut recorded =
+            Vec::from_iter(admitted.iter().filter_map(|it| it.definition.recorded_id()));
+        if recorded.is_empty() {
+            recorded.extend(
+                (cluster.nodes.iter()).find_map(|node| node.id_of_network(&definition.name)),
+            );
+        }
         let held = held.filter(is_usable);
         let still_recorded = held.filter(|id| recorded.contains(id));
         let recorded = still_recorded.or_else(|| recorded.iter().copied().find(is_usable));
@@ -296,15 +314,13 @@ impl Catalog {
 
     /// The search starts at a hash, so that the id of a network that has just been deleted is not the
     /// next one's: a zone that lags would join the two.
-    fn free_id(&self, candidate: &Candidate, cluster: &Cluster, config: &Config) -> Option<u16> {
+    fn free_id(&self, candidate: &Candidate, config: &Config) -> Option<u16> {
         let last =
             Network::defined_by(candidate.config, NetworkId::DEFAULT, config).last_id(config);
         let digest = Sha256::digest(candidate.definition.revision.uid.as_bytes());
         let start = u16::from_be_bytes([digest[0], digest[1]]).checked_rem(last)? + 1;
-        let from_go =
-            (cluster.nodes.iter()).find_map(|node| node.id_of_network(&candidate.config.name));
-        let mut ids = from_go.into_iter().chain(start..=last).chain(1..start);
-        ids.find(|id| (1..=last).contains(id) && !self.ids.contains_key(id))
+        let mut ids = (start..=last).chain(1..start);
+        ids.find(|id| !self.ids.contains_key(id))
     }
 
     fn set_verdict(&mut self, key: &ObjectKey, verdict: Verdict) {

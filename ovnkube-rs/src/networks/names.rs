@@ -88,6 +88,15 @@ impl Network {
         self.scoped(SmolStr::new_static(names::TRANSIT_SWITCH))
     }
 
+    /// From the cluster router to the transit switch, for one node.
+    pub fn transit_link(&self, node: &str) -> names::Link {
+        let link = names::Link::transit(node);
+        names::Link {
+            router_port: self.scoped(link.router_port),
+            switch_port: self.scoped(link.switch_port),
+        }
+    }
+
     pub fn cluster_balancers(&self) -> SmolStr {
         self.scoped(SmolStr::new_static(names::CLUSTER_BALANCERS))
     }

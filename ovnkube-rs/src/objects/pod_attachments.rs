@@ -11,7 +11,7 @@ use smol_str::SmolStr;
 use super::PodWire;
 use super::annotations::{Malformed, OtherNetworks};
 use crate::config::Config;
-pub(crate) use grant::{AttachmentEntry, CONDITION, Grant, Grants, to_condition};
+pub(crate) use grant::{AttachmentEntry, CONDITION, Grant, Grants, NetworkNames, to_condition};
 pub(crate) use request::Request;
 
 const OPEN_PORTS: &str = "k8s.ovn.org/open-default-ports";
@@ -28,6 +28,8 @@ pub(crate) struct PodAttachments {
     pub primary_request: Result<Option<Request>, Malformed>,
     /// What its status says, which its author cannot forge.
     pub confirmed: Grants,
+    /// A definition can be edited to lead to another network, on which those grants must not count.
+    pub confirmed_networks: NetworkNames,
     /// What its annotation says.
     pub annotated: BTreeMap<SmolStr, AttachmentEntry>,
     /// It runs, and no controller of ours has written to it, so Go ovnkube gave it its interfaces.
@@ -103,6 +105,8 @@ impl PodAttachments {
         let entries = others.iter().filter_map(|(key, entry)| {
             Some((key.into(), AttachmentEntry::deserialize(entry).ok()?))
         });
+        let (confirmed, confirmed_networks) =
+            condition.map(grant::from_message).unwrap_or_default();
         Some(Box::new(Self {
             created: metadata.creation_timestamp.clone(),
             requests: request::secondary(text.secondary_networks.as_deref(), &metadata.namespace),
@@ -110,7 +114,8 @@ impl PodAttachments {
                 text.primary_network.as_deref(),
                 text.primary_claim.as_deref(),
             ),
-            confirmed: condition.map(grant::from_message).unwrap_or_default(),
+            confirmed,
+            confirmed_networks,
             annotated: entries.collect(),
             is_inherited: condition.is_none()
                 && pod.status.address_condition(&metadata.uid).is_none()

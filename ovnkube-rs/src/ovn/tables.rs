@@ -53,8 +53,8 @@ tables! {
         options: Map = ["arp_proxy", "requested-chassis", "requested-tnl-key", "router-port"],
         external_ids: Map = [],
     } + sets {
-        dhcpv4_options: OnlyMembers,
-        dhcpv6_options: OnlyMembers,
+        dhcpv4_options: Members,
+        dhcpv6_options: Members,
     }
 
     DhcpOptions = "DHCP_Options" by Tag {

@@ -96,7 +96,7 @@ impl<'a> Transit<'a> {
             chassis: node.chassis_id()?,
             id,
             networks,
-            link: Link::transit(&inputs.network.scoped(name)),
+            link: inputs.network.transit_link(name),
         };
         (!transit.networks.is_empty() && node.zone.is_some()).then_some(transit)
     }

@@ -25,7 +25,10 @@ pub(super) fn is_ours(
     let external_id = |key| table.entry(record, "external_ids", key);
     if let Some(id) = external_id(ID_TAG) {
         let controller = id.split(':').next().unwrap_or_default();
-        return controller.ends_with(names::CONTROLLER_SUFFIX);
+        // The virtual machines that Go ovnkube has on the default network still renew their leases.
+        let is_default = controller.strip_suffix(names::CONTROLLER_SUFFIX) == Some("default");
+        return controller.ends_with(names::CONTROLLER_SUFFIX)
+            && !(is_default && table.name == "DHCP_Options");
     }
     if external_id("name").is_some_and(|name| name.starts_with("hybrid-subnet-")) {
         return true;
@@ -37,6 +40,8 @@ pub(super) fn is_ours(
     let holder = holder.map_or("", |holder| &holder.id);
     match table.name {
         "Logical_Switch" if name == names::TRANSIT_SWITCH => true,
+        "Logical_Switch_Port" if text("type") == "router" && name.contains("_tstor-") => true,
+        "Logical_Router_Port" if name.contains("_rtots-") => true,
         "Logical_Switch_Port" if text("type") == "remote" => {
             name.starts_with("tstor-") || name.contains("_tstor-")
         }

@@ -47,13 +47,24 @@ impl Feature for Exemptions {
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         if !matches!(
             delta,
-            ClusterDelta::EgressIp(_) | ClusterDelta::EgressService(_)
+            ClusterDelta::EgressIp(_) | ClusterDelta::EgressService(_) | ClusterDelta::Namespace(_)
         ) {
             return;
         }
         let cluster = inputs.cluster;
-        let are_needed = cluster.egress_ips.iter().next().is_some()
-            || cluster.egress_services.iter().next().is_some();
+        let are_needed = match inputs.members {
+            None => {
+                cluster.egress_ips.iter().next().is_some()
+                    || cluster.egress_services.iter().next().is_some()
+            }
+            Some(members) => cluster.egress_ips.iter().any(|object| {
+                let mut namespaces = members
+                    .namespaces
+                    .iter()
+                    .filter_map(|it| cluster.namespace(it));
+                namespaces.any(|it| object.selects_namespace(&it.labels))
+            }),
+        };
         if replace(&mut self.are_needed, are_needed) != are_needed {
             marks.declare_with_handover(subject(), Vec::from_iter(are_needed.then(all_nodes)));
             let nodes = inputs.index.local_nodes.iter().cloned();

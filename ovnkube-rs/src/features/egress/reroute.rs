@@ -11,7 +11,6 @@ use crate::networks::Identity;
 use crate::objects::Node;
 use crate::objects::egress_node::EgressPath;
 use crate::objects::placement::Placement;
-use crate::ovn::names::Link;
 use crate::ovn::plan::Plan;
 use crate::ovn::rows::Map;
 use crate::ovn::tables::{AddressSet, Router, RouterPolicy};
@@ -131,6 +130,6 @@ impl Reroute {
 /// The match for what other zones send to a node. A node's name is a DNS name, so it cannot end
 /// the string.
 pub(super) fn arrives_at(inputs: Inputs, node: &str) -> String {
-    let port = Link::transit(&inputs.network.scoped(node)).router_port;
+    let port = inputs.network.transit_link(node).router_port;
     format!("inport == \"{port}\"")
 }

@@ -99,7 +99,16 @@ impl AttachmentContext<'_> {
                 .map(|it| it.with_address(ip))
                 .ok_or(AttachmentProblem::Unusable(ip))
         };
-        addresses.iter().map(|it| check(it.ip())).collect()
+        let mut checked = Vec::<IpNetwork>::new();
+        for address in addresses {
+            let address = check(address.ip())?;
+            // With more than one in a subnet, a single pod could use up a shared network.
+            if checked.iter().any(|it| it.contains(address.ip())) {
+                return Err(AttachmentProblem::SecondAddress(address.ip()));
+            }
+            checked.push(address);
+        }
+        Ok(checked)
     }
 
     fn router_mac(&self, subnets: &[IpNetwork]) -> Option<Mac> {
@@ -126,6 +135,13 @@ impl AttachmentContext<'_> {
         })
     }
 
+    pub(super) fn record_holder(&self, pod: &Pod, request: &Request) -> Holder {
+        match confirmed_network(pod, request) {
+            Some(_) => self.holder(pod, request, Standing::Confirmed),
+            None => self.holder(pod, request, Standing::Annotated),
+        }
+    }
+
     fn holder(&self, pod: &Pod, request: &Request, standing: Standing) -> Holder {
         Holder {
             standing,
@@ -137,6 +153,15 @@ impl AttachmentContext<'_> {
             claim: self.claim_of(pod, request),
         }
     }
+}
+
+fn confirmed_network<'a>(pod: &'a Pod, request: &Request) -> Option<&'a str> {
+    Some(
+        pod.attachments
+            .as_ref()?
+            .confirmed_networks
+            .get(&request.key)?,
+    )
 }
 
 /// Locally administered, and the same for one attachment whoever computes it.
@@ -160,19 +185,15 @@ impl AttachmentAllocator {
         grant: &Grant,
         context: AttachmentContext,
     ) -> Outcome<Lease> {
-        if grant.is_primary != (context.network.role == NetworkRole::Primary) {
-            return Err(AttachmentProblem::RoleChanged);
+        let is_for_another =
+            confirmed_network(pod, request).is_some_and(|it| it != context.network.name);
+        if is_for_another || grant.is_primary != (context.network.role == NetworkRole::Primary) {
+            return Err(AttachmentProblem::NetworkChanged);
         }
         context.checked(&grant.addresses, &context.subnets(pod)?)?;
-        let standing = match (pod.attachments.as_ref())
-            .is_some_and(|it| it.confirmed.contains_key(&request.key))
-        {
-            true => Standing::Confirmed,
-            false => Standing::Annotated,
-        };
         // A tenant can edit which claim and machine a running pod names. That must not cost another
         // pod its port, so a record holds a claim only if it has that claim's addresses.
-        let mut holder = context.holder(pod, request, standing);
+        let mut holder = context.record_holder(pod, request);
         holder.claim.take_if(|key| {
             let claim = context.cluster.ipam_claims.get(key);
             claim.is_none_or(|it| !it.ips.iter().all(|ip| grant.addresses.contains(ip)))

@@ -22,8 +22,10 @@ pub(crate) enum AttachmentProblem {
         "{0} is not an address that a pod may have there; ask for another, or delete the pod to get one"
     )]
     Unusable(IpAddr),
-    #[error("the network's role has changed; delete the pod")]
-    RoleChanged,
+    #[error("{0} would be its second address in one subnet; ask for one in each")]
+    SecondAddress(IpAddr),
+    #[error("the network's name or role has changed since the pod joined it; delete the pod")]
+    NetworkChanged,
     #[error("the address {0} is in use; ask for another, or delete the pod to get a free one")]
     AddressTaken(IpAddr),
     #[error("the MAC {0} is in use; ask for another, or delete the pod to get a free one")]

@@ -39,6 +39,7 @@ impl NodeAllocator {
         if !changed.is_empty() {
             changed.append(&mut self.waiting);
         }
+        let manages_cluster = self.config.roles.duties.manages_cluster;
         let mut all = Vec::new();
         for name in changed {
             let before = self.allocations.remove(&name);
@@ -63,16 +64,25 @@ impl NodeAllocator {
                     .flat_map(|node| self.read_subnets(network, node, new)),
             );
         }
-        let mut different = BTreeSet::new();
-        for (node, name, before, old, mut new) in all {
-            let own = default
-                .get(&name)
-                .filter(|it| node.is_some() && it.placement.has_switch());
-            if let Some((own, addresses)) = own.zip(placed(&name)) {
-                (new.placement, new.id) = (own.placement, own.id);
-                if self.config.roles.duties.manages_cluster && new.problems.is_empty() {
-                    self.offer_subnets(&name, &mut new, &old, &addresses);
+        let own = |name: &str| default.get(name).filter(|it| it.placement.has_switch());
+        let placed_nodes = Vec::from_iter(
+            all.iter()
+                .map(|(node, name, ..)| node.and(own(name)).zip(placed(name))),
+        );
+        // Every node gets back what it had, or what its pods use, before any gets a new subnet.
+        for is_new in [false, true].into_iter().filter(|_| manages_cluster) {
+            for ((_, name, _, old, new), placed) in all.iter_mut().zip(&placed_nodes) {
+                match placed.as_ref().filter(|_| new.problems.is_empty()) {
+                    Some(_) if is_new => self.offer_new_subnets(name, new),
+                    Some((_, addresses)) => self.offer_known_subnets(name, new, old, addresses),
+                    None => {}
                 }
+            }
+        }
+        let mut different = BTreeSet::new();
+        for ((_, name, before, _, mut new), placed) in all.into_iter().zip(placed_nodes) {
+            if let Some((own, _)) = placed {
+                (new.placement, new.id) = (own.placement, own.id);
                 self.waiting
                     .extend((!new.problems.is_empty()).then(|| name.clone()));
                 self.allocations.insert(name.clone(), new);
@@ -128,55 +138,52 @@ impl NodeAllocator {
         displaced
     }
 
-    /// A node gets back what it had, or what its pods use, before it gets a new subnet.
-    fn offer_subnets(
+    fn offer_subnet(&mut self, name: &SmolStr, allocation: &mut NodeAllocation, value: IpNetwork) {
+        self.subnets[value.family()].offer(value.into(), name);
+        allocation.subnets[value.family()] = Some(Allocated {
+            value,
+            recorded: false,
+        });
+    }
+
+    fn offer_known_subnets(
         &mut self,
         name: &SmolStr,
         new: &mut NodeAllocation,
         old: &NodeAllocation,
         addresses: &[IpAddr],
     ) {
-        for family in Family::ALL {
-            let pools = self
-                .pools
-                .iter_mut()
-                .filter(|(it, _)| it.range.family() == family);
-            let mut pools = Vec::from_iter(pools);
-            if pools.is_empty() || new.subnets[family].is_some() {
-                continue;
+        let in_use = addresses.iter().filter_map(|&ip| {
+            let (pool, _) = self.pools.iter().find(|(it, _)| it.range.contains(ip))?;
+            IpNetwork::new(ip, pool.host_prefix)
+                .ok()
+                .map(Subnet::truncated)
+        });
+        let earlier = Family::ALL
+            .into_iter()
+            .filter_map(|it| Some(old.subnets[it]?.value));
+        for subnet in Vec::from_iter(in_use.chain(earlier)) {
+            let family = subnet.family();
+            if new.subnets[family].is_none() && self.subnets[family].holder(subnet.into()).is_none()
+            {
+                self.offer_subnet(name, new, subnet);
             }
-            let ledger = &mut self.subnets[family];
-            let in_use = addresses.iter().filter_map(|&ip| {
-                let (pool, _) = pools.iter().find(|(it, _)| it.range.contains(ip))?;
-                IpNetwork::new(ip, pool.host_prefix)
-                    .ok()
-                    .map(Subnet::truncated)
-            });
-            let known = (old.subnets[family]
-                .map(|it| it.value)
-                .into_iter()
-                .chain(in_use))
-            .find(|&subnet| ledger.holder(subnet.into()).is_none());
-            let subnet = known.or_else(|| {
-                pools.iter_mut().find_map(|(subnet, pool)| {
-                    let free = ledger.next_free(pool, |_| true)?;
-                    IpNetwork::new(family.address(free.first), subnet.host_prefix).ok()
-                })
-            });
-            match subnet {
-                Some(value) => {
-                    ledger.offer(value.into(), name);
-                    new.subnets[family] = Some(Allocated {
-                        value,
-                        recorded: false,
-                    });
+        }
+    }
+
+    fn offer_new_subnets(&mut self, name: &SmolStr, new: &mut NodeAllocation) {
+        for family in self.missing_families(new) {
+            if self.pools.is_empty() {
+                return;
+            }
+            match self.free_subnet(family, new.placement) {
+                Ok(subnet) => self.offer_subnet(name, new, subnet),
+                Err(mut problem) => {
+                    if let NodeProblem::SubnetsExhausted { flag, .. } = &mut problem {
+                        *flag = "the network's subnets";
+                    }
+                    new.problems.push(problem);
                 }
-                None => new.problems.push(NodeProblem::SubnetsExhausted {
-                    family,
-                    ranges: Vec::from_iter(pools.iter().map(|(it, _)| it.range.to_string()))
-                        .join(", "),
-                    flag: "the network's subnets",
-                }),
             }
         }
     }

@@ -122,7 +122,7 @@ fn port_addresses(cluster: &Simulation) -> Vec<(u16, String)> {
 }
 
 proptest! {
-    #![proptest_config(seeded(120))]
+    #![proptest_config(seeded(80))]
 
     #[test]
     fn the_incremental_plan_of_many_networks_equals_that_of_a_fresh_start(

@@ -361,3 +361,62 @@ fn a_new_network_costs_the_same_beside_few_others_and_many() {
     });
     assert_eq!(few, many);
 }
+
+#[test]
+fn an_edited_definition_moves_no_running_pod_onto_another_network() {
+    let selector =
+        json!({"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "a"}}});
+    let mut cluster = cluster([
+        with_spec("ClusterUserDefinedNetwork", "x", selector),
+        definition("a/x", "cluster_udn_x", layer2("10.6.0.0/24")),
+        created(attached_pod("a/p", "node0", "x"), 9),
+        definition("b/x", "own", layer2("10.6.0.0/24")),
+        created(attached_pod("b/p", "node0", "x"), 0),
+    ]);
+    cluster
+        .put(definition("b/x", "cluster_udn_x", layer2("10.6.0.0/24")))
+        .settle_networks();
+    assert_eq!(
+        ["a.x_a_p", "b.x_b_p"].map(|it| row(&cluster, it).is_null()),
+        [false, true]
+    );
+}
+
+#[test]
+fn a_pod_whose_attachments_contend_loses_one_and_stalls_nothing() {
+    let [a, b] = ["a/a", "a/b"].map(|key| definition(key, "blue", layer2("10.6.0.0/24")));
+    let mut cluster = cluster([a, b, attached_pod("a/p", "node0", "b,a")]);
+    let both = json!(["b", "a"].map(|name| json!({"name": name, "ipam-claim-reference": "c"})));
+    let pod = annotated(
+        cluster.object("Pod", "a/p").unwrap(),
+        "k8s.v1.cni.cncf.io/networks",
+        both,
+    );
+    cluster
+        .put(with_spec("IPAMClaim", "a/c", json!({"network": "blue"})))
+        .put(pod)
+        .plan();
+    assert_eq!(cluster.warnings(), ["a/p: AttachmentRefused"]);
+}
+
+#[test]
+fn running_pods_get_their_subnet_back_when_a_network_is_defined_again() {
+    let l3 = definition(
+        "a/x",
+        "blue",
+        json!({"topology": "layer3", "subnets": "10.5.0.0/16/24"}),
+    );
+    let mut cluster = cluster([l3.clone(), attached_pod("a/old", "node1", "x")]);
+    cluster
+        .delete("NetworkAttachmentDefinition", "a/x")
+        .settle_networks();
+    cluster
+        .put(attached_pod("a/new", "node0", "x"))
+        .put(l3)
+        .settle_networks();
+    assert_eq!(
+        row(&cluster, "a.x_a_old")["port_security"],
+        "0a:58:0a:05:00:03 10.5.0.3"
+    );
+    assert_eq!(addresses(&cluster, "a/new", "a/x"), json!(["10.5.1.3/24"]));
+}

@@ -20,6 +20,23 @@ pub(crate) struct WantedAttachment {
     pub network: Result<Option<NetworkId>, String>,
 }
 
+/// Whether a controller has already put `pod` on the definition's network, by the attachment `key`.
+fn has_joined(pod: &Pod, key: &str, definition: &AttachmentDefinition, config: &Config) -> bool {
+    let own = pod.attachments.as_ref().filter(|_| pod.is_on_pod_network());
+    own.zip(definition.network()).is_some_and(|(own, network)| {
+        match own.confirmed_networks.get(key) {
+            Some(name) => *name == network.name,
+            // Under Go ovnkube's webhook a zone cannot write the status, and only a sandbox is proof.
+            None => {
+                config.node_identity.is_some()
+                    && !pod.running_ips.is_empty()
+                    && own.annotated.contains_key(key)
+                    && definition.key.namespace == pod.key.namespace
+            }
+        }
+    })
+}
+
 impl Catalog {
     /// Whether the pods of `namespace` must stay off the default network.
     pub fn is_isolated(namespace: &str, cluster: &Cluster, config: &Config) -> bool {
@@ -36,8 +53,13 @@ impl Catalog {
     ) -> Option<&'a AttachmentDefinition> {
         let definitions = cluster.attachment_definitions.in_namespace(namespace);
         let primary = definitions.filter(|it| {
+            let admission = self.verdict(&it.key).and_then(|it| it.as_ref().ok());
+            let has_pods = || {
+                (cluster.pods.in_namespace(namespace))
+                    .any(|pod| has_joined(pod, &it.key.to_smolstr(), it, config))
+            };
             it.network().is_some_and(|it| it.is_primary)
-                && self.verdict(&it.key).is_some_and(Result::is_ok)
+                && admission.is_some_and(|it| it.is_open || has_pods())
         });
         let oldest = primary.min_by_key(|it| &it.created);
         oldest.filter(|_| Self::is_isolated(namespace, cluster, config))
@@ -66,8 +88,10 @@ impl Catalog {
         match self.primary_definition(&key.namespace, cluster, config) {
             Some(first) if first.key == *key => None,
             Some(first) => Some(format!("its namespace already has the primary network {}", first.key.name)),
-            None => Some(
-                "a primary network's namespace must be created with the label k8s.ovn.org/primary-user-defined-network".to_owned(),
+            None if Self::is_isolated(&key.namespace, cluster, config) => {
+                Some("its ClusterUserDefinedNetwork does not select this namespace".to_owned())
+            }
+            None => Some("a primary network's namespace must be created with the label k8s.ovn.org/primary-user-defined-network".to_owned(),
             ),
         }
     }
@@ -155,16 +179,15 @@ impl Catalog {
         let admission = admission
             .ok_or("its NetworkAttachmentDefinition is refused; see that object's Events")?;
         let is_foreign = key.namespace != pod.key.namespace;
-        let is_confirmed =
-            (pod.attachments.as_ref()).is_some_and(|it| it.confirmed.contains_key(&request.key));
+        let has_joined = has_joined(pod, &request.key, definition, config);
         if is_foreign && admission.is_user_defined {
             Err("a user-defined network is only for the pods of its own namespaces".to_owned())
-        } else if is_foreign && !is_confirmed && !config.networks.shares_namespace(&key.namespace) {
+        } else if is_foreign && !has_joined && !config.networks.shares_namespace(&key.namespace) {
             Err(format!(
                 "it is in another namespace; add {} to --shared-attachment-namespaces",
                 key.namespace
             ))
-        } else if !admission.is_open && !is_confirmed {
+        } else if !admission.is_open && !has_joined {
             Err("its ClusterUserDefinedNetwork does not select this namespace".to_owned())
         } else {
             Ok(self.id_behind(key))

@@ -217,6 +217,8 @@ impl NetworkConfig {
         };
         let problem = if ["default", "ovn-kubernetes"].contains(&self.name.as_str()) {
             "that name is the default network's; choose another"
+        } else if is_layer3 && (self.name == "ext" || self.name.starts_with("ext_")) {
+            "its switches would be named like the nodes' external switches; choose another name"
         } else if self.is_primary && is_localnet {
             "a localnet cannot be primary"
         } else if ranges.is_empty() && (is_layer3 || self.is_primary) {

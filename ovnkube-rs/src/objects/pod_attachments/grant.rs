@@ -62,12 +62,35 @@ impl AttachmentEntry {
     }
 }
 
-pub(super) fn from_message(message: &str) -> Grants {
-    serde_json::from_str(message).unwrap_or_default()
+/// The name of the network on which each attachment was given its grant.
+pub(crate) type NetworkNames = BTreeMap<SmolStr, SmolStr>;
+
+#[derive(Serialize, Deserialize)]
+struct Confirmation {
+    /// `None` for what Go ovnkube gave on a network that is not built yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    network: Option<SmolStr>,
+    #[serde(flatten)]
+    grant: Grant,
 }
 
-pub(crate) fn to_condition(grants: &Grants, uid: &str) -> Value {
+pub(super) fn from_message(message: &str) -> (Grants, NetworkNames) {
+    let all: BTreeMap<SmolStr, Confirmation> = serde_json::from_str(message).unwrap_or_default();
+    let names = (all.iter())
+        .filter_map(|(key, it)| Some((key.clone(), it.network.clone()?)))
+        .collect();
+    (
+        all.into_iter().map(|(key, it)| (key, it.grant)).collect(),
+        names,
+    )
+}
+
+pub(crate) fn to_condition(grants: Grants, networks: &NetworkNames, uid: &str) -> Value {
+    let all = BTreeMap::from_iter(grants.into_iter().map(|(key, grant)| {
+        let network = networks.get(&key).cloned();
+        (key, Confirmation { network, grant })
+    }));
     // Every key is a string, so this cannot fail.
-    let text = serde_json::to_string(grants).unwrap_or_default();
+    let text = serde_json::to_string(&all).unwrap_or_default();
     condition(CONDITION, "True", &text, uid)
 }

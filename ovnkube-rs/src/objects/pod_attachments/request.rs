@@ -13,6 +13,7 @@ use crate::objects::annotations::{self, Malformed};
 const SECONDARY_NETWORKS: &str = "k8s.v1.cni.cncf.io/networks";
 const PRIMARY_NETWORK: &str = "v1.multus-cni.io/default-network";
 const MOST_REQUESTS: usize = 128;
+const MOST_USES_OF_A_DEFINITION: usize = 16;
 const MOST_ADDRESSES: usize = 16;
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -125,6 +126,10 @@ pub(super) fn secondary(
         if interface.is_empty() {
             *interface = format_smolstr!("net{}", requests.len() + 1);
         }
+        let earlier = requests
+            .iter()
+            .filter(|it| it.definition == *definition)
+            .count();
         let problem = if !is_object_name(&definition.namespace) || !is_object_name(&definition.name)
         {
             format!(
@@ -135,12 +140,10 @@ pub(super) fn secondary(
             format!("{interface:?} is not the name of an interface")
         } else if requests.iter().any(|it| it.interface == *interface) {
             format!("two interfaces are named {interface}")
+        } else if earlier >= MOST_USES_OF_A_DEFINITION {
+            format!("it asks for {definition} more than {MOST_USES_OF_A_DEFINITION} times")
         } else {
-            request.key = match requests
-                .iter()
-                .filter(|it| it.definition == *definition)
-                .count()
-            {
+            request.key = match earlier {
                 0 => definition.to_smolstr(),
                 earlier => format_smolstr!("{definition}/{earlier}"),
             };

@@ -9,7 +9,7 @@ use super::ALLOCATION_EPOCH;
 use crate::ipam::{Attachment, Lease, Standing};
 use crate::objects::annotations::{NODE_SUBNETS, OtherNetworks, POD_NETWORKS};
 use crate::objects::patch::Edits;
-use crate::objects::pod_attachments::to_condition;
+use crate::objects::pod_attachments::{Grants, NetworkNames, to_condition};
 use crate::objects::{Node, Pod};
 use crate::topology::pod::pod_network_with;
 use crate::topology::{Inputs, attachments, pod_network};
@@ -46,15 +46,21 @@ pub(crate) fn add_attachments(edits: &mut Edits, pod: &Pod, default: Inputs, net
         return;
     };
     let (mut entries, mut is_changed) = (pod.other_networks.clone(), false);
-    let mut grants = (pod.attachments.as_ref())
-        .map(|it| it.confirmed.clone())
-        .unwrap_or_default();
+    let (mut grants, mut names) = (Grants::new(), NetworkNames::new());
+    if let Some(own) = &pod.attachments {
+        // The first condition ends the trust in the annotation, so it must hold all that was trusted.
+        let trusted = own
+            .granted_keys()
+            .filter_map(|key| Some((key.clone(), own.grant(key, default.config)?)));
+        (grants, names) = (trusted.collect(), own.confirmed_networks.clone());
+    }
     for &inputs in networks {
         for attachment @ Attachment { request, outcome } in inputs.attachments_of(pod) {
             let Ok(lease) = outcome else {
                 continue;
             };
             grants.insert(request.key.clone(), lease.grant.clone());
+            names.insert(request.key.clone(), inputs.network.name.clone());
             if !is_annotated(pod, attachment, lease) {
                 let entry = attachments::entry(inputs, pod, request, &lease.grant);
                 entries.set(&request.key, Some(json!(entry)));
@@ -71,7 +77,7 @@ pub(crate) fn add_attachments(edits: &mut Edits, pod: &Pod, default: Inputs, net
             .status
             .get_or_insert_with(|| json!({"conditions": []}));
         if let Value::Array(conditions) = &mut status["conditions"] {
-            conditions.push(to_condition(&grants, &pod.revision.uid));
+            conditions.push(to_condition(grants, &names, &pod.revision.uid));
         }
     }
 }
