@@ -1,12 +1,14 @@
 //! What is built on the topology, one folder each. No feature imports another.
 
 pub(crate) mod admin_policy;
+mod attachment_definitions;
 pub(crate) mod deleted_pods;
 mod dns_names;
 pub(crate) mod egress;
 pub(crate) mod egress_firewall;
 pub(crate) mod external_gateways;
 mod hybrid_overlay;
+mod locked_ports;
 pub(crate) mod multicast;
 pub(crate) mod network_policy;
 mod qos;
@@ -35,6 +37,8 @@ type Features = all_of![
     egress::Egress,
     external_gateways::ExternalGateways,
     deleted_pods::DeletedPods,
+    attachment_definitions::AttachmentDefinitions,
+    locked_ports::LockedPorts,
 ];
 
 /// The model with every feature.

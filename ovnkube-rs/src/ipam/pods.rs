@@ -111,7 +111,7 @@ impl<P: ExistingPorts> Context<'_, P> {
 
 /// The addresses of `subnet` that pods may have: all but the network, router and management
 /// addresses and, in IPv4, the broadcast address.
-fn pod_addresses(subnet: IpNetwork) -> Span {
+pub(super) fn pod_addresses(subnet: IpNetwork) -> Span {
     let whole = Span::from(subnet);
     Span {
         first: whole.first + 3,
@@ -328,11 +328,16 @@ impl PodAllocator {
 
     /// Why a new pod can have no port now, and so must not take an address from one that can.
     fn reason_to_withhold(&self, pod: &Pod, cluster: &Cluster) -> Option<PodProblem> {
-        // A namespace's labels decide which admin policies guard its pods.
-        let awaits_namespace = self.config.features.admin_network_policy
+        // A namespace's labels decide which admin policies guard its pods, and which network they are on.
+        let awaits_namespace = (self.config.features.admin_network_policy
+            || self.config.networks.segmentation)
             && cluster.namespace(&pod.key.namespace).is_none();
+        // `stor-NETWORK_NODE` is the router's port on that node's switch of another network.
+        let is_router_port_name = self.config.networks.multi_network
+            && pod.key.namespace.starts_with("stor-")
+            && cluster.node(&pod.key.name).is_some();
         match pod.running_ips.is_empty() {
-            true if self.network.is_gateway_port_name(&pod.key, cluster) => {
+            true if is_router_port_name || self.network.is_gateway_port_name(&pod.key, cluster) => {
                 Some(PodProblem::ReservedName)
             }
             true if awaits_namespace => Some(PodProblem::NamespaceUnknown),

@@ -11,7 +11,7 @@ use super::reroute::arrives_at;
 use crate::model::{Feature, Marks};
 use crate::net::selector::Selector;
 use crate::net::{Family, Subnet};
-use crate::networks::{Identity, Subject, SubjectKind};
+use crate::networks::{Identity, Network, NetworkRole, Subject, SubjectKind};
 use crate::objects::ObjectKey;
 use crate::objects::cluster::ClusterDelta;
 use crate::ovn::marks;
@@ -40,16 +40,31 @@ pub(crate) struct Exemptions {
 }
 
 impl Feature for Exemptions {
+    fn serves(network: &Network) -> bool {
+        network.role != NetworkRole::Secondary
+    }
+
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         if !matches!(
             delta,
-            ClusterDelta::EgressIp(_) | ClusterDelta::EgressService(_)
+            ClusterDelta::EgressIp(_) | ClusterDelta::EgressService(_) | ClusterDelta::Namespace(_)
         ) {
             return;
         }
         let cluster = inputs.cluster;
-        let are_needed = cluster.egress_ips.iter().next().is_some()
-            || cluster.egress_services.iter().next().is_some();
+        let are_needed = match inputs.members {
+            None => {
+                cluster.egress_ips.iter().next().is_some()
+                    || cluster.egress_services.iter().next().is_some()
+            }
+            Some(members) => cluster.egress_ips.iter().any(|object| {
+                let mut namespaces = members
+                    .namespaces
+                    .iter()
+                    .filter_map(|it| cluster.namespace(it));
+                namespaces.any(|it| object.selects_namespace(&it.labels))
+            }),
+        };
         if replace(&mut self.are_needed, are_needed) != are_needed {
             marks.declare_with_handover(subject(), Vec::from_iter(are_needed.then(all_nodes)));
             let nodes = inputs.index.local_nodes.iter().cloned();
@@ -150,7 +165,7 @@ fn nodes(plan: &mut Plan, inputs: Inputs, family: Family) -> SmolStr {
 /// The ranges that only the cluster uses.
 pub(super) fn inner_ranges(inputs: Inputs, family: Family) -> impl Iterator<Item = IpNetwork> {
     let own = [
-        inputs.network.layer3().join[family],
+        inputs.network.ranges.join[family],
         inputs.config.network.masquerade[family],
     ];
     inputs.network.pod_ranges(family).chain(own)

@@ -11,7 +11,6 @@ use crate::networks::Identity;
 use crate::objects::Node;
 use crate::objects::egress_node::EgressPath;
 use crate::objects::placement::Placement;
-use crate::ovn::names::Link;
 use crate::ovn::plan::Plan;
 use crate::ovn::rows::Map;
 use crate::ovn::tables::{AddressSet, Router, RouterPolicy};
@@ -29,7 +28,11 @@ impl<'a> Hop<'a> {
     /// `None` while the node lacks what the path needs.
     pub fn of(inputs: Inputs, node: &'a Node, path: EgressPath, family: Family) -> Option<Self> {
         let placement = Placement::of(node, inputs.config);
-        let subnet = inputs.nodes.get(node.name())?.subnet(family)?;
+        let subnet = inputs
+            .nodes
+            .get(node.name())?
+            .subnet(family)
+            .filter(|_| inputs.network.is_default())?;
         let next_hop = match (placement, path) {
             (Placement::Local, EgressPath::Router) => {
                 Gateway::of(inputs, node.name())?.join_network(family).ip()
@@ -127,6 +130,6 @@ impl Reroute {
 /// The match for what other zones send to a node. A node's name is a DNS name, so it cannot end
 /// the string.
 pub(super) fn arrives_at(inputs: Inputs, node: &str) -> String {
-    let port = Link::transit(&inputs.network.scoped(node)).router_port;
+    let port = inputs.network.transit_link(node).router_port;
     format!("inport == \"{port}\"")
 }
