@@ -38,5 +38,7 @@ pub fn missing_sets(rows: &ByRow<Value>) -> BTreeSet<&str> {
     let matches = table(rows, "ACL").filter_map(|(_, acl)| acl["match"].as_str());
     let words = matches.flat_map(|text| text.split([' ', '{', '}', ',']));
     let named = words.filter_map(|word| word.strip_prefix(['$', '@']));
+    // ovn-northd keeps these two address sets for each port group.
+    let named = named.map(|name| name.trim_end_matches("_ip4").trim_end_matches("_ip6"));
     named.filter(|name| !existing.contains(name)).collect()
 }

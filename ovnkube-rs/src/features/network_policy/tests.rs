@@ -69,9 +69,11 @@ fn a_policy_costs_three_rows_and_a_namespace_four() {
     let mut cluster = cluster_of([]);
     let empty = count(&cluster);
     let deny = policy("a/deny", json!({"policyTypes": ["Ingress", "Egress"]}));
-    assert_eq!(count(cluster.put(deny).settle()), empty + 4);
+    // The first policy for egress also gives each node its rows for deleted pods.
+    let of_node = 3;
+    assert_eq!(count(cluster.put(deny).settle()), empty + of_node + 4);
     cluster.put(allow("a/p", "db", json!({"podSelector": app("web")})));
-    assert_eq!(count(cluster.settle()), empty + 7);
+    assert_eq!(count(cluster.settle()), empty + of_node + 7);
     cluster
         .delete("NetworkPolicy", "a/p")
         .delete("NetworkPolicy", "a/deny");
@@ -312,7 +314,8 @@ fn a_policy_past_a_limit_isolates_its_pods_and_allows_nothing() {
         assert!(message.contains(limit), "{message}");
         assert_eq!(matches(&cluster), [].into());
         assert!(rows(&cluster, "Address_Set").is_empty());
-        assert_eq!(memberships(&cluster, "0"), ["Port_Group"; 2]);
+        // One that isolates in each direction, and that of its node's pods.
+        assert_eq!(memberships(&cluster, "0"), ["Port_Group"; 3]);
     }
 }
 
