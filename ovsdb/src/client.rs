@@ -9,7 +9,9 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::connection::{self, Channels, Command, Incoming, Queued, ReplyTo, Request};
+use crate::connection::{
+    self, Channels, Command, Incoming, Queued, ReplyTo, Request, SharedOutbox,
+};
 use crate::monitor::Layout;
 use crate::transaction::outcomes;
 use crate::{
@@ -26,6 +28,7 @@ pub struct Client(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     commands: mpsc::UnboundedSender<Command>,
+    outbox: SharedOutbox,
     end: Arc<OnceLock<Error>>,
     last_monitor: AtomicU64,
 }
@@ -86,15 +89,17 @@ impl Client {
     ) -> Result<(Self, Notifications), Error> {
         let (commands, command_receiver) = mpsc::unbounded_channel();
         let (incoming_sender, incoming) = mpsc::unbounded_channel();
-        let end = Arc::default();
+        let (outbox, end) = (SharedOutbox::default(), Arc::default());
         let channels = Channels {
             commands: command_receiver,
+            outbox: outbox.clone(),
             incoming: incoming_sender,
             end: Arc::clone(&end),
         };
         connection::start(endpoint.clone(), options.clone(), channels).await?;
         let client = Self(Arc::new(Shared {
             commands,
+            outbox,
             end,
             last_monitor: AtomicU64::new(0),
         }));
@@ -103,6 +108,7 @@ impl Client {
 
     /// Ends the connection for every clone. Requests in flight fail.
     pub fn close(&self) {
+        self.0.end.get_or_init(|| Error::Abandoned);
         drop(self.0.commands.send(Command::Close));
     }
 
@@ -211,7 +217,12 @@ impl Client {
         if self.0.end.get().is_some() {
             return Err(self.end());
         }
-        (self.0.commands.send(Command::Request(request))).map_err(|_| self.end())
+        let is_unwritten = self.0.outbox.with(|outbox| outbox.send(request));
+        if is_unwritten.ok_or_else(|| self.end())? {
+            // If the thread has just ended, the request fails like any other in flight.
+            drop(self.0.commands.send(Command::Write));
+        }
+        Ok(())
     }
 
     fn end(&self) -> Error {

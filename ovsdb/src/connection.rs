@@ -4,13 +4,17 @@
 //! computes for long can keep sockets from being polled, and the server would then drop the
 //! connection for not answering echoes.
 
+mod outbox;
 mod router;
 
+use std::convert::Infallible;
+use std::future::poll_fn;
 use std::sync::{Arc, OnceLock};
+use std::task::Poll;
 use std::{io, pin, thread};
 
 use bytes::Bytes;
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, ReadHalf};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -18,10 +22,13 @@ use crate::endpoint::Stream;
 use crate::frame::Framer;
 use crate::monitor::Layout;
 use crate::{Endpoint, Error, MonitorId, Notification, Options, TransactionId};
+use outbox::Outbox;
+pub(crate) use outbox::SharedOutbox;
 use router::Router;
 
 pub(crate) enum Command {
-    Request(Request),
+    /// The outbox has bytes to write.
+    Write,
     Close,
 }
 
@@ -49,6 +56,7 @@ pub(crate) type Queued = (Incoming, OwnedSemaphorePermit);
 
 pub(crate) struct Channels {
     pub commands: mpsc::UnboundedReceiver<Command>,
+    pub outbox: SharedOutbox,
     pub incoming: mpsc::UnboundedSender<Queued>,
     /// Why the connection ended. It is set before any channel closes.
     pub end: Arc<OnceLock<Error>>,
@@ -91,30 +99,33 @@ async fn run(
         Ok(stream) => stream,
         Err(error) => return drop(opened.send(Err(error))),
     };
+    let (reader, writer) = tokio::io::split(stream);
+    channels.outbox.set(Some(Outbox::new(writer)));
+    let router = Router::new(
+        channels.outbox,
+        channels.incoming,
+        options.max_backlog_bytes,
+    );
     if opened.send(Ok(())).is_err() {
         return;
     }
-    let mut router = Router::new(channels.incoming, options.max_backlog_bytes);
-    let Err(reason) = serve(stream, options, &mut channels.commands, &mut router).await;
+    let Err(reason) = serve(reader, options, &mut channels.commands, &router).await;
     tracing::debug!(%endpoint, %reason, "OVSDB connection ended");
     channels.end.get_or_init(|| reason);
 }
 
 async fn serve(
-    stream: Box<dyn Stream>,
+    mut reader: ReadHalf<Box<dyn Stream>>,
     options: &Options,
     commands: &mut mpsc::UnboundedReceiver<Command>,
-    router: &mut Router,
-) -> Result<std::convert::Infallible, Error> {
+    router: &Router,
+) -> Result<Infallible, Error> {
     let failed = |action, source: io::Error| match source.kind() {
         io::ErrorKind::UnexpectedEof => Error::Closed,
         _ => (options.tls.as_ref().and_then(|tls| tls.explain(&source)))
             .unwrap_or_else(|| Error::io(action, source)),
     };
-    let (mut reader, mut writer) = tokio::io::split(stream);
     let mut framer = Framer::new(options);
-    let mut unflushed = false;
-    let mut write_failure = None;
 
     let interval = options.probe_interval.unwrap_or(std::time::Duration::MAX);
     let mut probe_timer = pin::pin!(sleep(interval));
@@ -122,21 +133,20 @@ async fn serve(
     let mut probed = false;
 
     loop {
-        unflushed |= !router.outgoing.is_empty();
+        let write = poll_fn(|context| {
+            router.outbox.with(|outbox| outbox.write(context));
+            Poll::<Infallible>::Pending
+        });
         let read = async { reader.read_buf(&mut framer.space()).await };
         // The timer is polled last, so that bytes that arrived while this process was paused count
         // as activity.
         tokio::select! {
             biased;
             command = commands.recv() => match command {
-                Some(Command::Request(request)) => router.send(request),
+                Some(Command::Write) => {}
                 Some(Command::Close) | None => return Err(Error::Abandoned),
             },
-            written = write(&mut writer, &mut router.outgoing), if unflushed && write_failure.is_none() => {
-                unflushed = false;
-                // What the server sent before it hung up is still to be read, and may say why.
-                write_failure = written.err();
-            }
+            never = write => match never {},
             read = read => {
                 if read.map_err(|source| failed("read from the server", source))? == 0 {
                     return Err(Error::Closed);
@@ -148,29 +158,18 @@ async fn serve(
             }
             () = &mut probe_timer => {
                 let silence = last_heard.elapsed();
-                if let Some(source) = write_failure {
+                if let Some(Some(source)) = router.outbox.with(|it| it.failure.take()) {
                     return Err(failed("write to the server", source));
                 } else if probed {
                     return Err(Error::Silent(interval.saturating_mul(2)));
                 } else if silence < interval {
                     probe_timer.set(sleep(interval - silence));
                 } else {
-                    router.probe();
+                    router.outbox.with(Outbox::probe);
                     probed = true;
                     probe_timer.set(sleep(interval));
                 }
             }
         }
     }
-}
-
-/// Sends all of `outgoing`. If cancelled, what is unsent stays there.
-async fn write(
-    writer: &mut (impl AsyncWrite + Unpin),
-    outgoing: &mut bytes::BytesMut,
-) -> io::Result<()> {
-    writer.write_all_buf(outgoing).await?;
-    // Gives back the memory of a huge transaction.
-    *outgoing = bytes::BytesMut::new();
-    writer.flush().await
 }

@@ -76,9 +76,9 @@ impl fmt::Display for Endpoint {
     }
 }
 
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin {}
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 impl Endpoint {
     pub(crate) async fn open(&self, tls: Option<&Tls>) -> Result<Box<dyn Stream>, Error> {
