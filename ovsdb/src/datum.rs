@@ -7,6 +7,7 @@ mod toggle;
 
 use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 use std::{fmt, mem, slice};
 
 use serde::{Serialize, Serializer};
@@ -26,6 +27,8 @@ enum Repr {
     One(Atom),
     Set(Box<[Atom]>),
     Map(Box<[(Atom, Atom)]>),
+    /// A small map that many rows may have. A change copies it.
+    SharedMap(Arc<[(Atom, Atom)]>),
 }
 
 /// How a value changed. A scalar or map value that was replaced is in both halves.
@@ -78,7 +81,7 @@ impl Datum {
         match &self.0 {
             Repr::One(atom) => slice::from_ref(atom),
             Repr::Set(atoms) => atoms,
-            Repr::Map(_) => &[],
+            Repr::Map(_) | Repr::SharedMap(_) => &[],
         }
     }
 
@@ -86,6 +89,7 @@ impl Datum {
     pub fn pairs(&self) -> &[(Atom, Atom)] {
         match &self.0 {
             Repr::Map(pairs) => pairs,
+            Repr::SharedMap(pairs) => pairs,
             _ => &[],
         }
     }
@@ -102,7 +106,7 @@ impl Datum {
 
     /// Whether this is written as a map.
     pub fn is_map(&self) -> bool {
-        matches!(self.0, Repr::Map(_))
+        matches!(self.0, Repr::Map(_) | Repr::SharedMap(_))
     }
 
     /// Whether a set has this element, or a map this key.
@@ -143,14 +147,38 @@ impl Datum {
         match self.0 {
             Repr::One(atom) => vec![atom],
             Repr::Set(atoms) => atoms.into(),
-            Repr::Map(_) => Vec::new(),
+            Repr::Map(_) | Repr::SharedMap(_) => Vec::new(),
         }
     }
 
     fn into_pairs(self) -> Vec<(Atom, Atom)> {
         match self.0 {
             Repr::Map(pairs) => pairs.into(),
+            Repr::SharedMap(pairs) => pairs.to_vec(),
             _ => Vec::new(),
+        }
+    }
+
+    /// The same value. If it is a map, its clones share its memory.
+    pub(crate) fn into_shared(self) -> Self {
+        match self.0 {
+            Repr::Map(pairs) => Self(Repr::SharedMap(pairs.into())),
+            other => Self(other),
+        }
+    }
+
+    /// Calls `edit` with each atom that is not shared. It must leave an equal atom.
+    pub(crate) fn edit_atoms(&mut self, mut edit: impl FnMut(&mut Atom)) {
+        match &mut self.0 {
+            Repr::One(atom) => edit(atom),
+            Repr::Set(atoms) => atoms.iter_mut().for_each(edit),
+            Repr::Map(pairs) => {
+                for (key, value) in pairs {
+                    edit(key);
+                    edit(value);
+                }
+            }
+            Repr::SharedMap(_) => {}
         }
     }
 
@@ -212,8 +240,8 @@ impl fmt::Debug for Datum {
         match &self.0 {
             Repr::One(atom) => atom.fmt(f),
             Repr::Set(atoms) => atoms.fmt(f),
-            Repr::Map(pairs) => {
-                let entries = pairs.iter().map(|(key, value)| (key, value));
+            Repr::Map(_) | Repr::SharedMap(_) => {
+                let entries = self.pairs().iter().map(|(key, value)| (key, value));
                 f.debug_map().entries(entries).finish()
             }
         }
@@ -225,7 +253,7 @@ impl Serialize for Datum {
         match &self.0 {
             Repr::One(atom) => atom.serialize(serializer),
             Repr::Set(atoms) => ("set", atoms).serialize(serializer),
-            Repr::Map(pairs) => ("map", pairs).serialize(serializer),
+            Repr::Map(_) | Repr::SharedMap(_) => ("map", self.pairs()).serialize(serializer),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod decode;
 mod index;
+mod sharing;
 mod table;
 
 use std::any::{Any, type_name};
@@ -10,6 +11,7 @@ use smol_str::SmolStr;
 
 use crate::{Datum, Error, Monitor, Record, Row, TableHandle, TypedRow, Update, Uuid};
 pub use index::Index;
+use sharing::RecentValues;
 use table::Store;
 pub use table::Table;
 pub(crate) use table::{NewStore, new_store};
@@ -20,6 +22,7 @@ pub struct Replica {
     tables: Vec<Box<dyn Store>>,
     /// The name of each of `tables`.
     names: Vec<SmolStr>,
+    recent: RecentValues,
 }
 
 /// What an update did to one row.
@@ -73,6 +76,7 @@ impl Replica {
         Self {
             names: tables.clone().map(|t| t.name.clone()).collect(),
             tables: tables.map(|t| (t.new_store)(&t.indexes)).collect(),
+            recent: RecentValues::default(),
         }
     }
 
@@ -112,11 +116,13 @@ impl Replica {
         if update.is_replacement() {
             self.tables.iter_mut().for_each(|table| table.clear());
         }
-        decode::apply(&update, &mut self.tables, &mut report).inspect_err(|error| {
-            if let Some(failure) = &update.failure {
-                failure.get_or_init(|| error.clone());
-            }
-        })
+        decode::apply(&update, &mut self.tables, &mut self.recent, &mut report).inspect_err(
+            |error| {
+                if let Some(failure) = &update.failure {
+                    failure.get_or_init(|| error.clone());
+                }
+            },
+        )
     }
 }
 

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::sharing::RecentValues;
 use super::table::Store;
 use crate::datum::DatumSeed;
 use crate::monitor::{ColumnLayout, TableLayout};
@@ -15,6 +16,7 @@ type Report<'a> = dyn FnMut(Change<'_>) + 'a;
 pub(super) fn apply(
     update: &Update,
     stores: &mut [Box<dyn Store>],
+    recent: &mut RecentValues,
     report: &mut Report<'_>,
 ) -> Result<(), Error> {
     // Checking all the text at once is faster than checking each string.
@@ -23,6 +25,7 @@ pub(super) fn apply(
     let tables = Tables {
         layouts: &update.layout.tables,
         stores,
+        recent,
         report,
     };
     (Object(tables).deserialize(&mut json))
@@ -83,6 +86,7 @@ impl<T, F: FnOnce(&str) -> Option<T>> Visitor<'_> for Requested<F> {
 struct Tables<'a, 'r> {
     layouts: &'a [TableLayout],
     stores: &'a mut [Box<dyn Store>],
+    recent: &'a mut RecentValues,
     report: &'a mut Report<'r>,
 }
 
@@ -96,6 +100,7 @@ impl Members for Tables<'_, '_> {
                 table,
                 layout: &self.layouts[table],
                 store: store.as_mut(),
+                recent: &mut *self.recent,
                 report: &mut *self.report,
                 cells: Vec::new(),
                 changes: Vec::new(),
@@ -109,6 +114,7 @@ struct Rows<'a, 'r> {
     table: usize,
     layout: &'a TableLayout,
     store: &'a mut dyn Store,
+    recent: &'a mut RecentValues,
     report: &'a mut Report<'r>,
     // Both are reused from row to row.
     cells: Vec<(&'a ColumnLayout, Datum)>,
@@ -143,6 +149,11 @@ impl Rows<'_, '_> {
                 row,
             });
         };
+        if let Action::Insert = action {
+            for (_, datum) in &mut self.cells {
+                *datum = self.recent.share(std::mem::take(datum));
+            }
+        }
         let cells = self.cells.drain(..);
         match action {
             Action::Insert => {
