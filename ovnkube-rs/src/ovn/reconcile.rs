@@ -8,6 +8,7 @@ mod activity;
 mod actual;
 mod batch;
 mod diff;
+mod interner;
 mod preview;
 mod queue;
 mod strays;

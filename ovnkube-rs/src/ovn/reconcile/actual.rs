@@ -9,6 +9,7 @@ use ovnkube_ovsdb::{
 };
 use smallvec::SmallVec;
 
+use super::interner::{Id, Interner};
 use crate::ovn::rows::{Element, Member, RowKey, SetKey, Table};
 
 pub(crate) struct Actual {
@@ -17,9 +18,10 @@ pub(crate) struct Actual {
     /// The replica's handle for each of `tables`.
     handles: Vec<Option<TableHandle>>,
     schema: Option<Arc<Schema>>,
-    keys: HashMap<Uuid, RowKey>,
+    /// Each row's key, as a reference into `rows`.
+    keys: HashMap<Uuid, Id>,
     /// The rows with each key. The first is the one to keep, and any others are duplicates.
-    rows: HashMap<RowKey, SmallVec<[Uuid; 1]>>,
+    rows: Interner<RowKey, SmallVec<[Uuid; 1]>>,
     /// Deleted rows. Their keys are kept until the sets that lost them have been checked.
     deleted: Vec<Uuid>,
     /// A change counter for each of `tables`.
@@ -46,7 +48,7 @@ impl Actual {
             replica,
             schema: None,
             keys: HashMap::default(),
-            rows: HashMap::default(),
+            rows: Interner::default(),
             deleted: Vec::new(),
             versions: vec![0; tables.len()],
         }
@@ -81,7 +83,7 @@ impl Actual {
         } = self;
         if update.is_replacement() {
             keys.clear();
-            rows.clear();
+            *rows = Interner::default();
             deleted.clear();
             versions.iter_mut().for_each(|version| *version += 1);
         }
@@ -97,28 +99,31 @@ impl Actual {
             let gone = matches!(change.kind, ChangeKind::Deleted);
             if gone
                 || !matches!(change.kind, ChangeKind::Modified(_))
-                || !keys.get(&uuid).is_some_and(&is_wanted)
+                || !keys.get(&uuid).is_some_and(|&id| is_wanted(rows.key(id)))
             {
-                if let Some(key) = keys.get(&uuid)
-                    && let Some(uuids) = rows.get_mut(key)
-                {
-                    uuids.retain(|other| *other != uuid);
-                    if uuids.is_empty() {
-                        rows.remove(key);
-                    }
+                if let Some(&id) = keys.get(&uuid) {
+                    rows[id].retain(|other| *other != uuid);
                 }
-                if gone {
+                let old = if gone {
                     deleted.push(uuid);
+                    None
                 } else if let Some(key) = table.identify(|column| record.columns().get(column)) {
-                    let uuids = rows.entry(key.clone()).or_default();
-                    uuids.push(uuid);
-                    duplicated.extend((uuids.len() > 1).then(|| key.clone()));
-                    keys.insert(uuid, key);
+                    let id = rows.acquire(&key);
+                    rows[id].push(uuid);
+                    duplicated.extend((rows[id].len() > 1).then_some(key));
+                    keys.insert(uuid, id)
                 } else {
-                    keys.remove(&uuid);
+                    keys.remove(&uuid)
+                };
+                if let Some(id) = old {
+                    rows.release(id);
                 }
             }
-            report(&change, Some(table), keys.get(&uuid));
+            report(
+                &change,
+                Some(table),
+                keys.get(&uuid).map(|&id| rows.key(id)),
+            );
         });
         for key in duplicated {
             self.sort_duplicates(&key);
@@ -129,11 +134,12 @@ impl Actual {
     /// Sorts duplicate rows so that the one with the most members is kept. Of two switches with one
     /// name, that is the one with the ports.
     fn sort_duplicates(&mut self, key: &RowKey) {
-        let Some(mut uuids) = self.rows.remove(key) else {
+        let Some(id) = self.rows.find(key) else {
             return;
         };
+        let mut uuids = std::mem::take(&mut self.rows[id]);
         uuids.sort_by_key(|&uuid| std::cmp::Reverse(self.member_count(key.table, uuid)));
-        self.rows.insert(key.clone(), uuids);
+        self.rows[id] = uuids;
     }
 
     /// The size of all of a row's sets together.
@@ -149,12 +155,10 @@ impl Actual {
     pub(super) fn forget_deleted(&mut self) {
         for uuid in std::mem::take(&mut self.deleted) {
             // A restore can bring a row back under its old UUID.
-            if self
-                .keys
-                .get(&uuid)
-                .is_some_and(|key| self.record(key.table, uuid).is_none())
+            if (self.key(uuid)).is_some_and(|key| self.record(key.table, uuid).is_none())
+                && let Some(id) = self.keys.remove(&uuid)
             {
-                self.keys.remove(&uuid);
+                self.rows.release(id);
             }
         }
     }
@@ -182,7 +186,7 @@ impl Actual {
     }
 
     pub fn key(&self, uuid: Uuid) -> Option<&RowKey> {
-        self.keys.get(&uuid)
+        self.keys.get(&uuid).map(|&id| self.rows.key(id))
     }
 
     pub(super) fn uuids(&self, key: &RowKey) -> &[Uuid] {

@@ -72,7 +72,8 @@ enum Place {
 
 #[derive(Debug)]
 pub(super) struct Queue<O> {
-    jobs: HashMap<Source<O>, (Place, Job)>,
+    /// Jobs are boxed, since a full resync queues one for every object, and the table has room for more.
+    jobs: HashMap<Source<O>, (Place, Box<Job>)>,
     order: BTreeMap<Place, Source<O>>,
     backoffs: HashMap<Source<O>, Backoff>,
     serial: i64,
@@ -100,12 +101,14 @@ impl<O: OwnerKey> Queue<O> {
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = (&Source<O>, &Job)> {
-        self.jobs.iter().map(|(source, (_, job))| (source, job))
+        self.jobs.iter().map(|(source, (_, job))| (source, &**job))
     }
 
-    fn put(&mut self, place: Place, source: Source<O>, job: Job) {
+    fn put(&mut self, place: Place, source: Source<O>, mut job: Job) {
+        job.rows.shrink_to_fit();
+        job.members.shrink_to_fit();
         self.order.insert(place, source.clone());
-        self.jobs.insert(source, (place, job));
+        self.jobs.insert(source, (place, Box::new(job)));
     }
 
     pub fn push(&mut self, source: Source<O>, mut job: Job) {
@@ -138,7 +141,7 @@ impl<O: OwnerKey> Queue<O> {
     pub fn remove(&mut self, source: &Source<O>) -> Option<Job> {
         let (place, job) = self.jobs.remove(source)?;
         self.order.remove(&place);
-        Some(job)
+        Some(*job)
     }
 
     /// Takes the job of `source`, unless it has been set aside.

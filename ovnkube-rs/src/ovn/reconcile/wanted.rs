@@ -1,43 +1,62 @@
 //! Which owner wants which row and member. The rows' values are not kept: planning is cheap.
 
-use std::collections::BTreeSet;
-use std::collections::hash_map::Entry;
+#[cfg(test)]
+mod tests;
 
-use foldhash::HashMap;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem::take;
 
 use super::OwnerKey;
+use super::interner::{Id, Interner};
 use crate::ovn::plan::Plan;
 use crate::ovn::rows::{Element, Member, RowKey, SetKey};
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct PlanKeys {
-    pub rows: Box<[RowKey]>,
-    pub members: Box<[Member]>,
+    pub rows: Vec<RowKey>,
+    pub members: Vec<Member>,
+}
+
+/// The keys of one plan. Each id in it holds a reference to an element.
+#[derive(Debug, Default)]
+struct PlanIds {
+    rows: Box<[Id]>,
+    members: Box<[MemberIds]>,
+}
+
+/// In this order of fields, the members of one set sort together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct MemberIds {
+    row: Id,
+    column: u32,
+    element: Id,
 }
 
 #[derive(Debug)]
 pub(super) struct WantedRows<O> {
-    plans: HashMap<O, PlanKeys>,
-    /// Each row's owner. If several want one row, the one that sorts first gets it, so that the
-    /// result does not depend on the order of events.
-    rows: HashMap<RowKey, O>,
+    /// The owners that want anything, with one reference each.
+    plans: Interner<O, PlanIds>,
+    /// Every row and string that a plan names, with the row's owner. If several want one row, the
+    /// one that sorts first gets it, so that the result does not depend on the order of events.
+    elements: Interner<Element, Option<Id>>,
     /// The other owners that want a row. The first of them gets it when its owner drops it.
-    conflicts: HashMap<RowKey, BTreeSet<O>>,
+    conflicts: BTreeMap<Id, BTreeSet<O>>,
     /// The owners that have gained or lost a row because of another owner's plan, and have not been
     /// planned again since.
     reassigned: BTreeSet<O>,
     /// Each member with the number of owners that want it.
-    sets: HashMap<SetKey, HashMap<Element, u32>>,
+    members: BTreeMap<MemberIds, u32>,
 }
 
 impl<O> Default for WantedRows<O> {
     fn default() -> Self {
         Self {
-            plans: HashMap::default(),
-            rows: HashMap::default(),
-            conflicts: HashMap::default(),
-            reassigned: BTreeSet::default(),
-            sets: HashMap::default(),
+            plans: Interner::default(),
+            elements: Interner::default(),
+            conflicts: BTreeMap::new(),
+            reassigned: BTreeSet::new(),
+            members: BTreeMap::new(),
         }
     }
 }
@@ -52,7 +71,7 @@ impl<O: OwnerKey> WantedRows<O> {
     }
 
     pub fn owner(&self, row: &RowKey) -> Option<&O> {
-        self.rows.get(row)
+        self.elements[self.row_id(row)?].map(|owner| self.plans.key(owner))
     }
 
     pub fn reassigned(&self) -> &BTreeSet<O> {
@@ -60,114 +79,153 @@ impl<O: OwnerKey> WantedRows<O> {
     }
 
     pub fn elements(&self, set: &SetKey) -> impl Iterator<Item = &Element> + use<'_, O> {
-        self.sets.get(set).into_iter().flat_map(HashMap::keys)
+        let column = set.column as u32;
+        let members = self.row_id(&set.row).into_iter().flat_map(move |row| {
+            let member = |element| MemberIds {
+                row,
+                column,
+                element,
+            };
+            self.members.range(member(Id::MIN)..=member(Id::MAX))
+        });
+        members.map(|(member, _)| self.elements.key(member.element))
     }
 
     pub fn has_member(&self, set: &SetKey, element: &Element) -> bool {
-        self.sets
-            .get(set)
-            .is_some_and(|elements| elements.contains_key(element))
+        (self.member_ids(set, element)).is_some_and(|ids| self.members.contains_key(&ids))
     }
 
     /// Whether the member is a row whose own owner wants this membership, so that the job which
     /// creates the row adds the member too.
     pub fn is_added_by_its_rows_owner(&self, member: &Member) -> bool {
-        let Element::Row(row) = &member.element else {
-            return false;
+        self.member_ids(&member.set, &member.element)
+            .is_some_and(|ids| {
+                self.elements[ids.element]
+                    .is_some_and(|owner| self.plans[owner].members.contains(&ids))
+            })
+    }
+
+    fn row_id(&self, row: &RowKey) -> Option<Id> {
+        self.elements.find(&row.clone().into())
+    }
+
+    fn member_ids(&self, set: &SetKey, element: &Element) -> Option<MemberIds> {
+        Some(MemberIds {
+            row: self.row_id(&set.row)?,
+            column: set.column as u32,
+            element: self.elements.find(element)?,
+        })
+    }
+
+    fn row_key(&self, id: Id) -> Option<&RowKey> {
+        match self.elements.key(id) {
+            Element::Row(key) => Some(key),
+            Element::Text(_) => None,
+        }
+    }
+
+    fn has_keys_of(&self, ids: &PlanIds, plan: &Plan) -> bool {
+        let rows = ids.rows.iter().map(|&id| self.row_key(id));
+        let is_same = |(ids, Member { set, element }): (&MemberIds, &Member)| {
+            self.row_key(ids.row) == Some(&set.row)
+                && ids.column as usize == set.column
+                && self.elements.key(ids.element) == element
         };
-        let keys_of_plan = self.owner(row).and_then(|owner| self.plans.get(owner));
-        keys_of_plan.is_some_and(|keys_of_plan| keys_of_plan.members.contains(member))
+        rows.eq(plan.rows.iter().map(|row| Some(&row.key)))
+            && ids.members.len() == plan.members.len()
+            && ids.members.iter().zip(&plan.members).all(is_same)
     }
 
     /// Records `owner`'s new plan, and returns what it wanted before and nobody wants now.
     pub fn replace(&mut self, owner: &O, plan: &Plan) -> PlanKeys {
         self.reassigned.remove(owner);
-        let keys = plan.rows.iter().map(|row| &row.key);
-        if (self.plans.get(owner))
-            .is_some_and(|old| *old.members == plan.members && old.rows.iter().eq(keys.clone()))
-        {
-            return PlanKeys::default();
-        }
-        let old = self.plans.remove(owner).unwrap_or_default();
-        for key in &old.rows {
-            self.release_row(key, owner);
-        }
-        for key in keys.clone() {
-            self.claim_row(key, owner);
-        }
-        for Member { set, element } in &plan.members {
-            *self
-                .sets
-                .entry(set.clone())
-                .or_default()
-                .entry(element.clone())
-                .or_default() += 1;
-        }
-        if !plan.rows.is_empty() || !plan.members.is_empty() {
-            let keys_of_plan = PlanKeys {
-                rows: keys.cloned().collect(),
-                members: plan.members.as_slice().into(),
-            };
-            self.plans.insert(owner.clone(), keys_of_plan);
-        }
-        PlanKeys {
-            rows: old
-                .rows
-                .into_iter()
-                .filter(|key| !self.rows.contains_key(key))
-                .collect(),
-            members: old
-                .members
-                .into_iter()
-                .filter(|member| self.release(member))
-                .collect(),
-        }
-    }
-
-    fn claim_row(&mut self, key: &RowKey, owner: &O) {
-        let loser = match self.rows.entry(key.clone()) {
-            Entry::Vacant(entry) => {
-                entry.insert(owner.clone());
-                return;
-            }
-            Entry::Occupied(entry) if entry.get() == owner => return,
-            Entry::Occupied(entry) if entry.get() < owner => owner.clone(),
-            Entry::Occupied(mut entry) => {
-                self.reassigned.insert(entry.get().clone());
-                entry.insert(owner.clone())
-            }
+        let is_empty = plan.rows.is_empty() && plan.members.is_empty();
+        let id = match self.plans.find(owner) {
+            Some(id) if !self.has_keys_of(&self.plans[id], plan) => id,
+            None if !is_empty => self.plans.acquire(owner),
+            _ => return PlanKeys::default(),
         };
-        self.conflicts.entry(key.clone()).or_default().insert(loser);
+        let old = take(&mut self.plans[id]);
+        for &row in &old.rows {
+            self.release_row(row, id);
+        }
+        let rows = plan.rows.iter().map(|row| self.claim_row(&row.key, id));
+        let rows = rows.collect();
+        let members = plan.members.iter().map(|it| self.claim_member(it));
+        let members = members.collect();
+        self.plans[id] = PlanIds { rows, members };
+        if is_empty {
+            self.plans.release(id);
+        }
+
+        let mut dropped = PlanKeys::default();
+        for row in old.rows {
+            if self.elements[row].is_none() {
+                dropped.rows.extend(self.row_key(row).cloned());
+            }
+            self.elements.release(row);
+        }
+        for member in old.members {
+            dropped.members.extend(self.release_member(member));
+            self.elements.release(member.row);
+            self.elements.release(member.element);
+        }
+        dropped
     }
 
-    fn release_row(&mut self, key: &RowKey, owner: &O) {
-        let mut others = self.conflicts.remove(key).unwrap_or_default();
-        others.remove(owner);
-        if self.rows.get(key) == Some(owner) {
-            self.rows.remove(key);
-            if let Some(next) = others.pop_first() {
-                self.reassigned.insert(next.clone());
-                self.rows.insert(key.clone(), next);
+    fn claim_row(&mut self, key: &RowKey, owner: Id) -> Id {
+        let row = self.elements.acquire(&key.clone().into());
+        let holder = *self.elements[row].get_or_insert(owner);
+        if holder != owner {
+            let (holder, claimant) = (self.plans.key(holder), self.plans.key(owner));
+            if claimant < holder {
+                self.elements[row] = Some(owner);
+                self.reassigned.insert(holder.clone());
             }
+            let loser = holder.max(claimant).clone();
+            self.conflicts.entry(row).or_default().insert(loser);
+        }
+        row
+    }
+
+    fn release_row(&mut self, row: Id, owner: Id) {
+        let mut others = self.conflicts.remove(&row).unwrap_or_default();
+        others.remove(self.plans.key(owner));
+        if self.elements[row] == Some(owner) {
+            let next = others.pop_first();
+            self.elements[row] = next.as_ref().and_then(|next| self.plans.find(next));
+            self.reassigned.extend(next);
         }
         if !others.is_empty() {
-            self.conflicts.insert(key.clone(), others);
+            self.conflicts.insert(row, others);
         }
     }
 
-    /// Drops one owner's claim on a member, and returns whether no owner wants it any more.
-    fn release(&mut self, Member { set, element }: &Member) -> bool {
-        let Some(elements) = self.sets.get_mut(set) else {
-            return true;
+    fn claim_member(&mut self, Member { set, element }: &Member) -> MemberIds {
+        let ids = MemberIds {
+            row: self.elements.acquire(&set.row.clone().into()),
+            column: set.column as u32,
+            element: self.elements.acquire(element),
         };
-        if let Some(owners @ 2..) = elements.get_mut(element) {
-            *owners -= 1;
-            return false;
+        *self.members.entry(ids).or_default() += 1;
+        ids
+    }
+
+    /// Drops one owner's claim on a member, and returns the member if no owner wants it any more.
+    fn release_member(&mut self, ids: MemberIds) -> Option<Member> {
+        if let Entry::Occupied(mut owners) = self.members.entry(ids) {
+            *owners.get_mut() -= 1;
+            if *owners.get() > 0 {
+                return None;
+            }
+            owners.remove();
         }
-        elements.remove(element);
-        if elements.is_empty() {
-            self.sets.remove(set);
-        }
-        true
+        Some(Member {
+            set: SetKey {
+                row: self.row_key(ids.row)?.clone(),
+                column: ids.column as usize,
+            },
+            element: self.elements.key(ids.element).clone(),
+        })
     }
 }
