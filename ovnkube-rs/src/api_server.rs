@@ -2,10 +2,12 @@
 
 pub(crate) mod api;
 pub(crate) mod client;
+mod encoded;
 pub(crate) mod events;
 pub(crate) mod lease;
 #[cfg(target_os = "linux")]
 pub(crate) mod node_identity;
+mod protobuf;
 pub(crate) mod ranges;
 pub(crate) mod watch;
 pub(crate) mod watches;

@@ -3,20 +3,25 @@
 mod identity;
 
 use std::borrow::Cow;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures::future::BoxFuture;
 use futures::{AsyncBufRead, TryStreamExt};
 use http::{HeaderMap, Method, Request, Response, header};
 use http_body_util::BodyExt;
 use k8s_openapi::jiff::Timestamp;
 use k8s_openapi::jiff::fmt::rfc2822::DateTimeParser;
 use kube::client::Body;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::encoded::Status;
+use super::protobuf;
 use crate::objects::patch::PatchMethod;
 use crate::objects::{Kind, ObjectKey};
 use identity::PinnedCluster;
@@ -26,11 +31,10 @@ pub(crate) use identity::{ClusterReplaced, ID_NAMESPACE};
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
 /// The most that a `Retry-After` header can hold a request back.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
-const JSON: &str = "application/json";
+pub(super) const JSON: &str = "application/json";
 const MERGE: &str = "application/merge-patch+json";
 /// Spares the server encoding a whole object that we would throw away.
-const METADATA_ONLY: &str =
-    "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+const METADATA_ONLY: &str = "application/vnd.kubernetes.protobuf;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 
 #[derive(Debug, thiserror::Error)]
 #[error("{method} {path} failed at the API server")]
@@ -62,6 +66,20 @@ impl Cause {
 }
 
 impl ApiError {
+    fn new(method: Method, path: &str, cause: Cause) -> Self {
+        let path = path.split('?').next().unwrap_or(path).to_owned();
+        Self {
+            method,
+            path,
+            cause,
+        }
+    }
+
+    /// For a reply that does not decode.
+    pub(super) fn unreadable(method: Method, path: &str, error: serde_json::Error) -> Self {
+        Self::new(method, path, Cause::other(error))
+    }
+
     pub fn code(&self) -> Option<u16> {
         match self.cause {
             Cause::Refused { code, .. } => Some(code),
@@ -87,6 +105,14 @@ impl ApiError {
     pub fn is_conflict(&self) -> bool {
         self.code() == Some(409)
     }
+}
+
+pub(super) type BodyReader = Pin<Box<dyn AsyncBufRead + Send>>;
+
+/// A reply that is read as it comes.
+pub(super) struct Streamed {
+    pub body: BodyReader,
+    pub is_protobuf: bool,
 }
 
 #[derive(Clone)]
@@ -115,21 +141,12 @@ impl Api {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ApiError> {
-        self.call(Method::GET, path, JSON, JSON, None).await
+        self.call_json(Method::GET, path, None).await
     }
 
-    /// For a reply that needs more than one attempt to decode.
-    pub(super) async fn get_with<T>(
-        &self,
-        path: &str,
-        decode: impl FnOnce(&[u8]) -> serde_json::Result<T>,
-    ) -> Result<T, ApiError> {
-        let request = Request::get(path).header(header::ACCEPT, JSON);
-        let reply = async {
-            let body = self.send(request.body(Vec::new())).await?.into_body();
-            decode(&body.collect().await.map_err(Cause::other)?.to_bytes()).map_err(Cause::other)
-        };
-        within_deadline(Method::GET, path, reply).await
+    pub(super) async fn get_bytes(&self, path: &str, accept: &str) -> Result<Bytes, ApiError> {
+        let reply = self.call(Method::GET, path, JSON, accept, None).await?;
+        Ok(reply.into_body())
     }
 
     /// Also returns the time of day by the server's clock.
@@ -137,14 +154,10 @@ impl Api {
         &self,
         path: &str,
     ) -> Result<(T, Option<Timestamp>), ApiError> {
-        let request = Request::get(path).header(header::ACCEPT, JSON);
-        let reply = async {
-            let (head, body) = self.send(request.body(Vec::new())).await?.into_parts();
-            let date = head.headers.get(header::DATE);
-            let date = date.and_then(|date| DateTimeParser::new().parse_timestamp(date).ok());
-            Ok((from_json(body).await?, date))
-        };
-        within_deadline(Method::GET, path, reply).await
+        let reply = self.call(Method::GET, path, JSON, JSON, None).await?;
+        let date = reply.headers().get(header::DATE);
+        let date = date.and_then(|date| DateTimeParser::new().parse_timestamp(date).ok());
+        Ok((from_json(Method::GET, path, reply.body())?, date))
     }
 
     pub async fn create<T: DeserializeOwned>(
@@ -152,7 +165,7 @@ impl Api {
         path: &str,
         body: &Value,
     ) -> Result<T, ApiError> {
-        self.call(Method::POST, path, JSON, JSON, Some(body)).await
+        self.call_json(Method::POST, path, Some(body)).await
     }
 
     pub async fn replace<T: DeserializeOwned>(
@@ -160,12 +173,12 @@ impl Api {
         path: &str,
         body: &Value,
     ) -> Result<T, ApiError> {
-        self.call(Method::PUT, path, JSON, JSON, Some(body)).await
+        self.call_json(Method::PUT, path, Some(body)).await
     }
 
     pub async fn delete(&self, path: &str) -> Result<(), ApiError> {
         let reply = self.call(Method::DELETE, path, JSON, JSON, None);
-        reply.await.map(|IgnoredAny| ())
+        reply.await.map(drop)
     }
 
     /// A strategic merge patch through `status`, the subresource that ovnkube's roles may write.
@@ -191,11 +204,12 @@ impl Api {
         let body = &with_transition_times(method, body);
         let (path, format) = match method {
             PatchMethod::Create => {
-                return self.create(object_path, body).await.map(|IgnoredAny| ());
+                let reply = self.call(Method::POST, object_path, JSON, JSON, Some(body));
+                return reply.await.map(drop);
             }
             PatchMethod::Delete => {
                 let reply = self.call(Method::DELETE, object_path, JSON, JSON, Some(body));
-                return reply.await.map(|IgnoredAny| ());
+                return reply.await.map(drop);
             }
             PatchMethod::MergeCustomStatus => (format!("{object_path}/status"), MERGE),
             PatchMethod::MergeObject => (object_path.to_owned(), MERGE),
@@ -212,15 +226,24 @@ impl Api {
             }
         };
         let reply = self.call(Method::PATCH, &path, format, METADATA_ONLY, Some(body));
-        reply.await.map(|IgnoredAny| ())
+        reply.await.map(drop)
     }
 
-    pub(super) async fn stream(&self, path: &str) -> Result<impl AsyncBufRead + use<>, ApiError> {
-        let request = Request::get(path).header(header::ACCEPT_ENCODING, "identity");
+    pub(super) async fn stream(&self, path: &str, accept: &str) -> Result<Streamed, ApiError> {
+        let request = Request::get(path)
+            .header(header::ACCEPT, accept)
+            .header(header::ACCEPT_ENCODING, "identity");
         let reply = self.send(request.body(Vec::new()));
-        let body = within_deadline(Method::GET, path, reply).await?.into_body();
+        let (head, body) = within_deadline(Method::GET, path, reply)
+            .await?
+            .into_parts();
+        let media_type = head.headers.get(header::CONTENT_TYPE);
         let chunks = body.into_data_stream().map_err(std::io::Error::other);
-        Ok(chunks.into_async_read())
+        Ok(Streamed {
+            body: Box::pin(chunks.into_async_read()),
+            is_protobuf: media_type
+                .is_some_and(|it| it.as_bytes().starts_with(protobuf::MEDIA_TYPE.as_bytes())),
+        })
     }
 
     /// kube's own methods would drop the headers of a refusal.
@@ -232,25 +255,35 @@ impl Api {
         }
         let (head, body) = reply.into_parts();
         let text = body.collect().await.map_err(Cause::other)?.to_bytes();
-        let status: Value = serde_json::from_slice(&text).unwrap_or_default();
         Err(Cause::Refused {
             code: head.status.as_u16(),
-            message: match status["message"].as_str() {
-                Some(message) => message.to_owned(),
-                None => String::from_utf8_lossy(&text).trim().to_owned(),
+            message: match Status::parse(&text) {
+                Ok(status) => status.message,
+                Err(_) => String::from_utf8_lossy(&text).trim().to_owned(),
             },
             retry_after: retry_after(&head.headers),
         })
     }
 
-    async fn call<T: DeserializeOwned>(
+    async fn call_json<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &str,
+        body: Option<&Value>,
+    ) -> Result<T, ApiError> {
+        let reply = self.call(method.clone(), path, JSON, JSON, body).await?;
+        from_json(method, path, reply.body())
+    }
+
+    /// Boxed, so that the future of each caller does not hold, and drop, a copy of this one.
+    fn call<'a>(
+        &'a self,
+        method: Method,
+        path: &'a str,
         content_type: &str,
         accept: &str,
         body: Option<&Value>,
-    ) -> Result<T, ApiError> {
+    ) -> BoxFuture<'a, Result<Response<Bytes>, ApiError>> {
         let request = Request::builder()
             .method(method.clone())
             .uri(path)
@@ -260,8 +293,12 @@ impl Api {
                 body.and_then(|it| serde_json::to_vec(it).ok())
                     .unwrap_or_default(),
             );
-        let reply = async { from_json(self.send(request).await?.into_body()).await };
-        within_deadline(method, path, reply).await
+        let reply = async {
+            let (head, body) = self.send(request).await?.into_parts();
+            let body = body.collect().await.map_err(Cause::other)?.to_bytes();
+            Ok(Response::from_parts(head, body))
+        };
+        Box::pin(within_deadline(method, path, reply))
     }
 }
 
@@ -281,9 +318,8 @@ fn with_transition_times<'a>(method: &PatchMethod, body: &'a Value) -> Cow<'a, V
     body
 }
 
-async fn from_json<T: DeserializeOwned>(body: Body) -> Result<T, Cause> {
-    let text = body.collect().await.map_err(Cause::other)?.to_bytes();
-    serde_json::from_slice(&text).map_err(Cause::other)
+fn from_json<T: DeserializeOwned>(method: Method, path: &str, body: &[u8]) -> Result<T, ApiError> {
+    serde_json::from_slice(body).map_err(|error| ApiError::unreadable(method, path, error))
 }
 
 /// The API server gives it in seconds, never as a date.
@@ -310,12 +346,7 @@ async fn within_deadline<T>(
         // Requests that were refused together should not come back together.
         sleep(retry_after.mul_f64(1.0 + fastrand::f64() / 2.0)).await;
     }
-    let path = path.split('?').next().unwrap_or(path).to_owned();
-    Err(ApiError {
-        method,
-        path,
-        cause,
-    })
+    Err(ApiError::new(method, path, cause))
 }
 
 #[cfg(test)]

@@ -1,9 +1,14 @@
 //! List, then watch, for ever: outages, expired versions and restores of etcd only delay the next
 //! change.
 
+mod collection;
 #[cfg(test)]
 #[cfg(target_os = "linux")]
 mod crd_tests;
+#[cfg(test)]
+#[cfg(target_os = "linux")]
+mod protobuf_tests;
+mod sink;
 #[cfg(test)]
 mod tests;
 mod watcher;
@@ -11,20 +16,17 @@ mod watcher;
 use std::collections::BTreeMap;
 
 use futures::future::{BoxFuture, FutureExt};
-use serde::Deserialize;
-use serde_json::Value;
 use smol_str::SmolStr;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
-use tracing::warn;
 
 use super::api::{Api, ApiError};
 use crate::config::Config;
 use crate::objects::store::Change;
 use crate::objects::{Kind, ObjectKey, Source, dns_answers};
+use collection::Collection;
 use watcher::Watcher;
 
-const PAGE_SIZE: usize = 500;
 const QUEUE_LENGTH: usize = 1024;
 
 /// Why the last attempt to list a kind failed, by the kind's plural name.
@@ -46,7 +48,7 @@ pub(crate) enum Scope {
 
 impl Scope {
     /// The selector is encoded as a part of a URL's query.
-    fn path_and_selector<K: Kind>(&self) -> (String, String) {
+    fn namespace_and_selector(&self) -> (&str, String) {
         let (namespace, parameter, selector) = match self {
             Self::All => ("", "fieldSelector", String::new()),
             Self::Named(key) => (
@@ -61,7 +63,7 @@ impl Scope {
         };
         let mut query = form_urlencoded::Serializer::new(String::new());
         let selector = query.append_pair(parameter, &selector).finish();
-        (K::collection_path(namespace), selector)
+        (namespace, selector)
     }
 
     /// The DNSAnswers that the agent of `node` writes.
@@ -109,20 +111,15 @@ impl<K: Kind> Watch<K> {
     pub(super) fn reporting_to(api: &Api, scope: Scope, failures: ListFailures) -> Self {
         let (sender, changes) = mpsc::channel(QUEUE_LENGTH);
         let (catch_ups, catch_up_requests) = mpsc::unbounded_channel();
-        let (path, selector) = scope.path_and_selector::<K>();
         let watcher = Watcher {
-            api: api.clone(),
-            path,
-            selector,
-            sender,
+            collection: Collection::new::<K>(api, &scope),
+            sink: Box::new(sender),
             failures,
         };
         Self {
             changes,
             catch_ups,
-            _task: Some(AbortOnDropHandle::new(tokio::spawn(
-                watcher.run(catch_up_requests),
-            ))),
+            _task: Some(watcher.spawn(catch_up_requests)),
         }
     }
 
@@ -148,23 +145,9 @@ impl<K: Kind> Watch<K> {
     }
 }
 
-#[derive(Deserialize)]
-struct Page<K> {
-    metadata: PageMeta,
-    items: Option<Vec<K>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct PageMeta {
-    resource_version: SmolStr,
-    r#continue: String,
-}
-
 /// One look at the objects of a kind.
 pub(crate) async fn list<K: Kind>(api: &Api, scope: Scope) -> Result<Vec<K>, ApiError> {
-    let (path, selector) = scope.path_and_selector::<K>();
-    Ok(all_pages(api, &path, &selector).await?.0)
+    Ok(Collection::new::<K>(api, &scope).list().await?.0)
 }
 
 /// Which kinds one look at the cluster covers.
@@ -195,58 +178,9 @@ pub(super) async fn list_for<K: Kind>(
     Ok(Some(Change::Listed(objects)))
 }
 
-/// Decodes item by item only if the page does not decode as a whole, since that is slower.
-fn decode_page<K: Kind>(text: &[u8]) -> serde_json::Result<Page<K>> {
-    serde_json::from_slice(text).or_else(|_| {
-        let Page::<Value> { metadata, items } = serde_json::from_slice(text)?;
-        let items = items.iter().flatten().map(decode_object);
-        Ok(Page {
-            metadata,
-            items: Some(items.collect::<Result<_, _>>()?),
-        })
-    })
-}
-
-/// The object, or its kind's stand-in for it, or an error that names it.
-fn decode_object<K: Kind>(object: &Value) -> serde_json::Result<K> {
-    K::deserialize(object).or_else(|error| {
-        let metadata = &object["metadata"];
-        let text = |field: &str| metadata[field].as_str().unwrap_or_default();
-        let key = ObjectKey::new(text("namespace"), text("name"));
-        let message = format!("{} {key} cannot be read: {error}", K::KIND);
-        let stand_in = K::stand_in(metadata, &error.to_string());
-        (stand_in.inspect(|_| warn!("{message}"))).ok_or_else(|| serde::de::Error::custom(&message))
-    })
-}
-
 fn url(path: &str, selector: &str, query: &[(&str, &str)]) -> String {
     let query = form_urlencoded::Serializer::new(String::new())
         .extend_pairs(query)
         .finish();
     format!("{path}?{query}&{selector}")
-}
-
-/// The objects, and the version that they are of.
-async fn all_pages<K: Kind>(
-    api: &Api,
-    path: &str,
-    selector: &str,
-) -> Result<(Vec<K>, SmolStr), ApiError> {
-    let limit = PAGE_SIZE.to_string();
-    let mut objects = Vec::new();
-    let mut token = String::new();
-    loop {
-        let url = url(path, selector, &[("limit", &limit), ("continue", &token)]);
-        let page: Page<K> = api.get_with(&url, decode_page).await?;
-        for mut object in page.items.into_iter().flatten() {
-            if let Some(neighbour) = objects.last() {
-                object.share(neighbour);
-            }
-            objects.push(object);
-        }
-        token = page.metadata.r#continue;
-        if token.is_empty() {
-            return Ok((objects, page.metadata.resource_version));
-        }
-    }
 }

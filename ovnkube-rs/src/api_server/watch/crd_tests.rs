@@ -1,10 +1,12 @@
 //! A custom resource on a real API server, from before its CRD is installed until after it is removed.
 
 use ovnkube_e2e::{ApiServer, Kind as TestKind, Relay, eventually, eventually_eq};
-use serde_json::json;
+use serde::Deserialize;
+use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
 use super::*;
+use crate::api_server::api::JSON;
 use crate::api_server::client;
 use crate::config::Config;
 use crate::fixtures::patiently;
@@ -148,7 +150,7 @@ fn watches_share_a_connection(api: &Api, relay: &Relay, runtime: &Runtime) {
                 "",
                 &[("watch", "true"), ("resourceVersion", "0")],
             );
-            runtime.block_on(api.stream(&url)).unwrap()
+            runtime.block_on(api.stream(&url, JSON)).unwrap()
         });
         Ok(relay.connections() - before)
     };

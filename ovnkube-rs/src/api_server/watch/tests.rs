@@ -3,9 +3,11 @@
 use std::convert::Infallible;
 
 use kube::client::Body;
-use serde_json::json;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 use super::*;
+use crate::api_server::encoded::Page;
 use crate::api_server::watches::Watches;
 use crate::fixtures::objects::{endpoint_slice, node, policy, service};
 use crate::objects::cluster::Cluster;
@@ -102,7 +104,8 @@ fn damaged<K: Kind>(object: Value, field: &str) -> serde_json::Result<Vec<K>> {
     let mut bad = object.clone();
     bad[field] = 7.into();
     let page = json!({"metadata": {}, "items": [bad, object]}).to_string();
-    decode_page(page.as_bytes()).map(|page| page.items.unwrap())
+    let items = Page::parse(page.as_bytes(), None)?.items;
+    items.into_iter().map(|item| item.object()).collect()
 }
 
 #[test]
@@ -127,4 +130,5 @@ fn an_object_that_does_not_decode_fails_closed_and_spares_the_others() {
 fn a_node_that_does_not_decode_fails_the_list_by_name_and_keeps_its_subnet() {
     let error = damaged::<Node>(node(0), "status").unwrap_err().to_string();
     assert!(error.starts_with("Node node0 cannot be read"), "{error}");
+    assert!(!error.contains("column"), "{error}");
 }

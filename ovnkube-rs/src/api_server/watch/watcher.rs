@@ -6,22 +6,22 @@
 //! etcd could have been restored.
 
 use std::mem::take;
-use std::pin::{Pin, pin};
 use std::time::Duration;
 
-use futures::{AsyncBufRead, AsyncBufReadExt};
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use futures::AsyncBufReadExt;
 use smol_str::SmolStr;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, warn};
 
-use super::{ListFailures, Page, all_pages, decode_object, url};
-use crate::api_server::api::{Api, ApiError};
+use super::collection::{Collection, Events};
+use super::sink::Sink;
+use super::{ListFailures, url};
+use crate::api_server::api::{ApiError, JSON};
+use crate::api_server::encoded::{Event, Head, PageMeta, Status};
 use crate::backoff::Backoff;
-use crate::objects::store::Change;
-use crate::objects::{Kind, Meta, Revision};
+use crate::objects::Revision;
 use crate::report::Report;
 
 /// A healthy watch carries a bookmark every minute, so a longer silence is a dead link.
@@ -39,18 +39,6 @@ const WATCH_SECONDS: &str = "3600";
 /// The server sends a bookmark two seconds before a watch times out.
 const CATCH_UP_SECONDS: &str = "3";
 
-type Stream = Pin<Box<dyn AsyncBufRead + Send>>;
-
-#[derive(Deserialize)]
-#[serde(tag = "type", content = "object", rename_all = "UPPERCASE")]
-enum Event<K> {
-    Added(K),
-    Modified(K),
-    Deleted { metadata: Meta },
-    Bookmark { metadata: Meta },
-    Error { code: u16, message: String },
-}
-
 #[derive(Debug, thiserror::Error)]
 enum WatchError {
     #[error(transparent)]
@@ -62,13 +50,19 @@ enum WatchError {
     #[error("the stream broke")]
     Broken(#[source] std::io::Error),
     #[error("an event could not be read")]
-    Unreadable(#[source] serde_json::Error),
+    Unreadable(#[from] serde_json::Error),
     #[error("{message} (HTTP {code})")]
     Ended { code: u16, message: String },
     #[error("the API server no longer has changes that it had, as after a restore of etcd")]
     Restored,
     #[error("etcd may have been restored while the API server was out of reach")]
     MaybeRestored,
+}
+
+impl From<Status> for WatchError {
+    fn from(Status { code, message }: Status) -> Self {
+        Self::Ended { code, message }
+    }
 }
 
 impl WatchError {
@@ -116,17 +110,27 @@ impl Position {
     }
 }
 
-pub(super) struct Watcher<K> {
-    pub api: Api,
-    pub path: String,
-    pub selector: String,
-    pub sender: mpsc::Sender<Change<K>>,
+pub(super) struct Watcher {
+    pub collection: Collection,
+    pub sink: Box<dyn Sink>,
     pub failures: ListFailures,
 }
 
-impl<K: Kind> Watcher<K> {
-    pub async fn run(self, mut catch_ups: mpsc::UnboundedReceiver<oneshot::Sender<()>>) {
-        let mut restores = self.api.restores();
+type CatchUps = mpsc::UnboundedReceiver<oneshot::Sender<()>>;
+
+impl Watcher {
+    pub fn spawn(self, catch_ups: CatchUps) -> AbortOnDropHandle<()> {
+        AbortOnDropHandle::new(tokio::spawn(self.run(catch_ups)))
+    }
+
+    async fn run(self, mut catch_ups: CatchUps) {
+        let Collection {
+            api,
+            plural,
+            is_optional,
+            ..
+        } = &self.collection;
+        let mut restores = api.restores();
         let mut backoff = Backoff::default();
         let mut position = None;
         let mut catching_up = Vec::new();
@@ -154,13 +158,14 @@ impl<K: Kind> Watcher<K> {
                     ended = self.follow_from(position) => ended,
                 },
             };
-            let failure = outcome.as_ref().err().filter(|error| {
-                position.is_none() && !(K::IS_OPTIONAL && error.code() == Some(404))
-            });
+            let failure = outcome
+                .as_ref()
+                .err()
+                .filter(|error| position.is_none() && !(*is_optional && error.code() == Some(404)));
             self.report(failure);
             let Err(error) = outcome else { continue };
-            if K::IS_OPTIONAL && error.code() == Some(404) {
-                self.send(Change::Listed(Vec::new())).await;
+            if *is_optional && error.code() == Some(404) {
+                self.sink.emptied().await;
                 position = None;
                 // A new leader must not wait for a kind that does not exist.
                 catching_up.clear();
@@ -174,13 +179,13 @@ impl<K: Kind> Watcher<K> {
                 WatchError::Closed | WatchError::Silent => {}
                 WatchError::Restored => {
                     warn!("listing everything again: {error}");
-                    self.api.announce_restore();
+                    api.announce_restore();
                 }
                 _ if error.needs_relist() => {
-                    debug!("listing {} again: {}", K::PLURAL, Report(&error));
+                    debug!("listing {plural} again: {}", Report(&error));
                     position = None;
                 }
-                _ => warn!("cannot watch {}, will retry: {}", K::PLURAL, Report(&error)),
+                _ => warn!("cannot watch {plural}, will retry: {}", Report(&error)),
             }
             if position.is_some() && started.elapsed() > Duration::from_secs(1) {
                 backoff.reset();
@@ -194,17 +199,23 @@ impl<K: Kind> Watcher<K> {
 
     /// Completes when the kind's CRD exists, or after a minute if the CRD cannot be watched.
     async fn until_crd_exists(&self) {
-        let group = K::API_VERSION.split('/').next().unwrap_or_default();
-        let selector = format!("fieldSelector=metadata.name%3D{}.{group}", K::PLURAL);
+        let Collection {
+            api,
+            api_version,
+            plural,
+            ..
+        } = &self.collection;
+        let group = api_version.split('/').next().unwrap_or_default();
+        let selector = format!("fieldSelector=metadata.name%3D{plural}.{group}");
         // With no version, the server would first wait for its cache to reach etcd's latest.
         let query = [
             ("watch", "true"),
             ("resourceVersion", "0"),
             ("timeoutSeconds", WATCH_SECONDS),
         ];
-        match self.api.stream(&url(CRDS, &selector, &query)).await {
+        match api.stream(&url(CRDS, &selector, &query), JSON).await {
             // Such a watch starts with an event for the CRD if it exists already.
-            Ok(stream) => drop(pin!(stream).fill_buf().await),
+            Ok(mut stream) => drop(stream.body.fill_buf().await),
             Err(error) if error.is_transient() => {}
             Err(_) => sleep(OPTIONAL_RECHECK).await,
         }
@@ -213,18 +224,24 @@ impl<K: Kind> Watcher<K> {
     fn report(&self, list_failure: Option<&WatchError>) {
         let cause = list_failure.map(|error| Report(error).to_string());
         self.failures.send_if_modified(|failures| match &cause {
-            Some(text) => failures.insert(K::PLURAL, text.clone()) != cause,
-            None => failures.remove(K::PLURAL).is_some(),
+            Some(text) => failures.insert(self.collection.plural, text.clone()) != cause,
+            None => failures.remove(self.collection.plural).is_some(),
         });
     }
 
     /// Fails with a 404 if the server has no such kind. RBAC forbids a kind that no role names
     /// before the server looks for it, and Go ovnkube's roles name only its own kinds.
     async fn ensure_served(&self) -> Result<(), WatchError> {
-        let group: serde_json::Value = self.api.get(&format!("/apis/{}", K::API_VERSION)).await?;
+        let Collection {
+            api,
+            api_version,
+            plural,
+            ..
+        } = &self.collection;
+        let group: serde_json::Value = api.get(&format!("/apis/{api_version}")).await?;
         match group["resources"].as_array() {
-            Some(kinds) if kinds.iter().all(|it| it["name"] != K::PLURAL) => {
-                let message = format!("the server has no {}", K::PLURAL);
+            Some(kinds) if kinds.iter().all(|it| it["name"] != *plural) => {
+                let message = format!("the server has no {plural}");
                 Err(WatchError::Ended { code: 404, message })
             }
             _ => Ok(()),
@@ -232,13 +249,13 @@ impl<K: Kind> Watcher<K> {
     }
 
     async fn list(&self) -> Result<Position, WatchError> {
-        let listed = all_pages(&self.api, &self.path, &self.selector).await;
-        if K::IS_OPTIONAL && listed.as_ref().is_err_and(|it| it.code() == Some(403)) {
+        let listed = self.sink.listed(&self.collection).await;
+        if self.collection.is_optional && listed.as_ref().is_err_and(|it| it.code() == Some(403)) {
             self.ensure_served().await?;
         }
-        let (objects, version) = listed?;
-        self.api.confirm_cluster().await?;
-        self.send(Change::Listed(objects)).await;
+        let (delivery, version) = listed?;
+        self.collection.api.confirm_cluster().await?;
+        delivery.await;
         Ok(Position {
             version,
             last_event: None,
@@ -283,9 +300,9 @@ impl<K: Kind> Watcher<K> {
     /// The server's current resourceVersion. It is an error if that is lower than ours.
     async fn present_version(&self, position: &Position) -> Result<Option<u64>, WatchError> {
         // With a selector, the server might have to search every object for the first match.
-        let url = url(&self.path, "", &[("limit", "1")]);
-        let page: Page<IgnoredAny> = self.api.get(&url).await?;
-        self.api.confirm_cluster().await?;
+        let url = url(&self.collection.path, "", &[("limit", "1")]);
+        let page: Head<PageMeta> = self.collection.api.get(&url).await?;
+        self.collection.api.confirm_cluster().await?;
         let present: Option<u64> = page.metadata.resource_version.parse().ok();
         match present.zip(position.number()) {
             Some((present, ours)) if present < ours => Err(WatchError::Restored),
@@ -294,7 +311,7 @@ impl<K: Kind> Watcher<K> {
     }
 
     /// A stream of the changes after `position`.
-    async fn reopen(&self, position: &mut Position, seconds: &str) -> Result<Stream, WatchError> {
+    async fn reopen(&self, position: &mut Position, seconds: &str) -> Result<Events, WatchError> {
         let may_be_restored = position.outage >= SHORTEST_RESTORE;
         if let Some(last) = position.last_event.clone() {
             match self.replay(&last, seconds).await {
@@ -313,17 +330,17 @@ impl<K: Kind> Watcher<K> {
     }
 
     /// Watches from just before `last`, and checks that the server has that event too.
-    async fn replay(&self, last: &Revision, seconds: &str) -> Result<Stream, WatchError> {
+    async fn replay(&self, last: &Revision, seconds: &str) -> Result<Events, WatchError> {
         let Ok(version @ 2..) = last.resource_version.parse::<u64>() else {
             return Err(WatchError::MaybeRestored);
         };
         let mut stream = self.open(&(version - 1).to_string(), seconds).await?;
-        let first = timeout(REPLAY_TIMEOUT, Self::read(&mut stream, &mut Vec::new())).await;
-        let first = match first.map_err(|_| WatchError::MaybeRestored)?? {
-            Event::Added(object) | Event::Modified(object) => object.revision().clone(),
-            Event::Deleted { metadata } => metadata.revision(),
-            Event::Bookmark { .. } => return Err(WatchError::MaybeRestored),
-            Event::Error { code, message } => return Err(WatchError::Ended { code, message }),
+        let received = timeout(REPLAY_TIMEOUT, receive(&mut stream)).await;
+        received.map_err(|_| WatchError::MaybeRestored)??;
+        let first = match stream.event()? {
+            Event::Applied(object) | Event::Deleted(object) => object.metadata()?,
+            Event::Bookmark(_) => return Err(WatchError::MaybeRestored),
+            Event::Error(status) => return Err(status.into()),
         };
         if first.uid == last.uid && first.resource_version == last.resource_version {
             Ok(stream)
@@ -332,72 +349,48 @@ impl<K: Kind> Watcher<K> {
         }
     }
 
-    async fn open(&self, version: &str, seconds: &str) -> Result<Stream, WatchError> {
-        let query = [
-            ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
-            ("timeoutSeconds", seconds),
-            ("resourceVersion", version),
-        ];
-        let url = url(&self.path, &self.selector, &query);
-        let stream = self.api.stream(&url).await?;
-        debug!("watching {} from version {version}", K::PLURAL);
-        Ok(Box::pin(stream))
+    async fn open(&self, version: &str, seconds: &str) -> Result<Events, WatchError> {
+        let stream = self.collection.watch(version, seconds).await?;
+        debug!("watching {} from version {version}", self.collection.plural);
+        Ok(stream)
     }
 
     /// Passes on changes until `position` has reached `goal`. Cancel safe: `position` advances only
     /// past what was passed on.
     async fn follow(
         &self,
-        mut stream: Stream,
+        mut stream: Events,
         position: &mut Position,
         goal: Option<u64>,
     ) -> Result<(), WatchError> {
         position.outage = Duration::ZERO;
-        let mut line = Vec::new();
         while goal.is_none() || position.number() < goal {
             let waiting = Instant::now();
-            let event = match timeout(SILENCE_LIMIT, Self::read(&mut stream, &mut line)).await {
+            match timeout(SILENCE_LIMIT, receive(&mut stream)).await {
                 // After a pause of this process, old data can be there before the timer fires.
-                Ok(event) if waiting.elapsed() < SILENCE_LIMIT => event?,
+                Ok(received) if waiting.elapsed() < SILENCE_LIMIT => received?,
                 _ => return Err(WatchError::Silent),
-            };
-            match event {
-                Event::Added(object) | Event::Modified(object) => {
-                    let revision = object.revision().clone();
-                    self.send(Change::Applied(object)).await;
-                    position.advance_to(revision);
-                }
-                Event::Deleted { metadata } => {
-                    self.send(Change::Deleted(metadata.key())).await;
-                    position.advance_to(metadata.revision());
-                }
-                Event::Bookmark { metadata } => position.version = metadata.resource_version,
-                Event::Error { code, message } => return Err(WatchError::Ended { code, message }),
             }
+            let (delivery, revision) = match stream.event()? {
+                Event::Applied(object) => self.sink.applied(object)?,
+                Event::Deleted(object) => {
+                    let metadata = object.metadata()?;
+                    (self.sink.deleted(metadata.key()), metadata.revision())
+                }
+                Event::Bookmark(object) => {
+                    position.version = object.metadata()?.resource_version;
+                    continue;
+                }
+                Event::Error(status) => return Err(status.into()),
+            };
+            delivery.await;
+            position.advance_to(revision);
         }
         Ok(())
     }
+}
 
-    async fn read(stream: &mut Stream, line: &mut Vec<u8>) -> Result<Event<K>, WatchError> {
-        line.clear();
-        let read = stream.read_until(b'\n', line).await;
-        read.map_err(WatchError::Broken)?;
-        if !line.ends_with(b"\n") {
-            return Err(WatchError::Closed);
-        }
-        let event =
-            serde_json::from_slice(line).or_else(|error| match serde_json::from_slice(line)? {
-                Event::Added(object) | Event::Modified(object) => {
-                    decode_object(&object).map(Event::Modified)
-                }
-                _ => Err(error),
-            });
-        event.map_err(WatchError::Unreadable)
-    }
-
-    async fn send(&self, change: Change<K>) {
-        // The receiver goes only with the `Watch`, which aborts this task.
-        let _ = self.sender.send(change).await;
-    }
+async fn receive(stream: &mut Events) -> Result<(), WatchError> {
+    let is_complete = stream.receive().await.map_err(WatchError::Broken)?;
+    is_complete.then_some(()).ok_or(WatchError::Closed)
 }
