@@ -5,6 +5,7 @@
 pub(super) mod attached;
 mod chart_pod;
 mod process;
+mod wire;
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -13,7 +14,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::{Stream, StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::api::{AttachParams, ListParams, LogParams};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
@@ -43,6 +46,12 @@ pub(super) struct Agents {
     others: Vec<ChartPod>,
 }
 
+#[derive(Deserialize)]
+struct Page {
+    metadata: ListMeta,
+    items: Option<Vec<wire::Pod>>,
+}
+
 /// What a subcommand printed. Its verdict is part of that.
 pub(super) struct Finished {
     pub stdout: Vec<u8>,
@@ -59,17 +68,19 @@ impl Agents {
     /// Lists the pods in the namespace that `--ovn-config-namespace` names. Fails if there are none.
     pub async fn find(config: &Config) -> Result<Self> {
         let namespace = config.kubernetes.config_namespace.to_string();
+        let client = client::connect(&config.api_access)?;
         let mut found = Self {
-            api: kube::Api::namespaced(client::connect(&config.api_access)?, &namespace),
+            api: kube::Api::namespaced(client.clone(), &namespace),
             namespace,
             agents: BTreeMap::new(),
             others: Vec::new(),
         };
         let mut query = ListParams::default().labels(SELECTOR).limit(PAGE_SIZE);
         loop {
-            let page = found.request("list", "pods", found.api.list(&query)).await;
-            let page = page.context("cannot find the agents")?;
-            for pod in page.items.into_iter().filter_map(ChartPod::of) {
+            let request = kube::core::Request::new(found.api.resource_url()).list(&query)?;
+            let page = found.request("list", "pods", client.request(request)).await;
+            let page: Page = page.context("cannot find the agents")?;
+            for pod in page.items.into_iter().flatten().filter_map(ChartPod::of) {
                 found.add(pod);
             }
             query.continue_token = page.metadata.continue_.filter(|it| !it.is_empty());

@@ -2,9 +2,8 @@
 
 use std::fmt;
 
-use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod};
-
 use super::attached;
+use super::wire::{Container, ContainerStatus, Pod};
 
 const COMPONENT: &str = "app.kubernetes.io/component";
 const PROGRAM: &str = "ovnkube-rs";
@@ -59,10 +58,14 @@ pub(in crate::inspect) struct Log {
 
 impl ChartPod {
     /// `None` for a pod that has no node yet.
-    pub(super) fn of(pod: Pod) -> Option<Self> {
-        let (spec, status) = (pod.spec?, pod.status.unwrap_or_default());
-        let labels = pod.metadata.labels.unwrap_or_default();
-        let (component, wanted) = match labels.get(COMPONENT)?.as_str() {
+    pub(super) fn of(
+        Pod {
+            metadata,
+            spec,
+            status,
+        }: Pod,
+    ) -> Option<Self> {
+        let (component, wanted) = match metadata.labels.get(COMPONENT)?.as_str() {
             "node" => (Component::Node, "agent"),
             "windows" => (Component::Windows, "agent"),
             "controller" => (Component::Controller, "controller"),
@@ -71,19 +74,19 @@ impl ChartPod {
         };
         let container = spec.containers.iter().find(|it| it.name == wanted);
         let container = container.or(spec.containers.first())?;
-        let statuses = status.container_statuses.unwrap_or_default();
+        let statuses = status.container_statuses;
         let state = statuses.iter().find(|it| it.name == container.name);
         let node = spec.node_name.filter(|name| !name.is_empty())?;
-        let program = container.command.iter().flatten().next();
+        let program = container.command.first();
         let program = program.filter(|it| it.contains("ovnkube"));
         Some(Self {
-            name: pod.metadata.name?,
+            name: metadata.name.into(),
             component,
             container: container.name.clone(),
             not_running: why_not_running(state),
             is_ready: state.is_some_and(|it| it.ready),
             logs: statuses.iter().flat_map(logs_of).collect(),
-            is_terminating: pod.metadata.deletion_timestamp.is_some(),
+            is_terminating: metadata.deletion_timestamp.is_some(),
             program: program.map_or(PROGRAM, String::as_str).to_owned(),
             flags: inherited_flags(container, &node, status.host_ip.as_deref()),
             node,
@@ -132,7 +135,7 @@ fn logs_of(status: &ContainerStatus) -> impl Iterator<Item = Log> {
 }
 
 fn why_not_running(status: Option<&ContainerStatus>) -> Option<String> {
-    let state = status.and_then(|it| it.state.clone()).unwrap_or_default();
+    let state = status.map(|it| it.state.clone()).unwrap_or_default();
     let reason = (state.waiting.and_then(|it| it.reason))
         .or(state.terminated.and_then(|it| it.reason))
         .unwrap_or_else(|| "its container has not started".to_owned());
@@ -140,7 +143,7 @@ fn why_not_running(status: Option<&ContainerStatus>) -> Option<String> {
 }
 
 fn inherited_flags(container: &Container, node: &str, address: Option<&str>) -> Vec<String> {
-    let words = container.command.iter().chain(&container.args).flatten();
+    let words = container.command.iter().chain(&container.args);
     let flags = words.filter_map(|word| {
         let (flag, value) = word.split_once('=')?;
         let mut value = value.replace("$(NODE_NAME)", node);
