@@ -160,8 +160,11 @@ impl From<Wire> for EndpointSlice {
         }
         let (endpoints, unready): (Vec<_>, Vec<_>) =
             endpoints.into_iter().partition(WireEndpoint::is_usable);
-        let read =
-            |all: Vec<WireEndpoint>| all.into_iter().filter_map(WireEndpoint::read).collect();
+        let read = |all: Vec<WireEndpoint>| {
+            let mut all = Vec::from_iter(all.into_iter().filter_map(WireEndpoint::read));
+            all.shrink_to_fit();
+            all
+        };
         Self {
             key: wire.metadata.key(),
             revision: wire.metadata.revision(),

@@ -103,11 +103,16 @@ impl<K: Kind + PartialEq> Store<K> {
                 let gone = self.objects.remove_entry(&key);
                 gone.into_iter().map(Delta::deletion).collect()
             }
-            Change::Listed(objects) => {
+            Change::Listed(mut objects) => {
                 self.listed = true;
                 let mut before = std::mem::take(&mut self.objects);
                 let mut deltas = Vec::new();
-                for object in objects {
+                // The list shrinks as the store fills, so that the objects are never held twice.
+                objects.reverse();
+                while let Some(object) = objects.pop() {
+                    if objects.len() < objects.capacity() / 8 * 7 {
+                        objects.shrink_to_fit();
+                    }
                     let old = before.remove(object.key());
                     deltas.extend(self.put(object, old));
                 }
