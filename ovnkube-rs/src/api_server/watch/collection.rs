@@ -1,13 +1,8 @@
 //! The requests for the objects of one kind in one scope: lists, and streams of events.
 
-use std::future::pending;
-
-use bytes::Bytes;
 use futures::AsyncBufReadExt;
-use futures::future::{BoxFuture, FutureExt};
+use futures::future::BoxFuture;
 use smol_str::SmolStr;
-use tokio::task::yield_now;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::{Scope, url};
 use crate::api_server::api::{Api, ApiError, BodyReader, JSON, Streamed};
@@ -63,49 +58,30 @@ impl Collection {
         Ok((objects, version))
     }
 
-    /// Each page is asked for before the last is decoded, so that the server works while we do.
+    /// Calls `add` with each object, a page at a time, and returns the version that they are of.
     fn for_each<'a>(
         &'a self,
         add: &'a mut (dyn FnMut(Encoded) -> serde_json::Result<()> + Send),
     ) -> BoxFuture<'a, Result<SmolStr, ApiError>> {
         let unreadable = |error| ApiError::unreadable(http::Method::GET, &self.path, error);
         Box::pin(async move {
-            let mut request = self.request_page("");
+            let mut token = String::new();
             loop {
-                let body = request.await?;
+                let query = [("limit", PAGE_SIZE), ("continue", &token)];
+                let url = url(&self.path, &self.selector, &query);
+                let body = self.api.get_bytes(&url, self.accept()).await?;
                 let Page { metadata, items } =
                     Page::parse(&body, self.protobuf).map_err(unreadable)?;
-                let token = &metadata.r#continue;
-                let next = (!token.is_empty()).then(|| self.request_page(token));
-                // Lets the request leave, since its tasks may have only this thread.
-                yield_now().await;
                 items
                     .into_iter()
                     .try_for_each(&mut *add)
                     .map_err(unreadable)?;
-                match next {
-                    Some(next) => request = next,
-                    None => return Ok(metadata.resource_version),
+                token = metadata.r#continue;
+                if token.is_empty() {
+                    return Ok(metadata.resource_version);
                 }
             }
         })
-    }
-
-    /// The request goes on while nobody awaits it, until it is dropped.
-    fn request_page(&self, token: &str) -> BoxFuture<'static, Result<Bytes, ApiError>> {
-        let query = [("limit", PAGE_SIZE), ("continue", token)];
-        let url = url(&self.path, &self.selector, &query);
-        let (api, accept) = (self.api.clone(), self.accept());
-        let task = tokio::spawn(async move { api.get_bytes(&url, accept).await });
-        let outcome = AbortOnDropHandle::new(task).then(async |joined| {
-            match joined.map_err(|failure| failure.try_into_panic()) {
-                Ok(reply) => reply,
-                Err(Ok(panic)) => std::panic::resume_unwind(panic),
-                // The runtime is shutting down.
-                Err(Err(_)) => pending().await,
-            }
-        });
-        outcome.boxed()
     }
 
     /// The events after `version`, for this many seconds.

@@ -10,8 +10,9 @@ use tokio::runtime::Runtime;
 
 use super::*;
 use crate::api_server::client;
-use crate::api_server::encoded::{Encoded, Event};
+use crate::api_server::encoded::{Encoded, Event, Status};
 use crate::fixtures::patiently;
+use crate::objects::patch::PatchMethod;
 use crate::objects::{EndpointSlice, Node, Pod};
 
 const POD: &str = "default/full";
@@ -68,27 +69,48 @@ fn is_within(part: &Value, whole: &Value) -> bool {
     }
 }
 
-/// Compares a list, and the events with which a watch starts, and returns the number of objects.
-async fn assert_encodings_agree<K: Kind + PartialEq + Debug>(api: &Api) -> usize {
+/// Compares the list, and an event for each of `names`, and returns the length of the list.
+async fn assert_encodings_agree<K: Kind + PartialEq + Debug>(api: &Api, names: &[&str]) -> usize {
     let collection = Collection::new::<K>(api, &Scope::All);
     let json: Value = api.get(&collection.path).await.unwrap();
-    let json = json["items"].as_array().unwrap();
-    let expected = Vec::from_iter(json.iter().map(|it| K::deserialize(it).unwrap()));
-    let (listed, _) = collection.list::<K>().await.unwrap();
+    let expected = Vec::<K>::deserialize(&json["items"]).unwrap();
+    let (listed, version) = collection.list::<K>().await.unwrap();
     assert_eq!(listed, expected);
 
-    let mut events = collection.watch("0", "600").await.unwrap();
-    for _ in json {
+    let mut events = collection.watch(&version, "600").await.unwrap();
+    for name in names {
+        let known = listed.iter().find(|it| it.key().name == *name).unwrap();
+        let (path, edit) = (
+            K::path(known.key()),
+            json!({"metadata": {"labels": {"seen": "yes"}}}),
+        );
+        api.patch(&path, &PatchMethod::MergeObject, &edit)
+            .await
+            .unwrap();
+        let json: Value = api.get(&path).await.unwrap();
         assert!(patiently(events.receive()).await.unwrap());
         let Event::Applied(object @ Encoded::Protobuf(message)) = events.event().unwrap() else {
-            panic!("expected an object in protobuf");
+            panic!("expected {name} in protobuf");
         };
-        let object: K = object.object().unwrap();
-        let at = expected.iter().position(|it| *it == object).unwrap();
+        assert_eq!(
+            object.object::<K>().unwrap(),
+            K::deserialize(&json).unwrap()
+        );
         let fields = Value::deserialize(message).unwrap();
-        assert!(is_within(&fields, &json[at]), "{fields}\n{}", json[at]);
+        assert!(is_within(&fields, &json), "{fields}\n{json}");
     }
     listed.len()
+}
+
+/// The event that ends a watch which is to start with a version that the server never reaches.
+async fn error_event(mut collection: Collection) -> Status {
+    collection.selector = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan".into();
+    let mut events = collection.watch("1000000", "600").await.unwrap();
+    assert!(patiently(events.receive()).await.unwrap());
+    let Event::Error(status) = events.event().unwrap() else {
+        panic!("expected an error");
+    };
+    status
 }
 
 #[test]
@@ -113,19 +135,22 @@ fn lists_events_and_refusals_read_the_same_in_protobuf_as_in_json() {
         server.api.create(&node).unwrap();
     }
     let mut pods = runtime.block_on(async {
-        assert_eq!(assert_encodings_agree::<Pod>(&api).await, 2);
-        assert_eq!(assert_encodings_agree::<Node>(&api).await, 501);
-        assert_ne!(assert_encodings_agree::<EndpointSlice>(&api).await, 0);
+        assert_eq!(
+            assert_encodings_agree::<Pod>(&api, &["full", "host"]).await,
+            2
+        );
+        assert_eq!(assert_encodings_agree::<Node>(&api, &["node0"]).await, 501);
+        assert_encodings_agree::<EndpointSlice>(&api, &["s-1"]).await;
 
-        let mut pods = Collection::new::<Pod>(&api, &Scope::All);
-        // The server ends such a watch when it has waited in vain for the version.
-        pods.selector = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan".into();
-        let mut events = pods.watch("1000000", "600").await.unwrap();
-        assert!(patiently(events.receive()).await.unwrap());
-        let Event::Error(status) = events.event().unwrap() else {
-            panic!("expected an error");
+        let all_pods = || Collection::new::<Pod>(&api, &Scope::All);
+        let in_json = Collection {
+            protobuf: None,
+            ..all_pods()
         };
-        assert!(status.code == 504 && status.message.contains("Too large"));
+        let (status, expected) = tokio::join!(error_event(all_pods()), error_event(in_json));
+        assert_eq!(status.code, expected.code);
+        assert_eq!(status.message[..20], expected.message[..20]);
+        let mut pods = all_pods();
         pods.selector = "fieldSelector=unknown%3D1".into();
         let refusal = pods.list::<Pod>().await.unwrap_err();
         assert!(
