@@ -11,6 +11,7 @@ mod fail_over;
 mod figures;
 mod floors;
 mod lopsided;
+mod networks;
 mod node;
 mod observer;
 mod requests;
@@ -34,6 +35,8 @@ use figures::Column;
 enum Command {
     /// Measure controllers on a simulated cluster
     Controller(Settings),
+    /// Measure the controller with many user-defined networks
+    Networks(networks::Settings),
     /// Measure the agent and the CNI plugin in the lab, as root
     Node {
         /// Measure only how long an egress address takes to fail over
@@ -157,6 +160,12 @@ fn main() -> Result<()> {
     Daemon::keep_quiet();
     match Command::parse() {
         Command::Controller(settings) => compare(&settings),
+        Command::Networks(settings) => {
+            let mut column = Column::new("ovnkube-rs");
+            networks::measure(&settings, &mut column)?;
+            print!("{}", figures::table(&[column]));
+            Ok(())
+        }
         Command::Node { fail_over_only } => {
             let mut column = Column::new("ovnkube-rs");
             if !fail_over_only {

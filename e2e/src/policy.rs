@@ -42,14 +42,24 @@ pub struct Evaluator {
 impl Evaluator {
     /// Reads the cluster.
     pub fn of(api: &Api) -> Result<Self> {
+        Self::read(api, |_| "default".to_owned())
+    }
+
+    /// Like [`Self::of`], with each pod's addresses on the attachment definition `name` of its namespace.
+    pub fn on_network(api: &Api, name: &str) -> Result<Self> {
+        Self::read(api, |namespace| format!("{namespace}/{name}"))
+    }
+
+    fn read(api: &Api, entry_for: impl Fn(&str) -> String) -> Result<Self> {
         let mut pods = Vec::new();
         for pod in api.list(Kind::POD)? {
             let annotation = pod["metadata"]["annotations"]["k8s.ovn.org/pod-networks"].as_str();
             let ended = pod["status"]["phase"] == "Succeeded" || pod["status"]["phase"] == "Failed";
             if let (Some(annotation), false) = (annotation, ended) {
                 let mut networks: Value = serde_json::from_str(annotation)?;
+                let entry = entry_for(pod["metadata"]["namespace"].as_str().unwrap_or_default());
                 let addresses: Vec<IpNetwork> =
-                    serde_json::from_value(networks["default"]["ip_addresses"].take())?;
+                    serde_json::from_value(networks[entry]["ip_addresses"].take())?;
                 pods.push((pod, addresses.iter().map(IpNetwork::ip).collect()));
             }
         }

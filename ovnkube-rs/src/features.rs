@@ -12,6 +12,7 @@ pub(crate) mod multicast;
 pub(crate) mod network_policy;
 mod qos;
 pub(crate) mod services;
+mod user_defined_networks;
 
 #[cfg(all(test, target_os = "linux"))]
 pub(crate) use hybrid_overlay::OVERLAY_ADDRESS;
@@ -36,6 +37,7 @@ type Features = all_of![
     egress::Egress,
     external_gateways::ExternalGateways,
     attachment_definitions::AttachmentDefinitions,
+    user_defined_networks::UserDefinedNetworks,
     locked_ports::LockedPorts,
 ];
 

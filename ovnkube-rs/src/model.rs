@@ -132,6 +132,11 @@ impl<F: Feature> Model<F> {
         }
     }
 
+    /// Those of the other networks that `pod` is to be on.
+    pub fn inputs_of_pod(&self, pod: &ObjectKey) -> Vec<Inputs<'_>> {
+        self.others.of_pod(pod, self.inputs())
+    }
+
     pub fn features(&self) -> &F {
         &self.features
     }
@@ -194,6 +199,11 @@ impl<F: Feature> Model<F> {
         self.allocate(ports);
         self.others
             .allocate(self.state.inputs(), ports, &mut self.marks, &mut owners);
+        let of_nodes = (owners.iter()).filter(|it| matches!(it.subject, Subject::Node(_)));
+        for id in BTreeSet::from_iter(of_nodes.map(|it| it.network)) {
+            let problem = self.inputs_of(id).and_then(|it| it.nodes.first_problem());
+            self.state.catalog.set_node_problem(id, problem);
+        }
         let inputs = self.state.inputs();
         let is_warm = |node: &SmolStr| inputs.dns_proxy_of(node).is_some_and(|it| it.is_warm);
         if !inputs.inherited.is_empty() && inputs.index.local_nodes.iter().all(is_warm) {

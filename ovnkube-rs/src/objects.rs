@@ -17,6 +17,7 @@ pub(crate) mod egress_service;
 mod endpoint_slice;
 pub(crate) mod external_route;
 pub(crate) mod ipam_claim;
+pub(crate) mod lifecycle;
 pub(crate) mod limit;
 mod meta;
 pub(crate) mod misspelling;

@@ -39,6 +39,15 @@ const PUBLISHED: &[&Setting] = &[
     table::EXTERNAL_GATEWAYS,
     table::EGRESS_PROBE_TIMEOUT,
     table::PLATFORM_TYPE,
+    table::MULTI_NETWORK,
+    table::MULTI_NETWORK_POLICY,
+    table::PERSISTENT_IPS,
+    table::SHARED_NAMESPACES,
+    table::NETWORK_SEGMENTATION,
+    table::PRECONFIGURED_ADDRESSES,
+    table::ALLOWED_DEFAULT_SERVICES,
+    table::DNS_SERVICE_NAMESPACE,
+    table::DNS_SERVICE_NAME,
 ];
 
 impl Config {

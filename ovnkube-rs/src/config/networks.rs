@@ -25,7 +25,6 @@ pub(crate) struct Networks {
     /// The namespaces whose attachment definitions any pod may use. `*` stands for all.
     shared_namespaces: Vec<SmolStr>,
     /// The default network's Services that every primary network can reach.
-    #[allow(dead_code, reason = "only the Linux agent reads it")]
     pub allowed_default_services: Vec<ServiceName>,
     /// How long a network stays on a node after its last pod there.
     pub grace_period: Duration,

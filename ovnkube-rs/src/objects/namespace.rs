@@ -22,6 +22,8 @@ pub(crate) struct Namespace {
     pub allows_multicast: bool,
     /// Whether it has the annotation by which Go ovnkube gives it external gateways.
     pub names_gateways: bool,
+    /// It has been deleted, and takes no new objects.
+    pub is_terminating: bool,
 }
 
 kind! {
@@ -66,6 +68,7 @@ impl From<Wire> for Namespace {
             key: metadata.key(),
             revision: metadata.revision(),
             labels: Some(labels).into(),
+            is_terminating: metadata.deletion_timestamp.is_some(),
             logging,
             malformed,
             allows_multicast: metadata.annotations.multicast.as_deref() == Some("true"),

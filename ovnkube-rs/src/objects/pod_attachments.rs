@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use smol_str::SmolStr;
 
-use super::PodWire;
 use super::annotations::{Malformed, OtherNetworks};
+use super::{ObjectKey, PodWire};
 use crate::config::Config;
 pub(crate) use grant::{AttachmentEntry, CONDITION, Grant, Grants, NetworkNames, to_condition};
 pub(crate) use request::Request;
@@ -90,6 +90,7 @@ impl PodAttachments {
             &text.secondary_networks,
             &text.primary_network,
             &text.primary_claim,
+            &text.open_default_ports,
         ];
         if condition.is_none()
             && others.is_empty()
@@ -142,6 +143,12 @@ impl PodAttachments {
     pub fn granted_keys(&self) -> impl Iterator<Item = &SmolStr> {
         self.confirmed.keys().chain(self.annotated.keys())
     }
+}
+
+/// The attachment definition in an attachment's key.
+pub(crate) fn definition_of(key: &str) -> Option<ObjectKey> {
+    let mut parts = key.split('/');
+    Some(ObjectKey::new(parts.next()?, parts.next()?))
 }
 
 fn open_ports(text: Option<&str>) -> Result<Vec<OpenPort>, Malformed> {

@@ -197,6 +197,14 @@ impl NodeAllocator {
         (held.clone().any(|it| !it.recorded)).then(|| held.map(|it| it.value).collect())
     }
 
+    /// Why the network cannot be placed on the first node on which it cannot.
+    pub fn first_problem(&self) -> Option<String> {
+        self.waiting.iter().find_map(|node| {
+            let problem = self.get(node)?.problems.first()?;
+            Some(format!("on node {node}, {problem}"))
+        })
+    }
+
     /// Every node that has, or is offered, something on this network.
     pub fn holders(&self) -> impl Iterator<Item = &SmolStr> {
         self.allocations.keys().chain(self.unplaced.keys())

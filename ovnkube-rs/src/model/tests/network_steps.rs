@@ -27,14 +27,22 @@ fn definitions() -> impl Strategy<Value = Step> {
         primary("layer3", "10.5.0.0/16/24"),
         primary("layer2", "10.5.0.0/24"),
     ]);
-    (key, name, config, selectors(), 0..12).prop_map(|(key, name, config, selector, choice)| {
+    (key, name, config, selectors(), 0..13).prop_map(|(key, name, config, selector, choice)| {
+        let role = if config["role"] == "primary" {
+            "Primary"
+        } else {
+            "Secondary"
+        };
+        let spec =
+            json!({"topology": "Layer2", "layer2": {"role": role, "subnets": ["10.5.0.0/24"]}});
         match choice {
+            4 => Step::Delete("UserDefinedNetwork", key.to_owned()),
             0 => Step::Delete("NetworkAttachmentDefinition", key.to_owned()),
-            1 => Step::Put(object("UserDefinedNetwork", key)),
+            1 => Step::Put(with_spec("UserDefinedNetwork", key, spec)),
             2 => Step::Put(with_spec(
                 "ClusterUserDefinedNetwork",
                 "x",
-                json!({"namespaceSelector": selector}),
+                json!({"namespaceSelector": selector, "network": spec}),
             )),
             3 => Step::Delete("ClusterUserDefinedNetwork", "x".to_owned()),
             _ if name == "cluster_udn_x" => {

@@ -167,13 +167,17 @@ fn an_author_cannot_choose_an_address_by_writing_the_annotation() {
 
 #[test]
 fn a_tenant_cannot_name_or_join_another_tenants_network() {
-    let selector =
-        json!({"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "a"}}});
+    let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": "a"}});
+    let spec = json!({"topology": "Layer2", "layer2": {
+        "role": "Secondary", "subnets": ["10.6.0.0/24"], "ipam": {"lifecycle": "Persistent"},
+    }});
     let cluster = cluster([
-        object("UserDefinedNetwork", "a/own"),
-        created(definition("a/own", "a_own", layer2("10.6.0.0/24")), 9),
-        with_spec("ClusterUserDefinedNetwork", "all", selector),
-        definition("a/all", "cluster_udn_all", layer2("10.6.0.0/24")),
+        with_spec("UserDefinedNetwork", "a/own", spec.clone()),
+        with_spec(
+            "ClusterUserDefinedNetwork",
+            "all",
+            json!({"namespaceSelector": selector, "network": spec}),
+        ),
         definition("a/plain", "plain", layer2("10.6.0.0/24")),
         attached_pod("a/p", "node0", "own,all,plain"),
         created(definition("b/own", "a_own", layer2("10.6.0.0/24")), 0),
