@@ -46,6 +46,8 @@ impl Kind<'static> {
     pub const ATTACHMENT_DEFINITION: Self =
         Self("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition");
     pub const MULTI_NETWORK_POLICY: Self = Self("k8s.cni.cncf.io/v1beta1", "MultiNetworkPolicy");
+    pub const USER_DEFINED_NETWORK: Self = Self("k8s.ovn.org/v1", "UserDefinedNetwork");
+    pub const CLUSTER_NETWORK: Self = Self("k8s.ovn.org/v1", "ClusterUserDefinedNetwork");
     pub const IPAM_CLAIM: Self = Self("k8s.cni.cncf.io/v1alpha1", "IPAMClaim");
 }
 

@@ -10,7 +10,7 @@ use crate::api::unless_missing;
 use crate::{Api, Kind, eventually};
 
 /// Every custom kind that the product reads.
-pub(crate) const CUSTOM_KINDS: [Kind; 15] = [
+pub(crate) const CUSTOM_KINDS: [Kind; 17] = [
     Kind::ADMIN_POLICY,
     Kind::BASELINE_POLICY,
     Kind::CLUSTER_POLICY,
@@ -26,6 +26,8 @@ pub(crate) const CUSTOM_KINDS: [Kind; 15] = [
     Kind::ATTACHMENT_DEFINITION,
     Kind::MULTI_NETWORK_POLICY,
     Kind::IPAM_CLAIM,
+    Kind::USER_DEFINED_NETWORK,
+    Kind::CLUSTER_NETWORK,
 ];
 
 impl Api {

@@ -35,7 +35,7 @@ impl Feature for AttachmentDefinitions {
                     .cluster
                     .attachment_definitions
                     .in_namespace(&key.namespace);
-                let primary = all.filter(|it| it.network().is_some_and(|it| it.is_primary));
+                let primary = all.filter(|it| it.is_primary());
                 marks
                     .stale
                     .extend(primary.map(|it| DEFINITION.subject(it.key.clone())));

@@ -3,6 +3,7 @@
 //! Several definitions may name one network. A user-defined network outranks one that is made by
 //! hand, and a definition that is in use outranks a new one, whatever their ages.
 
+mod candidate;
 mod wanted;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,8 +11,9 @@ use std::mem::take;
 
 use foldhash::HashMap;
 use sha2::{Digest, Sha256};
-use smol_str::{SmolStr, format_smolstr};
+use smol_str::SmolStr;
 
+use self::candidate::Candidate;
 use super::{Network, NetworkId, prefix_of};
 use crate::config::Config;
 use crate::objects::attachment_definition::{NETWORK_NAME, NetworkConfig};
@@ -32,6 +34,8 @@ pub(crate) struct Catalog {
     waiting: BTreeSet<SmolStr>,
     /// The definitions that have changed, or whose verdict has, in this batch of changes.
     reviewed: BTreeSet<ObjectKey>,
+    /// For each network that cannot be placed on some node, why.
+    node_problems: HashMap<NetworkId, String>,
 }
 
 #[derive(Debug, Default)]
@@ -53,61 +57,22 @@ pub(crate) struct Admission {
     /// Whether a definition records that id, so that the network is built.
     pub is_built: bool,
     pub is_user_defined: bool,
-    /// False once its ClusterUserDefinedNetwork no longer selects the namespace. Pods there stay,
-    /// and no new one joins.
+    /// False once its user-defined network is deleted, or no longer selects the namespace. Pods there
+    /// stay, and no new one joins.
     pub is_open: bool,
 }
 
-/// A definition that may lead to a network. The one that sorts first defines a new network.
-struct Candidate<'a> {
-    definition: &'a AttachmentDefinition,
-    config: &'a NetworkConfig,
-    is_user_defined: bool,
-    is_open: bool,
-}
-
-impl<'a> Candidate<'a> {
-    fn of(
-        definition: &'a AttachmentDefinition,
-        cluster: &Cluster,
-        settings: &Config,
-    ) -> Result<Self, String> {
-        let (key, config) = (&definition.key, definition.network().ok_or("")?);
-        Network::defined_by(config, NetworkId::DEFAULT, settings).check(settings)?;
-        let mut candidate = Self {
-            definition,
-            config,
-            is_user_defined: cluster.user_defined_networks.get(key).is_some()
-                && ['_', '.']
-                    .iter()
-                    .any(|it| config.name == format_smolstr!("{}{it}{}", key.namespace, key.name)),
-            is_open: true,
-        };
-        if let Some(name) = config.name.strip_prefix(CLUSTER_NETWORK_PREFIX) {
-            let owner = cluster
-                .cluster_networks
-                .get(&ObjectKey::cluster_scoped(name));
-            let owner = owner.filter(|_| name == key.name).ok_or_else(|| {
-                format!("only a ClusterUserDefinedNetwork's own definitions may have a name that starts with {CLUSTER_NETWORK_PREFIX}")
-            })?;
-            let selected = owner
-                .namespaces
-                .as_ref()
-                .zip(cluster.namespace(&key.namespace));
-            candidate.is_user_defined = true;
-            candidate.is_open = selected.is_some_and(|(selector, it)| selector.matches(&it.labels));
-        }
-        Ok(candidate)
-    }
-
-    fn rank(&self) -> impl Ord + use<'a> {
-        let AttachmentDefinition { created, key, .. } = self.definition;
-        let is_new = self.definition.recorded_id().is_none();
-        (!self.is_user_defined, !self.is_open, is_new, created, key)
-    }
-}
-
 impl Catalog {
+    /// The networks of a cluster that does not change.
+    pub fn of(cluster: &Cluster, config: &Config) -> Self {
+        let mut catalog = Self::default();
+        for delta in cluster.attachment_definitions.contents() {
+            catalog.note(&ClusterDelta::AttachmentDefinition(delta), cluster);
+        }
+        catalog.review(cluster, config);
+        catalog
+    }
+
     /// Notes which networks the next [`Self::review`] must look at.
     pub fn note(&mut self, delta: &ClusterDelta, cluster: &Cluster) {
         // A definition with a typo still counts for its network, whose node subnets must stay.
@@ -149,8 +114,12 @@ impl Catalog {
             ClusterDelta::UserDefinedNetwork(Delta { key, .. }) => {
                 self.changed.extend(definitions.get(key).and_then(prefix));
             }
-            ClusterDelta::ClusterUserDefinedNetwork(Delta { key, .. }) => {
-                (self.changed).insert(prefix_of(&format!("{CLUSTER_NETWORK_PREFIX}{}", key.name)));
+            ClusterDelta::ClusterUserDefinedNetwork(Delta { key, old }) => {
+                let versions = [old.as_deref(), cluster.cluster_networks.get(key)];
+                let [before, after] = versions.map(|it| it.map(|it| &it.declaration));
+                let name = format!("{CLUSTER_NETWORK_PREFIX}{}", key.name);
+                self.changed
+                    .extend((before != after).then(|| prefix_of(&name)));
             }
             ClusterDelta::Namespace(Delta { key, .. }) => {
                 for definition in definitions.in_namespace(&key.name) {
@@ -241,19 +210,13 @@ impl Catalog {
             .iter()
             .take_while(|it| Some(standing(it)) == best);
         // A tenant's edit of one such definition is soon undone, and must not rebuild the network meanwhile.
-        let incumbent =
-            equals.find(|it| it.is_user_defined && Some(it.config) == entry.config.as_ref());
-        let Some(&Candidate {
-            definition,
-            config: chosen,
-            is_user_defined,
-            ..
-        }) = incumbent.or(candidates.first())
-        else {
+        let incumbent = equals.find(|it| Some(&*it.config) == entry.config.as_ref());
+        let Some(first) = incumbent.or(candidates.first()) else {
             entry.config = None;
             return candidates;
         };
-        entry.config = Some(chosen.clone());
+        let (definition, is_user_defined) = (first.definition, first.is_user_defined);
+        let chosen = &*entry.config.insert(NetworkConfig::clone(&first.config));
         candidates.retain(|candidate| {
             let problem = if is_user_defined && !candidate.is_user_defined {
                 "its name is that of a user-defined network; choose another".to_owned()
@@ -262,7 +225,7 @@ impl Catalog {
                     "its rows would be named like those of the network {}; choose another name",
                     chosen.name
                 )
-            } else if candidate.config != chosen {
+            } else if *candidate.config != *chosen {
                 format!(
                     "it differs from {}, which has the same network name; make them agree",
                     definition.key
@@ -316,7 +279,7 @@ impl Catalog {
     /// next one's: a zone that lags would join the two.
     fn free_id(&self, candidate: &Candidate, config: &Config) -> Option<u16> {
         let last =
-            Network::defined_by(candidate.config, NetworkId::DEFAULT, config).last_id(config);
+            Network::defined_by(&candidate.config, NetworkId::DEFAULT, config).last_id(config);
         let digest = Sha256::digest(candidate.definition.revision.uid.as_bytes());
         let start = u16::from_be_bytes([digest[0], digest[1]]).checked_rem(last)? + 1;
         let mut ids = (start..=last).chain(1..start);
@@ -328,6 +291,22 @@ impl Catalog {
             self.verdicts.insert(key.clone(), verdict);
             self.reviewed.insert(key.clone());
         }
+    }
+
+    /// Records why the network `id` cannot be placed on some node, if it cannot.
+    pub fn set_node_problem(&mut self, id: NetworkId, problem: Option<String>) {
+        let before = match problem.clone() {
+            Some(problem) => self.node_problems.insert(id, problem),
+            None => self.node_problems.remove(&id),
+        };
+        let entry = self.ids.get(&id.0).and_then(|it| self.entries.get(it));
+        if let Some(entry) = entry.filter(|_| before != problem) {
+            self.reviewed.extend(entry.definitions.iter().cloned());
+        }
+    }
+
+    pub fn node_problem(&self, id: NetworkId) -> Option<&str> {
+        self.node_problems.get(&id).map(String::as_str)
     }
 
     pub fn reviewed(&self) -> &BTreeSet<ObjectKey> {

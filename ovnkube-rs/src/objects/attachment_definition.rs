@@ -8,20 +8,24 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use smol_str::SmolStr;
 
+use super::lifecycle::Lifecycle;
 use super::{Meta, ObjectKey, Revision, Source, kind};
 use crate::config::Config;
-pub(crate) use network_config::{NetworkConfig, Plugin, TopologyKind};
+use crate::net::Labels;
+pub(crate) use network_config::{NetworkConfig, PLUGIN_TYPE, Plugin, TopologyKind};
 
 pub(crate) const NETWORK_ID: &str = "k8s.ovn.org/network-id";
 pub(crate) const NETWORK_NAME: &str = "k8s.ovn.org/network-name";
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(from = "Wire")]
+#[serde(try_from = "Wire")]
 pub(crate) struct AttachmentDefinition {
     pub key: ObjectKey,
     pub revision: Revision,
     /// RFC 3339, so that it sorts.
     pub created: Option<SmolStr>,
+    pub lifecycle: Lifecycle,
+    pub labels: Labels,
     pub annotations: BTreeMap<SmolStr, SmolStr>,
     /// What `spec.config` says, or what is wrong with it.
     pub plugin: Result<Plugin, String>,
@@ -64,6 +68,10 @@ impl AttachmentDefinition {
         }
     }
 
+    pub fn is_primary(&self) -> bool {
+        self.network().is_some_and(|it| it.is_primary)
+    }
+
     /// The id in its annotation, unless that was given to a network of another name.
     pub fn recorded_id(&self) -> Option<u16> {
         let name = &self.network()?.name;
@@ -76,7 +84,7 @@ impl AttachmentDefinition {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Wire {
-    metadata: Meta<BTreeMap<SmolStr, SmolStr>>,
+    metadata: Value,
     spec: Spec,
 }
 
@@ -86,16 +94,22 @@ struct Spec {
     config: String,
 }
 
-impl From<Wire> for AttachmentDefinition {
-    fn from(Wire { metadata, spec }: Wire) -> Self {
+impl TryFrom<Wire> for AttachmentDefinition {
+    type Error = serde_json::Error;
+
+    fn try_from(Wire { metadata, spec }: Wire) -> Result<Self, Self::Error> {
+        let lifecycle = Lifecycle::read(&metadata);
+        let metadata = Meta::<Option<BTreeMap<SmolStr, SmolStr>>>::deserialize(metadata)?;
         let key = metadata.key();
-        Self {
+        Ok(Self {
             revision: metadata.revision(),
             created: metadata.creation_timestamp,
-            annotations: metadata.annotations,
+            lifecycle,
+            labels: metadata.labels,
+            annotations: metadata.annotations.unwrap_or_default(),
             plugin: Plugin::parse(&spec.config, &key),
             overridden: None,
             key,
-        }
+        })
     }
 }

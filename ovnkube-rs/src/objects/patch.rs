@@ -125,7 +125,6 @@ impl Patch {
 
     /// Adds or removes one finalizer, unless `current` is already as wanted. The whole list is sent,
     /// with a version precondition, because an apply cannot remove what Go ovnkube added.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no kind has a finalizer yet"))]
     pub fn finalizer<K: Kind>(
         object: &K,
         current: &[SmolStr],

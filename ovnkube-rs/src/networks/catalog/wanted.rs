@@ -9,8 +9,8 @@ use crate::config::Config;
 use crate::networks::{NetworkId, prefix_of};
 use crate::objects::attachment_definition::Plugin;
 use crate::objects::cluster::Cluster;
-use crate::objects::pod_attachments::Request;
-use crate::objects::{AttachmentDefinition, Namespace, ObjectKey, Pod};
+use crate::objects::pod_attachments::{Request, definition_of};
+use crate::objects::{AttachmentDefinition, Namespace, Pod};
 
 /// An interface that a pod should have on a network other than the default one.
 #[derive(Debug, Clone, PartialEq)]
@@ -37,7 +37,11 @@ fn has_joined(pod: &Pod, key: &str, definition: &AttachmentDefinition, config: &
     })
 }
 
+const CLOSED: &str = "its user-defined network is being deleted, or does not select this namespace";
+
 impl Catalog {
+    pub const LACKS_LABEL: &str = "a primary network's namespace must be created with the label k8s.ovn.org/primary-user-defined-network";
+
     /// Whether the pods of `namespace` must stay off the default network.
     pub fn is_isolated(namespace: &str, cluster: &Cluster, config: &Config) -> bool {
         config.networks.segmentation
@@ -58,8 +62,7 @@ impl Catalog {
                 (cluster.pods.in_namespace(namespace))
                     .any(|pod| has_joined(pod, &it.key.to_smolstr(), it, config))
             };
-            it.network().is_some_and(|it| it.is_primary)
-                && admission.is_some_and(|it| it.is_open || has_pods())
+            it.is_primary() && admission.is_some_and(|it| it.is_open || has_pods())
         });
         let oldest = primary.min_by_key(|it| &it.created);
         oldest.filter(|_| Self::is_isolated(namespace, cluster, config))
@@ -87,12 +90,12 @@ impl Catalog {
         definition.network().filter(|it| it.is_primary)?;
         match self.primary_definition(&key.namespace, cluster, config) {
             Some(first) if first.key == *key => None,
-            Some(first) => Some(format!("its namespace already has the primary network {}", first.key.name)),
-            None if Self::is_isolated(&key.namespace, cluster, config) => {
-                Some("its ClusterUserDefinedNetwork does not select this namespace".to_owned())
-            }
-            None => Some("a primary network's namespace must be created with the label k8s.ovn.org/primary-user-defined-network".to_owned(),
-            ),
+            Some(first) => Some(format!(
+                "its namespace already has the primary network {}",
+                first.key.name
+            )),
+            None if Self::is_isolated(&key.namespace, cluster, config) => Some(CLOSED.to_owned()),
+            None => Some(Self::LACKS_LABEL.to_owned()),
         }
     }
 
@@ -130,9 +133,8 @@ impl Catalog {
         let asked = own.requests.iter().flatten().cloned();
         let granted = own.granted_keys().filter_map(|key| {
             own.grant(key, config).filter(|it| !it.is_primary)?;
-            let mut parts = key.split('/');
             Some(Request {
-                definition: ObjectKey::new(parts.next()?, parts.next()?),
+                definition: definition_of(key)?,
                 key: key.clone(),
                 ..Request::default()
             })
@@ -188,7 +190,7 @@ impl Catalog {
                 key.namespace
             ))
         } else if !admission.is_open && !has_joined {
-            Err("its ClusterUserDefinedNetwork does not select this namespace".to_owned())
+            Err(CLOSED.to_owned())
         } else {
             Ok(self.id_behind(key))
         }

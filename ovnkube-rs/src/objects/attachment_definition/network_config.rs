@@ -12,7 +12,7 @@ use crate::net::Subnet;
 use crate::objects::ObjectKey;
 use crate::objects::network_policy::plain_cidr;
 
-const PLUGIN_TYPE: &str = "ovn-k8s-cni-overlay";
+pub(crate) const PLUGIN_TYPE: &str = "ovn-k8s-cni-overlay";
 const LONGEST_NAME: usize = 320;
 const MOST_SUBNETS: usize = 1024;
 
@@ -152,6 +152,13 @@ fn whole_subnet(text: &str) -> Result<ClusterSubnet, String> {
 }
 
 impl NetworkConfig {
+    /// Reads the keys of a configuration that no definition holds yet.
+    pub fn of_keys(name: &str, keys: &Value) -> Result<Self, String> {
+        let text = Text::deserialize(keys).map_err(|error| error.to_string())?;
+        let config = Self::read(name, text)?;
+        config.check().map(|()| config)
+    }
+
     fn read(name: &str, text: Text) -> Result<Self, String> {
         let kinds = [
             TopologyKind::Layer3,

@@ -1,0 +1,86 @@
+//! What one attachment definition would make of its network, and with whose authority.
+
+use std::borrow::Cow;
+
+use smol_str::format_smolstr;
+
+use super::Catalog;
+use crate::config::Config;
+use crate::networks::{Network, NetworkId};
+use crate::objects::AttachmentDefinition;
+use crate::objects::attachment_definition::NetworkConfig;
+use crate::objects::cluster::Cluster;
+use crate::objects::user_defined_network::{CLUSTER_NETWORK_PREFIX, Declaration};
+
+/// A definition that may lead to a network. The one that sorts first defines a new network.
+pub(super) struct Candidate<'a> {
+    pub definition: &'a AttachmentDefinition,
+    pub config: Cow<'a, NetworkConfig>,
+    pub is_user_defined: bool,
+    pub is_open: bool,
+}
+
+fn check(network: &NetworkConfig, settings: &Config) -> Result<(), String> {
+    Network::defined_by(network, NetworkId::DEFAULT, settings).check(settings)
+}
+
+impl Catalog {
+    /// The network that a user-defined one asks for, or why this cluster cannot have it.
+    pub fn declared(
+        owner: &Declaration,
+        existing: Option<&AttachmentDefinition>,
+        settings: &Config,
+    ) -> Result<NetworkConfig, String> {
+        let network = owner.network(existing.and_then(AttachmentDefinition::network), settings)?;
+        check(&network, settings).map(|()| network)
+    }
+}
+
+impl<'a> Candidate<'a> {
+    pub fn of(
+        definition: &'a AttachmentDefinition,
+        cluster: &Cluster,
+        settings: &Config,
+    ) -> Result<Self, String> {
+        let (key, written) = (&definition.key, definition.network().ok_or("")?);
+        let cluster_name = written.name.strip_prefix(CLUSTER_NETWORK_PREFIX);
+        let owner = cluster
+            .declarations_named(key)
+            .find(|it| match it.is_cluster_wide() {
+                true => cluster_name == Some(key.name.as_str()),
+                false => {
+                    written.name == format_smolstr!("{}_{}", key.namespace, key.name)
+                        || it.had_name(&written.name)
+                }
+            });
+        if cluster_name.is_some() && owner.is_none() {
+            return Err(format!(
+                "only a ClusterUserDefinedNetwork's own definitions may have a name that starts with {CLUSTER_NETWORK_PREFIX}"
+            ));
+        }
+        // The owner's spec counts, so that an edit which is about to be undone rebuilds nothing.
+        let declared = owner.and_then(|it| Some((it, it.network(Some(written), settings).ok()?)));
+        let config = match declared.filter(|(_, declared)| declared != written) {
+            Some((owner, declared)) if owner.controls(definition) => Cow::Owned(declared),
+            Some((owner, _)) if owner.is_cluster_wide() => {
+                return Err(format!(
+                    "it differs from {}, whose network it names; delete it",
+                    owner.id
+                ));
+            }
+            _ => Cow::Borrowed(written),
+        };
+        check(&config, settings)?;
+        Ok(Self {
+            definition,
+            config,
+            is_user_defined: owner.is_some(),
+            is_open: owner.is_none_or(|it| it.is_for(&key.namespace, cluster)),
+        })
+    }
+
+    pub fn rank(&self) -> impl Ord + use<'a> {
+        let AttachmentDefinition { created, key, .. } = self.definition;
+        (!self.is_user_defined, !self.is_open, created, key)
+    }
+}
