@@ -46,6 +46,15 @@ features:
   multiExternalGateway: true
   # Drops the multicast of every namespace that does not ask for it.
   multicast: false
+  # Secondary networks, from NetworkAttachmentDefinitions. The next three need this or networkSegmentation.
+  multiNetwork: false
+  multiNetworkPolicy: false
+  persistentIPs: false
+  # The agent adds a pod's further interfaces itself. Leave it off where Multus is installed.
+  attachWithoutMultus: false
+  # UserDefinedNetwork and ClusterUserDefinedNetwork.
+  networkSegmentation: false
+  preconfiguredUDNAddresses: false
 
 # Any other keys of ovn_k8s.conf, by section, as in {logging: {loglevel: 5}}.
 # `ovnkube-rs --help` lists them.

@@ -13,12 +13,18 @@
       "adminNetworkPolicy" "admin-network-policy" "egressFirewall" "egress-firewall"
       "dnsNameResolver" "dns-name-resolver" "egressQoS" "egress-qos" "networkQoS" "network-qos"
       "egressIP" "egress-ip" "egressService" "egress-service" "multiExternalGateway" "multi-external-gateway"
-      "multicast" "multicast" }}
+      "multicast" "multicast" "multiNetwork" "multi-network" "multiNetworkPolicy" "multi-networkpolicy"
+      "persistentIPs" "persistent-ips" "networkSegmentation" "network-segmentation"
+      "preconfiguredUDNAddresses" "preconfigured-udn-addresses" }}
   {{- if get ($.Values.features | default dict) $value }}
     {{- $_ := set $features (print "enable-" $flag) true }}
   {{- end }}
 {{- end }}
+{{- if (.Values.features | default dict).attachWithoutMultus }}
+  {{- $_ := set $features "attach-without-multus" true }}
+{{- end }}
 {{- $_ := set $sections "ovnkubernetesfeature" $features }}
+{{- $_ := merge $sections.gateway (include "gateway.masqueradeSubnets" . | fromYaml) }}
 {{- if eq (include "mode" .) "zones" }}
   {{- $_ := set $features "enable-interconnect" true }}
 {{- else }}
@@ -32,6 +38,21 @@
 {{- end }}
 {{- include "config.sections" $sections }}
 {{- include "config.sections" .Values.config }}
+{{- end }}
+
+{{/* Not empty if a feature is on, by its value or by its key in `config`. Takes (list ROOT VALUE KEY). */}}
+{{- define "config.isOn" -}}
+{{- $values := (first .).Values }}
+{{- $setting := dig "ovnkubernetesfeature" (last .) (get ($values.features | default dict) (index . 1)) $values.config }}
+{{- if has (toString $setting | lower) (list "true" "t" "yes" "on" "1") }}true{{ end }}
+{{- end }}
+
+{{- define "hasSegmentation" -}}
+{{ include "config.isOn" (list . "networkSegmentation" "enable-network-segmentation") }}
+{{- end }}
+
+{{- define "attachesWithoutMultus" -}}
+{{ include "config.isOn" (list . "attachWithoutMultus" "attach-without-multus") }}
 {{- end }}
 
 {{- define "config.sections" -}}

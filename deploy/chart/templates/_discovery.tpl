@@ -79,6 +79,34 @@
 {{- end }}
 
 {{/*
+The keys for the masquerade subnets that `config` leaves open. Hosts and routers must agree on these, so a cluster keeps
+the ones that it has. A new one gets subnets with room for primary networks.
+*/}}
+{{- define "gateway.masqueradeSubnets" -}}
+{{- $installed := lookup "v1" "ConfigMap" .Release.Namespace "ovnkube-config" | dig "data" "ovn_k8s.conf" "" }}
+{{- $isNew := and .Release.IsInstall (not $installed) (include "seesCluster" .) }}
+{{- $ofNodes := dict }}
+{{- if $isNew }}
+  {{- range (lookup "v1" "Node" "" "").items }}
+    {{- $_ := merge $ofNodes (dig "metadata" "annotations" "k8s.ovn.org/node-masquerade-subnet" "{}" . | fromJson) }}
+  {{- end }}
+{{- end }}
+{{- $keys := dict }}
+{{- range $family, $wide := dict "v4" "169.254.0.0/17" "v6" "fd69::/112" }}
+  {{- $key := print $family "-masquerade-subnet" }}
+  {{- if not (dig "gateway" $key "" $.Values.config) }}
+    {{- if $isNew }}
+      {{- $_ := set $keys $key (get $ofNodes (print "ip" $family) | default $wide) }}
+    {{- end }}
+    {{- range regexFindAll (printf `(?m)^%s = "[^"]+"` $key) $installed -1 }}
+      {{- $_ := set $keys $key (index (splitList `"` .) 1) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- toYaml $keys }}
+{{- end }}
+
+{{/*
 The first members of the databases, as a JSON list of {name, address}. Those that have a node stay. Unless
 `database.nodes` pins them, `place-databases` goes on from there, and chooses them all if lookups do not work.
 */}}

@@ -29,6 +29,34 @@ spec:
   policyName: ovnkube-rs-{{ $name }}
   validationActions: [Deny]
 {{- end }}
+{{- if include "hasSegmentation" . }}
+---
+# Running pods cannot move between the default network and a primary one.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: ovnkube-rs-namespace-label
+  labels: {{- include "labels" "rbac" | nindent 4 }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [namespaces, namespaces/status, namespaces/finalize]}
+  validations:
+    - expression: >-
+        ('k8s.ovn.org/primary-user-defined-network' in object.metadata.?labels.orValue({}))
+        == ('k8s.ovn.org/primary-user-defined-network' in oldObject.metadata.?labels.orValue({}))
+      message: the label k8s.ovn.org/primary-user-defined-network is given when a namespace is created, and cannot be added or removed
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: ovnkube-rs-namespace-label
+  labels: {{- include "labels" "rbac" | nindent 4 }}
+spec:
+  policyName: ovnkube-rs-namespace-label
+  validationActions: [Deny]
+{{- end }}
 
 {{- define "admission.policies" -}}
 own-node-only:
@@ -40,6 +68,20 @@ own-node-only:
     # Labels decide which nodes get the control plane's certificate, and egress addresses.
     an agent may change no label: >-
       object.metadata.?labels.orValue({}) == oldObject.metadata.?labels.orValue({})
+{{- if eq (include "mode" .) "central" }}
+# Here the controller gives pods their addresses, and an agent only reports the interfaces that it has made.
+network-status-only:
+  rules:
+    - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
+  demands:
+    an agent may change only the network-status annotation of a pod: >-
+      object.status == oldObject.status
+      && object.metadata.?finalizers.orValue([]) == oldObject.metadata.?finalizers.orValue([])
+      && [[object, oldObject], [oldObject, object]].all(pair,
+        pair[0].metadata.?annotations.orValue({}).all(key,
+          key == 'k8s.v1.cni.cncf.io/network-status'
+          || (key in pair[1].metadata.?annotations.orValue({}) && pair[1].metadata.annotations[key] == pair[0].metadata.annotations[key])))
+{{- end }}
 # Whoever writes a pod's DNS answers decides what its name rules allow.
 own-dns-answers-only:
   rules:

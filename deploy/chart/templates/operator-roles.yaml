@@ -12,7 +12,7 @@ rules:
   - {apiGroups: [batch], resources: [cronjobs, jobs], verbs: [get]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies, servicecidrs], verbs: [get, list, watch]}
-  - {apiGroups: [k8s.ovn.org, policy.networking.k8s.io], resources: ["*"], verbs: [list, watch]}
+  - {apiGroups: [k8s.cni.cncf.io, k8s.ovn.org, policy.networking.k8s.io], resources: ["*"], verbs: [list, watch]}
   - {apiGroups: [network.openshift.io], resources: [dnsnameresolvers], verbs: [list, watch]}
   - {apiGroups: [cloud.network.openshift.io], resources: [cloudprivateipconfigs], verbs: [list, watch]}
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [watch]}

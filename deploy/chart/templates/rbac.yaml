@@ -25,6 +25,10 @@ rules:
   {{- /* An agent records the DNS answers for the names that these policies use. */}}
   - {apiGroups: [k8s.ovn.org], resources: [dnsanswers], verbs: [create, patch]}
   {{- if not $zones }}
+  {{- if include "attachesWithoutMultus" $ }}
+  # For the annotation k8s.v1.cni.cncf.io/network-status. An admission policy allows nothing else.
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  {{- end }}
   - {apiGroups: [k8s.ovn.org], resources: [egressfirewalls], verbs: [list, watch]}
   - apiGroups: [policy.networking.k8s.io]
     resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
@@ -38,6 +42,14 @@ rules:
   - {apiGroups: [k8s.ovn.org], resources: [userdefinednetworks, clusteruserdefinednetworks], verbs: [list, watch]}
   {{- if eq $role "controller" }}
   - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions, ipamclaims/status], verbs: [patch]}
+  {{- if include "hasSegmentation" $ }}
+  - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [create, delete]}
+  - apiGroups: [k8s.ovn.org]
+    resources: [userdefinednetworks, userdefinednetworks/status, clusteruserdefinednetworks, clusteruserdefinednetworks/status]
+    verbs: [patch]
+  # Some clusters ask for this of whoever sets blockOwnerDeletion in an owner reference.
+  - {apiGroups: [k8s.ovn.org], resources: [userdefinednetworks/finalizers, clusteruserdefinednetworks/finalizers], verbs: [update]}
+  {{- end }}
   # An EgressIP has no status subresource.
   - {apiGroups: [k8s.ovn.org], resources: [egressips, egressservices/status], verbs: [patch]}
   - apiGroups: [cloud.network.openshift.io]

@@ -1,8 +1,9 @@
 //! What the chart reads from a cluster, and keeps across upgrades. `make test-deploy` runs its pods.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use http::Method;
 use ovnkube_e2e::objects::{self, With};
-use ovnkube_e2e::{ApiServer, Chart, Families, Kind};
+use ovnkube_e2e::{Api, ApiServer, Chart, Families, Kind, eventually, scratch_dir};
 use serde_json::{Value, json};
 
 #[test]
@@ -56,6 +57,10 @@ fn the_chart_finds_its_settings_and_keeps_what_must_not_change() -> Result<()> {
     chart.apply(&[])?;
     let config = get(Kind::CONFIG_MAP, "ovnkube-config")?["data"].to_string();
     assert!(config.contains("enable-interconnect = true"), "{config}");
+    assert!(
+        config.contains(r#"v4-masquerade-subnet = \"169.254.0.0/17\""#),
+        "{config}"
+    );
     let controller = get(Kind("apps/v1", "Deployment"), "ovnkube-controller")?["spec"].take();
     assert_eq!(controller["replicas"], 2);
     assert!(
@@ -69,7 +74,12 @@ fn the_chart_finds_its_settings_and_keeps_what_must_not_change() -> Result<()> {
     let config = get(Kind::CONFIG_MAP, "ovnkube-config")?["data"].to_string();
     assert!(config.contains("https://api.lab.invalid:6443"), "{config}");
     assert!(config.contains(r#"mode = \"local\""#), "{config}");
+    assert!(
+        config.contains(r#"v6-masquerade-subnet = \"fd69::/112\""#),
+        "{config}"
+    );
     assert_eq!(members()?, ["m-control"]);
+    networks_are_guarded(api, &chart)?;
     let before = lasting()?;
 
     add_node("c-control", 3, control_plane)?;
@@ -134,6 +144,90 @@ fn the_chart_finds_its_settings_and_keeps_what_must_not_change() -> Result<()> {
     let databases = Chart::key("ovnkube-database");
     assert_eq!(api.find(Kind("apps/v1", "DaemonSet"), &databases)?, None);
     Ok(())
+}
+
+/// Upgrades a release that has no masquerade subnets in its settings to one with many networks.
+fn networks_are_guarded(api: &Api, chart: &Chart) -> Result<()> {
+    let (key, narrow) = (
+        Chart::key("ovnkube-config"),
+        json!({"data": {"ovn_k8s.conf": "[gateway]\nmode = \"local\""}}),
+    );
+    // Helm owns this field, and would refuse to take it back from another manager.
+    let path = format!(
+        "{}?fieldManager=helm&force=true",
+        Kind::CONFIG_MAP.path(&key)
+    );
+    let installed = api.get(Kind::CONFIG_MAP, &key)?.with(narrow);
+    api.request(
+        Method::PATCH,
+        &path,
+        Some(&installed.with(json!({"metadata": {"managedFields": null}}))),
+    )?;
+    chart.apply(&["features.networkSegmentation=true,features.attachWithoutMultus=true"])?;
+    let config = api.get(Kind::CONFIG_MAP, &key)?["data"].to_string();
+    assert!(
+        config.contains("attach-without-multus = true") && !config.contains("masquerade"),
+        "{config}"
+    );
+
+    let refused = |words: &str, attempt: &dyn Fn() -> Result<()>| {
+        eventually(words, || {
+            let error = format!("{:#}", attempt().err().context("it is allowed")?);
+            ensure!(error.contains(words), "{error}");
+            Ok(())
+        })
+    };
+    refused("cannot be added or removed", &|| {
+        let label = "k8s.ovn.org/primary-user-defined-network=";
+        chart
+            .kubectl(&["label", "--dry-run=server", "namespace", "default", label])
+            .map(drop)
+    })?;
+    api.patch(
+        Kind::NAMESPACE,
+        "default",
+        &json!({"metadata": {"labels": {"other": ""}}}),
+    )?;
+
+    // kubectl cannot impersonate the node in an agent's token, but a kubeconfig can.
+    let mut kubeconfig: Value = serde_json::from_slice(&std::fs::read(api.kubeconfig())?)?;
+    let user = &mut kubeconfig["users"][0]["user"];
+    user["as"] = format!("system:serviceaccount:{}:ovnkube-node", Chart::NAMESPACE).into();
+    user["as-user-extra"] = json!({"authentication.kubernetes.io/node-name": ["b-worker"]});
+    let folder = scratch_dir()?;
+    let file = folder.path().join("kubeconfig");
+    std::fs::write(&file, kubeconfig.to_string())?;
+    let as_agent = |pod: &str, patch: Value| {
+        let (file, patch) = (
+            format!("--kubeconfig={}", file.display()),
+            format!("--patch={patch}"),
+        );
+        chart
+            .kubectl(&[
+                &file,
+                "patch",
+                "pod",
+                pod,
+                "--subresource=status",
+                "--dry-run=server",
+                &patch,
+            ])
+            .map(drop)
+    };
+    api.create(&objects::pod(&Chart::key("own"), "b-worker"))?;
+    api.create(&objects::pod(&Chart::key("other"), "m-control"))?;
+    let annotation = |name: &str| json!({"metadata": {"annotations": {name: "[]"}}});
+    let status = annotation("k8s.v1.cni.cncf.io/network-status");
+    refused("only its own node", &|| as_agent("other", status.clone()))?;
+    for patch in [
+        annotation("k8s.ovn.org/pod-networks"),
+        json!({"status": {"phase": "Running"}}),
+    ] {
+        refused("only the network-status", &|| {
+            as_agent("own", patch.clone())
+        })?;
+    }
+    as_agent("own", status)
 }
 
 /// As with GitOps, which renders the chart again and again with no cluster to look at.
