@@ -122,9 +122,8 @@ fn ranges_that_strand_a_running_pod_are_refused_until_its_subnet_is_dropped_by_n
 
 #[test]
 fn features_in_use_refuse_a_take_over_all_at_once_and_later_get_events() -> Result<()> {
-    const GATES: [&str; 4] = [
-        "--enable-multi-network",
-        "--enable-network-segmentation",
+    const GATES: [&str; 3] = [
+        "--enable-route-advertisements",
         "--enable-stateless-netpol",
         "--ovn-empty-lb-events",
     ];
@@ -142,6 +141,7 @@ fn features_in_use_refuse_a_take_over_all_at_once_and_later_get_events() -> Resu
         "Logical_Switch",
         "name=blue",
         r#"external_ids:"k8s.ovn.org/network"=blue"#,
+        r#"external_ids:"k8s.ovn.org/role"=primary"#,
     ];
     plane.ovn.nbctl(&blue)?;
     let mut refused = plane.start_controller(&GATES)?;
@@ -164,9 +164,8 @@ fn features_in_use_refuse_a_take_over_all_at_once_and_later_get_events() -> Resu
     add_pod(&plane, "default/a", "node0")?;
     api.create(&policy)?;
     controller.restart()?;
-    let label = json!({"metadata": {"labels": {"k8s.ovn.org/primary-user-defined-network": ""}}});
-    api.create(&objects::namespace("apart").with(label))?;
-    api.create(&objects::pod("apart/b", "node0"))?;
+    let migratable = annotated("kubevirt.io/allow-pod-bridge-network-live-migration");
+    api.create(&objects::pod("default/vm", "node0").with(migratable))?;
     api.patch(
         Kind::NAMESPACE,
         "default",
@@ -174,11 +173,12 @@ fn features_in_use_refuse_a_take_over_all_at_once_and_later_get_events() -> Resu
     )?;
     for (kind, key) in [
         (Kind::NETWORK_POLICY, "default/fast"),
-        (Kind::POD, "apart/b"),
+        (Kind::POD, "default/vm"),
         (Kind::NAMESPACE, "default"),
     ] {
         wait_for_event(&plane, kind, key, "UnsupportedFeature")?;
     }
-    assert_eq!(pod_ports(&plane)?, ["default_a"]);
-    Ok(())
+    eventually_eq("both ports", ["default_a", "default_vm"], || {
+        pod_ports(&plane)
+    })
 }

@@ -250,9 +250,27 @@ fn features_that_we_lack_are_named_before_the_lease_or_any_write() -> Result<()>
             policy(101, ids("EgressSVC", "front/web")),
         ),
         (
-            "KubeVirt live migration",
+            "KubeVirt live migration on the default network",
             router_policy,
-            policy(10, owned_by("VirtualMachine", "vm")),
+            policy(10, ids("k8s.ovn.org/vm", "vm")),
+        ),
+        (
+            "ClusterNetworkConnect",
+            router_policy,
+            policy(9001, owned_by("ClusterNetworkConnect", "both")),
+        ),
+        (
+            "BGP",
+            "Logical_Router_Static_Route",
+            json!({
+                "ip_prefix": "198.51.100.0/24", "nexthop": "172.18.0.1",
+                "external_ids": ids("k8s.ovn.org/owner-controller", "RouteImport"),
+            }),
+        ),
+        (
+            "Go ovnkube's primary user-defined networks",
+            "Logical_Switch",
+            json!({"external_ids": ["map", [["k8s.ovn.org/network", "red"], ["k8s.ovn.org/role", "primary"]]]}),
         ),
         (
             "external gateways",
@@ -260,7 +278,7 @@ fn features_that_we_lack_are_named_before_the_lease_or_any_write() -> Result<()>
             gateway_route,
         ),
         (
-            "secondary or user-defined networks",
+            "secondary networks",
             "Logical_Switch",
             json!({"external_ids": ids("k8s.ovn.org/network", "blue")}),
         ),

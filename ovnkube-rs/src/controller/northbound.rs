@@ -3,6 +3,7 @@
 mod addresses;
 mod adoption;
 mod annotated_gateways;
+pub(crate) mod inherited_pods;
 mod ownership;
 #[cfg(test)]
 #[cfg(target_os = "linux")]

@@ -154,6 +154,12 @@ impl Standby {
         // Only our controllers record ranges in the Lease, so none has led yet.
         if lease_ranges.is_none() {
             gated = gates::in_use(&self.api, &self.config).await;
+            if self.config.roles.duties.manages_cluster {
+                gated.extend(northbound::inherited_pods::losses(
+                    &self.view.cluster,
+                    &self.config,
+                ));
+            }
         }
         let (cluster, northbound) = (&self.view.cluster, self.databases.northbound.as_ref());
         northbound.map_or(Ok(()), |it| it.check_cluster(cluster))?;

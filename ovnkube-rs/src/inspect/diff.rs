@@ -18,7 +18,7 @@ use crate::api_server::api::ID_NAMESPACE;
 use crate::api_server::ranges::stranded;
 use crate::api_server::watch::Kinds;
 use crate::config::Config;
-use crate::controller::northbound::{NorthboundError, Unsupported};
+use crate::controller::northbound::{NorthboundError, Unsupported, inherited_pods};
 use crate::networks::{Network, Owner};
 use crate::offline::{Projection, plain, plain_columns};
 use crate::ovn::connection::ClusterRecord;
@@ -90,7 +90,10 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
     let checked = || -> Result<()> {
         take_over_check?;
         northbound.check_cluster(&cluster)?;
-        let features = northbound.unsupported_features(&cluster, &config);
+        let mut features = northbound.unsupported_features(&cluster, &config);
+        if northbound.recorded_pod_ranges().is_none() {
+            features.extend(inherited_pods::losses(&cluster, &config));
+        }
         Unsupported::check(features).map_err(NorthboundError::from)?;
         Ok(stranded::check(
             &cluster,

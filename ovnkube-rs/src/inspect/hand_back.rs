@@ -113,6 +113,17 @@ fn marker_path() -> String {
 
 async fn begin(config: &Config, force: bool) -> Result<Findings> {
     let (api, cluster) = live_cluster(config, Kinds::InEffect).await?;
+    let primary = cluster
+        .attachment_definitions
+        .iter()
+        .filter(|it| it.is_primary());
+    let primary =
+        Vec::from_iter(primary.map(|it| format!("NetworkAttachmentDefinition {}", it.key)));
+    if !primary.is_empty() {
+        let why =
+            "Go ovnkube cannot take over our primary networks; delete them and their pods first";
+        return Ok(refused(why, &primary));
+    }
     let unenforced = unenforced_by_go(&cluster);
     if !force && !unenforced.is_empty() {
         let why = "Go ovnkube will not enforce these; change them, or give --force";

@@ -10,7 +10,7 @@ use ovnkube_ovsdb::Record;
 
 use super::annotated_gateways::is_gateway_route;
 use crate::config::Config;
-use crate::ovn::names::{NETWORK_KEY, OWNER_TYPE_KEY, ROLE_KEY};
+use crate::ovn::names::{CONTROLLER_KEY, NETWORK_KEY, OWNER_TYPE_KEY, ROLE_KEY};
 use crate::ovn::priorities::EGRESS_EXEMPTION;
 use crate::ovn::reconcile::Actual;
 use crate::ovn::rows::{ID_TAG, Table};
@@ -18,6 +18,9 @@ use crate::ovn::tables::{Acl, Nat, Qos, Route, RouterPolicy, Switch};
 
 pub(crate) const DELETE_OR_STAY: &str =
     "delete its objects while Go ovnkube still leads, or stay with it";
+
+pub(super) const GOS_PRIMARY_NETWORKS: &str = "Go ovnkube's primary user-defined networks";
+pub(super) const LIVE_MIGRATION: &str = "KubeVirt live migration on the default network";
 
 /// Every feature that keeps this controller from leading, each with what to do.
 #[derive(Debug, thiserror::Error)]
@@ -51,14 +54,25 @@ fn feature_of<'a>(table: &Table, row: &'a Record) -> Option<&'a str> {
         ("Logical_Router_Policy", "EgressIP") => {
             (table.integer(row, "priority") != Some(EGRESS_EXEMPTION)).then_some("EgressIP")
         }
-        ("Logical_Router_Policy", "VirtualMachine") => Some("KubeVirt live migration"),
+        ("Logical_Router_Policy" | "Logical_Router_Static_Route", _)
+            if id("k8s.ovn.org/vm").is_some() =>
+        {
+            Some(LIVE_MIGRATION)
+        }
+        (
+            "Logical_Router_Policy" | "Logical_Router_Static_Route",
+            kind @ "ClusterNetworkConnect",
+        ) => Some(kind),
+        ("Logical_Router_Static_Route", _) if id(CONTROLLER_KEY) == Some("RouteImport") => {
+            Some("BGP")
+        }
         ("Logical_Router_Policy", _) => id("EgressSVC").map(|_| "EgressService"),
         ("Logical_Router_Static_Route", _) if is_gateway_route(row) => Some("external gateways"),
         ("Logical_Router_Static_Route", _) => (table.text(row, "output_port")?)
             .starts_with("exgw-rtoe-GR_")
             .then_some("--exgw-interface"),
         ("Logical_Switch", _) if id(NETWORK_KEY)? != "default" => Some(match id(ROLE_KEY) {
-            Some("primary") if id(ID_TAG).is_none() => "Go ovnkube's primary user-defined networks",
+            Some("primary") if id(ID_TAG).is_none() => GOS_PRIMARY_NETWORKS,
             Some("primary") => "primary networks",
             _ => "secondary networks",
         }),
