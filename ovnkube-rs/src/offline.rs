@@ -2,8 +2,10 @@
 
 mod allocator;
 mod planner;
+mod writes;
 
 use std::collections::BTreeSet;
+use std::mem::take;
 use std::sync::Arc;
 
 pub use allocator::{AllocationError, AllocationErrorKind, Allocator};
@@ -15,13 +17,11 @@ use crate::features::Model;
 use crate::ipam::{ExistingPorts, NoPorts};
 use crate::networks::Owner;
 use crate::objects::cluster::{Cluster, ClusterChange};
-use crate::objects::store::Change;
-use crate::objects::{Node, ObjectId};
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
-use crate::topology::{Inputs, records};
+use crate::topology::Inputs;
 
-/// A model whose nodes are given at once the annotations that a controller would write.
+/// A model whose objects are given at once the subnets, ids and addresses that a controller would record.
 #[derive(Debug)]
 pub(crate) struct Projection {
     model: Model,
@@ -58,25 +58,21 @@ impl Projection {
     }
 
     fn plan_until_stable(&mut self, ports: &impl ExistingPorts) {
-        let mut plans = self.model.plan_stale(ports);
-        for object in self.model.take_writes() {
-            if let Some(node) = self.annotated_node(&object) {
-                self.model.apply(Change::Applied(node));
+        let (mut plans, mut is_changed) = (Vec::new(), true);
+        while take(&mut is_changed) {
+            plans.extend(self.model.plan_stale(ports));
+            for object in self.model.take_writes() {
+                if let Some(change) = writes::written(&self.model, &object, ports) {
+                    self.model.apply(change);
+                    is_changed = true;
+                }
             }
         }
-        plans.extend(self.model.plan_stale(ports));
-        self.model.take_writes();
         for (owner, plan) in plans {
             match plan.is_empty() {
                 true => self.owners.remove(&owner),
                 false => self.owners.insert(owner),
             };
         }
-    }
-
-    /// The Node as it would be after the controller's patch.
-    fn annotated_node(&self, object: &ObjectId) -> Option<Node> {
-        let node = self.inputs().cluster.nodes.get(object.key_of::<Node>()?)?;
-        node.with_allocation(&records::node_edits(node, self.inputs())?.annotations)
     }
 }

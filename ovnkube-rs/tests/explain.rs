@@ -336,3 +336,44 @@ fn ports_may_be_named_and_ends_may_be_workloads() {
         );
     }
 }
+
+#[test]
+fn tenants_are_cut_off_and_a_secondary_network_has_its_own_policies() {
+    for (question, status, words) in [
+        ("red/web red/db -p 80", 0, "primary network red_net"),
+        ("red/web blue/web -p 80", 1, "not on the source's network"),
+        ("red/web default/plain -p 80", 1, "are cut off"),
+        (
+            "default/plain red/db -p 80",
+            1,
+            "not on the source's network",
+        ),
+        ("default/plain red/db -p 9100", 0, "opens this port"),
+        (
+            "red/web red/db -p 3260 --network storage",
+            0,
+            "allowed by red/disks ingress[0]",
+        ),
+        (
+            "red/web red/db -p 80 --network red/storage",
+            1,
+            "isolated by red/disks",
+        ),
+        (
+            "red/web blue/web -p 80 --network storage",
+            2,
+            "blue/web is not on the network red_storage",
+        ),
+        (
+            "red/web red/db -p 80 --network net",
+            2,
+            "no secondary network red/net",
+        ),
+    ] {
+        let (found, text) = ask(question, include_str!("data/tenants.yaml"));
+        assert!(
+            found == status && text.contains(words),
+            "{question}: {found} {text}"
+        );
+    }
+}

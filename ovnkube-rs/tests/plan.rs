@@ -72,3 +72,25 @@ fn ranges_that_no_flag_gives_are_taken_from_the_objects() {
     let (status, text) = plan(dump, &["--cluster-subnets=fd09::/48"]);
     assert_eq!(status, Some(1), "{text}");
 }
+
+#[test]
+fn user_defined_networks_get_their_definitions_ids_and_addresses() {
+    let tenants = include_str!("data/tenants.yaml");
+    let flags = [
+        "--enable-network-segmentation",
+        "--gateway-v4-masquerade-subnet=169.254.0.0/17",
+    ];
+    let (status, text) = plan(tenants, &flags);
+    assert_eq!(status, Some(0), "{text}");
+    for part in [
+        "Logical_Switch red_net_a ",
+        "Logical_Switch_Port red.net_red_web ",
+        "    addresses: \"0a:58:0a:05:00:03 10.5.0.3\"\n",
+        "Logical_Switch_Port red.storage_red_web ",
+    ] {
+        assert!(text.contains(part), "{part}: {text}");
+    }
+    let (status, text) = plan(tenants, &flags[..1]);
+    let problem = "Problem: UserDefinedNetwork red/net: the masquerade subnet has no room";
+    assert!(status == Some(1) && text.contains(problem), "{text}");
+}

@@ -4,6 +4,7 @@ mod answer;
 mod ends;
 mod evaluator;
 mod host_port;
+mod networks;
 pub(super) mod observed;
 mod port;
 mod service;
@@ -49,6 +50,9 @@ pub(super) struct Arguments {
     /// The destination's port, such as 80, 53/udp, 9000/sctp or a name; or icmp
     #[arg(short, long, value_name = "PORT[/PROTOCOL]")]
     port: AskedPort,
+    /// Judge it on this secondary network, named by a NetworkAttachmentDefinition or a user-defined network
+    #[arg(long, value_name = "[NAMESPACE/]NAME")]
+    network: Option<String>,
     /// Also ask OVN itself, hop by hop, and say whether it agrees with the policies
     #[arg(long, conflicts_with = "filename")]
     trace: bool,
@@ -94,6 +98,7 @@ pub(super) async fn run(mut arguments: Arguments, config: Config) -> Result<Find
     for end in [&mut arguments.from, &mut arguments.to] {
         *end = (view.expand(end, &arguments.objects.namespace, origin)).await?;
     }
+    view.choose_network(&arguments)?;
     let answer = explain(&view, &arguments).await?;
     let status = match answer.verdict {
         _ if answer.ovn_disagrees == Some(true) => 5,
@@ -114,7 +119,10 @@ async fn explain(view: &ClusterView, arguments: &Arguments) -> Result<Answer> {
     );
     let sources = match view.resolve(from, namespace, None)? {
         Target::Ends(ends) => ends,
-        Target::Service(called_service) => called_service.members(view)?,
+        Target::Service(called_service) => {
+            let members = called_service.members(view)?.into_iter();
+            members.filter_map(|it| view.on_own_network(it)).collect()
+        }
         Target::HostPort(host_port) => view.ends_of(host_port.pod),
     };
     let target = view.resolve(to, namespace, port.known())?;
@@ -132,7 +140,14 @@ async fn explain(view: &ClusterView, arguments: &Arguments) -> Result<Answer> {
         Target::HostPort(host_port) => paths = host_port.paths(view, &sources),
         Target::Service(called_service) => {
             match called_service.paths(view, &sources, called, &mut notes)? {
-                Some(found) => paths = found,
+                Some(found) if called_service.is_headless(view) => paths = found,
+                Some(found) => paths.extend(found.into_iter().filter_map(|path| {
+                    let destination = view.on_own_network(path.destination)?;
+                    Some(Path {
+                        destination,
+                        ..path
+                    })
+                })),
                 None => lacks_backend = true,
             }
         }
@@ -142,7 +157,15 @@ async fn explain(view: &ClusterView, arguments: &Arguments) -> Result<Answer> {
         "{from} and {to} have no address family in common"
     );
     let mut evaluator = PolicyEvaluator::new(view, &mut notes);
-    let mut connections = Vec::from_iter(paths.iter().map(|path| evaluator.connection(path)));
+    let mut connections = Vec::new();
+    for path in &paths {
+        let (connection, is_default) = networks::judge(view, &mut evaluator, &target, path)?;
+        ensure!(
+            is_default || !arguments.trace,
+            "--trace follows only the default network; ask without it"
+        );
+        connections.push(connection);
+    }
     if arguments.trace {
         notes.extend(trace::add_traces(view, (&target, called), &paths, &mut connections).await?);
     }
@@ -163,6 +186,7 @@ async fn explain(view: &ClusterView, arguments: &Arguments) -> Result<Answer> {
         protocol: (called.transport()).map_or("ICMP".into(), |(_, it)| it.as_str().to_uppercase()),
         ovn_disagrees: (arguments.trace).then(|| connections.iter().any(Connection::is_disputed)),
         service,
+        network: view.network.as_ref().map(|it| it.name.clone()),
         connections,
         notes,
     })

@@ -178,6 +178,7 @@ fn check_spec_fields(manifest: &Manifest) -> Result<()> {
         "AdminNetworkPolicy" => &["priority", "subject", "ingress", "egress"],
         "BaselineAdminNetworkPolicy" => &["subject", "ingress", "egress"],
         "ClusterNetworkPolicy" => &["tier", "priority", "subject", "ingress", "egress"],
+        "MultiNetworkPolicy" => &["podSelector", "policyTypes", "ingress", "egress"],
         "EgressFirewall" | "EgressQoS" => &["egress"],
         "NetworkQoS" => &["networkSelectors", "podSelector", "priority", "egress"],
         _ => return Ok(()),

@@ -3,6 +3,7 @@
 mod egress;
 mod health;
 mod leaders;
+mod networks;
 mod stuck;
 
 use std::fmt;
@@ -18,6 +19,7 @@ use smol_str::SmolStr;
 use self::egress::Egress;
 pub(super) use self::health::{Reports, not_in_force};
 use self::leaders::Leader;
+use self::networks::Networks;
 use self::stuck::{Bindings, Stuck};
 use super::databases::{self, ServerStatus};
 use super::output::{Findings, Output, table};
@@ -29,6 +31,7 @@ use crate::config::Config;
 use crate::controller::{northbound, southbound};
 use crate::features::Model;
 use crate::ipam::{NoPorts, Usage};
+use crate::networks::NetworkId;
 use crate::objects::Node;
 use crate::objects::placement::Placement;
 use crate::telemetry::reports::Finding;
@@ -57,6 +60,8 @@ struct Status {
     nodes: Vec<NodeStatus>,
     #[serde(flatten)]
     egress: Egress,
+    #[serde(flatten)]
+    networks: Networks,
     problems: Vec<Finding>,
     stuck: Vec<Stuck>,
     /// What could not be checked.
@@ -124,6 +129,13 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
         let warnings = std::mem::take(&mut plan.warnings);
         let programmed =
             (northbound.as_mut()).is_none_or(|it| it.reconciler.want(owner.clone(), plan));
+        if owner.network != NetworkId::DEFAULT && warnings.is_empty() {
+            // A zone has the rows of a network only if that is on one of its nodes.
+            let is_here = (model.inputs_of(owner.network))
+                .is_some_and(|it| it.local_nodes().next().is_some());
+            stuck.extend((is_here && !programmed).then(|| Stuck::not_programmed(&owner)));
+            continue;
+        }
         stuck.extend(Stuck::of(
             &owner.subject,
             inputs,
@@ -133,6 +145,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
         ));
     }
     let egress = Egress::read(&model, &mut stuck);
+    let networks = Networks::read(&model, &mut stuck);
     stuck::add_events(&mut stuck, &api).await;
 
     let nodes = inputs.cluster.nodes.iter();
@@ -141,6 +154,7 @@ pub(super) async fn run(arguments: Arguments, config: Config) -> Result<Findings
         leaders,
         databases,
         egress,
+        networks,
         problems,
         stuck,
         notes,
@@ -216,6 +230,7 @@ impl fmt::Display for Status {
         });
         table(f, ["NODE", "ZONE", "SUBNETS", "PODS", "CHASSIS"], nodes)?;
         self.egress.fmt(f)?;
+        self.networks.fmt(f)?;
         list(f, &self.problems)?;
         list(f, &self.stuck)?;
         if self.is_healthy() {

@@ -138,6 +138,16 @@ impl Planner {
             .filter(|pod| pod.proven_ips().is_empty());
         for mut pod in Vec::from_iter(unproven.cloned()) {
             pod.trust_annotation();
+            if let Some(own) = pod
+                .attachments
+                .as_mut()
+                .filter(|it| it.confirmed.is_empty())
+            {
+                let entries = own.annotated.iter();
+                own.confirmed = entries
+                    .map(|(key, it)| (key.clone(), it.to_grant()))
+                    .collect();
+            }
             cluster.apply(Change::Applied(pod).into());
         }
         let config = config.with_ranges(found)?;

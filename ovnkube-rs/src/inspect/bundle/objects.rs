@@ -11,6 +11,7 @@ use super::redact::Redactor;
 use crate::api_server::api::Api;
 use crate::api_server::events;
 use crate::config::Config;
+use crate::objects::attachment_definition::PLUGIN_TYPE;
 use crate::objects::cluster::with_watched_kinds;
 use crate::objects::{self, Kind};
 
@@ -29,10 +30,15 @@ const METADATA: &[&str] = &[
 /// The starts of the annotations that we read.
 const ANNOTATIONS: &[&str] = &[
     "k8s.ovn.org/",
+    "k8s.v1.cni.cncf.io/network",
+    "k8s.v1.cni.cncf.io/policy-for",
     "kubernetes.io/config.mirror",
     "kubernetes.io/egress-bandwidth",
     "kubernetes.io/ingress-bandwidth",
+    "kubevirt.io/domain",
+    "kubevirt.io/migration-target-ready-timestamp",
     "service.kubernetes.io/topology-mode",
+    "v1.multus-cni.io/default-network",
 ];
 const CONTAINER: &[&str] = &["image", "name", "ports", "restartPolicy"];
 const POD_STATUS: &[&str] = &["hostIP", "phase", "podIP", "podIPs", "reason", "startTime"];
@@ -153,6 +159,9 @@ fn without_secrets(kind: &str, object: &Value) -> Value {
             event["message"] = Redactor::default().text(message).into();
             event
         }
+        "NetworkAttachmentDefinition" => {
+            json!({"spec": {"config": cni_config(&object["spec"]["config"])}})
+        }
         "Node" => {
             let status = only(&object["status"], &["addresses", "conditions", "nodeInfo"]);
             json!({"spec": object["spec"], "status": status})
@@ -163,6 +172,19 @@ fn without_secrets(kind: &str, object: &Value) -> Value {
     kept["metadata"] = only(&object["metadata"], METADATA);
     kept["metadata"]["annotations"] = filtered(&object["metadata"]["annotations"], is_read);
     kept
+}
+
+/// Another plugin's configuration may hold a credential, so only its type is kept.
+fn cni_config(text: &Value) -> String {
+    let Ok(whole) = serde_json::from_str::<Value>(text.as_str().unwrap_or("{}")) else {
+        return "(not JSON)".to_owned();
+    };
+    let plugin = whole.pointer("/plugins/0").unwrap_or(&whole);
+    let mut kept = filtered(plugin, |name| {
+        name == "type" || plugin["type"] == PLUGIN_TYPE
+    });
+    kept["name"] = whole["name"].clone();
+    kept.to_string()
 }
 
 /// A message in its status may quote its log or its environment, so only ours is kept.

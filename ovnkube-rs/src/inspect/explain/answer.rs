@@ -31,6 +31,9 @@ pub(super) struct Answer {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ovn_disagrees: Option<bool>,
     pub service: Option<String>,
+    /// The network of the question, unless that is the default one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<SmolStr>,
     /// One for each source, backend and address family.
     pub connections: Vec<Connection>,
     pub notes: BTreeSet<String>,
@@ -180,6 +183,10 @@ pub(super) enum Reason {
     MulticastNotEnabled,
     /// The destination is a multicast group, and who has joined it is not known.
     Listeners,
+    /// The ends are on networks that are cut off from each other.
+    OtherNetwork,
+    /// A tenant's pod admits it at its interface on the default network.
+    OpenPort,
 }
 
 impl Display for Answer {
@@ -276,6 +283,12 @@ impl Side {
                 "DENIED: the source is not a pod of a namespace with k8s.ovn.org/multicast-enabled=true"
             ),
             Reason::Listeners => writeln!(f, "judged at each pod that has joined the group"),
+            Reason::OtherNetwork => {
+                writeln!(f, "DENIED: that address is not on the source's network")
+            }
+            Reason::OpenPort => {
+                writeln!(f, "allowed: the pod opens this port on the default network")
+            }
             Reason::Itself => writeln!(f, "allowed: a pod can always reach itself"),
             Reason::OwnNode => writeln!(f, "allowed: a node can always reach its own pods"),
             Reason::NotIsolated => writeln!(f, "allowed: no policy isolates the {subject}"),

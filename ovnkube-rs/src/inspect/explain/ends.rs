@@ -9,7 +9,7 @@ use smol_str::SmolStr;
 
 use super::host_port::HostPort;
 use super::service::CalledService;
-use super::view::{ClusterView, addresses_of};
+use super::view::ClusterView;
 use super::workload::WorkloadKind;
 use super::{DestinationPort, Path};
 use crate::inspect::source::is_name;
@@ -216,7 +216,7 @@ impl ClusterView {
                 node.map(|node| node.internal_ips.clone())
                     .unwrap_or_default(),
             ),
-            false => (FlowEndKind::Pod(pod), addresses_of(pod).collect()),
+            false => (FlowEndKind::Pod(pod), self.own_addresses(pod)),
         };
         let unknown = addresses.is_empty().then_some(None);
         let addresses = addresses.into_iter().map(Some).chain(unknown);

@@ -79,6 +79,17 @@ impl<'a> CalledService<'a> {
         (self.address).or_else(|| cluster_ips.find(|ip| Family::of(*ip) == Family::of(backend)))
     }
 
+    /// Whether callers get its pods' own addresses. In manifests any Service may lack a cluster IP.
+    pub fn is_headless(&self, view: &ClusterView) -> bool {
+        self.service.cluster_ips.is_empty() && !view.is_offline
+    }
+
+    /// An outside client that is only said to call the Service is taken to use an outside address.
+    pub fn is_by_cluster_ip(&self, source: &FlowEnd) -> bool {
+        let is_from_outside = self.address.is_none() && matches!(source.kind, FlowEndKind::Outside);
+        matches!(self.frontend, FrontendKind::ClusterIp) && !is_from_outside
+    }
+
     fn port(&self, wanted: DestinationPort) -> Option<&'a ServicePort> {
         self.service.ports.iter().find(|port| {
             let number = match self.frontend {
@@ -325,7 +336,7 @@ impl<'a> CalledService<'a> {
             source.kind,
             FlowEndKind::Pod(_) | FlowEndKind::HostInside(..)
         );
-        let is_headless = self.service.cluster_ips.is_empty() && !view.is_offline;
+        let is_headless = self.is_headless(view);
         if self.stays_local(source) && !matches!(self.frontend, FrontendKind::ClusterIp) {
             return source.clone();
         }

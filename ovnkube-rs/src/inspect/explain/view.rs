@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::config::Config;
 use crate::inspect::manifests::{Manifest, Manifests};
+use crate::objects::attachment_definition::NetworkConfig;
 use crate::objects::cluster::{Cluster, ClusterChange};
 use crate::objects::misspelling::WORKLOADS;
 use crate::objects::store::Change;
@@ -27,7 +28,9 @@ pub(super) struct ClusterView {
     /// The pods that stand for all replicas of a workload.
     pub workloads: BTreeSet<ObjectKey>,
     pub notes: BTreeSet<String>,
-    pods_by_address: HashMap<IpAddr, ObjectKey>,
+    /// The network of the question, unless that is the default one.
+    pub network: Option<NetworkConfig>,
+    pub pods_by_address: HashMap<IpAddr, ObjectKey>,
 }
 
 /// A pod's addresses: from its status, or else from its annotation, which is all that a manifest
@@ -65,6 +68,7 @@ impl ClusterView {
             notes: BTreeSet::from_iter((!forbidden.is_empty()).then_some(note)),
             pods_by_address: addressed.collect(),
             claims,
+            network: None,
             cluster,
             config,
             is_offline: false,
@@ -77,6 +81,7 @@ impl ClusterView {
         let mut view = Self::live(manifests.cluster()?, config);
         view.is_offline = true;
         view.notes.clear();
+        view.config.networks.preconfigured_addresses = true;
         for manifest in manifests.iter() {
             view.imply(manifest)
                 .with_context(|| format!("{manifest} is invalid"))?;
@@ -128,7 +133,13 @@ pub(super) fn template_pod(kind: &str, key: &ObjectKey, object: &Value) -> Resul
         return Ok(None);
     };
     let labels = &template["metadata"]["labels"];
-    let metadata = json!({"namespace": key.namespace, "name": key.name, "labels": labels});
+    let mut metadata = json!({"namespace": key.namespace, "name": key.name, "labels": labels});
+    for name in [
+        "k8s.v1.cni.cncf.io/networks",
+        "k8s.ovn.org/open-default-ports",
+    ] {
+        metadata["annotations"][name] = template["metadata"]["annotations"][name].clone();
+    }
     let pod = json!({"metadata": metadata, "spec": template["spec"]});
     Ok(Some(Pod::deserialize(pod)?))
 }

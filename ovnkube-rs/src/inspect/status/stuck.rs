@@ -18,7 +18,7 @@ use crate::api_server::events::SOURCE;
 use crate::config::Config;
 use crate::controller::southbound;
 use crate::inspect::databases::{self, ServerStatus};
-use crate::networks::Subject;
+use crate::networks::{Owner, Subject};
 use crate::objects::placement::Placement;
 use crate::objects::warning::Warning;
 use crate::objects::{Node, ObjectKey, Pod};
@@ -131,10 +131,22 @@ impl Stuck {
     }
 
     pub fn unassigned(object: String, cause: &str) -> Self {
+        Self::waiting(object, "Unassigned", cause)
+    }
+
+    pub fn waiting(object: String, reason: &'static str, cause: &str) -> Self {
         Self {
             object,
-            ..Self::new(&Subject::Network, "Unassigned", cause)
+            ..Self::new(&Subject::Network, reason, cause)
         }
+    }
+
+    pub fn not_programmed(owner: &Owner) -> Self {
+        Self::waiting(owner.to_string(), NOT_PROGRAMMED.0, NOT_PROGRAMMED.1)
+    }
+
+    pub fn object_and_cause(&self) -> (&str, &str) {
+        (&self.object, &self.cause)
     }
 
     /// The warnings in the owner's plan, or else the step that it is waiting for.
