@@ -20,6 +20,7 @@ mod lag;
 mod limits;
 mod metrics;
 mod multicast_and_qos;
+mod networks;
 mod node_identity;
 mod observer;
 mod outages;
