@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use sha2::{Digest, Sha256};
 use smol_str::SmolStr;
 
-use self::candidate::Candidate;
+use self::candidate::{Candidate, NAME_IS_TAKEN};
 use super::{Network, NetworkId, prefix_of};
 use crate::config::Config;
 use crate::objects::attachment_definition::{NETWORK_NAME, NetworkConfig};
@@ -113,6 +113,8 @@ impl Catalog {
             }
             ClusterDelta::UserDefinedNetwork(Delta { key, .. }) => {
                 self.changed.extend(definitions.get(key).and_then(prefix));
+                let name = format!("{}_{}", key.namespace, key.name);
+                self.changed.insert(prefix_of(&name));
             }
             ClusterDelta::ClusterUserDefinedNetwork(Delta { key, old }) => {
                 let versions = [old.as_deref(), cluster.cluster_networks.get(key)];
@@ -219,7 +221,7 @@ impl Catalog {
         let chosen = &*entry.config.insert(NetworkConfig::clone(&first.config));
         candidates.retain(|candidate| {
             let problem = if is_user_defined && !candidate.is_user_defined {
-                "its name is that of a user-defined network; choose another".to_owned()
+                NAME_IS_TAKEN.to_owned()
             } else if candidate.config.name != chosen.name {
                 format!(
                     "its rows would be named like those of the network {}; choose another name",

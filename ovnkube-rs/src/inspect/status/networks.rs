@@ -49,7 +49,7 @@ impl Networks {
                 networks: Vec::new(),
             };
         }
-        let causes = BTreeMap::from_iter(stuck.iter().map(Stuck::object_and_cause));
+        let causes = BTreeMap::from_iter(stuck.iter().filter_map(Stuck::network_refusal));
         let mut waiting = Vec::new();
         let mut describe =
             |object: String, network: Option<&NetworkConfig>, id: Option<NetworkId>, is_due| {

@@ -145,8 +145,10 @@ impl Stuck {
         Self::waiting(owner.to_string(), NOT_PROGRAMMED.0, NOT_PROGRAMMED.1)
     }
 
-    pub fn object_and_cause(&self) -> (&str, &str) {
-        (&self.object, &self.cause)
+    /// The object and the cause, if this says why a network, or a pod's use of one, is refused.
+    pub fn network_refusal(&self) -> Option<(&str, &str)> {
+        let reasons = ["InvalidNetwork", "AttachmentRefused", "NoPrimaryNetwork"];
+        (reasons.contains(&self.reason)).then_some((self.object.as_str(), self.cause.as_str()))
     }
 
     /// The warnings in the owner's plan, or else the step that it is waiting for.

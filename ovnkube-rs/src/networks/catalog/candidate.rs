@@ -7,10 +7,12 @@ use smol_str::format_smolstr;
 use super::Catalog;
 use crate::config::Config;
 use crate::networks::{Network, NetworkId};
-use crate::objects::AttachmentDefinition;
 use crate::objects::attachment_definition::NetworkConfig;
 use crate::objects::cluster::Cluster;
 use crate::objects::user_defined_network::{CLUSTER_NETWORK_PREFIX, Declaration};
+use crate::objects::{AttachmentDefinition, ObjectKey};
+
+pub(super) const NAME_IS_TAKEN: &str = "its name is that of a user-defined network; choose another";
 
 /// A definition that may lead to a network. The one that sorts first defines a new network.
 pub(super) struct Candidate<'a> {
@@ -58,6 +60,14 @@ impl<'a> Candidate<'a> {
                 "only a ClusterUserDefinedNetwork's own definitions may have a name that starts with {CLUSTER_NETWORK_PREFIX}"
             ));
         }
+        // The name is taken from the moment that the network is declared, before it has a definition.
+        let is_taken = (written.name.split_once('_')).is_some_and(|(namespace, name)| {
+            let key = ObjectKey::new(namespace, name);
+            cluster.user_defined_networks.get(&key).is_some()
+        });
+        if is_taken && owner.is_none() {
+            return Err(NAME_IS_TAKEN.to_owned());
+        }
         // The owner's spec counts, so that an edit which is about to be undone rebuilds nothing.
         let declared = owner.and_then(|it| Some((it, it.network(Some(written), settings).ok()?)));
         let config = match declared.filter(|(_, declared)| declared != written) {
@@ -81,6 +91,7 @@ impl<'a> Candidate<'a> {
 
     pub fn rank(&self) -> impl Ord + use<'a> {
         let AttachmentDefinition { created, key, .. } = self.definition;
-        (!self.is_user_defined, !self.is_open, created, key)
+        let is_new = self.definition.recorded_id().is_none();
+        (!self.is_user_defined, !self.is_open, is_new, created, key)
     }
 }
