@@ -1,6 +1,7 @@
 //! An API server and OVN's databases with no nodes behind them, for tests of the controller.
 
 mod api_server;
+mod chassis;
 mod databases;
 mod pool;
 
@@ -13,6 +14,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub use api_server::ApiServer;
+pub use chassis::Chassis;
 pub use databases::Databases;
 
 use crate::programs::flags_with_overrides;

@@ -28,7 +28,7 @@ pub mod workload;
 
 pub use api::{Api, Kind};
 pub use chart::Chart;
-pub use control_plane::{ApiServer, ControlPlane, Databases};
+pub use control_plane::{ApiServer, Chassis, ControlPlane, Databases};
 pub use daemon::Daemon;
 pub use families::Families;
 pub use node_identity::Authority;

@@ -43,6 +43,17 @@ impl Workload {
         "--nodeport",
     ];
 
+    /// The features that the chart turns on by default.
+    pub const CHART_FEATURES: [&str; 7] = [
+        "--enable-admin-network-policy",
+        "--enable-egress-firewall",
+        "--enable-egress-qos",
+        "--enable-network-qos",
+        "--enable-egress-ip",
+        "--enable-egress-service",
+        "--enable-multi-external-gateway",
+    ];
+
     /// The usual proportions: 40 pods, 4 Services and 2 policies for each node.
     pub fn of_nodes(nodes: usize) -> Self {
         Self {
@@ -79,13 +90,20 @@ impl Workload {
         format!("node{index}")
     }
 
+    /// The name of a node's chassis, and its address.
+    pub fn chassis(index: usize) -> (String, String) {
+        // Go ovnkube takes only a UUID.
+        let name = format!("00000000-0000-4000-8000-{index:012x}");
+        (
+            name,
+            offset(Ipv4Addr::new(172, 18, 0, 10), index).to_string(),
+        )
+    }
+
     /// A Node.
     pub fn node(self, index: usize) -> Value {
         let name = Self::node_name(index);
-        let mut annotations = json!({
-            // Go ovnkube takes only a UUID.
-            "k8s.ovn.org/node-chassis-id": format!("00000000-0000-4000-8000-{index:012x}"),
-        });
+        let mut annotations = json!({"k8s.ovn.org/node-chassis-id": Self::chassis(index).0});
         if self.zones {
             let id = index + 2;
             let subnets = json!({"default": [format!("{}/23", address_on(index, 0))]});
@@ -123,6 +141,13 @@ impl Workload {
             metadata["annotations"] = json!({POD_NETWORKS: self.pod_networks(index)});
         }
         objects::pod(&self.pod_key(index), &node).with(json!({"metadata": metadata}))
+    }
+
+    /// One more pod of an app, with no address yet.
+    pub fn pod_of(self, app: usize, name: &str, node: usize) -> Value {
+        let key = format!("{}/{name}", self.namespace_of(app));
+        objects::pod(&key, &Self::node_name(node))
+            .with(json!({"metadata": {"labels": labels(app)}}))
     }
 
     /// The app to which a pod belongs.

@@ -43,6 +43,10 @@ impl Databases {
         Ovn::in_folder(self.dir.path())
     }
 
+    pub(super) fn folder(&self) -> &Path {
+        self.dir.path()
+    }
+
     /// Starts ovn-northd.
     pub fn start_northd(&mut self) -> Result<()> {
         self.start_northd_on(&self.ovn().nb)
