@@ -10,8 +10,6 @@ use serde_json::{Value, json};
 use crate::controller::{Controller, SAMPLES};
 use crate::figures::{Column, Figure, percentile};
 
-pub const FLAGS: [&str; 2] = ["--enable-admin-network-policy", "--enable-egress-firewall"];
-
 pub fn measure(controller: &mut Controller, column: &mut Column) -> Result<()> {
     let api = controller.cluster.server.api.clone();
     api.install_crds(&[Kind::ADMIN_POLICY, Kind::EGRESS_FIREWALL])?;

@@ -16,7 +16,7 @@ use crate::observer::{Milestone, Observer};
 use crate::requests::{Sender, progress};
 
 /// The timeout of one step of a run. A step that takes this long is stuck.
-const TIMEOUT: Duration = Duration::from_secs(600);
+pub const TIMEOUT: Duration = Duration::from_secs(600);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Cluster {

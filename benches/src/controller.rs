@@ -77,31 +77,6 @@ impl Controller {
         Ok(controller)
     }
 
-    /// Records the CPU time that ovn-northd needs for the rows of the cold start, if it runs.
-    pub fn measure_northd(&mut self, column: &mut Column) -> Result<()> {
-        let ovn = self.cluster.databases.ovn();
-        let Some(northd) = &mut self.cluster.databases.northd else {
-            return Ok(());
-        };
-        let cpu_once_idle = |northd: &Daemon| {
-            ovn.nbctl(&["--wait=sb", "sync"])?;
-            wait_until_idle(&Usage::of(northd))?;
-            Usage::of(northd).cpu()
-        };
-        column.record_time(Figure("northd CPU, cold", "s"), cpu_once_idle(northd)?);
-        // ovn-northd's CPU during the cold start also depends on how long the controller took. Its
-        // CPU for a restart depends only on the rows.
-        northd.restart()?;
-        column.record_time(
-            Figure("northd CPU, its own restart", "s"),
-            cpu_once_idle(northd)?,
-        );
-        let flows =
-            (self.cluster).rows(&ovn.sb, "OVN_Southbound", |table| table == "Logical_Flow")?;
-        column.record_count(Figure("Logical flows", ""), flows);
-        Ok(())
-    }
-
     pub fn warm_start(&mut self, column: &mut Column) -> Result<()> {
         let cold_peak = self.usage().peak_mebibytes()?;
         self.daemon.stop()?;
@@ -179,7 +154,7 @@ impl Controller {
         self.daemon.ensure_running()
     }
 
-    fn usage(&self) -> Usage {
+    pub fn usage(&self) -> Usage {
         Usage::of(&self.daemon)
     }
 

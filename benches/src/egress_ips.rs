@@ -11,10 +11,7 @@ use crate::controller::{Controller, SAMPLES};
 use crate::figures::{Column, Figure, percentile};
 
 /// The workload's nodes are only API objects, and so cannot be probed.
-pub const FLAGS: [&str; 2] = [
-    "--enable-egress-ip",
-    "--egressip-reachability-total-timeout=0",
-];
+pub const FLAGS: [&str; 1] = ["--egressip-reachability-total-timeout=0"];
 
 const OBJECTS: usize = 200;
 const EGRESS_NODES: usize = 4;

@@ -3,10 +3,12 @@
 
 mod admin_policies;
 mod chart;
+mod churn;
 mod cleanups;
 mod cluster;
 mod controller;
 mod egress_ips;
+mod events;
 mod fail_over;
 mod figures;
 mod floors;
@@ -14,11 +16,13 @@ mod lopsided;
 mod node;
 mod observer;
 mod requests;
+mod stack;
 mod store;
 mod targets;
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Parser, ValueEnum};
@@ -28,6 +32,7 @@ use ovnkube_e2e::{Daemon, product};
 use cluster::Cluster;
 use controller::Controller;
 use figures::Column;
+use stack::Stack;
 
 /// Measures ovnkube-rs against real servers, and prints Markdown tables.
 #[derive(Parser)]
@@ -65,9 +70,18 @@ struct Settings {
     /// Another controller to measure: its command line, less the flags that name the cluster
     #[arg(long, value_name = "NAME=COMMAND", value_parser = OtherController::parse)]
     peer: Vec<OtherController>,
-    /// Run ovn-northd, and measure it too
+    /// Measure the controller alone, with no ovn-northd and no ovn-controller
     #[arg(long)]
-    northd: bool,
+    no_ovn: bool,
+    /// Measure only a cold start, and then what OVN has to do
+    #[arg(long, conflicts_with = "no_ovn")]
+    ovn_only: bool,
+    /// How often each everyday event is measured
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=9))]
+    repeats: u8,
+    /// How long each rate of pod churn is held, or 0 for no churn
+    #[arg(long, default_value_t = 20)]
+    churn_seconds: u64,
     /// Go on to a node's joining, status updates, a large rolling update and a resync
     #[arg(long)]
     lopsided: bool,
@@ -190,23 +204,28 @@ fn compare(settings: &Settings) -> Result<()> {
         name: "ovnkube-rs".into(),
         command: vec![product("ovnkube-rs")?.display().to_string()],
     };
-    if settings.admin_policies {
-        ours.command.extend(admin_policies::FLAGS.map(String::from));
-    }
+    (ours.command).extend(Workload::CHART_FEATURES.map(String::from));
     if settings.egress_ips {
         ours.command.extend(egress_ips::FLAGS.map(String::from));
     }
-    let mut columns = Vec::new();
+    let (mut columns, mut event_tables) = (Vec::new(), String::new());
     for contender in [&ours].into_iter().chain(&settings.peer) {
         let mut column = Column::new(&contender.name);
-        let mut cluster = cluster()?;
-        if settings.northd {
-            cluster.databases.start_northd()?;
+        let mut controller = Controller::cold_start(cluster()?, &contender.command, &mut column)?;
+        if !settings.ovn_only {
+            controller.warm_start(&mut column)?;
+            controller.add_pods(&mut column)?;
         }
-        let mut controller = Controller::cold_start(cluster, &contender.command, &mut column)?;
-        controller.measure_northd(&mut column)?;
-        controller.warm_start(&mut column)?;
-        controller.add_pods(&mut column)?;
+        if !settings.no_ovn {
+            let stack = Stack::start(&mut controller, &mut column)?;
+            let table = events::measure(&stack, &contender.name, settings.repeats.into())?;
+            event_tables += &format!("{table}\n");
+            if settings.churn_seconds > 0 {
+                let duration = Duration::from_secs(settings.churn_seconds);
+                churn::measure(&stack, duration, &mut column)?;
+            }
+            stack.stop(&mut column)?;
+        }
         if settings.egress_ips && columns.is_empty() {
             egress_ips::measure(&mut controller, &mut column)?;
         }
@@ -225,7 +244,7 @@ fn compare(settings: &Settings) -> Result<()> {
     columns.extend(floors);
     println!("{}\n", store::describe(workload));
     println!("{}", figures::table(&columns));
-    print!("{}", targets.unwrap_or_default());
+    print!("{event_tables}{}", targets.unwrap_or_default());
     if let Some(path) = &settings.chart {
         fs::write(path, chart::draw(&store::describe(workload), &columns))?;
     }
