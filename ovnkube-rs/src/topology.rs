@@ -4,12 +4,13 @@
 //! to the same plan afterwards.
 
 pub(crate) mod acls;
+pub(crate) mod anchors;
 pub(crate) mod attachments;
 mod chassis;
 mod cluster;
 pub(crate) mod dns_names;
 pub(crate) mod gateway;
-mod groups;
+pub(crate) mod groups;
 mod machines;
 mod members;
 mod node;
@@ -73,6 +74,9 @@ pub(crate) struct Inputs<'a> {
 }
 
 impl<'a> Inputs<'a> {
+    /// A zone with at most this many nodes can afford rows that grow as nodes times Services or policies.
+    pub const FEW_NODES: usize = 16;
+
     /// The northbound rows of `subject`, before any feature has added to them.
     pub fn plan_topology(self, subject: &Subject) -> Plan {
         match subject {
@@ -151,6 +155,11 @@ impl<'a> Inputs<'a> {
     /// Whether this network's router carries multicast between its switches.
     pub fn relays_multicast(self) -> bool {
         self.config.features.multicast && self.network.role != NetworkRole::Secondary
+    }
+
+    /// A node's chassis, unless an older Node has the same.
+    pub fn own_chassis(self, node: &'a Node) -> Option<&'a SmolStr> {
+        (node.chassis_id()).filter(|_| chassis::conflict(self, node).is_none())
     }
 
     pub fn local_nodes(self) -> impl Iterator<Item = &'a Node> {

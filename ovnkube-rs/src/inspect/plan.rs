@@ -120,6 +120,10 @@ fn graphviz(rows: &[PlannedRow]) -> Result<String, fmt::Error> {
         let (from, label) = (id(switch), json!(switch.name));
         writeln!(dot, "    {from} [label={label}, shape=box]")?;
         for port in texts(switch, "ports").filter_map(|name| switch_ports.get(name)) {
+            // An anchor carries no traffic.
+            if port.columns.get("enabled") == Some(&Value::Bool(false)) {
+                continue;
+            }
             let options = port.columns.get("options").unwrap_or(&Value::Null);
             let peer = options["router-port"].as_str().unwrap_or_default();
             if let Some((router, peer)) = routers.get(peer).zip(router_ports.get(peer)) {

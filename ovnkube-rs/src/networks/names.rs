@@ -100,6 +100,14 @@ impl Network {
         self.scoped(SmolStr::new_static(names::ROUTER_BALANCERS))
     }
 
+    pub fn node_switch_balancers(&self, node: &str) -> SmolStr {
+        self.scoped(format_smolstr!("{}{node}", names::NODE_SWITCH_BALANCERS))
+    }
+
+    pub fn node_router_balancers(&self, node: &str) -> SmolStr {
+        self.scoped(format_smolstr!("{}{node}", names::NODE_ROUTER_BALANCERS))
+    }
+
     /// The switch of the node's pods, which only on layer 3 is the node's own.
     pub fn node_switch(&self, node: &str) -> SmolStr {
         self.scoped(match self.topology {

@@ -2,10 +2,19 @@
 
 use std::fmt;
 
+use sha2::{Digest, Sha256};
+
 /// A cryptographic hash of a selection. With a weaker one, a tenant could craft a selector that
 /// shares another's rows, and gain its access.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct SelectionId(pub [u8; 10]);
+
+impl SelectionId {
+    pub fn of(text: &str) -> Self {
+        let digest = Sha256::digest(text);
+        Self(std::array::from_fn(|index| digest[index]))
+    }
+}
 
 /// A selection's port group or address sets; for a named port, those of one number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

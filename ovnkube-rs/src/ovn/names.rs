@@ -19,6 +19,9 @@ pub(crate) const CLUSTER_BALANCERS: &str = "clusterLBGroup";
 pub(crate) const SWITCH_BALANCERS: &str = "clusterSwitchLBGroup";
 /// The load balancer group of the gateway routers alone.
 pub(crate) const ROUTER_BALANCERS: &str = "clusterRouterLBGroup";
+/// These two start the names of the groups that one node's switch and router have to themselves.
+pub(crate) const NODE_SWITCH_BALANCERS: &str = "nodeSwitchLBGroup_";
+pub(crate) const NODE_ROUTER_BALANCERS: &str = "nodeRouterLBGroup_";
 
 /// External ids of a load balancer: the kind and the key of the object that it serves.
 pub(crate) const KIND_KEY: &str = "k8s.ovn.org/kind";

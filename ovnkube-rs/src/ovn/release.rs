@@ -49,6 +49,22 @@ impl OvnRelease {
         self >= Self::V24_03
     }
 
+    /// Whether ovn-northd follows a change to a load balancer without computing all logical flows again.
+    pub fn follows_load_balancers(self) -> bool {
+        self >= Self::V24_03
+    }
+
+    /// Whether ovn-northd follows a new port, but computes all logical flows again if that is a port
+    /// group's first member on its switch.
+    pub fn recomputes_when_a_group_reaches_a_switch(self) -> bool {
+        (Self::V24_03..Self::V25_09).contains(&self)
+    }
+
+    /// Whether template load balancers are used. Older releases have them too, but are untested.
+    pub fn has_usable_templates(self) -> bool {
+        self >= Self::V25_03
+    }
+
     /// Whether a QoS row can set `pkt.mark`.
     pub fn has_qos_marks(self) -> bool {
         self >= Self::V24_03

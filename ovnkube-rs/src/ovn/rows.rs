@@ -17,6 +17,8 @@ pub(crate) struct Table {
     pub identity: Identity,
     /// Its rows are made and removed by someone else, and only kept right while they exist.
     pub borrowed: bool,
+    /// A row that its owner drops stays until the next check of the whole database.
+    pub lasting: bool,
     /// Value columns first, then sets.
     pub columns: &'static [Column],
 }
@@ -306,7 +308,7 @@ pub(crate) const fn column_name(field: &'static str) -> &'static str {
 /// A swept set is one that no plan fills, and that is only cleared of strays.
 macro_rules! tables {
     ($all:ident: $(
-        $type:ident = $name:literal $(($borrowed:ident))? by $identity:ident $(($($part:literal),*))? {
+        $type:ident = $name:literal $(($life:ident))? by $identity:ident $(($($part:literal),*))? {
             $($field:ident: $field_type:ty $(= [$($key:expr),* $(,)?])?,)*
         } $(+ sets { $($set:ident: $share:ident,)* } $(+ swept { $($swept:ident,)* })?)?
     )*) => {
@@ -324,7 +326,8 @@ macro_rules! tables {
                     static TABLE: Table = Table {
                         name: $name,
                         identity: Identity::$identity $((&[$($part),*]))?,
-                        borrowed: $crate::ovn::rows::tables!(@$($borrowed)?),
+                        borrowed: $crate::ovn::rows::tables!(@borrowed $($life)?),
+                        lasting: $crate::ovn::rows::tables!(@lasting $($life)?),
                         columns: &[
                             $(Column {
                                 name: column_name(stringify!($field)),
@@ -352,8 +355,10 @@ macro_rules! tables {
             }
         )*
     };
-    (@) => { false };
-    (@borrowed) => { true };
+    (@borrowed borrowed) => { true };
+    (@borrowed $(lasting)?) => { false };
+    (@lasting lasting) => { true };
+    (@lasting $(borrowed)?) => { false };
     (@share) => { Share::Whole };
     (@share $($key:expr),*;) => { Share::Keys(&[$($key),*]) };
 }

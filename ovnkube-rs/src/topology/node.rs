@@ -6,7 +6,7 @@ use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::gateway::Gateway;
 use super::parts::{port_addresses, router_network, router_port, switch_port};
-use super::{Inputs, chassis, zones};
+use super::{Inputs, anchors, chassis, zones};
 use crate::config::Network;
 use crate::ipam::NodeAllocation;
 use crate::net::{Family, Mac, Subnet};
@@ -48,6 +48,7 @@ pub(super) fn plan(inputs: Inputs, name: &SmolStr) -> Plan {
     if let Some((node, allocation)) = inputs.local_node(name) {
         add_switch(&mut plan, inputs, node, allocation);
         add_router_link(&mut plan, inputs, node, allocation);
+        anchors::add_port(&mut plan, inputs, name);
         if inputs.network.is_default() {
             add_management_port(&mut plan, inputs, node, allocation);
             let gateway = Gateway::of(inputs, name);

@@ -85,6 +85,8 @@ pub(super) fn is_ours(
                 && r#match.contains(".src == $a");
             is_to_own_host || is_to_gateways || external_id("EgressSVC").is_some()
         }
+        "Load_Balancer_Group" if name.starts_with(names::NODE_SWITCH_BALANCERS) => true,
+        "Load_Balancer_Group" if name.starts_with(names::NODE_ROUTER_BALANCERS) => true,
         "Load_Balancer_Group" => [
             names::CLUSTER_BALANCERS,
             names::SWITCH_BALANCERS,

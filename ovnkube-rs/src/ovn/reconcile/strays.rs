@@ -87,7 +87,7 @@ pub(super) fn removals_of(dropped: PlanKeys, actual: &Actual) -> impl Iterator<I
     let roots = dropped
         .rows
         .into_iter()
-        .filter(|key| actual.is_root(key.table) && !key.table.borrowed);
+        .filter(|key| actual.is_root(key.table) && !key.table.borrowed && !key.table.lasting);
     let rows = roots.flat_map(|key| {
         actual
             .uuids(&key)

@@ -103,6 +103,7 @@ fn acl(flow: &AclFlow, row: &Value) -> String {
     let rule = match (kind, id("gress-index")) {
         ("", _) => format!("an ACL that ovnkube did not write ({})", flow.r#match),
         ("NetpolNamespace", _) => format!("the {direction} isolation of namespace {name}"),
+        ("NetpolIsolation", _) => format!("the pod's {direction} isolation"),
         ("NetpolNode", _) => "the rule for a node's own processes".to_owned(),
         ("EgressFirewall", _) => format!("{kind} {name}/default egress[{}]", id("rule-index")),
         (_, "") => format!("the ACL of {kind} {name}"),
