@@ -4,6 +4,7 @@
 //! groups that it is in, so a pod's event costs only that pod. What a group stands for never
 //! changes, so an edit cannot apply one user's rules to another's pods.
 
+mod census;
 mod cidrs;
 mod selection;
 mod selector_index;
@@ -22,6 +23,7 @@ use crate::objects::cluster::Cluster;
 use crate::objects::store::Delta;
 use crate::objects::{Namespace, ObjectKey, Pod};
 use crate::ovn::group::{Group, SelectionId};
+pub(crate) use census::{Census, Place};
 pub(crate) use cidrs::Cidrs;
 use selection::Scope;
 pub(crate) use selection::{NodeAddresses, Role, Selection};
@@ -35,6 +37,8 @@ pub(crate) struct Selections {
     retired: HashMap<Subject, BTreeSet<SelectionId>>,
     of_nodes: BTreeMap<SelectionId, NodeAddresses>,
     users: HashMap<SelectionId, BTreeSet<Subject>>,
+    /// The selections that choose namespaces by each label key.
+    by_namespace_label: HashMap<SmolStr, BTreeSet<SelectionId>>,
     /// How many pods give a selection's named port each number.
     pods_per_port_number: BTreeMap<Group, usize>,
     /// What each pod has added to `pods_per_port_number`.
@@ -153,6 +157,11 @@ impl Selections {
         }
     }
 
+    pub fn declared_by(&self, user: &Subject) -> impl Iterator<Item = &Selection> + use<'_> {
+        let ids = self.declared.get(user).into_iter().flatten();
+        ids.filter_map(|&id| self.index.get(id))
+    }
+
     /// The rows of `user`'s latest plan are committed.
     pub fn release_retired(&mut self, user: &Subject) {
         for id in self.retired.remove(user).into_iter().flatten() {
@@ -200,11 +209,21 @@ impl Selections {
             self.hosts_changed = true;
             return;
         }
+        for key in selection.scope.label_keys() {
+            let ids = self.by_namespace_label.entry(key.clone()).or_default();
+            match self.index.get(id) {
+                Some(_) => ids.insert(id),
+                None => ids.remove(&id),
+            };
+            if ids.is_empty() {
+                self.by_namespace_label.remove(key);
+            }
+        }
         self.hosts_changed |= selection.hosts;
         self.changed.insert(id, selection);
     }
 
-    /// A change of a namespace's labels can move all its pods into or out of selections.
+    /// A change of a namespace's labels can move its pods into or out of the selections that test those.
     pub fn note_namespace(
         &mut self,
         Delta { key, old }: &Delta<Namespace>,
@@ -212,11 +231,27 @@ impl Selections {
         config: &Config,
     ) {
         let name = &key.name;
-        if old.as_ref().map(|old| &old.labels) != labels_of(name, cluster) {
-            let pods = cluster.pods.in_namespace(name);
-            self.stale
-                .extend(pods.map(|pod| Subject::Pod(pod.key.clone())));
-            self.hosts_changed |= config.policy.host_network_namespace.as_ref() == Some(name);
+        let has_hosts = config.policy.host_network_namespace.as_ref() == Some(name);
+        let pods = cluster.pods.in_namespace(name);
+        let subject = |pod: &Pod| Subject::Pod(pod.key.clone());
+        let (Some(old), Some(after)) = (old, labels_of(name, cluster)) else {
+            self.stale.extend(pods.map(subject));
+            self.hosts_changed |= has_hosts;
+            return;
+        };
+        let before = &old.labels;
+        let keys = before.iter().chain(after.iter()).map(|(key, _)| key);
+        let keys = keys.filter(|key| before.get(key) != after.get(key));
+        let ids = keys.filter_map(|key| self.by_namespace_label.get(key));
+        let tested = ids.flatten().filter_map(|&id| self.index.get(id));
+        // The pods of a selection that has just gone will be looked for by the new labels.
+        let moved = Vec::from_iter(tested.chain(self.changed.iter()).filter(|it| {
+            it.scope.contains(name, Some(before)) != it.scope.contains(name, Some(after))
+        }));
+        if !moved.is_empty() {
+            let pods = pods.filter(|pod| moved.iter().any(|it| it.pods.matches(&pod.labels)));
+            self.stale.extend(pods.map(subject));
+            self.hosts_changed |= has_hosts;
         }
     }
 

@@ -27,13 +27,23 @@ use crate::objects::warning::Warning;
 use crate::objects::{DnsAnswers, Kind, ObjectId, ObjectKey};
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::tables::PortGroup;
+use crate::selections::{Role, Selection};
 use crate::topology::Inputs;
+use crate::topology::anchors::Anchors;
 use crate::topology::dns_names::admin_policy_names;
 
 static TIER: SubjectKind = SubjectKind {
     label: "the policy tier",
     object: |_, _| None,
 };
+
+static TIER_ANCHORS: SubjectKind = SubjectKind {
+    label: "the anchors of the policy tier",
+    object: |_, _| None,
+};
+/// An anchored rule costs ovn-northd its work on every switch, at each change of a load balancer.
+/// So where switches are many, a tier with more rules than this has no anchors.
+const MOST_ANCHORED_RULES: usize = 64;
 
 const STATUS: StatusFormat = StatusFormat {
     entry: EntryFormat::Condition {
@@ -46,8 +56,12 @@ const STATUS: StatusFormat = StatusFormat {
 const NO_TIERS: &str =
     "this policy is not enforced, because it needs ACL tiers; upgrade OVN to 23.06 or later";
 
+fn key(tier: Tier) -> ObjectKey {
+    ObjectKey::cluster_scoped(format_smolstr!("{tier:?}"))
+}
+
 fn subject(tier: Tier) -> Subject {
-    TIER.subject(ObjectKey::cluster_scoped(format_smolstr!("{tier:?}")))
+    TIER.subject(key(tier))
 }
 
 fn tier_of(of: &Subject) -> Option<Tier> {
@@ -72,6 +86,7 @@ pub(crate) struct AdminPolicies {
     changed_names: BTreeSet<DomainPattern>,
     /// Each policy that has rules past the limit of its tier.
     over_limit: BTreeSet<(AdminKind, ObjectKey)>,
+    anchors: Anchors,
 }
 
 impl Feature for AdminPolicies {
@@ -120,6 +135,15 @@ impl Feature for AdminPolicies {
                 .filter(|it| admin_policy_names(it).any(|name| names.contains(name)));
             marks.stale.extend(policies.map(|it| subject(it.spec.tier)));
         }
+        let anchors_changed = self.anchors.update(&marks.stale, inputs);
+        for tier in Tier::ALL {
+            let mut policies = inputs.cluster.all_admin_policies();
+            if self.changed.contains(&tier)
+                || (anchors_changed && policies.any(|it| it.spec.tier == tier))
+            {
+                marks.declare(TIER_ANCHORS.subject(key(tier)), self.anchored(tier, inputs));
+            }
+        }
         if self.changed.is_empty() {
             return;
         }
@@ -143,6 +167,8 @@ impl Feature for AdminPolicies {
     fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
         if let Some(tier) = tier_of(subject) {
             *plan = self.plan_tier(tier, inputs);
+        } else if TIER_ANCHORS.key_of(subject).is_some() {
+            *plan = self.anchors.plan_declared(subject, inputs);
         } else if let Subject::Pod(_) = subject
             && inputs.config.features.admin_network_policy
             && !plan.rows.is_empty()
@@ -205,6 +231,18 @@ impl AdminPolicies {
     fn mark_changed(&mut self, tier: Tier, marks: &mut Marks) {
         self.changed.insert(tier);
         marks.stale.insert(subject(tier));
+    }
+
+    /// The selections whose port groups are kept on every switch.
+    fn anchored(&self, tier: Tier, inputs: Inputs) -> Vec<Selection> {
+        let rules = Direction::ALL.map(|it| inputs.cluster.rules_of_tier(tier, it).count());
+        let is_too_large = rules.iter().sum::<usize>() > MOST_ANCHORED_RULES;
+        if self.anchors.is_empty() || (self.anchors.are_many() && is_too_large) {
+            return Vec::new();
+        }
+        let mut selections = rules::selections(inputs.cluster, tier);
+        selections.retain(|it| it.role == Role::Subject);
+        selections
     }
 
     fn problems(&self, policy: &AdminPolicy) -> Vec<String> {

@@ -2,20 +2,23 @@
 //!
 //! A namespace has a port group that drops, for each direction that is isolated. A policy has only
 //! ACLs that allow, on the groups of shared selections. The deny group guards the selected pods, so a
-//! port never exists without its isolation.
+//! port never exists without its isolation. [`form`] says what is different in a zone of many nodes.
 
 mod acl;
 pub(crate) mod explain;
+mod form;
 mod rules;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
+use std::mem::take;
 
 use foldhash::HashMap;
 use smol_str::{SmolStr, format_smolstr};
 
 use self::acl::Verdict;
+use self::form::{ALL_NAMESPACES, Form, Subjects, holder_name};
 use crate::model::{Feature, LocalNamespaces, Marks};
 use crate::net::{Family, Masquerade, Subnet};
 use crate::networks::{Identity, Network, NetworkRole, Subject, SubjectKind};
@@ -23,9 +26,11 @@ use crate::objects::cluster::{Cluster, ClusterDelta};
 use crate::objects::network_policy::{Direction, Peer};
 use crate::objects::store::Delta;
 use crate::objects::warning::{ObjectRef, Warning};
-use crate::objects::{Namespace, ObjectKey};
+use crate::objects::{Namespace, NetworkPolicy, ObjectKey, Pod};
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::tables::{PortGroup, Switch};
+use crate::selections::{Census, Place, Role};
+use crate::topology::anchors::Anchors;
 use crate::topology::parts::add_meter;
 use crate::topology::{Inputs, acls};
 
@@ -47,6 +52,16 @@ static EGRESS_ISOLATION: SubjectKind = SubjectKind {
     object: namespace_object,
 };
 
+static POLICY_ANCHORS: SubjectKind = SubjectKind {
+    label: "the anchors of NetworkPolicy",
+    object: |_, _| None,
+};
+/// Its key is a namespace and a direction.
+static ISOLATION_ANCHORS: SubjectKind = SubjectKind {
+    label: "the anchors of the isolation",
+    object: |_, _| None,
+};
+
 fn namespace_object(cluster: &Cluster, key: &ObjectKey) -> Option<ObjectRef> {
     cluster.namespaces.get(key).map(ObjectRef::of)
 }
@@ -56,15 +71,36 @@ fn isolation(direction: Direction) -> &'static SubjectKind {
     direction.pick(&INGRESS_ISOLATION, &EGRESS_ISOLATION)
 }
 
-fn deny_group(network: &Network, namespace: &str, direction: Direction) -> Identity {
-    (network.identity("NetpolNamespace", namespace)).with("direction", direction.as_str())
+fn isolation_anchors(namespace: &SmolStr, direction: Direction) -> Subject {
+    ISOLATION_ANCHORS.subject(ObjectKey::new(namespace.clone(), direction.as_str()))
+}
+
+/// The name and the ids of a port group that drops.
+fn deny_group(network: &Network, namespace: &str, direction: Direction) -> (SmolStr, Identity) {
+    let identity = |kind| (network.identity(kind, namespace)).with("direction", direction.as_str());
+    if namespace == ALL_NAMESPACES {
+        let name = direction.pick("isolated_ingress", "isolated_egress");
+        return (network.scoped_set(name), identity("NetpolIsolation"));
+    }
+    let identity = identity("NetpolNamespace");
+    (identity.hashed_name(), identity)
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct NetworkPolicies {
     local_namespaces: LocalNamespaces,
-    /// The names of the policies that isolate pods of a namespace in a direction. None is empty.
-    isolating: HashMap<(SmolStr, Direction), BTreeSet<SmolStr>>,
+    /// The policies that put pods in each deny group. None is empty.
+    isolating: HashMap<(SmolStr, Direction), BTreeSet<ObjectKey>>,
+    /// Of each policy that has rows.
+    forms: HashMap<ObjectKey, Form>,
+    /// Those whose form is [`Subjects::AnchoredGroup`].
+    anchored: BTreeSet<ObjectKey>,
+    anchors: Anchors,
+    /// The policies' pods. It is kept only where anchors are many.
+    census: Census,
+    /// The policies that have changed in this batch, and those that may need another form.
+    edited: BTreeSet<ObjectKey>,
+    to_review: BTreeSet<ObjectKey>,
 }
 
 impl Feature for NetworkPolicies {
@@ -80,18 +116,28 @@ impl Feature for NetworkPolicies {
                     .local_namespaces
                     .has_pods(&key.namespace, inputs.config) =>
             {
-                self.update_policy(key, inputs, marks);
+                self.edited.insert(key.clone());
             }
-            ClusterDelta::Namespace(delta) => mark_namespace_changed(delta, inputs, marks),
+            ClusterDelta::Namespace(delta) => self.note_namespace(delta, inputs, marks),
             _ => {}
         }
     }
 
     fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
         for namespace in self.local_namespaces.update(marks, inputs) {
-            for policy in inputs.policies_in(&namespace) {
-                self.update_policy(&policy.key, inputs, marks);
-            }
+            let policies = inputs.policies_in(&namespace);
+            self.edited.extend(policies.map(|it| it.key.clone()));
+        }
+        self.follow_anchors(inputs, marks);
+        let (edited, mut reviewed) = (take(&mut self.edited), take(&mut self.to_review));
+        for key in edited.union(&reviewed) {
+            self.mark_pods_by_address(key, marks);
+            let policy = self.policy(key, inputs).filter(|_| self.anchors.are_many());
+            (self.census).set(key, policy.map(|it| rules::subjects(it, Role::Peer)));
+        }
+        reviewed.extend(self.count_pods(inputs, marks));
+        for key in edited.union(&reviewed) {
+            self.update_policy(key, edited.contains(key), inputs, marks);
         }
     }
 
@@ -100,14 +146,34 @@ impl Feature for NetworkPolicies {
             Subject::Network => add_network_rows(plan, inputs),
             Subject::Node(name) => add_node_rows(plan, inputs, name),
             Subject::Feature(kind, key) if **kind == NETWORK_POLICY => {
-                let policy = inputs.policy(key);
-                *plan = rules::plan(inputs, policy.filter(|_| self.has_rows(key, inputs)));
+                let policy = self.policy(key, inputs).zip(self.forms.get(key).copied());
+                let nodes = self.census.of_user(key).into_iter();
+                *plan = rules::plan(inputs, policy, nodes.flat_map(|it| it.nodes.keys()));
                 if inputs.network.role == NetworkRole::Secondary {
                     address_to_multi_network_policy(plan, inputs, key);
                 }
             }
             Subject::Feature(kind, key) if **kind == NAMESPACE && inputs.network.is_default() => {
                 *plan = plan_namespace(inputs, &key.name);
+            }
+            // The policy's own plan attaches its ACLs to the pod's switch, and the port waits for that.
+            Subject::Pod(key) if !plan.rows.is_empty() => {
+                let policies = self.census.of_pod(key).flat_map(|it| &it.users);
+                let policies = policies.filter(|it| self.is_by_address(it));
+                let holders = policies.map(|it| holder_name(inputs.network, it));
+                (plan.guards).extend(holders.map(|name| PortGroup::TABLE.key(name)));
+            }
+            Subject::Feature(kind, _) if **kind == POLICY_ANCHORS => {
+                *plan = self.anchors.plan_declared(subject, inputs);
+            }
+            Subject::Feature(kind, key) if **kind == ISOLATION_ANCHORS => {
+                let directions = Direction::ALL.into_iter().filter(|&direction| {
+                    key.name == direction.as_str()
+                        && (key.namespace == ALL_NAMESPACES || !self.anchors.are_many())
+                        && (self.isolating).contains_key(&(key.namespace.clone(), direction))
+                });
+                let groups = directions.map(|it| deny_group(inputs.network, &key.namespace, it).0);
+                *plan = self.anchors.plan(groups);
             }
             Subject::Feature(kind, key) => {
                 for direction in Direction::ALL {
@@ -124,52 +190,140 @@ impl Feature for NetworkPolicies {
 }
 
 impl NetworkPolicies {
-    fn has_rows(&self, policy: &ObjectKey, inputs: Inputs) -> bool {
-        (self.local_namespaces).covers(&policy.namespace, inputs)
+    /// `None` unless the policy has rows here.
+    fn policy<'a>(&self, key: &ObjectKey, inputs: Inputs<'a>) -> Option<&'a NetworkPolicy> {
+        (inputs.policy(key)).filter(|_| self.local_namespaces.covers(&key.namespace, inputs))
+    }
+
+    fn is_by_address(&self, policy: &ObjectKey) -> bool {
+        (self.forms.get(policy)).is_some_and(|it| it.subjects == Subjects::Addresses)
+    }
+
+    /// The plans of such pods name the policy among their guards.
+    fn mark_pods_by_address(&self, policy: &ObjectKey, marks: &mut Marks) {
+        let count = (self.census.of_user(policy)).filter(|_| self.is_by_address(policy));
+        let pods = count.into_iter().flat_map(|it| &it.pods);
+        marks.stale.extend(pods.cloned().map(Subject::Pod));
+    }
+
+    fn follow_anchors(&mut self, inputs: Inputs, marks: &mut Marks) {
+        let thresholds = |it: &Anchors| (it.is_empty(), it.are_many(), it.break_even());
+        let before = thresholds(&self.anchors);
+        if !self.anchors.update(&marks.stale, inputs) {
+            return;
+        }
+        let policies = self.anchored.iter().cloned();
+        (marks.stale).extend(policies.map(|key| POLICY_ANCHORS.subject(key)));
+        let groups = self.isolating.keys();
+        (marks.stale).extend(groups.map(|(namespace, it)| isolation_anchors(namespace, *it)));
+        if before != thresholds(&self.anchors) {
+            self.to_review.extend(self.forms.keys().cloned());
+        }
+    }
+
+    /// Returns the policies whose pods have reached or left a switch, or have become many or few.
+    fn count_pods(&mut self, inputs: Inputs, marks: &Marks) -> BTreeSet<ObjectKey> {
+        let pods = marks.stale.iter().filter_map(|subject| match subject {
+            Subject::Pod(key) => Some(key),
+            _ => None,
+        });
+        let place_of = |pod: &Pod| {
+            (!inputs.pod_ips(pod).is_empty()).then(|| match inputs.local_node(&pod.node) {
+                Some(_) => Place::Node(pod.node.clone()),
+                None => Place::AnotherZone,
+            })
+        };
+        let limit = self.anchors.break_even();
+        self.census.update(pods, inputs.cluster, limit, place_of)
     }
 
     /// Records what the policy selects and isolates now, which is nothing if it has no rows here.
-    fn update_policy(&mut self, key: &ObjectKey, inputs: Inputs, marks: &mut Marks) {
-        let policy = inputs.policy(key);
-        let policy = policy.filter(|_| self.has_rows(key, inputs));
+    fn update_policy(&mut self, key: &ObjectKey, edited: bool, inputs: Inputs, marks: &mut Marks) {
+        let policy = self.policy(key, inputs);
+        let form = policy.map(|it| Form::of(it, inputs, &self.anchors, &self.census));
+        let (subject, old) = (
+            NETWORK_POLICY.subject(key.clone()),
+            self.forms.get(key).copied(),
+        );
+        if !edited && form == old {
+            (marks.stale).extend(self.is_by_address(key).then_some(subject));
+            return;
+        }
+        self.mark_pods_by_address(key, marks);
+        match form {
+            Some(form) => self.forms.insert(key.clone(), form),
+            None => self.forms.remove(key),
+        };
+        self.mark_pods_by_address(key, marks);
         for direction in Direction::ALL {
-            let place = (key.namespace.clone(), direction);
-            let mut names = self.isolating.remove(&place).unwrap_or_default();
-            let was_empty = names.is_empty();
-            match policy.and_then(|policy| policy.rules(direction)) {
-                Some(_) => names.insert(key.name.clone()),
-                None => names.remove(&key.name),
-            };
-            if names.is_empty() != was_empty {
-                let namespace = ObjectKey::cluster_scoped(key.namespace.clone());
-                marks.stale.insert(isolation(direction).subject(namespace));
+            let isolates = policy.is_some_and(|it| it.rules(direction).is_some());
+            let before = old.map(|it| it.isolation_scope(key));
+            let after = form.filter(|_| isolates).map(|it| it.isolation_scope(key));
+            if let Some(namespace) = before.filter(|it| Some(it) != after.as_ref()) {
+                self.set_isolating((namespace, direction), key, false, marks);
             }
-            if !names.is_empty() {
-                self.isolating.insert(place, names);
+            if let Some(namespace) = after {
+                self.set_isolating((namespace, direction), key, true, marks);
             }
         }
-        let selections = policy.map(|policy| rules::selections(policy, inputs));
-        marks.declare(
-            NETWORK_POLICY.subject(key.clone()),
-            selections.unwrap_or_default(),
-        );
-    }
-}
 
-/// Every ACL of a namespace carries the namespace's logging settings.
-fn mark_namespace_changed(
-    Delta { key, old }: &Delta<Namespace>,
-    inputs: Inputs,
-    marks: &mut Marks,
-) {
-    let versions = [old.as_deref(), inputs.cluster.namespaces.get(key)];
-    let [before, after] = versions.map(|it| it.map(|it| it.logging).unwrap_or_default());
-    if before != after {
-        let policies = inputs.policies_in(&key.name);
-        (marks.stale).extend(policies.map(|policy| NETWORK_POLICY.subject(policy.key.clone())));
-        (marks.stale).extend(Direction::ALL.map(|it| isolation(it).subject(key.clone())));
+        let selections = (policy.zip(form)).map(|(it, form)| rules::selections(it, form, inputs));
+        let selections = selections.unwrap_or_default();
+        let is_anchored = form.is_some_and(|it| it.subjects == Subjects::AnchoredGroup);
+        if self.anchored.remove(key) || is_anchored {
+            let groups = (selections.iter()).filter(|it| is_anchored && it.role == Role::Subject);
+            let anchors = POLICY_ANCHORS.subject(key.clone());
+            marks.declare(anchors, groups.cloned().collect());
+            self.anchored.extend(is_anchored.then(|| key.clone()));
+        }
+        match edited {
+            true => marks.declare(subject, selections),
+            // The rules are the same, so those of the old form stay in force until they are replaced.
+            false => marks.declare_with_handover(subject, selections),
+        }
     }
-    marks.stale.insert(NAMESPACE.subject(key.clone()));
+
+    fn set_isolating(
+        &mut self,
+        place: (SmolStr, Direction),
+        policy: &ObjectKey,
+        isolates: bool,
+        marks: &mut Marks,
+    ) {
+        let mut policies = self.isolating.remove(&place).unwrap_or_default();
+        let was_empty = policies.is_empty();
+        match isolates {
+            true => policies.insert(policy.clone()),
+            false => policies.remove(policy),
+        };
+        if policies.is_empty() != was_empty {
+            let namespace = ObjectKey::cluster_scoped(place.0.clone());
+            marks.stale.insert(isolation(place.1).subject(namespace));
+            marks.stale.insert(isolation_anchors(&place.0, place.1));
+        }
+        if !policies.is_empty() {
+            self.isolating.insert(place, policies);
+        }
+    }
+
+    /// Every ACL of a namespace carries the namespace's logging settings.
+    fn note_namespace(
+        &mut self,
+        Delta { key, old }: &Delta<Namespace>,
+        inputs: Inputs,
+        marks: &mut Marks,
+    ) {
+        let versions = [old.as_deref(), inputs.cluster.namespaces.get(key)];
+        let [before, after] = versions.map(|it| it.map(|it| it.logging).unwrap_or_default());
+        if before != after {
+            for policy in inputs.policies_in(&key.name) {
+                (marks.stale).insert(NETWORK_POLICY.subject(policy.key.clone()));
+                self.to_review.insert(policy.key.clone());
+            }
+            (marks.stale).extend(Direction::ALL.map(|it| isolation(it).subject(key.clone())));
+        }
+        marks.stale.insert(NAMESPACE.subject(key.clone()));
+    }
 }
 
 /// Gives a plan's warnings to the MultiNetworkPolicy `key`, and adds the one that only it can have.
@@ -259,8 +413,7 @@ fn plan_namespace(inputs: Inputs, name: &str) -> Plan {
 
 fn plan_isolation(inputs: Inputs, namespace: &SmolStr, direction: Direction) -> Plan {
     let mut plan = Plan::at(Stage::Foundation);
-    let identity = deny_group(inputs.network, namespace, direction);
-    let group = identity.hashed_name();
+    let (group, identity) = deny_group(inputs.network, namespace, direction);
     plan.add(PortGroup {
         name: group.clone(),
         external_ids: identity.external_ids(),

@@ -5,23 +5,28 @@
 //! Other addresses cost a row for each group of nodes that have the same backends.
 
 mod balancer;
+mod holders;
 mod host_ports;
 mod layout;
+mod node_groups;
 mod primary_endpoints;
 mod source_ranges;
+mod templates;
 #[cfg(test)]
 mod tests;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::mem::take;
+use std::mem::{replace, take};
 
 use foldhash::HashMap;
 use smol_str::{ToSmolStr, format_smolstr};
 
 use self::balancer::Balancer;
+use self::holders::Holders;
 use self::layout::Layout;
 use self::primary_endpoints::PrimaryEndpoints;
+use self::templates::Templates;
 use crate::model::{Feature, Marks};
 use crate::net::{Family, Masquerade, Protocol};
 use crate::networks::{Network, NetworkRole, Subject, SubjectKind};
@@ -47,6 +52,12 @@ pub(crate) static SERVICE: SubjectKind = SubjectKind {
     object: |cluster, key| cluster.services.get(key).map(ObjectRef::of),
 };
 
+/// A node's own groups of load balancers, and its template variables.
+static NODE_BALANCERS: SubjectKind = SubjectKind {
+    label: "the load balancers of Node",
+    object: |cluster, key| cluster.nodes.get(key).map(ObjectRef::of),
+};
+
 #[derive(Debug, Default)]
 pub(crate) struct Services {
     primary_endpoints: PrimaryEndpoints,
@@ -54,6 +65,9 @@ pub(crate) struct Services {
     /// The Services whose plans depend on the nodes of this zone.
     node_dependent: BTreeSet<ObjectKey>,
     node_left_zone: bool,
+    with_node_ports: BTreeSet<ObjectKey>,
+    templates: Templates,
+    holders: Holders,
     pods_with_host_ports: BTreeSet<ObjectKey>,
 }
 
@@ -91,10 +105,16 @@ impl Feature for Services {
         self.mark_affected_by_claims(inputs, marks);
         self.primary_endpoints
             .mark_services_of_stale_pods(inputs.cluster, marks);
+        self.follow_nodes(inputs, marks);
         for key in marks.stale.iter().filter_map(|it| SERVICE.key_of(it)) {
             let slices = self.slices_of(key, inputs);
             let slices = Vec::from_iter(slices.iter().map(Cow::as_ref));
-            match served(inputs, key).is_some_and(|it| depends_on_nodes(inputs, it, &slices)) {
+            let service = served(inputs, key);
+            match service.is_some_and(has_node_ports) {
+                true => self.with_node_ports.insert(key.clone()),
+                false => self.with_node_ports.remove(key),
+            };
+            match service.is_some_and(|it| depends_on_nodes(inputs, &self.templates, it, &slices)) {
                 true => self.node_dependent.insert(key.clone()),
                 false => self.node_dependent.remove(key),
             };
@@ -111,9 +131,19 @@ impl Feature for Services {
             *plan = plan_service(
                 inputs,
                 inputs.claims,
+                &self.templates,
                 key,
                 slices.iter().map(Cow::as_ref).collect(),
             );
+        } else if let Some(key) = NODE_BALANCERS.key_of(subject) {
+            // An empty plan has the last stage, so the groups go only once their rows have moved.
+            if let Some((node, _)) = inputs.local_node(&key.name)
+                && self.holders == Holders::OwnGroups
+            {
+                plan.stage = Stage::Foundation;
+                holders::add_own_groups(plan, inputs, &key.name);
+                templates::add_variables(plan, inputs, node);
+            }
         } else if let Subject::Pod(key) = subject
             && self.pods_with_host_ports.contains(key)
             && let Some((pod, assignment)) = inputs.addressed_pod(key)
@@ -174,6 +204,29 @@ impl Services {
         self.node_left_zone |= was_local && !is_local;
     }
 
+    /// Follows the number of nodes in this zone, and their addresses.
+    fn follow_nodes(&mut self, inputs: Inputs, marks: &mut Marks) {
+        let mut nodes = Vec::from_iter(marks.stale.iter().filter_map(|subject| match subject {
+            Subject::Node(name) => Some(name.clone()),
+            _ => None,
+        }));
+        if self.templates.update(&nodes, inputs) {
+            let services = self.with_node_ports.iter().cloned();
+            marks.stale.extend(services.map(|key| SERVICE.subject(key)));
+        }
+        let before = replace(&mut self.holders, Holders::of(inputs));
+        if before != self.holders {
+            nodes.extend(inputs.index.local_nodes.iter().cloned());
+            let pods = self.pods_with_host_ports.iter().cloned();
+            marks.stale.extend(pods.map(Subject::Pod));
+            self.mark_node_dependent(marks);
+        }
+        if [before, self.holders].contains(&Holders::OwnGroups) {
+            let keys = nodes.into_iter().map(ObjectKey::cluster_scoped);
+            (marks.stale).extend(keys.map(|key| NODE_BALANCERS.subject(key)));
+        }
+    }
+
     fn mark_node_dependent(&self, marks: &mut Marks) {
         let services = self.node_dependent.iter().cloned();
         marks.stale.extend(services.map(|key| SERVICE.subject(key)));
@@ -203,6 +256,7 @@ impl Services {
 fn plan_service(
     inputs: Inputs,
     claims: &AddressClaims,
+    templates: &Templates,
     key: &ObjectKey,
     mut slices: Vec<&EndpointSlice>,
 ) -> Plan {
@@ -241,7 +295,7 @@ fn plan_service(
             .push(Warning::about(service, "ExternalAddressTaken", message));
     }
     for protocol in Protocol::ALL {
-        let layout = Layout::new(inputs, claims, service, &slices, protocol);
+        let layout = Layout::new(inputs, claims, templates, service, &slices, protocol);
         for (scope, balancer) in layout.balancers() {
             let hides_client =
                 balancer.keeps_client_address && inputs.ovn.sessions_ignore_skip_snat();
@@ -265,8 +319,17 @@ fn plan_service(
     plan
 }
 
-/// Whether a change to a node can change this Service's plan.
-fn depends_on_nodes(inputs: Inputs, service: &Service, slices: &[&EndpointSlice]) -> bool {
+fn has_node_ports(service: &Service) -> bool {
+    service.ports.iter().any(|port| port.node_port.is_some())
+}
+
+/// Whether a change to any node can change this Service's plan.
+fn depends_on_nodes(
+    inputs: Inputs,
+    templates: &Templates,
+    service: &Service,
+    slices: &[&EndpointSlice],
+) -> bool {
     let ties_to_nodes = |endpoint: &Endpoint| {
         !endpoint.for_nodes.is_empty()
             || !endpoint.for_zones.is_empty()
@@ -276,7 +339,7 @@ fn depends_on_nodes(inputs: Inputs, service: &Service, slices: &[&EndpointSlice]
     service.internal_local
         || service.external_local
         || service.affinity_seconds.is_some()
-        || service.ports.iter().any(|port| port.node_port.is_some())
+        || (has_node_ports(service) && templates.shape.is_none())
         || endpoints.any(ties_to_nodes)
 }
 
@@ -310,6 +373,7 @@ fn row(
             seconds.map(|seconds| seconds.clamp(SHORTEST_AFFINITY, u16::MAX.into())),
         ),
     };
+    let template = (balancer.vips.keys().next()).and_then(|vip| vip.template_family());
     LoadBalancer {
         name: inputs.network.scoped(format_smolstr!(
             "Service_{}_{}_{scope}",
@@ -323,6 +387,8 @@ fn row(
         selection_fields,
         options: common_options(inputs, protocol)
             .with("skip_snat", balancer.skips_snat())
+            .with_some("template", template.map(|_| true))
+            .with_some("address-family", template.map(|it| it.pick("ipv4", "ipv6")))
             .with_some("affinity_timeout", timeout),
         external_ids: Map::of(names::KIND_KEY, "Service").with(names::OWNER_KEY, &service.key),
     }

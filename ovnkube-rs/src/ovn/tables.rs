@@ -214,8 +214,13 @@ tables! {
         external_ids: Map = [],
     }
 
-    // Go ovnkube's `Chassis_Template_Var` rows are left alone. ovn-controller aborts if such a row is
-    // deleted and later comes back, as it would with Go ovnkube.
+    // ovn-controller aborts if such a row is deleted and later comes back, as it would when a Node is
+    // deleted and registers again. Those that only Go ovnkube has written are left alone.
+    TemplateVariables = "Chassis_Template_Var" (lasting) by Columns("chassis") {
+        chassis: SmolStr,
+        variables: Map = [],
+        external_ids: Map = [],
+    }
 }
 
 tables! {

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use sha2::{Digest, Sha256};
 use smol_str::SmolStr;
 
 use super::Cidrs;
@@ -66,6 +65,15 @@ impl Scope {
             ] if key == Namespace::NAME_LABEL && names.len() == 1 => Self::Named(names[0].clone()),
             _ => Self::Labelled(selector.clone()),
         }
+    }
+
+    /// The keys of the namespace's labels that it depends on.
+    pub fn label_keys(&self) -> impl Iterator<Item = &SmolStr> {
+        let requirements = match self {
+            Self::Named(_) => &[],
+            Self::Labelled(selector) => selector.requirements(),
+        };
+        requirements.iter().map(|it| &it.key)
     }
 
     /// A pod can be seen before its namespace, whose `labels` then prove nothing either way.
@@ -163,8 +171,7 @@ impl Selection {
             Role::Subject => "Subject",
             Role::Peer | Role::Nodes(_) => "Peer",
         };
-        let digest = Sha256::digest(format!("{role} {self}"));
-        SelectionId(std::array::from_fn(|index| digest[index]))
+        SelectionId::of(&format!("{role} {self}"))
     }
 }
 

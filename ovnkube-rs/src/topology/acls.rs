@@ -87,23 +87,30 @@ pub(crate) fn peers(
     groups: &[Group],
     cidrs: &[IpNetwork],
 ) -> String {
-    let among = |family, values: String| {
-        let end = direction.pick("src", "dst");
-        (!values.is_empty()).then(|| format!("{}.{end} == {{{values}}}", ip(family)))
-    };
-    let in_sets = network.families().filter_map(|family| {
-        let sets = groups
-            .iter()
-            .map(|group| format!("${}", network.address_set(*group, family)));
-        among(family, joined(sets, ", "))
-    });
-    let in_cidrs = Family::ALL.into_iter().filter_map(|family| {
-        among(
-            family,
-            joined(cidrs.iter().filter(|cidr| cidr.family() == family), ", "),
-        )
-    });
-    either(in_sets.chain(in_cidrs))
+    let terms = Family::ALL.map(|family| peers_in(family, network, direction, groups, cidrs));
+    match terms {
+        // Without these parentheses ovn-controller would not see two sets, and would write a flow for
+        // each combination of a peer, a port and a subject.
+        [Some(v4), Some(v6)] => format!("((ip4 && {v4}) || (ip6 && {v6}))"),
+        [v4, v6] => v4.or(v6).unwrap_or_default(),
+    }
+}
+
+/// Like [`peers`], for one family.
+pub(crate) fn peers_in(
+    family: Family,
+    network: &Network,
+    direction: Direction,
+    groups: &[Group],
+    cidrs: &[IpNetwork],
+) -> Option<String> {
+    let has_sets = network.families().any(|used| used == family);
+    let sets = (groups.iter().filter(|_| has_sets))
+        .map(|group| format!("${}", network.address_set(*group, family)));
+    let cidrs = cidrs.iter().filter(|cidr| cidr.family() == family);
+    let values = joined(sets.chain(cidrs.map(ToString::to_string)), ", ");
+    let end = direction.pick("src", "dst");
+    (!values.is_empty()).then(|| format!("{}.{end} == {{{values}}}", ip(family)))
 }
 
 /// The rows that a match from [`peers`] names.

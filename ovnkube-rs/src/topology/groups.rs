@@ -8,12 +8,13 @@ use smol_str::ToSmolStr;
 use super::Inputs;
 use super::gateway::host_join_address;
 use crate::net::{Family, Subnet};
+use crate::networks::Identity;
 use crate::objects::placement::Placement;
 use crate::objects::{Node, Pod};
 use crate::ovn::group::Group;
 use crate::ovn::names::HAND_BACK_MARKER;
 use crate::ovn::plan::{Plan, Stage};
-use crate::ovn::rows::RowKey;
+use crate::ovn::rows::{Map, RowKey};
 use crate::ovn::tables::{AddressSet, PortGroup};
 use crate::selections::{NodeAddresses, Role};
 
@@ -124,6 +125,15 @@ fn node_addresses(inputs: Inputs, node: &Node, which: &NodeAddresses) -> BTreeSe
     }
 }
 
+/// The external ids of a port group that holds ACLs which allow. Go ovnkube would never maintain it,
+/// so the ACLs would outlive their policies. It does delete, as it starts, the groups of a
+/// NetworkPolicy that does not exist.
+pub(crate) fn subject_group_ids(inputs: Inputs, identity: &Identity) -> Map {
+    let (namespace, name) = HAND_BACK_MARKER;
+    let marker = (inputs.network).identity("NetworkPolicy", format!("{namespace}:{name}"));
+    identity.external_ids_under(&marker)
+}
+
 /// A selection's port group or address sets. Their members come from the pods' own plans.
 pub(super) fn plan_group(inputs: Inputs, group: Group) -> Plan {
     let Some(selection) = inputs.selections.selection_behind(group) else {
@@ -140,14 +150,10 @@ pub(super) fn plan_group(inputs: Inputs, group: Group) -> Plan {
     match &selection.role {
         Role::Guarded(_) => {}
         Role::Subject => {
-            // Go ovnkube would never maintain the group, so its ACLs would outlive their policies. It
-            // does delete, as it starts, the groups of a NetworkPolicy that does not exist.
-            let (namespace, name) = HAND_BACK_MARKER;
-            let marker = (inputs.network).identity("NetworkPolicy", format!("{namespace}:{name}"));
+            let ids = subject_group_ids(inputs, &identity("PolicySubjects"));
             plan.add(PortGroup {
                 name: inputs.network.port_group(group),
-                external_ids: (identity("PolicySubjects").external_ids_under(&marker))
-                    .with_some("port", group.port),
+                external_ids: ids.with_some("port", group.port),
             });
         }
         Role::Peer | Role::Nodes(_) => {

@@ -6,6 +6,7 @@ use smol_str::{SmolStr, format_smolstr};
 
 use super::acl::{self, Verdict};
 use super::deny_group;
+use super::form::{Form, Subjects, holder_name};
 use crate::config::Config;
 use crate::net::selector::Selector;
 use crate::networks::Identity;
@@ -15,10 +16,11 @@ use crate::objects::warning::Warning;
 use crate::ovn::group::Group;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::joined;
-use crate::ovn::tables::PortGroup;
+use crate::ovn::tables::{PortGroup, Switch};
 use crate::selections::{Cidrs, Role, Selection};
 use crate::topology::Inputs;
 use crate::topology::acls::{self, Ports};
+use crate::topology::groups::subject_group_ids;
 
 /// A part of a rule that OVN can match as one conjunction. It is one ACL or, with a named port, one
 /// for each number, so that adding or deleting a pod never changes an ACL's match.
@@ -37,18 +39,22 @@ enum Peers {
 }
 
 /// Every selection that `policy` uses.
-pub(super) fn selections(policy: &NetworkPolicy, inputs: Inputs) -> Vec<Selection> {
+pub(super) fn selections(policy: &NetworkPolicy, form: Form, inputs: Inputs) -> Vec<Selection> {
     let isolated = Direction::ALL
         .into_iter()
         .filter(|&direction| policy.rules(direction).is_some());
     let mut selections = Vec::from_iter(isolated.map(|direction| {
-        let group = deny_group(inputs.network, &policy.key.namespace, direction);
-        subjects(policy, Role::Guarded(group.hashed_name()))
+        let (group, _) = deny_group(
+            inputs.network,
+            &form.isolation_scope(&policy.key),
+            direction,
+        );
+        subjects(policy, Role::Guarded(group))
     }));
     let mut subject_ports = BTreeSet::new();
     for clause in clauses(policy, inputs.config) {
         if subject_ports.insert(clause.subject_port().cloned()) {
-            selections.push(subjects_having(policy, clause.subject_port()));
+            selections.push(subjects_having(policy, form, clause.subject_port()));
         }
         if let Peers::Selected(peers) = clause.peers {
             selections.extend(peers);
@@ -57,12 +63,12 @@ pub(super) fn selections(policy: &NetworkPolicy, inputs: Inputs) -> Vec<Selectio
     selections
 }
 
-fn subjects(policy: &NetworkPolicy, role: Role) -> Selection {
+pub(super) fn subjects(policy: &NetworkPolicy, role: Role) -> Selection {
     Selection::in_namespace(role, &policy.key.namespace, &policy.subjects)
 }
 
-fn subjects_having(policy: &NetworkPolicy, port: Option<&PortName>) -> Selection {
-    let subjects = subjects(policy, Role::Subject);
+fn subjects_having(policy: &NetworkPolicy, form: Form, port: Option<&PortName>) -> Selection {
+    let subjects = subjects(policy, form.role());
     port.into_iter().fold(subjects, Selection::having)
 }
 
@@ -132,9 +138,13 @@ fn peers_of(rule: &Rule, policy: &NetworkPolicy, config: &Config) -> Vec<Peers> 
     selected.into_iter().chain(blocks).collect()
 }
 
-/// `policy` is `None` if it is gone, or has no rows in this zone.
-pub(super) fn plan(inputs: Inputs, policy: Option<&NetworkPolicy>) -> Plan {
-    let Some(policy) = policy else {
+/// `policy` is `None` if it is gone, or has no rows in this zone. `nodes` are those of its pods.
+pub(super) fn plan<'a>(
+    inputs: Inputs,
+    policy: Option<(&NetworkPolicy, Form)>,
+    nodes: impl Iterator<Item = &'a SmolStr>,
+) -> Plan {
+    let Some((policy, form)) = policy else {
         // The early stage removes its allow rules before its pods leave their deny group.
         return Plan::at(Stage::Foundation);
     };
@@ -147,7 +157,7 @@ pub(super) fn plan(inputs: Inputs, policy: Option<&NetworkPolicy>) -> Plan {
     let index = inputs.selections;
     let numbers = |direction, pods: Option<&Selector>, port: &PortName| {
         let destinations = match direction {
-            Direction::Ingress => subjects_having(policy, Some(port)),
+            Direction::Ingress => subjects_having(policy, form, Some(port)),
             Direction::Egress => {
                 Selection::peers(&policy.key.namespace, None, pods, inputs.config).having(port)
             }
@@ -160,6 +170,8 @@ pub(super) fn plan(inputs: Inputs, policy: Option<&NetworkPolicy>) -> Plan {
             .push(Warning::about(policy, "NetworkPolicyTooLarge", refusal));
         return plan;
     }
+    let by_address = form.subjects == Subjects::Addresses;
+    let holder = by_address.then(|| holder_name(inputs.network, &policy.key));
     let mut subject_groups = BTreeMap::new();
     // Two peers of a rule can come to the same destinations of a named port.
     let mut seen = BTreeSet::new();
@@ -175,12 +187,22 @@ pub(super) fn plan(inputs: Inputs, policy: Option<&NetworkPolicy>) -> Plan {
         };
         let subject_groups = subject_groups
             .entry(clause.subject_port().cloned())
-            .or_insert_with(|| index.groups(&subjects_having(policy, clause.subject_port())));
+            .or_insert_with(|| index.groups(&subjects_having(policy, form, clause.subject_port())));
         for &subjects in subject_groups.iter() {
             for peers in &peer_groups {
-                clause.add_acl(&mut plan, inputs, &policy.key, subjects, peers);
+                let holder = holder.as_ref();
+                clause.add_acl(&mut plan, inputs, &policy.key, holder, subjects, peers);
             }
         }
+    }
+    if let Some(name) = holder.filter(|_| !plan.rows.is_empty()) {
+        let acls = Vec::from_iter(plan.rows.iter().map(|acl| acl.key.clone()));
+        for switch in nodes.map(|node| Switch::acls(inputs.network.node_switch(node))) {
+            (acls.iter()).for_each(|acl| plan.join(switch.clone(), acl.clone()));
+        }
+        let identity = inputs.network.identity("PolicySubjects", &policy.key);
+        let external_ids = subject_group_ids(inputs, &identity);
+        plan.add(PortGroup { name, external_ids });
     }
     plan
 }
@@ -194,32 +216,43 @@ impl Clause {
         }
     }
 
+    /// With a `holder`, the subjects are matched by address.
     fn add_acl(
         &self,
         plan: &mut Plan,
         inputs: Inputs,
         policy: &ObjectKey,
+        holder: Option<&SmolStr>,
         subjects: Group,
         peers: &[Group],
     ) {
         let destination = self.direction.pick(Some(&subjects), peers.first()).copied();
         let numbered = destination.filter(|group| group.port.is_some());
-        let terms = [
-            Some(self.peer_match(inputs, peers)),
-            self.ports.to_match(numbered.and_then(|group| group.port)),
-            Some(acls::subjects(
-                self.direction,
-                &inputs.network.port_group(subjects),
-            )),
-        ];
-        let r#match = joined(terms.iter().flatten(), " && ");
         let owner = format_smolstr!("{}:{}", policy.namespace, policy.name);
-        let acl = acl::new(
-            &self.identity(inputs, &owner, numbered),
-            self.direction,
-            Verdict::Allow,
-            &r#match,
-        );
+        let mut identity = self.identity(inputs, &owner, numbered);
+        let ports = self.ports.to_match(numbered.and_then(|group| group.port));
+        let (port_group, terms) = match holder {
+            None => {
+                let group = inputs.network.port_group(subjects);
+                let subjects = acls::subjects(self.direction, &group);
+                let peers = self.peer_match(inputs, peers);
+                (group, [Some(peers), ports, Some(subjects)])
+            }
+            Some(holder) => {
+                let ends = self.address_match(inputs, holder, subjects, peers);
+                if ends.is_empty() {
+                    return;
+                }
+                // Go ovnkube must not take this ACL for its own, since it would never detach it.
+                identity = identity.with("subjects", "addresses");
+                (plan.needs).extend(acls::address_sets(inputs.network, &[subjects]));
+                // Such a frame would also reach the other pods on the switch, whatever its address.
+                let unicast = self.direction.pick(Some("!eth.mcast".to_owned()), None);
+                (holder.clone(), [Some(ends), ports, unicast])
+            }
+        };
+        let r#match = joined(terms.iter().flatten(), " && ");
+        let acl = acl::new(&identity, self.direction, Verdict::Allow, &r#match);
         let name = format!("NP:{owner}:{}:{}", self.direction.as_str(), self.rule);
         let namespace = inputs.cluster.namespace(&policy.namespace);
         let acl = acls::logged(
@@ -227,7 +260,7 @@ impl Clause {
             &name,
             namespace.and_then(|namespace| namespace.logging.allow),
         );
-        plan.add_to(PortGroup::acls(inputs.network.port_group(subjects)), acl);
+        plan.add_to(PortGroup::acls(port_group), acl);
         plan.needs.extend(acls::address_sets(inputs.network, peers));
     }
 
@@ -243,6 +276,33 @@ impl Clause {
         numbered.into_iter().fold(identity, |identity, group| {
             identity.with("named-port", group)
         })
+    }
+
+    /// Matches both ends of a connection. It is empty if they have no family in common.
+    fn address_match(
+        &self,
+        Inputs { network, .. }: Inputs,
+        holder: &str,
+        subjects: Group,
+        peers: &[Group],
+    ) -> String {
+        acls::either(network.families().filter_map(|family| {
+            let (ip, direction) = (acls::ip(family), self.direction);
+            let peers = match &self.peers {
+                Peers::Any => ip.to_owned(),
+                Peers::Selected(_) => acls::peers_in(family, network, direction, peers, &[])?,
+                Peers::Blocks(it) => acls::peers_in(family, network, direction, &[], it.all())?,
+            };
+            let (end, set) = (
+                direction.pick("dst", "src"),
+                network.address_set(subjects, family),
+            );
+            // OVN gives the holder an address set, which is empty. Naming it ends the ACL's effect
+            // if Go ovnkube deletes the holder, though the switches would keep the row.
+            Some(format!(
+                "({peers} && {ip}.{end} == {{${set}, ${holder}_{ip}}})"
+            ))
+        }))
     }
 
     fn peer_match(&self, inputs: Inputs, groups: &[Group]) -> String {

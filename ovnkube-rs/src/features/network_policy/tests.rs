@@ -1,5 +1,7 @@
 //! What policies cost, and how odd ones are read. What their rows do to packets is tested against OVN.
 
+mod many;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
@@ -121,7 +123,7 @@ fn among_five_thousand_policies_an_event_plans_only_what_it_touches() {
         .iter()
         .filter(|owner| matches!(owner, Subject::Pod(_)));
     assert_eq!(Vec::from_iter(pods), [&pod("7"), &pod("new")]);
-    assert_eq!(cluster.planned.len(), 5, "{:?}", cluster.planned);
+    assert_eq!(cluster.planned.len(), 6, "{:?}", cluster.planned);
 }
 
 #[test]

@@ -8,11 +8,12 @@ use std::net::{IpAddr, SocketAddr};
 use smol_str::format_smolstr;
 
 use super::common_options;
+use super::holders::{Attachment, Holders};
 use crate::net::Protocol;
 use crate::objects::{AddressClaims, Pod};
 use crate::ovn::plan::Plan;
 use crate::ovn::rows::Map;
-use crate::ovn::tables::{LoadBalancer, Switch};
+use crate::ovn::tables::LoadBalancer;
 use crate::topology::Inputs;
 
 pub(super) fn add(
@@ -59,7 +60,7 @@ pub(super) fn add(
             external_ids: Map::tagged(inputs.network.row_id("HostPort", [key.as_str(), &upper])),
         };
         plan.add_to(
-            Switch::load_balancer(inputs.network.node_switch(&pod.node)),
+            Holders::of(inputs).set(inputs.network, &pod.node, Attachment::Switch),
             balancer,
         );
     }

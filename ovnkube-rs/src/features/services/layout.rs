@@ -7,15 +7,16 @@ use std::net::{IpAddr, SocketAddr};
 use foldhash::HashSet;
 use smol_str::{SmolStr, format_smolstr};
 
-use super::balancer::Balancer;
-use crate::config::GatewayMode;
+use super::balancer::{Balancer, Vip};
+use super::holders::{Attachment, Holders};
+use super::node_groups::{NodeGroup, ZoneNode};
+use super::templates::{Shape, Templates};
 use crate::net::{Family, Masquerade, Protocol};
-use crate::networks::Network;
-use crate::objects::{AddressClaims, Backends, EndpointSlice, Node, Service, ServicePort};
-use crate::ovn::rows::{SetKey, joined};
-use crate::ovn::tables::{LoadBalancerGroup, Router, Switch};
+use crate::objects::{AddressClaims, Backends, EndpointSlice, Service, ServicePort};
+use crate::ovn::group::{Group, SelectionId};
+use crate::ovn::rows::joined;
+use crate::ovn::tables::LoadBalancerGroup;
 use crate::topology::Inputs;
-use crate::topology::gateway::Gateway;
 
 /// By scope, which is the last part of a load balancer's name.
 type Balancers = BTreeMap<SmolStr, Balancer>;
@@ -27,13 +28,8 @@ enum FrontendKind {
     /// An external IP or a load balancer's address.
     External,
     NodePort,
-}
-
-/// Where a node balances: its switch serves its pods, and its gateway router everyone else.
-#[derive(Clone, Copy, PartialEq)]
-enum Attachment {
-    Switch,
-    Router,
+    /// Where a host sends the outside clients of its node port under `externalTrafficPolicy: Local`.
+    HostNodePort,
 }
 
 /// Whether a frontend has the same VIPs and backends on every node.
@@ -41,13 +37,6 @@ enum Attachment {
 enum Variation {
     Uniform,
     ByNode,
-}
-
-/// A node of this zone.
-#[derive(Clone, Copy)]
-struct ZoneNode<'a> {
-    object: &'a Node,
-    gateway: Option<Gateway<'a>>,
 }
 
 /// One port of the Service in one address family, with its backends.
@@ -74,8 +63,12 @@ pub(super) struct Layout<'a> {
     claims: &'a AddressClaims,
     service: &'a Service,
     targets: Vec<PortBackends<'a>>,
-    /// Empty unless the Service depends on nodes.
+    /// Only those that the Service depends on.
     nodes: Vec<ZoneNode<'a>>,
+    protocol: Protocol,
+    /// `None` unless its node ports are templates.
+    shape: Option<Shape>,
+    exceptions: &'a BTreeSet<SmolStr>,
     hinted: bool,
     /// Whether a node runs the userspace datapath.
     pub userspace: bool,
@@ -91,6 +84,7 @@ impl<'a> Layout<'a> {
     pub fn new(
         inputs: Inputs<'a>,
         claims: &'a AddressClaims,
+        templates: &'a Templates,
         service: &'a Service,
         slices: &[&'a EndpointSlice],
         protocol: Protocol,
@@ -112,16 +106,18 @@ impl<'a> Layout<'a> {
             }
         }
         let mut nodes = Vec::new();
-        if !targets.is_empty() && super::depends_on_nodes(inputs, service, slices) {
-            nodes.extend(inputs.local_nodes().map(|node| ZoneNode {
-                object: node,
-                gateway: Gateway::of(inputs, node.name()),
-            }));
+        if !targets.is_empty() && super::depends_on_nodes(inputs, templates, service, slices) {
+            nodes.extend(inputs.local_nodes().map(|it| ZoneNode::new(inputs, it)));
+        } else if targets.iter().any(|it| it.port.node_port.is_some()) {
+            let exceptions = templates.exceptions.iter();
+            let exceptions = exceptions.filter_map(|name| inputs.cluster.node(name));
+            nodes.extend(exceptions.map(|it| ZoneNode::new(inputs, it)));
         }
+        // Most Services depend on no node, and are spared these passes over their endpoints.
+        let has_nodes = !nodes.is_empty();
         let endpoints = || {
-            targets
-                .iter()
-                .flat_map(|target| target.backends.endpoints())
+            let targets = targets.iter().filter(move |_| has_nodes);
+            targets.flat_map(|target| target.backends.endpoints())
         };
         let ips: HashSet<IpAddr> = endpoints().map(|endpoint| endpoint.ip).collect();
         let with_host_backend = nodes
@@ -131,6 +127,10 @@ impl<'a> Layout<'a> {
             inputs,
             claims,
             service,
+            protocol,
+            // OVN's sessions have not been tried with templates.
+            shape: (templates.shape).filter(|_| service.affinity_seconds.is_none()),
+            exceptions: &templates.exceptions,
             hinted: targets.iter().any(|target| target.backends.are_hinted()),
             with_backend: endpoints().map(|endpoint| endpoint.node.as_str()).collect(),
             hinted_nodes: endpoints()
@@ -153,17 +153,21 @@ impl<'a> Layout<'a> {
             FrontendKind::ClusterIp,
             FrontendKind::External,
             FrontendKind::NodePort,
+            FrontendKind::HostNodePort,
         ] {
-            let has_node_port = |target: &PortBackends| target.port.node_port.is_some();
-            if frontend == FrontendKind::NodePort && !self.targets.iter().any(has_node_port) {
+            let has_node_port = self.targets.iter().any(|it| it.port.node_port.is_some());
+            let is_served = match frontend {
+                FrontendKind::ClusterIp | FrontendKind::External => true,
+                FrontendKind::NodePort => has_node_port,
+                FrontendKind::HostNodePort => has_node_port && self.service.external_local,
+            };
+            if !is_served {
                 continue;
             }
             self.add_uniform(&mut balancers, frontend);
             for attachment in [Attachment::Switch, Attachment::Router] {
-                if self.variation(frontend, attachment) == Variation::ByNode {
-                    for (group, nodes) in self.node_groups(frontend, attachment) {
-                        self.add_node_group(&mut balancers, frontend, attachment, &group, &nodes);
-                    }
+                for (group, nodes) in self.node_groups(frontend, attachment) {
+                    self.add_node_group(&mut balancers, frontend, attachment, &group, &nodes);
                 }
             }
         }
@@ -178,7 +182,21 @@ impl<'a> Layout<'a> {
             .collect();
         balancers.extend(refusing);
         self.merge_switch_and_router(&mut balancers);
-        balancers
+        (balancers.into_iter())
+            .map(|(scope, balancer)| (self.final_scope(scope, &balancer), balancer))
+            .collect()
+    }
+
+    /// Names a row after its nodes, so that a change of those replaces it: ovn-northd recomputes if
+    /// a row leaves a group and stays. A row keeps its name if its deletion could end UDP flows or sessions.
+    fn final_scope(&self, scope: SmolStr, balancer: &Balancer) -> SmolStr {
+        let has_state = (self.protocol == Protocol::Udp || self.service.affinity_seconds.is_some())
+            && !balancer.vips.values().all(SmolStr::is_empty);
+        if !balancer.moves || has_state || Holders::of(self.inputs) != Holders::OwnGroups {
+            return scope;
+        }
+        let nodes = joined(balancer.attached_to.iter().map(|it| &it.row.id), " ");
+        format_smolstr!("{scope}_{}", Group::from(SelectionId::of(&nodes)))
     }
 
     /// A node whose switch and router balance alike needs only one row for both.
@@ -206,9 +224,11 @@ impl<'a> Layout<'a> {
         let varies = match (frontend, attachment) {
             (FrontendKind::ClusterIp, Attachment::Switch) => internal_local,
             (FrontendKind::External, Attachment::Switch) => false,
+            (FrontendKind::HostNodePort, _) => true,
             // Each node has VIPs for its own addresses only, so its flows do not grow with the cluster.
-            (FrontendKind::NodePort, _) => true,
-            (FrontendKind::External, Attachment::Router) if external_local => true,
+            (FrontendKind::NodePort, Attachment::Switch) => self.shape.is_none(),
+            (FrontendKind::NodePort, _) if !self.shape.is_some_and(|it| it.on_routers) => true,
+            (FrontendKind::External | FrontendKind::NodePort, _) if external_local => true,
             // A router ignores `internal_local`, since the host DNATs outside clients to the cluster
             // IP. Its backends vary only where one is the router's own address.
             (_, Attachment::Router) => !self.with_host_backend.is_empty(),
@@ -230,12 +250,14 @@ impl<'a> Layout<'a> {
             (false, false) => return,
         };
         for target in &self.targets {
-            for vip in self.vips(target, frontend, &[]) {
-                let balancer = balancers.entry(scope.into()).or_insert_with(|| Balancer {
-                    on_routers: uniform(Attachment::Router),
-                    attached_to: vec![LoadBalancerGroup::load_balancer(group.clone())],
-                    ..Balancer::default()
-                });
+            for vip in self.vips(target, frontend, None) {
+                let balancer = balancers
+                    .entry(scope_for(scope.into(), vip))
+                    .or_insert_with(|| Balancer {
+                        on_routers: uniform(Attachment::Router),
+                        attached_to: vec![LoadBalancerGroup::load_balancer(group.clone())],
+                        ..Balancer::default()
+                    });
                 balancer.vips.insert(vip, target.anywhere());
             }
         }
@@ -252,20 +274,32 @@ impl<'a> Layout<'a> {
             external_local: local,
             ..
         } = *self.service;
-        let by_address = frontend == FrontendKind::NodePort;
+        let is_node_port = matches!(
+            frontend,
+            FrontendKind::NodePort | FrontendKind::HostNodePort
+        );
+        let varies = self.variation(frontend, attachment) == Variation::ByNode;
         let mut node_groups = BTreeMap::<_, Vec<_>>::new();
-        for node in self
-            .nodes
-            .iter()
-            .filter(|node| attachment == Attachment::Switch || node.gateway.is_some())
-        {
+        for node in &self.nodes {
+            let by_address =
+                is_node_port && (self.shape.is_none() || self.exceptions.contains(node.name()));
+            let balances = match (frontend, attachment) {
+                (FrontendKind::HostNodePort, Attachment::Router) => false,
+                _ if is_node_port => node.balances_node_ports(attachment),
+                _ => attachment == Attachment::Switch || node.gateway.is_some(),
+            };
+            if !balances || !(varies || by_address) {
+                continue;
+            }
             let name = node.name();
             let needs_own_row = match attachment {
                 // A switch with a backend needs hairpin flows. Before 25.09, ovn-controller writes
                 // them for a new row, but not when an existing row is attached to another switch.
                 Attachment::Switch => {
                     self.with_backend.contains(name)
-                        && (internal_local || self.inputs.ovn.misses_late_hairpin_flows())
+                        && (internal_local
+                            || frontend == FrontendKind::HostNodePort
+                            || self.inputs.ovn.misses_late_hairpin_flows())
                 }
                 Attachment::Router => {
                     self.with_host_backend.contains(name)
@@ -293,50 +327,52 @@ impl<'a> Layout<'a> {
         nodes: &[ZoneNode],
     ) {
         let Some(node) = nodes.first() else { return };
-        if frontend == FrontendKind::NodePort && !node.balances_node_ports(attachment) {
-            return;
-        }
+        let moves = !matches!(group, NodeGroup::Node(_));
         let local_only = match (frontend, attachment) {
             (FrontendKind::ClusterIp, Attachment::Switch) => self.service.internal_local,
+            (FrontendKind::HostNodePort, _) => true,
             (FrontendKind::External | FrontendKind::NodePort, Attachment::Router) => {
                 self.service.external_local
             }
             _ => false,
         };
+        let (network, holders) = (self.inputs.network, Holders::of(self.inputs));
         let mut add = |vip, backends: &SmolStr| {
             let keeps_client_address =
                 attachment == Attachment::Router && local_only && !backends.is_empty();
             let scope = group.scope(match attachment {
+                // Its nodes are not those that share the other addresses' row.
+                Attachment::Switch if moves && frontend == FrontendKind::HostNodePort => "host",
                 Attachment::Switch => "switch",
                 Attachment::Router if keeps_client_address => "local_router",
                 Attachment::Router => "router",
             });
-            let balancer = balancers.entry(scope).or_insert_with(|| Balancer {
-                vips: BTreeMap::new(),
-                keeps_client_address,
-                on_routers: attachment == Attachment::Router,
-                attached_to: nodes
-                    .iter()
-                    .map(|node| node.attachment_set(attachment, self.inputs.network))
-                    .collect(),
-            });
+            let balancer = balancers
+                .entry(scope_for(scope, vip))
+                .or_insert_with(|| Balancer {
+                    vips: BTreeMap::new(),
+                    keeps_client_address,
+                    on_routers: attachment == Attachment::Router,
+                    attached_to: nodes
+                        .iter()
+                        .map(|node| holders.set(network, node.name(), attachment))
+                        .collect(),
+                    moves,
+                });
             balancer.vips.insert(vip, backends.clone());
         };
         for target in &self.targets {
-            let vips = self.vips(target, frontend, nodes);
+            let mut vips = self.vips(target, frontend, (!moves).then_some(node));
+            if self.variation(frontend, attachment) == Variation::Uniform {
+                // The template serves the node's first addresses.
+                let served = self.vips(target, frontend, None).len();
+                vips.drain(..served.min(vips.len()));
+            }
             if vips.is_empty() {
                 continue;
             }
             let backends = self.backends_at(node, attachment, target, local_only);
             vips.iter().for_each(|vip| add(*vip, &backends));
-
-            let for_host = (frontend, attachment) == (FrontendKind::NodePort, Attachment::Switch)
-                && self.service.external_local;
-            if let Some(vip) = vips.first().filter(|_| for_host) {
-                let vip =
-                    SocketAddr::new(self.masquerade(target, Masquerade::LocalPolicy), vip.port());
-                add(vip, &backend_list(target.backends.on(node.name())));
-            }
         }
     }
 
@@ -376,84 +412,48 @@ impl<'a> Layout<'a> {
         network.masquerade_address(Family::of(target.cluster_ip), role)
     }
 
+    /// Without a `node`, they are for a row that several nodes share.
     fn vips(
         &self,
         target: &PortBackends,
         frontend: FrontendKind,
-        nodes: &[ZoneNode],
-    ) -> Vec<SocketAddr> {
+        node: Option<&ZoneNode>,
+    ) -> Vec<Vip> {
         let family = Family::of(target.cluster_ip);
-        let (ips, port) = match (frontend, target.port.node_port) {
-            (FrontendKind::ClusterIp, _) => (vec![target.cluster_ip], target.port.port),
-            (FrontendKind::External, _) => (
+        let (ips, port) = match (frontend, target.port.node_port, node) {
+            (FrontendKind::ClusterIp, ..) => (vec![target.cluster_ip], target.port.port),
+            (FrontendKind::External, ..) => (
                 self.claims
                     .outer_ips(self.service, target.port, self.inputs.config)
                     .collect(),
                 target.port.port,
             ),
-            (FrontendKind::NodePort, None) => return Vec::new(),
-            (FrontendKind::NodePort, Some(port)) => {
-                (nodes.iter().flat_map(ZoneNode::host_ips).collect(), port)
+            (_, None, _) => return Vec::new(),
+            (FrontendKind::HostNodePort, Some(port), _) => {
+                (vec![self.masquerade(target, Masquerade::LocalPolicy)], port)
+            }
+            (FrontendKind::NodePort, Some(port), Some(node)) => (node.addresses(family), port),
+            (FrontendKind::NodePort, Some(port), None) => {
+                let indexes = 0..self.shape.map_or(0, |it| it.addresses(family));
+                let template = |index| Vip::Template {
+                    family,
+                    index,
+                    port,
+                };
+                return indexes.map(template).collect();
             }
         };
         let ips = ips.into_iter().filter(|ip| Family::of(*ip) == family);
-        ips.map(|ip| SocketAddr::new(ip, port)).collect()
+        ips.map(|ip| Vip::Fixed(SocketAddr::new(ip, port)))
+            .collect()
     }
 }
 
-/// Nodes that share a load balancer.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum NodeGroup<'a> {
-    Node(&'a str),
-    Zone(&'a str),
-    Others,
-}
-
-impl NodeGroup<'_> {
-    fn scope(&self, attachment: &str) -> SmolStr {
-        match self {
-            Self::Node(name) => format_smolstr!("node_{attachment}_{name}"),
-            Self::Zone(name) => format_smolstr!("zone_{attachment}_{name}"),
-            Self::Others => format_smolstr!("other_{attachment}"),
-        }
-    }
-}
-
-impl<'a> ZoneNode<'a> {
-    fn name(&self) -> &'a str {
-        self.object.name()
-    }
-
-    fn attachment_set(&self, attachment: Attachment, network: &Network) -> SetKey {
-        match attachment {
-            Attachment::Switch => Switch::load_balancer(network.node_switch(self.name())),
-            Attachment::Router => Router::load_balancer(network.gateway_router(self.name())),
-        }
-    }
-
-    fn gateway_ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.gateway
-            .filter(|gateway| gateway.shares_host_address())
-            .into_iter()
-            .flat_map(Gateway::addresses)
-            .map(|address| address.ip())
-    }
-
-    fn host_ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.object
-            .host_addresses
-            .iter()
-            .flatten()
-            .copied()
-            .chain(self.gateway_ips())
-    }
-
-    /// In local mode the host turns a node port into the cluster IP before its router sees it.
-    fn balances_node_ports(&self, attachment: Attachment) -> bool {
-        self.gateway.is_some_and(|gateway| {
-            gateway.config.node_port
-                && (attachment == Attachment::Switch || gateway.config.mode == GatewayMode::Shared)
-        })
+/// Templates have a row for each family.
+fn scope_for(scope: SmolStr, vip: Vip) -> SmolStr {
+    match vip.template_family() {
+        Some(family) => format_smolstr!("{scope}_nodeport{}", family.pick(4, 6)),
+        None => scope,
     }
 }
 

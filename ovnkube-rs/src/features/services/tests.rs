@@ -1,5 +1,7 @@
 //! How a Service's rows are laid out. The lab shows what packets then do.
 
+mod many_nodes;
+
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
@@ -407,7 +409,7 @@ fn a_local_load_balancer_with_five_thousand_endpoints_is_served() {
     let slice = slice_for(&service, 5000);
     let cluster = Simulation::new(FLAGS, (0..20).map(node).chain([service, slice]));
     assert!(cluster.warnings().is_empty());
-    assert_eq!(plan_of(&cluster).rows.len(), 2 + 2 * 20);
+    assert_eq!(plan_of(&cluster).rows.len(), 3 + 2 * 20);
 }
 
 #[test]
