@@ -27,6 +27,7 @@ mod policy;
 mod raft;
 mod ranges;
 mod reachability;
+mod recomputes;
 mod refusals;
 mod repair;
 mod restore;

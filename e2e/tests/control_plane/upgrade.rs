@@ -35,21 +35,28 @@ const STABLE_COLUMNS: [(&str, &[&str]); 7] = [
 
 #[test]
 fn a_central_cluster_of_each_release_keeps_its_addresses_ports_and_verdicts() -> Result<()> {
-    upgrade_each_release("central")
+    upgrade_each_release("central", 0)
+}
+
+/// From 17 nodes on, policies and node ports have other rows.
+#[test]
+fn so_does_a_central_cluster_of_many_nodes() -> Result<()> {
+    upgrade_each_release("central", 16)
 }
 
 #[test]
 fn a_zone_of_each_release_keeps_its_addresses_ports_and_verdicts() -> Result<()> {
-    upgrade_each_release("zone")
+    upgrade_each_release("zone", 0)
 }
 
-fn upgrade_each_release(cluster: &str) -> Result<()> {
+fn upgrade_each_release(cluster: &str, more_nodes: u16) -> Result<()> {
     let mut releases = 0;
     for entry in fs::read_dir(Recording::releases())? {
         let release = entry?.path();
         if release.is_dir() {
             let folder = release.join(cluster);
-            upgrade(&folder).with_context(|| format!("upgrading {}", folder.display()))?;
+            upgrade(&folder, more_nodes)
+                .with_context(|| format!("upgrading {}", folder.display()))?;
             releases += 1;
         }
     }
@@ -57,10 +64,11 @@ fn upgrade_each_release(cluster: &str) -> Result<()> {
     Ok(())
 }
 
-fn upgrade(folder: &Path) -> Result<()> {
+fn upgrade(folder: &Path, more_nodes: u16) -> Result<()> {
     let mut recording = Recording::read(folder)?;
     let mut plane = ControlPlane::start()?;
     recording.create_objects(&plane.api)?;
+    (100..100 + more_nodes).try_for_each(|index| plane.add_node(index).map(drop))?;
     recording.insert_rows(&plane.ovn)?;
     let mut nb = Observer::connect(&plane.ovn.nb)?;
 

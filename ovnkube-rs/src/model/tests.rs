@@ -273,13 +273,40 @@ proptest! {
                 }
                 step.apply(&mut cluster);
             }
-            cluster.settle_with_database();
-            let fresh = if index % 2 == 0 { cluster.restarted_with_database() } else { cluster.restarted() };
-            for owner in cluster.plans.keys().chain(fresh.plans.keys()) {
-                prop_assert_eq!(cluster.plans.get(owner), fresh.plans.get(owner), "{}", owner);
-            }
+            equals_a_fresh_start(&mut cluster, index)?;
         }
     }
+}
+
+proptest! {
+    #![proptest_config(seeded(8))]
+
+    /// The steps' nodes take the zone past 16 nodes and back, and their pods take a policy past 8.
+    #[test]
+    fn so_it_does_where_the_rows_depend_on_the_size_of_the_zone(
+        rounds in prop::collection::vec(prop::collection::vec(steps(), 4..12), 4..10),
+    ) {
+        let flags = format!("{CRAMPED} --cluster-subnets=10.0.0.0/16/28,fd01::/48 --enable-admin-network-policy");
+        let pods = (3..10).map(|index| pod(&format!("a/old{index}"), &format!("node{index}")));
+        let mut cluster = Simulation::new(&flags, (1..18).map(node).chain(pods));
+        for (index, round) in rounds.into_iter().enumerate() {
+            round.into_iter().for_each(|step| step.apply(&mut cluster));
+            equals_a_fresh_start(&mut cluster, index)?;
+        }
+    }
+}
+
+fn equals_a_fresh_start(cluster: &mut Simulation, round: usize) -> Result<(), TestCaseError> {
+    cluster.settle_with_database();
+    let fresh = match round.is_multiple_of(2) {
+        true => cluster.restarted_with_database(),
+        false => cluster.restarted(),
+    };
+    for owner in cluster.plans.keys().chain(fresh.plans.keys()) {
+        let plans = [&*cluster, &fresh].map(|it| it.plans.get(owner));
+        prop_assert_eq!(plans[0], plans[1], "{}", owner);
+    }
+    Ok(())
 }
 
 fn populated() -> Simulation {

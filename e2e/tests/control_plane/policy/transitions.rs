@@ -54,7 +54,8 @@ fn check(rows: &ByRow<Value>) -> Result<()> {
                 let mut names =
                     subjects.map(|port| named("Logical_Switch_Port", port)["name"].to_string());
                 ensure!(
-                    !text.contains(port) || names.all(|name| name.contains(prefix)),
+                    !text.contains(port)
+                        || names.all(|name| name.contains(prefix) || name.contains("ANCHOR-")),
                     "{text} applies to another app's pods"
                 );
             }

@@ -80,11 +80,11 @@ fn a_bad_rule_fails_closed_by_itself_and_the_status_names_it() {
         (bad_port("Allow"), None),
         (
             rule("Deny", "192.0.2.0/33"),
-            Some("drop inport == @ && (ip4.dst == {0.0.0.0/5, "),
+            Some("drop inport == @ && ((ip4 && ip4.dst == {0.0.0.0/5, "),
         ),
         (
             json!({"type": "Deny", "to": {}}),
-            Some("drop inport == @ && (ip4.dst == {0.0.0.0/5, "),
+            Some("drop inport == @ && ((ip4 && ip4.dst == {0.0.0.0/5, "),
         ),
         (
             bad_port("Deny"),

@@ -86,7 +86,7 @@ fn the_twentieth_rule_is_below_the_next_priority_and_above_any_egress_qos() {
 
 #[test]
 fn an_empty_selector_matches_pods_only_and_ports_need_no_destination() {
-    let pods = " && (ip4.dst == $ || ip6.dst == $";
+    let pods = " && ((ip4 && ip4.dst == $ || (ip6 && ip6.dst == $";
     for (classifier, wanted) in [
         (json!({"to": [{"podSelector": {}}]}), pods),
         (json!({"to": [{"namespaceSelector": {}}]}), pods),
