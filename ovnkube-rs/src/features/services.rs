@@ -53,7 +53,7 @@ pub(crate) static SERVICE: SubjectKind = SubjectKind {
 };
 
 /// A node's own groups of load balancers, and its template variables.
-static NODE_BALANCERS: SubjectKind = SubjectKind {
+static NODE_GROUPS: SubjectKind = SubjectKind {
     label: "the load balancers of Node",
     object: |cluster, key| cluster.nodes.get(key).map(ObjectRef::of),
 };
@@ -135,7 +135,7 @@ impl Feature for Services {
                 key,
                 slices.iter().map(Cow::as_ref).collect(),
             );
-        } else if let Some(key) = NODE_BALANCERS.key_of(subject) {
+        } else if let Some(key) = NODE_GROUPS.key_of(subject) {
             // An empty plan has the last stage, so the groups go only once their rows have moved.
             if let Some((node, _)) = inputs.local_node(&key.name)
                 && self.holders == Holders::OwnGroups
@@ -223,7 +223,7 @@ impl Services {
         }
         if [before, self.holders].contains(&Holders::OwnGroups) {
             let keys = nodes.into_iter().map(ObjectKey::cluster_scoped);
-            (marks.stale).extend(keys.map(|key| NODE_BALANCERS.subject(key)));
+            (marks.stale).extend(keys.map(|key| NODE_GROUPS.subject(key)));
         }
     }
 
