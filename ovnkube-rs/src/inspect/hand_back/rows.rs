@@ -32,6 +32,7 @@ const OWN_KINDS: [&str; 16] = [
     "HostSnat",
     "HybridNode",
     "HybridOverlay",
+    "NetpolIsolation",
     "PolicyPeers",
     "PolicySubjects",
     "AdminPolicyUnknownPeers",
