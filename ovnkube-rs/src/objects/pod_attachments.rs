@@ -1,6 +1,7 @@
 //! A pod's interfaces on networks other than the default one: what it asks for, and what it was given.
 
 mod grant;
+mod refusals;
 mod request;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use super::PodWire;
 use super::annotations::{Malformed, OtherNetworks};
 use crate::config::Config;
 pub(crate) use grant::{AttachmentEntry, CONDITION, Grant, Grants, to_condition};
+pub(crate) use refusals::Refusals;
 pub(crate) use request::Request;
 
 const OPEN_PORTS: &str = "k8s.ovn.org/open-default-ports";
@@ -30,6 +32,7 @@ pub(crate) struct PodAttachments {
     pub confirmed: Grants,
     /// What its annotation says.
     pub annotated: BTreeMap<SmolStr, AttachmentEntry>,
+    pub refusals: Refusals,
     /// It runs, and no controller of ours has written to it, so Go ovnkube gave it its interfaces.
     is_inherited: bool,
     pub machine: Option<Machine>,
@@ -82,6 +85,7 @@ impl PodAttachments {
     pub fn read(pod: &PodWire, others: &OtherNetworks) -> Option<Box<Self>> {
         let (metadata, text) = (&pod.metadata, &pod.metadata.annotations);
         let condition = pod.status.message_for(CONDITION, &metadata.uid);
+        let refusals = Refusals::read(&pod.status, &metadata.uid);
         let is_launcher =
             (metadata.labels.get("kubevirt.io")).is_some_and(|it| it == "virt-launcher");
         let asks = [
@@ -91,6 +95,7 @@ impl PodAttachments {
         ];
         if condition.is_none()
             && others.is_empty()
+            && refusals.0.is_empty()
             && !is_launcher
             && asks.iter().all(|it| it.is_none())
         {
@@ -112,6 +117,7 @@ impl PodAttachments {
             ),
             confirmed: condition.map(grant::from_message).unwrap_or_default(),
             annotated: entries.collect(),
+            refusals,
             is_inherited: condition.is_none()
                 && pod.status.address_condition(&metadata.uid).is_none()
                 && !pod.status.running_ips().is_empty(),

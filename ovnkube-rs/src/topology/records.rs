@@ -1,6 +1,7 @@
 //! The writes that record allocations in Pods and Nodes.
 
 mod other_networks;
+mod refusals;
 #[cfg(test)]
 mod tests;
 
@@ -51,7 +52,8 @@ pub(crate) fn object_to_write(
     let is_due = match subject {
         Subject::Node(_) => true,
         Subject::Pod(key) if rows_committed => {
-            due_condition(inputs.cluster.pods.get(key)?, inputs).is_some()
+            let pod = inputs.cluster.pods.get(key)?;
+            due_condition(pod, inputs).is_some() || refusals::due(pod, [inputs]).is_some()
         }
         _ => false,
     };

@@ -3,9 +3,9 @@
 //! The cluster manager and a zone both write a pod's entries. Each patches the version that it has
 //! seen, and keeps the other's.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::ALLOCATION_EPOCH;
+use super::{ALLOCATION_EPOCH, refusals};
 use crate::ipam::{Attachment, Lease, Standing};
 use crate::objects::annotations::{NODE_SUBNETS, OtherNetworks, POD_NETWORKS};
 use crate::objects::patch::Edits;
@@ -21,6 +21,10 @@ fn is_annotated(pod: &Pod, attachment: &Attachment, lease: &Lease) -> bool {
 
 /// Whether this controller has something to write to `pod` for the network of `inputs`.
 pub(crate) fn needs_record(pod: &Pod, inputs: Inputs) -> bool {
+    has_unrecorded_grant(pod, inputs) || refusals::due(pod, [inputs]).is_some()
+}
+
+fn has_unrecorded_grant(pod: &Pod, inputs: Inputs) -> bool {
     let writes_status = inputs.config.node_identity.is_none();
     let is_due = |attachment: &Attachment| {
         attachment.outcome.as_ref().is_ok_and(|lease| {
@@ -33,7 +37,11 @@ pub(crate) fn needs_record(pod: &Pod, inputs: Inputs) -> bool {
 
 /// `networks` are those that the pod is on. Their entries follow the default network's, or go with it.
 pub(crate) fn add_attachments(edits: &mut Edits, pod: &Pod, default: Inputs, networks: &[Inputs]) {
-    if !networks.iter().any(|&inputs| needs_record(pod, inputs)) {
+    refusals::add(edits, pod, default, networks);
+    if !networks
+        .iter()
+        .any(|&inputs| has_unrecorded_grant(pod, inputs))
+    {
         return;
     }
     let default_entry = match edits.annotations.contains_key(POD_NETWORKS) {
@@ -67,12 +75,7 @@ pub(crate) fn add_attachments(edits: &mut Edits, pod: &Pod, default: Inputs, net
     }
     if default.config.node_identity.is_none() {
         edits.annotations.insert(ALLOCATION_EPOCH, None);
-        let status = edits
-            .status
-            .get_or_insert_with(|| json!({"conditions": []}));
-        if let Value::Array(conditions) = &mut status["conditions"] {
-            conditions.push(to_condition(&grants, &pod.revision.uid));
-        }
+        refusals::add_condition(edits, to_condition(&grants, &pod.revision.uid));
     }
 }
 
