@@ -9,6 +9,7 @@ use smol_str::{SmolStr, format_smolstr};
 use crate::config::Config;
 use crate::net::{Family, Masquerade};
 use crate::node::linux::ovs::{INTEGRATION_BRIDGE, Rows};
+use crate::ovn::names::NETWORK_KEY;
 
 /// Each pod is named `NAMESPACE/NAME`.
 #[derive(Default)]
@@ -31,7 +32,9 @@ impl LocalPods {
         };
         for interface in rows.interfaces_of(bridge) {
             let ids = interface.id("iface-id").zip(interface.id("ip_addresses"));
-            let Some((port, addresses)) = ids else {
+            // The addresses of other networks are not unique.
+            let Some((port, addresses)) = ids.filter(|_| interface.id(NETWORK_KEY).is_none())
+            else {
                 continue;
             };
             let Some((namespace, name)) = port.split_once('_') else {
