@@ -16,7 +16,7 @@ const DEFAULT_ADD_TIMEOUT_SECONDS: u16 = 100;
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum Call {
-    /// Connect a sandbox to the default network. ADD refuses any other network.
+    /// Connect a sandbox to a network.
     Add(Sandbox),
     /// Disconnect an attachment from a network, if anything is left of it.
     Del(Network, Attachment),
@@ -73,6 +73,11 @@ impl fmt::Display for Attachment {
 pub struct Sandbox {
     /// Its container and interface.
     pub attachment: Attachment,
+    /// The network that the interface is on.
+    pub network: Network,
+    /// `netAttachDefName`: the NetworkAttachmentDefinition, as `NAMESPACE/NAME`. Only a named
+    /// network has one.
+    pub definition: Option<String>,
     /// Its network namespace: a path on Linux, a GUID on Windows.
     pub netns: String,
     /// The pod's namespace.
@@ -173,7 +178,10 @@ impl Common {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Config {
-    topology: Option<String>,
+    // Only read so that a value of another type is refused, and not taken for the default network.
+    #[serde(rename = "topology")]
+    _topology: Option<String>,
+    net_attach_def_name: Option<String>,
     add_timeout_seconds: Option<u16>,
     runtime_config: Option<RuntimeConfig>,
     prev_result: Option<Previous>,
@@ -254,17 +262,11 @@ impl Request {
         }
 
         let config: Config = self.config()?;
-        if let Some(topology) = config.topology.as_ref().filter(|name| !name.is_empty())
-            && command != "GC"
-        {
-            let message = format!("\"topology\": {topology:?}: only the default network exists");
-            return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
-        }
         let missing = |key| Error::new(Code::INVALID_CONFIG, format!("{command} needs {key:?}"));
         match command {
-            "ADD" => Ok(Call::Add(self.sandbox(&config)?)),
+            "ADD" => Ok(Call::Add(self.sandbox(common.network(), &config)?)),
             "CHECK" => {
-                let sandbox = self.sandbox(&config)?;
+                let sandbox = self.sandbox(common.network(), &config)?;
                 let previous = config.prev_result.ok_or_else(|| missing("prevResult"))?;
                 let expected = previous.expected_for(&sandbox.attachment.interface);
                 Ok(Call::Check(sandbox, expected))
@@ -292,7 +294,16 @@ impl Request {
         Ok(Attachment::new(container, interface))
     }
 
-    fn sandbox(&self, config: &Config) -> Result<Sandbox, Error> {
+    fn sandbox(&self, network: Network, config: &Config) -> Result<Sandbox, Error> {
+        let definition = match (&network, &config.net_attach_def_name) {
+            (Network::Default, _) => None,
+            (Network::Named(name), Some(given)) if !name.is_empty() => Some(given.clone()),
+            _ => {
+                let message =
+                    "a network with a \"topology\" needs \"name\" and \"netAttachDefName\"";
+                return Err(Error::new(Code::INVALID_CONFIG, message));
+            }
+        };
         let attachment = self.attachment()?;
         let netns = self.variable("CNI_NETNS");
         if netns.is_empty() {
@@ -312,6 +323,8 @@ impl Request {
         let timeout = (config.add_timeout_seconds).unwrap_or(DEFAULT_ADD_TIMEOUT_SECONDS);
         Ok(Sandbox {
             attachment,
+            network,
+            definition,
             netns: netns.to_owned(),
             namespace: name("K8S_POD_NAMESPACE")?,
             name: name("K8S_POD_NAME")?,

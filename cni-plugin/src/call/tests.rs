@@ -63,8 +63,12 @@ fn bad_configurations_get_the_specifications_codes() {
             r#"{"cniVersion":"1.0.0"}"#,
             Code::INCOMPATIBLE_VERSION,
         ),
-        ("ADD", secondary, Code::UNSUPPORTED_FIELD),
-        ("CHECK", secondary, Code::UNSUPPORTED_FIELD),
+        ("ADD", secondary, Code::INVALID_CONFIG),
+        (
+            "ADD",
+            r#"{"cniVersion":"1.1.0","topology":2}"#,
+            Code::INVALID_CONFIG,
+        ),
         ("CHECK", V1, Code::INVALID_CONFIG),
         ("GC", V1, Code::INVALID_CONFIG),
     ] {
@@ -123,6 +127,17 @@ fn null_valid_attachments_are_an_empty_list() {
         call("GC", &[], config),
         Ok(Call::Gc(Network::Default, Vec::new()))
     );
+}
+
+#[test]
+fn add_names_the_definition_of_a_network_with_a_topology() {
+    let config =
+        r#"{"cniVersion":"1.0.0","name":"blue","topology":"layer2","netAttachDefName":"shop/b"}"#;
+    let Ok(Call::Add(sandbox)) = call("ADD", &[("CNI_IFNAME", "net1")], config) else {
+        panic!("ADD was refused");
+    };
+    assert_eq!(sandbox.network, Network::Named("blue".into()));
+    assert_eq!(sandbox.definition.as_deref(), Some("shop/b"));
 }
 
 #[test]

@@ -109,7 +109,7 @@ impl<B: Backend> CniServer<B> {
         match call {
             Call::Add(sandbox) => {
                 let guard = self
-                    .lock_for(&Network::Default, &sandbox.attachment)
+                    .lock_for(&sandbox.network, &sandbox.attachment)
                     .acquire()
                     .await;
                 *locked(&guard.lock.cancel_add) = disconnected.clone();
@@ -122,7 +122,7 @@ impl<B: Backend> CniServer<B> {
             Call::Del(network, attachment) => self.del(&network, &attachment).await,
             Call::Check(sandbox, expected) => {
                 let _guard = self
-                    .lock_for(&Network::Default, &sandbox.attachment)
+                    .lock_for(&sandbox.network, &sandbox.attachment)
                     .acquire()
                     .await;
                 self.backend.check(&sandbox, &expected).await

@@ -44,20 +44,26 @@ pub(super) struct Pod {
     /// The addresses in its status, which its author cannot forge. Empty once it has finished.
     #[cfg(target_os = "linux")]
     pub proven_ips: Box<[std::net::IpAddr]>,
+    #[cfg(target_os = "linux")]
+    pub attachments: Option<Box<crate::objects::pod_attachments::PodAttachments>>,
 }
 
 kind!(Pod, "Pod", "v1", "pods");
 
 impl From<PodWire> for Pod {
-    fn from(
-        PodWire {
+    fn from(wire: PodWire) -> Self {
+        let networks = wire.metadata.annotations.networks();
+        #[cfg(target_os = "linux")]
+        let attachments = networks.as_ref().ok().and_then(|(_, others)| {
+            crate::objects::pod_attachments::PodAttachments::read(&wire, others)
+        });
+        let PodWire {
             metadata,
             spec,
             status,
-        }: PodWire,
-    ) -> Self {
+        } = wire;
         let annotations = &metadata.annotations;
-        let mut network = annotations.networks().map(|(network, _)| network);
+        let mut network = networks.map(|(network, _)| network);
         let annotated = network.iter().flatten().next().map(PodAddresses::from);
         let runs_with_them = annotated
             .as_ref()
@@ -84,6 +90,8 @@ impl From<PodWire> for Pod {
                 Some(AddressCondition::Assigned(assigned)) => assigned.ips[..].into(),
                 _ => status.running_ips()[..].into(),
             },
+            #[cfg(target_os = "linux")]
+            attachments,
             node: spec.node_name,
             static_uid: annotations.mirror.clone(),
             terminating: metadata.deletion_timestamp.is_some(),

@@ -6,7 +6,10 @@ use ovnkube_ovsdb::Datum;
 use super::management;
 use super::ovs::{Changes, INTEGRATION_BRIDGE, Interface, Rows, Ssl};
 use crate::config::{Config, DatabaseTls};
+use crate::networks::prefix_of;
 
+pub(super) const LOCALNET_PATCH_SUFFIX: &str = "ovn_localnet_port-to-br-int";
+pub(super) const MAPPINGS: &str = "ovn-bridge-mappings";
 /// How long a restarted ovn-controller leaves the old flows in place while it computes new ones.
 const DEFAULT_WAIT_BEFORE_CLEAR_MS: u32 = 8000;
 
@@ -46,6 +49,21 @@ pub(super) fn undo(config: &Config, rows: Rows, changes: &mut Changes) {
         .filter(|key| key.starts_with("ovn-"))
         .chain(["ovn-encap-ip"]);
     changes.set_settings(rows, &keys.map(|key| (key, None)).collect::<Vec<_>>());
+}
+
+/// Each physical network's name, and its bridge.
+pub(super) fn mappings(rows: Rows<'_>) -> impl Iterator<Item = (&str, &str)> {
+    let entries = rows.setting(MAPPINGS).unwrap_or_default().split(',');
+    entries.filter_map(|entry| entry.trim().split_once(':'))
+}
+
+pub(super) fn mapped_bridge<'a>(physical_network: &str, rows: Rows<'a>) -> Option<&'a str> {
+    mappings(rows).find_map(|(network, bridge)| (network == physical_network).then_some(bridge))
+}
+
+/// The port by which ovn-controller joins a localnet network to its bridge.
+pub(super) fn localnet_patch_port(network: &str) -> String {
+    format!("patch-{}{LOCALNET_PATCH_SUFFIX}", prefix_of(network))
 }
 
 fn settings(node: &str, config: &Config) -> Vec<(&'static str, Option<String>)> {

@@ -2,8 +2,11 @@
 //! format, so a new agent has no state to load and serves the pods of any earlier one.
 
 mod add;
+mod attachments;
+mod interface;
 mod mirrors;
 mod mtu;
+mod network_status;
 mod orphans;
 mod port;
 mod veth;
@@ -53,6 +56,27 @@ fn open_namespace(sandbox: &Sandbox) -> Result<Namespace, Error> {
     })
 }
 
+/// Returns the attachment's port, if all is as ADD left it.
+async fn check_interface<'a>(
+    sandbox: &Sandbox,
+    attachment: &Attachment,
+    ports: &'a [PodPort],
+    expected: Expected,
+) -> Result<&'a PodPort, Error> {
+    let damaged = |fault: &str| Error::new(Code::DAMAGED, format!("{attachment} {fault}"));
+    let port = ports.iter().find(|port| port.attachment == *attachment);
+    let port = port.ok_or_else(|| damaged("has no OVS port"))?;
+    if port.logical_port.is_none() {
+        return Err(damaged("has lost its port to a newer sandbox of the pod"));
+    }
+    let (namespace, copy) = (open_namespace(sandbox)?, port.clone());
+    let inspect = move |host: &mut Netlink| veth::find_fault(host, &namespace, &copy, &expected);
+    // The port binding is not checked: it disappears while ovn-controller restarts, and comes
+    // back by itself.
+    let fault = Netlink::run(inspect).await?;
+    fault.map_or(Ok(port), |fault| Err(damaged(&fault)))
+}
+
 impl Sandboxes {
     pub fn new(agent: Agent) -> Self {
         Self {
@@ -77,9 +101,11 @@ impl Sandboxes {
         let unplugged = unplug.await;
 
         // A newer sandbox of the same pod has the same addresses, and its connections must stay.
-        let mut freed: Vec<IpAddr> = ports.iter().flat_map(PodPort::ips).collect();
+        let mut freed: Vec<IpAddr> = ports.iter().flat_map(PodPort::unique_ips).collect();
         for port in ovs.read(PodPort::all) {
-            freed.retain(|ip| port.logical_port.is_none() || port.ips().all(|held| held != *ip));
+            freed.retain(|ip| {
+                port.logical_port.is_none() || port.unique_ips().all(|held| held != *ip)
+            });
         }
         let delete = move |netlink: &mut Netlink| {
             (veths.iter()).try_for_each(|name| veth::delete(netlink, name))
@@ -118,47 +144,42 @@ impl Backend for Sandboxes {
     }
 
     async fn del(&self, network: &Network, attachment: &Attachment) -> Result<(), Error> {
-        if *network != Network::Default {
-            return Ok(());
-        }
-        let mut ports = self.ports().await?;
+        let all = self.ports().await?;
+        let is_own = |port: &PodPort| port.network == *network && port.attachment == *attachment;
+        let of_sandbox = |port: &&PodPort| port.attachment.container == attachment.container;
+        // A sandbox's other interfaces go with its default one, whoever added them.
+        let ends_sandbox = *network == Network::Default
+            && (all.iter().filter(of_sandbox)).all(|port| !port.is_default() || is_own(port));
+        let goes =
+            |port: &&PodPort| ends_sandbox || (is_own(port) && !port.is_part_of_another(&all));
+        let ports = Vec::from_iter(all.iter().filter(of_sandbox).filter(goes).cloned());
         let veth = veth::name(attachment);
-        let unrecorded = ports.iter().all(|port| port.name != veth).then_some(veth);
-        ports.retain(|port| port.attachment == *attachment);
+        let unrecorded = all.iter().all(|port| port.name != veth).then_some(veth);
         let recorded = ports.iter().map(|port| port.name.clone());
         self.remove(&ports, recorded.chain(unrecorded).collect())
             .await
     }
 
     async fn check(&self, sandbox: &Sandbox, expected: &Expected) -> Result<(), Error> {
-        let attachment = &sandbox.attachment;
-        let damaged = |fault: &str| Error::new(Code::DAMAGED, format!("{attachment} {fault}"));
         // CHECK succeeds while OVS is unreachable, because the runtime would replace a sandbox that
         // failed.
-        let Ok(mut ports) = self.ports().await.map(Vec::into_iter) else {
+        let Ok(ports) = self.ports().await else {
             return Ok(());
         };
-        let port = ports.find(|port| port.attachment == *attachment);
-        let port = port.ok_or_else(|| damaged("has no OVS port"))?;
-        if port.logical_port.is_none() {
-            return Err(damaged("has lost its port to a newer sandbox of the pod"));
+        let own = &sandbox.attachment;
+        let port = check_interface(sandbox, own, &ports, expected.clone()).await?;
+        for name in &port.added_interfaces {
+            let added = Attachment::new(&own.container, name);
+            check_interface(sandbox, &added, &ports, Expected::default()).await?;
         }
-        let namespace = open_namespace(sandbox)?;
-        let expected = expected.clone();
-        let inspect =
-            move |host: &mut Netlink| veth::find_fault(host, &namespace, &port, &expected);
-        // The port binding is not checked: it disappears while ovn-controller restarts, and comes
-        // back by itself.
-        let fault = Netlink::run(inspect).await?;
-        fault.map_or(Ok(()), |fault| Err(damaged(&fault)))
+        Ok(())
     }
 
     async fn attachments(&self, network: &Network) -> Result<Vec<Attachment>, Error> {
-        if *network != Network::Default {
-            return Ok(Vec::new());
-        }
-        let ports = self.ports().await?;
-        Ok(ports.into_iter().map(|port| port.attachment).collect())
+        let all = self.ports().await?;
+        let ports =
+            (all.iter()).filter(|it| it.network == *network && !it.is_part_of_another(&all));
+        Ok(ports.map(|port| port.attachment.clone()).collect())
     }
 
     fn status(&self) -> Result<(), Error> {

@@ -17,7 +17,7 @@ use crate::node::cni::{Backend, CniServer};
 use crate::node::windows_plan::Overlay;
 use crate::node::windows_plan::sandbox::{SandboxRecord, namespace_of};
 use crate::node::windows_plan::schema::Network;
-use crate::objects::annotations::POD_NETWORKS;
+use crate::objects::annotations::{POD_NETWORKS, PodRole};
 use crate::report::Report;
 
 /// The pause before ADD tries again after finding the overlay network missing.
@@ -27,6 +27,7 @@ pub(super) struct Sandboxes(pub Agent);
 
 impl Backend for Sandboxes {
     async fn add(&self, sandbox: &Sandbox, abandoned: &CancellationToken) -> Result<Reply, Error> {
+        refuse_other_network(sandbox)?;
         namespace_of(sandbox)?;
         let deadline = tokio::time::Instant::now() + sandbox.timeout;
         let mut is_missing = false;
@@ -63,6 +64,7 @@ impl Backend for Sandboxes {
     }
 
     async fn check(&self, sandbox: &Sandbox, expected: &Expected) -> Result<(), Error> {
+        refuse_other_network(sandbox)?;
         let (attachment, namespace) = (sandbox.attachment.clone(), namespace_of(sandbox)?);
         let endpoint = self.0.host.with(move |host| host.endpoint_of(&attachment));
         let annotated = self.0.pods.of(sandbox);
@@ -119,6 +121,13 @@ impl Sandboxes {
             }
         };
         let (pod, network) = self.0.pods.addressed(sandbox).await?;
+        if network.role == PodRole::InfrastructureLocked {
+            let message = format!(
+                "pod {} has a primary user-defined network, which Windows lacks; run it on a Linux node",
+                pod.key
+            );
+            return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
+        }
         let record = SandboxRecord::new(sandbox, &network)?;
         if !overlay.subnet.contains(record.address.ip()) {
             let message = format!(
@@ -178,6 +187,16 @@ impl Sandboxes {
         let seconds = sandbox.timeout.as_secs();
         Error::new(Code::TRY_AGAIN, format!("after {seconds} s: {reason}"))
     }
+}
+
+fn refuse_other_network(sandbox: &Sandbox) -> Result<(), Error> {
+    let CniNetwork::Named(name) = &sandbox.network else {
+        return Ok(());
+    };
+    let message = format!(
+        "network {name:?} has a \"topology\", and Windows has only the default network; run the pod on a Linux node"
+    );
+    Err(Error::new(Code::UNSUPPORTED_FIELD, message))
 }
 
 fn reply(sandbox: &Sandbox, record: &SandboxRecord, overlay: &Overlay) -> Reply {

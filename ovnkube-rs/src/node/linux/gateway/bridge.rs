@@ -6,19 +6,19 @@ use ipnetwork::IpNetwork;
 use ovnkube_ovsdb::{Condition, Datum};
 use tracing::info;
 
-use super::flows::Ports;
+use super::flows::{Ports, has_localnet};
 use super::openflow::FlowTable;
 use super::transfer::move_addresses_and_routes;
 use super::{GatewayError, managers};
 use crate::config::Config;
 use crate::node::linux::AgentError;
+use crate::node::linux::chassis::{MAPPINGS, mapped_bridge, mappings};
 use crate::node::linux::host::waiting;
 use crate::node::linux::netlink::{KernelError, Link, Netlink};
 use crate::node::linux::ovs::{Changes, INTEGRATION_BRIDGE, Ovs, Rows};
 use crate::node::linux::userspace::UplinkFilter;
 use crate::ovn::names::{self, PHYSICAL_NETWORK};
 
-const MAPPINGS: &str = "ovn-bridge-mappings";
 const UPLINK_ID: &str = "bridge-uplink";
 /// Records the addresses that are being moved from the NIC, so that a restarted agent can finish
 /// the move.
@@ -312,6 +312,7 @@ impl BridgeNames {
             host: port_number(&self.host, rows)?,
             uplink: port_number(&self.uplink, rows)?,
             patch: patch_port(&self.bridge, node, rows),
+            has_localnet: has_localnet(&self.bridge, rows),
         })
     }
 }
@@ -351,16 +352,9 @@ fn bridge_name(nic: &str) -> String {
     name
 }
 
-fn mappings(rows: Rows<'_>) -> impl Iterator<Item = (&str, &str)> {
-    let entries = rows.setting(MAPPINGS).unwrap_or_default().split(',');
-    entries.filter_map(|entry| entry.trim().split_once(':'))
-}
-
 /// The bridge to which ovn-controller patches the node's external switch.
 pub(super) fn mapped(rows: Rows) -> Option<String> {
-    mappings(rows)
-        .find(|(network, _)| *network == PHYSICAL_NETWORK)
-        .map(|(_, bridge)| bridge.to_owned())
+    mapped_bridge(PHYSICAL_NETWORK, rows).map(str::to_owned)
 }
 
 /// Sets our entry in `ovn-bridge-mappings`, or removes it, and keeps the entries of other networks.

@@ -10,6 +10,7 @@
 mod egress_ips;
 mod external_gateways;
 mod host_to_services;
+mod localnet;
 mod service_rules;
 
 use std::fmt::{Display, Write};
@@ -17,6 +18,7 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
+pub(super) use self::localnet::has_localnet;
 use super::relays::Relays;
 use super::routing::HostEnd;
 use super::service_rules::ServiceRules;
@@ -54,6 +56,8 @@ pub(super) struct Ports {
     pub uplink: u32,
     /// ovn-controller makes it once the node has its gateway router.
     pub patch: Option<u32>,
+    /// Whether a localnet network shares the bridge.
+    pub has_localnet: bool,
 }
 
 pub(super) struct Bridge<'a> {
@@ -134,7 +138,7 @@ struct FlowWriter<'a> {
 
 impl<'a> FlowWriter<'a> {
     fn new(bridge: &'a Bridge<'a>, patch: u32, flows: Flows) -> Self {
-        let (Ports { host, uplink, .. }, mac) = (bridge.ports, bridge.mac);
+        let (Ports { host, .. }, mac) = (bridge.ports, bridge.mac);
         let (tagged, untag, tag) = match bridge.config.gateway.vlan_id {
             Some(id) => (
                 format!("dl_vlan={id}"),
@@ -154,13 +158,14 @@ impl<'a> FlowWriter<'a> {
             untag,
             to_host: format!("output:{host}"),
             to_router: format!("{tag}output:{patch}"),
-            to_outside: format!("{tag}output:{uplink}"),
+            to_outside: localnet::to_outside(bridge.ports, &tag),
         }
     }
 
     /// The flows for what is not tracked: ARP, neighbour discovery and tunnels. The router's frames never take
     /// the NORMAL action, or the bridge would learn the shared MAC on its port.
     fn untracked(&mut self) {
+        let uplink = self.forward_outside();
         let Self {
             flows,
             from_host,
@@ -172,7 +177,6 @@ impl<'a> FlowWriter<'a> {
             patch,
             ..
         } = self;
-        let uplink = format!("output:{}", self.bridge.ports.uplink);
         let to_both = format!("{untag}{to_host},{to_router}");
         flows.add(CLASSIFY, 12, &from_router, &uplink);
         flows.add(CLASSIFY, 11, format_args!("in_port={patch}"), "drop");

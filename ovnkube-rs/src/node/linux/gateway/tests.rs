@@ -227,6 +227,7 @@ fn source_ranges_that_cannot_be_read_admit_nobody() {
         host: 65534,
         uplink: 1,
         patch: Some(2),
+        has_localnet: false,
     };
     let bridge = Bridge {
         config: &config,

@@ -8,9 +8,11 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
+use super::attachments::Wanted;
+use super::interface::{PRIMARY_INTERFACE, PodInterface};
+use super::network_status::{self, NETWORK_STATUS};
+use super::port::PodPort;
 use super::{Sandboxes, open_namespace, port, veth};
-use crate::net::{Family, Subnet};
-use crate::node::cni::Backend;
 use crate::node::linux::host::Readiness;
 use crate::node::linux::netlink::Netlink;
 use crate::node::linux::ovs::OvsError;
@@ -29,15 +31,15 @@ const EVENT_DELAY: Duration = Duration::from_secs(15);
 enum Stage<'a> {
     Node,
     Addresses,
-    Flows(&'a Pod),
+    Attachments(&'a Wanted<'a>),
+    Flows(&'a Pod, &'a PodInterface),
     EgressRules,
+    NetworkStatus,
 }
 
 struct AddCall<'a> {
     agent: &'a Agent,
     sandbox: &'a Sandbox,
-    /// The name of the veth's host end, and of the OVS port.
-    name: String,
     deadline: Instant,
     abandoned: &'a CancellationToken,
 }
@@ -51,7 +53,6 @@ pub(super) async fn add(
     let add = AddCall {
         agent,
         sandbox,
-        name: veth::name(&sandbox.attachment),
         deadline: started + sandbox.timeout,
         abandoned,
     };
@@ -60,31 +61,57 @@ pub(super) async fn add(
     let addressed = agent.pods.addressed(sandbox);
     let (pod, network) = add.wait(Stage::Addresses, addressed).await?;
 
+    let is_default = sandbox.network == Network::Default;
+    let default =
+        is_default.then(|| PodInterface::on_default_network(sandbox, &pod, &network, mtu));
+    let wanted = Wanted::by(agent, sandbox, &pod)?;
+    let others = add.while_pod_lasts(&pod, wanted.interfaces(mtu));
+    let others = add.wait(Stage::Attachments(&wanted), others).await?;
+    let interfaces = Vec::from_iter(default.into_iter().chain(others));
+    // Multus would list a secondary interface twice, if it were in the default network's result.
+    let mut reply = Reply::default();
+    for interface in &interfaces {
+        if [sandbox.attachment.interface.as_str(), PRIMARY_INTERFACE].contains(&interface.name()) {
+            interface.add_to(&mut reply);
+        }
+    }
+
     let working = Instant::now();
-    add.refuse_second_interface(sandboxes).await?;
-    let veth_spec = veth::VethSpec {
-        name: add.name.clone(),
-        inner_name: sandbox.attachment.interface.clone(),
-        network: network.clone(),
-        mtu,
-        egress_limit: sandbox.bandwidth.egress,
-        userspace: agent.ovs.read(|rows| rows.is_userspace()),
-    };
-    Netlink::run(move |host| veth_spec.create(host, &namespace)).await?;
+    if is_attached_already(sandbox, &interfaces, &sandboxes.ports().await?)? {
+        return add.await_flows(&pod, &interfaces).await.map(|()| reply);
+    }
+    let (to_make, is_userspace) = (
+        interfaces.clone(),
+        agent.ovs.read(|rows| rows.is_userspace()),
+    );
+    Netlink::run(move |host| veth::create(host, &namespace, &to_make, is_userspace)).await?;
 
     let connected = async {
+        let added = Vec::from_iter(interfaces.iter().skip(1).map(PodInterface::name));
         let plug = agent.ovs.change("add a pod's port", |rows, changes| {
-            port::plan_addition(&add.name, sandbox, (&pod, &network), rows, changes);
+            (interfaces.iter()).for_each(|it| port::plan_addition(it, &added, &pod, rows, changes));
         });
         plug.await?;
         let plugged = Instant::now();
-        add.wait(Stage::Flows(&pod), add.installed(&pod)).await?;
-        if !pod.is_confirmed {
-            add.compare_with_binding(&pod, &network).await?;
+        add.await_flows(&pod, &interfaces).await?;
+        if is_default {
+            if !pod.is_confirmed {
+                add.compare_with_binding(&pod, &network).await?;
+            }
+            add.wait(Stage::EgressRules, add.egress_rules(&pod)).await?;
         }
-        add.wait(Stage::EgressRules, add.egress_rules(&pod)).await?;
+        // Go ovnkube's webhook lets a node's identity write no other annotation than its own.
+        let config = &agent.config;
+        if !added.is_empty()
+            && config.networks.attaches_without_multus
+            && config.node_identity.is_none()
+        {
+            let written = network_status::write(agent, &pod, &interfaces);
+            add.wait(Stage::NetworkStatus, written).await?;
+        }
         Ok(plugged)
     };
+    let names = Vec::from_iter(interfaces.iter().map(PodInterface::host_name));
     match connected.await {
         Ok(plugged) => {
             info!(
@@ -93,17 +120,48 @@ pub(super) async fn add(
                 ovn_wait_us = plugged.elapsed().as_micros(),
                 "connected pod {} as {}",
                 pod.key,
-                add.name
+                names.join(", ")
             );
-            Ok(add.reply(&network, mtu))
+            Ok(reply)
         }
         Err(error) => {
-            if let Err(error) = sandboxes.del(&Network::Default, &sandbox.attachment).await {
+            let mut ports = agent.ovs.read(PodPort::all);
+            ports.retain(|port| names.contains(&port.name));
+            if let Err(error) = sandboxes.remove(&ports, names).await {
                 warn!("cannot undo the ADD of pod {}: {error}", pod.key);
             }
             Err(error)
         }
     }
+}
+
+/// Whether Multus asks for an interface that the default network's ADD has made. Any other repeated
+/// ADD fails: a pod has one logical port on the default network, so a second interface there would
+/// cut off the first.
+fn is_attached_already(
+    sandbox: &Sandbox,
+    wanted: &[PodInterface],
+    ports: &[PodPort],
+) -> Result<bool, Error> {
+    let own = &sandbox.attachment;
+    let is_in_the_way = |port: &&PodPort| {
+        (wanted.iter()).any(|it| it.sandbox.attachment == port.attachment)
+            || (port.is_default()
+                && sandbox.network == Network::Default
+                && port.attachment.container == own.container)
+            || port.name == veth::name(own)
+    };
+    let Some(port) = ports.iter().find(is_in_the_way) else {
+        return Ok(false);
+    };
+    let is_same =
+        |it: &PodInterface| port.logical_port.as_deref() == Some(it.logical_port.as_str());
+    if sandbox.network != Network::Default && port.attachment == *own && wanted.iter().all(is_same)
+    {
+        return Ok(true);
+    }
+    let message = format!("CNI_CONTAINERID: {} is connected already", port.attachment);
+    Err(Error::new(Code::INVALID_ENVIRONMENT, message))
 }
 
 impl AddCall<'_> {
@@ -117,43 +175,51 @@ impl AddCall<'_> {
         }
     }
 
-    /// Fails if the sandbox is connected already. A pod has one logical port, so a second interface
-    /// would cut off the first.
-    async fn refuse_second_interface(&self, sandboxes: &Sandboxes) -> Result<(), Error> {
-        let container = &self.sandbox.attachment.container;
-        let mut ports = sandboxes.ports().await?.into_iter();
-        match ports.find(|port| port.attachment.container == *container || port.name == self.name) {
-            None => Ok(()),
-            Some(port) => Err(Error::new(
-                Code::INVALID_ENVIRONMENT,
-                format!("CNI_CONTAINERID: {} is connected already", port.attachment),
-            )),
+    async fn while_pod_lasts<T>(
+        &self,
+        pod: &Pod,
+        goal: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        tokio::select! {
+            biased;
+            outcome = goal => outcome,
+            error = self.agent.pods.lost(pod) => Err(error),
         }
     }
 
-    async fn installed(&self, pod: &Pod) -> Result<(), Error> {
+    async fn await_flows(&self, pod: &Pod, interfaces: &[PodInterface]) -> Result<(), Error> {
+        for interface in interfaces {
+            let installed = self.while_pod_lasts(pod, self.installed(interface));
+            self.wait(Stage::Flows(pod, interface), installed).await?;
+        }
+        Ok(())
+    }
+
+    async fn installed(&self, wanted: &PodInterface) -> Result<(), Error> {
+        let name = wanted.host_name();
         let installed = self.agent.ovs.until(|rows| {
-            let interface = rows.interface(&self.name);
+            let is_open =
+                |name: &String| rows.interface(name).is_some_and(|it| it.ofport > Some(0));
+            let interface = rows.interface(&name);
             match interface.filter(|it| it.id(port::LOGICAL_PORT).is_some()) {
-                Some(interface) => interface.is_installed().then_some(Ok(())),
+                Some(it) => {
+                    (it.is_installed() && wanted.patch_port.iter().all(is_open)).then_some(Ok(()))
+                }
                 None => Some(Err(Error::new(
                     Code::TRY_AGAIN,
                     "the pod's OVS port was removed, or taken by a newer sandbox, during ADD",
                 ))),
             }
         });
-        tokio::select! {
-            outcome = installed => outcome,
-            error = self.agent.pods.lost(pod) => Err(error),
-        }
+        installed.await
     }
 
     async fn egress_rules(&self, pod: &Pod) -> Result<(), Error> {
-        tokio::select! {
-            biased;
-            () = self.agent.egress_routing.wait_for_rules(pod) => Ok(()),
-            error = self.agent.pods.lost(pod) => Err(error),
-        }
+        let rules = async {
+            self.agent.egress_routing.wait_for_rules(pod).await;
+            Ok(())
+        };
+        self.while_pod_lasts(pod, rules).await
     }
 
     /// Checks an unconfirmed annotation against the pod's `Port_Binding`. If a pod is created with
@@ -218,7 +284,11 @@ impl AddCall<'_> {
                 "the controller (--init-master) has not given the pod an address in {POD_NETWORKS}; \
                  check that it is running, and the pod's events"
             ),
-            Stage::Flows(pod) => self.explain_missing_flows(pod).await,
+            Stage::Attachments(wanted) => wanted.explain(),
+            Stage::Flows(pod, interface) => self.explain_missing_flows(pod, interface).await,
+            Stage::NetworkStatus => {
+                format!("the API server has not taken the pod's {NETWORK_STATUS}")
+            }
             Stage::EgressRules => format!(
                 "the agent of node {} has no egress rules for the pod yet; check the node's events, \
                  and that the agent may list EgressIPs, EgressServices, Namespaces, Pods and Nodes",
@@ -227,9 +297,9 @@ impl AddCall<'_> {
         }
     }
 
-    async fn explain_missing_flows(&self, pod: &Pod) -> String {
+    async fn explain_missing_flows(&self, pod: &Pod, wanted: &PodInterface) -> String {
         let Agent { ovs, config, .. } = self.agent;
-        let name = &self.name;
+        let name = &wanted.host_name();
         if !ovs.is_connected() {
             return OvsError::Unreachable.to_string();
         }
@@ -237,14 +307,29 @@ impl AddCall<'_> {
             .read(|rows| rows.interface(name).cloned())
             .unwrap_or_default();
         if interface.ofport.is_none_or(|number| number < 0) {
-            let cause = (interface.error).unwrap_or_else(|| "check that it is running".to_owned());
+            let cause = interface
+                .error
+                .unwrap_or_else(|| "check that it is running".to_owned());
             return format!("ovs-vswitchd has not opened port {name}; {cause}");
         }
-        let port = names::pod_port(&pod.key);
-        match southbound::bound_addresses(&config.southbound, &port, &pod.revision.uid).await {
+        if let Some(patch) = wanted
+            .patch_port
+            .as_ref()
+            .filter(|_| interface.is_installed())
+        {
+            return format!(
+                "ovn-controller has not made {patch} on the network's bridge; see its log"
+            );
+        }
+        let port = &wanted.logical_port;
+        match southbound::bound_addresses(&config.southbound, port, &pod.revision.uid).await {
             Ok(None) if !pod.is_confirmed => format!(
                 "the controller (--init-master) has not confirmed the pod's {POD_NETWORKS}, and port \
                  {port} is not in the southbound database; `ovnkube-rs status` names the missing step"
+            ),
+            Ok(None) if wanted.key.is_some() => format!(
+                "port {port} is not in the southbound database; check the pod's events for \
+                 AttachmentRefused, and that the controller and ovn-northd are running"
             ),
             Ok(None) => format!(
                 "ovn-northd has not copied port {port} to the southbound database; check that it \
@@ -257,20 +342,5 @@ impl AddCall<'_> {
             ),
             Err(unreachable) => format!("port {port} has no flows yet, and {unreachable}"),
         }
-    }
-
-    fn reply(&self, network: &PodNetwork, mtu: u32) -> Reply {
-        let addresses = network.addresses.iter().map(|address| {
-            let mut gateways = network.gateways.iter().copied();
-            (
-                *address,
-                gateways.find(|ip| Family::of(*ip) == address.family()),
-            )
-        });
-        let mut reply = Reply::default();
-        reply.host_interface(&self.name);
-        reply.sandbox_interface(self.sandbox, &network.mac.to_string(), mtu, addresses);
-        veth::routes(network).for_each(|(destination, hop)| reply.route(destination, hop));
-        reply
     }
 }

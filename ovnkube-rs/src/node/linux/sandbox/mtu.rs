@@ -23,7 +23,8 @@ pub(in crate::node::linux) async fn sync_pod_mtu(mut agent: Agent) {
     loop {
         let readiness = agent.readiness.borrow_and_update().clone();
         if let Readiness::Ready { pod_mtu } = readiness {
-            let ports = agent.ovs.read(PodPort::all);
+            let mut ports = agent.ovs.read(PodPort::all);
+            ports.retain(|port| port.follows_node_mtu);
             let names = Vec::from_iter(ports.into_iter().map(|port| port.name));
             let mut new = names.clone();
             new.retain(|name| checked_mtu != pod_mtu || !checked_ports.contains(name));

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use ovnkube_cni::{Error, Network};
+use ovnkube_cni::Error;
 use tracing::{info, warn};
 
 use super::port::{self, PodPort};
@@ -42,11 +42,14 @@ async fn collect_ports_without_pod(server: &CniServer<Sandboxes>) {
     let pods = sandboxes.agent.pods.all().await;
     let alive: HashSet<_> = pods.iter().map(|pod| names::pod_port(&pod.key)).collect();
     orphans.retain(|port| {
-        (port.logical_port.as_deref()).is_none_or(|it| !alive.contains(it) && !port.is_static)
+        port.pod_port()
+            .is_none_or(|it| !alive.contains(it) && !port.is_static)
     });
     let is_orphan = |attachment: &_| orphans.iter().any(|port| port.attachment == *attachment);
-    if let Err(error) = server.collect(&Network::Default, is_orphan).await {
-        warn!("cannot collect the ports of deleted pods: {error}");
+    for network in HashSet::<_>::from_iter(orphans.iter().map(|port| &port.network)) {
+        if let Err(error) = server.collect(network, is_orphan).await {
+            warn!("cannot collect the ports of deleted pods: {error}");
+        }
     }
 }
 

@@ -1,18 +1,18 @@
 //! The veth pair between a pod and the host, and what is set up inside the pod.
 
-use std::net::IpAddr;
-
 use ipnetwork::IpNetwork;
 use ovnkube_cni::{Attachment, Expected};
 use sha2::{Digest, Sha256};
 
+use super::interface::PodInterface;
 use super::port::PodPort;
-use crate::net::Family;
-use crate::node::linux::netlink::{KernelError, Link, Namespace, Netlink, Route, Veth};
+use crate::net::Subnet;
+use crate::node::linux::netlink::{KernelError, Link, Namespace, Netlink, PolicyRule, Route, Veth};
 use crate::node::linux::userspace;
-use crate::objects::annotations::PodNetwork;
 
 const NAME_LENGTH: usize = 15;
+/// An interface's own routing table is this plus its index. The rules that lead there have this priority.
+const OWN_TABLES: u32 = 1000;
 
 /// The name of the veth's host end. For a 64-digit container id it is the name that Go ovnkube
 /// uses, so that Go's DEL finds it. Other ids may share a prefix, so they are hashed.
@@ -47,77 +47,99 @@ pub(super) fn burst_bytes(bits_per_second: u64) -> u32 {
     (bits_per_second / 80).clamp(16 << 10, 64 << 20) as u32
 }
 
-/// The pod's routes, the default ones last, as a destination and a next hop.
-pub(super) fn routes(network: &PodNetwork) -> impl Iterator<Item = (IpNetwork, Option<IpAddr>)> {
-    let listed = network
-        .routes
-        .iter()
-        .map(|it| (it.destination, it.next_hop));
-    let gateways = network.gateways.iter();
-    listed.chain(gateways.map(|ip| (Route::default_destination(Family::of(*ip)), Some(*ip))))
-}
-
-pub(super) struct VethSpec {
-    pub name: String,
-    pub inner_name: String,
-    pub network: PodNetwork,
-    pub mtu: u32,
-    /// In bits a second; zero is no limit.
-    pub egress_limit: u64,
-    pub userspace: bool,
-}
-
-impl VethSpec {
-    /// Creates and configures the veth pair, and removes it again on failure. An interface that
-    /// already has one of the names is left alone.
-    pub fn create(&self, host: &mut Netlink, namespace: &Namespace) -> Result<(), KernelError> {
+/// Creates and configures each veth pair, and removes them again on failure. An interface that
+/// already has one of the names is left alone.
+pub(super) fn create(
+    host: &mut Netlink,
+    namespace: &Namespace,
+    interfaces: &[PodInterface],
+    is_userspace: bool,
+) -> Result<(), KernelError> {
+    let mut made = Vec::new();
+    let outcome = interfaces.iter().try_for_each(|interface| {
+        let name = interface.host_name();
         host.add_veth(&Veth {
-            name: &self.name,
-            mtu: self.mtu,
-            peer_name: &self.inner_name,
-            peer_mac: self.network.mac,
+            name: &name,
+            mtu: interface.mtu,
+            peer_name: interface.name(),
+            peer_mac: interface.mac,
             peer_namespace: namespace,
         })?;
-        let link = host.existing_link(&self.name)?;
-        let configured = (self.configure_host(host, &link))
-            .and_then(|()| namespace.enter(|pod| self.configure_pod(pod)));
-        if configured.is_err() {
-            host.delete_link(&link)?;
+        made.push(name.clone());
+        let link = host.existing_link(&name)?;
+        if is_userspace {
+            userspace::ignore_on_host(host, &link)?;
         }
-        configured
+        host.change_link(&link, |link| link.up())?;
+        namespace.enter(|pod| configure_pod(pod, interface, is_userspace))
+    });
+    if outcome.is_err() {
+        made.iter().try_for_each(|name| delete(host, name))?;
     }
+    outcome
+}
 
-    fn configure_host(&self, host: &mut Netlink, link: &Link) -> Result<(), KernelError> {
-        if self.userspace {
-            userspace::ignore_on_host(host, link)?;
-        }
-        host.change_link(link, |link| link.up())
+fn configure_pod(
+    pod: &mut Netlink,
+    interface: &PodInterface,
+    is_userspace: bool,
+) -> Result<(), KernelError> {
+    let link = pod.existing_link(interface.name())?;
+    if is_userspace {
+        // The userspace datapath would forward packets whose checksum was left for hardware to
+        // fill in.
+        link.disable_checksum_offload()?;
     }
+    let limit = interface.sandbox.bandwidth.egress;
+    if limit > 0 {
+        pod.limit_rate(&link, limit.div_ceil(8), burst_bytes(limit))?;
+    }
+    let mut others = match interface.key {
+        Some(_) => pod.route_paths()?,
+        None => Vec::new(),
+    };
+    others.retain(|it| it.table == u32::from(libc::RT_TABLE_MAIN) && it.destination.prefix() > 0);
+    pod.change_link(&link, |link| link.up())?;
+    for address in &interface.addresses {
+        pod.add_address(&link, *address)?;
+    }
+    let subnets = Vec::from_iter(interface.addresses.iter().map(|it| it.truncated()));
+    // If a cluster range equals the pod's own subnet, the connected route covers it already.
+    let routes =
+        (interface.all_routes()).filter(|(range, _)| !subnets.contains(&range.truncated()));
+    let routes = Vec::from_iter(routes.map(|(range, hop)| Route::new(range, &link, hop)));
+    let is_taken = |range: IpNetwork| others.iter().any(|it| it.destination == range);
+    for route in routes.iter().filter(|it| !is_taken(it.destination)) {
+        pod.set_route(route)?;
+    }
+    let connected = subnets
+        .iter()
+        .map(|subnet| Route::new(*subnet, &link, None));
+    let own = Vec::from_iter(connected.chain(routes));
+    match own.iter().any(|it| is_taken(it.destination)) {
+        true => route_by_source(pod, &link, &interface.addresses, own),
+        false => Ok(()),
+    }
+}
 
-    fn configure_pod(&self, pod: &mut Netlink) -> Result<(), KernelError> {
-        let link = pod.existing_link(&self.inner_name)?;
-        if self.userspace {
-            // The userspace datapath would forward packets whose checksum was left for hardware to
-            // fill in.
-            link.disable_checksum_offload()?;
-        }
-        if self.egress_limit > 0 {
-            let burst = burst_bytes(self.egress_limit);
-            pod.limit_rate(&link, self.egress_limit.div_ceil(8), burst)?;
-        }
-        pod.change_link(&link, |link| link.up())?;
-        for address in &self.network.addresses {
-            pod.add_address(&link, *address)?;
-        }
-        // If a cluster range equals the pod's own subnet, the connected route covers it already.
-        let is_own = |range: &IpNetwork| {
-            let mut addresses = self.network.addresses.iter();
-            addresses.any(|own| own.network() == range.network() && own.prefix() == range.prefix())
-        };
-        routes(&self.network)
-            .filter(|(destination, _)| !is_own(destination))
-            .try_for_each(|(destination, hop)| pod.set_route(&Route::new(destination, &link, hop)))
+/// For an interface whose ranges an earlier one leads to as well. Port security drops a packet that
+/// leaves by one with the other's address, so the source address must choose the interface.
+fn route_by_source(
+    pod: &mut Netlink,
+    link: &Link,
+    addresses: &[IpNetwork],
+    routes: Vec<Route>,
+) -> Result<(), KernelError> {
+    let table = OWN_TABLES.saturating_add(link.index);
+    for route in routes {
+        pod.set_route(&Route { table, ..route })?;
     }
+    addresses.iter().try_for_each(|address| {
+        pod.add_policy_rule(&PolicyRule {
+            source: Some(address.ip().into()),
+            ..PolicyRule::new(OWN_TABLES, address.family(), table)
+        })
+    })
 }
 
 pub(super) fn delete(host: &mut Netlink, name: &str) -> Result<(), KernelError> {

@@ -11,7 +11,7 @@ impl FlowWriter<'_> {
         if !self.bridge.config.features.egress_ip {
             return;
         }
-        let uplink = format!("output:{}", self.bridge.ports.uplink);
+        let uplink = self.forward_outside();
         let arp = format!("{},arp", self.from_router);
         let advertisement = format!("{},icmp6,icmp_type=136", self.from_router);
         self.flows.add(CLASSIFY, 602, &arp, "drop");
