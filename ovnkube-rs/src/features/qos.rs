@@ -96,9 +96,10 @@ impl<K: QosKind> Feature for QosObjects<K> {
             }
         }
         if have_switches_changed {
-            let subjects = objects
+            let subjects = (objects
                 .iter()
-                .map(|it| K::SUBJECT.subject(it.key().clone()));
+                .filter(|it| inputs.covers(&it.key().namespace)))
+            .map(|it| K::SUBJECT.subject(it.key().clone()));
             marks.stale.extend(subjects);
         }
     }
@@ -121,6 +122,7 @@ impl<K: QosKind> Feature for QosObjects<K> {
             }
         } else if let Subject::Pod(pod) = subject
             && !plan.rows.is_empty()
+            && inputs.covers(&pod.namespace)
         {
             let guards = objects.in_namespace(&pod.namespace).map(|object| {
                 PortGroup::TABLE.key(rules::identity(inputs.network, object).hashed_name())

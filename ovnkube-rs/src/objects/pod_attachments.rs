@@ -12,7 +12,7 @@ use smol_str::SmolStr;
 use super::PodWire;
 use super::annotations::{Malformed, OtherNetworks};
 use crate::config::Config;
-pub(crate) use grant::{AttachmentEntry, CONDITION, Grant, Grants, to_condition};
+pub(crate) use grant::{AttachmentEntry, CONDITION, Grant, Grants, NetworkNames, to_condition};
 pub(crate) use refusals::Refusals;
 pub(crate) use request::Request;
 
@@ -30,6 +30,8 @@ pub(crate) struct PodAttachments {
     pub primary_request: Result<Option<Request>, Malformed>,
     /// What its status says, which its author cannot forge.
     pub confirmed: Grants,
+    /// A definition can be edited to lead to another network, on which those grants must not count.
+    pub confirmed_networks: NetworkNames,
     /// What its annotation says.
     pub annotated: BTreeMap<SmolStr, AttachmentEntry>,
     pub refusals: Refusals,
@@ -108,6 +110,8 @@ impl PodAttachments {
         let entries = others.iter().filter_map(|(key, entry)| {
             Some((key.into(), AttachmentEntry::deserialize(entry).ok()?))
         });
+        let (confirmed, confirmed_networks) =
+            condition.map(grant::from_message).unwrap_or_default();
         Some(Box::new(Self {
             created: metadata.creation_timestamp.clone(),
             requests: request::secondary(text.secondary_networks.as_deref(), &metadata.namespace),
@@ -115,7 +119,8 @@ impl PodAttachments {
                 text.primary_network.as_deref(),
                 text.primary_claim.as_deref(),
             ),
-            confirmed: condition.map(grant::from_message).unwrap_or_default(),
+            confirmed,
+            confirmed_networks,
             annotated: entries.collect(),
             refusals,
             is_inherited: condition.is_none()
