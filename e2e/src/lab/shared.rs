@@ -12,12 +12,16 @@ use super::{DIR_VARIABLE, Lab, Options, product};
 use crate::daemon::fail_test;
 
 /// A kept lab needs these too, each after `--flag`, for the tests of those features.
-const FEATURE_FLAGS: [&str; 5] = [
+const FEATURE_FLAGS: [&str; 9] = [
+    "--attach-without-multus",
     "--enable-admin-network-policy",
     "--enable-egress-firewall",
     "--enable-egress-qos",
+    "--enable-multi-network",
+    "--enable-multi-networkpolicy",
     "--enable-multicast",
     "--enable-network-qos",
+    "--enable-persistent-ips",
 ];
 
 static SHARED: LazyLock<Result<Lab>> = LazyLock::new(|| {

@@ -25,6 +25,7 @@ mod health;
 mod hosts;
 mod hybrid;
 mod multicast;
+mod networks;
 mod old_guides;
 mod operations;
 mod pods;
