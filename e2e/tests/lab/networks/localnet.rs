@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::eventually;
 use ovnkube_e2e::lab::{Lab, PORT, Protocol};
 use serde_json::json;
@@ -56,6 +56,18 @@ fn the_gateway_bridge_switches_tagged_and_untagged_frames() -> Result<()> {
             let answer = client.reach(Protocol::Tcp, (to, PORT))?;
             assert_eq!((answer.server.as_str(), answer.client), ("a", from));
         }
+    }
+    // A neighbour that only ever answers is learned too, or all that it is sent would be flooded.
+    let (node, mac) = (lab.host("n1"), link(&a, "net2")?["address"].take());
+    let mac = mac.as_str().context("the interface has no MAC")?;
+    for ip in addresses(&a, "net2")? {
+        node.sh(&format!(
+            "ovs-appctl fdb/flush br-ex; ip neighbour flush {ip}"
+        ))?;
+        node.netns()?.reach(Protocol::Tcp, (ip, PORT))?;
+        eventually("the MAC to be learned", || {
+            node.sh(&format!("ovs-appctl fdb/show br-ex | grep {mac}"))
+        })?;
     }
     // The router's frames to the uplink take another path while the bridge is shared.
     scene.namespace.ensure_new_service_works("beside", "c")

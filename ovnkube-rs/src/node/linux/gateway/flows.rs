@@ -90,6 +90,7 @@ impl Bridge<'_> {
         let mut writer = FlowWriter::new(self, patch, flows);
         writer.untracked();
         writer.egress_ips();
+        writer.learn_neighbours();
         for shared in &self.end.shared {
             writer.outbound(shared.family());
             writer.inbound(shared.family());

@@ -1,10 +1,10 @@
 //! Localnet networks that share the gateway bridge.
 //!
 //! Their patch ports need no flows of their own: what they send to the shared MAC counts as from the
-//! outside, and the rest is switched, with or without a tag. Only the router's frames must change,
-//! since they would otherwise all go to the uplink.
+//! outside, and the rest is switched, with or without a tag. The router's frames must be switched
+//! too, since they would otherwise all go to the uplink.
 
-use super::{FlowWriter, Ports};
+use super::{CLASSIFY, FlowWriter, Ports};
 use crate::node::linux::chassis::LOCALNET_PATCH_SUFFIX;
 use crate::node::linux::ovs::Rows;
 
@@ -25,6 +25,23 @@ pub(super) fn to_outside(ports: Ports, tag: &str) -> String {
 }
 
 impl FlowWriter<'_> {
+    /// Frames for the shared MAC are not switched, so the bridge would not learn where a neighbour
+    /// is, and would flood what is sent to it. The host gets these few frames twice.
+    pub(super) fn learn_neighbours(&mut self) {
+        if !self.bridge.ports.has_localnet {
+            return;
+        }
+        let actions = format!("NORMAL,{}{},{}", self.untag, self.to_host, self.to_router);
+        for (priority, kind) in [
+            (13, "arp"),
+            (602, "icmp6,icmp_type=135"),
+            (602, "icmp6,icmp_type=136"),
+        ] {
+            let matches = format!("{},{kind}", self.from_outside);
+            self.flows.add(CLASSIFY, priority, matches, &actions);
+        }
+    }
+
     /// The actions that send out a frame as it came from the router, with its tag.
     pub(super) fn forward_outside(&self) -> String {
         match self.bridge.ports.has_localnet {
