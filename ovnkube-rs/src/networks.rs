@@ -2,6 +2,7 @@
 
 mod catalog;
 mod definition;
+pub(crate) mod host_link;
 mod identity;
 mod names;
 mod owner;

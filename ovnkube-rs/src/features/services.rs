@@ -8,6 +8,7 @@ mod balancer;
 mod host_ports;
 mod layout;
 mod primary_endpoints;
+mod primary_layout;
 mod source_ranges;
 #[cfg(test)]
 mod tests;
@@ -241,13 +242,22 @@ fn plan_service(
             .push(Warning::about(service, "ExternalAddressTaken", message));
     }
     for protocol in Protocol::ALL {
-        let layout = Layout::new(inputs, claims, service, &slices, protocol);
-        for (scope, balancer) in layout.balancers() {
+        let (balancers, is_userspace) = if inputs.network.is_default() {
+            let layout = Layout::new(inputs, claims, service, &slices, protocol);
+            (layout.balancers(), layout.userspace)
+        } else {
+            let balancers = primary_layout::balancers(inputs, service, &slices, protocol);
+            (
+                balancers,
+                primary_layout::has_userspace_node(inputs, service),
+            )
+        };
+        for (scope, balancer) in balancers {
             let hides_client =
                 balancer.keeps_client_address && inputs.ovn.sessions_ignore_skip_snat();
             // OVN drops the packet that starts a session. The userspace datapath DNATs each
             // retransmission before OVN looks for the session, so those are dropped as well.
-            let has_ovn_sessions = !hides_client && !layout.userspace;
+            let has_ovn_sessions = !hides_client && !is_userspace;
             let key = plan.add(row(
                 inputs,
                 service,

@@ -34,9 +34,11 @@ impl Namespace {
     /// The label that holds every namespace's own name.
     pub const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
+    pub const OWN_NETWORK_LABEL: &str = "k8s.ovn.org/primary-user-defined-network";
+
     /// Whether its pods belong on a user-defined network, in place of the default one.
     pub fn wants_own_network(&self) -> bool {
-        (self.labels.get("k8s.ovn.org/primary-user-defined-network")).is_some()
+        self.labels.get(Self::OWN_NETWORK_LABEL).is_some()
     }
 }
 

@@ -15,6 +15,8 @@ pub(crate) const TIER_BASELINE_POLICY: i64 = 3;
 pub(crate) const FIRST_ADMIN_RULE: i64 = 32_767;
 /// Each later rule of an EgressFirewall has a priority that is one lower.
 pub(crate) const FIRST_FIREWALL_RULE: i64 = 20_000;
+/// On a primary network, no EgressFirewall covers the default network's Services.
+pub(crate) const FIREWALL_SERVICES_ALLOW: i64 = FIRST_FIREWALL_RULE + 1;
 
 /// In the infrastructure tier, for the default network's ports of pods whose primary network is
 /// another. They are the highest of all, so that no policy opens those ports on an OVN without tiers.
@@ -69,6 +71,13 @@ pub(crate) const EXTERNAL_GATEWAY_EXEMPTION: i64 = 96;
 pub(crate) const EXTERNAL_GATEWAY_STEERING: i64 = 95;
 /// Router policy, on gateway routers: what was steered there is not going to a next hop.
 pub(crate) const NO_EXTERNAL_GATEWAY: i64 = 94;
+/// Router policy, on a primary network's gateway routers: the host's side claims a source of the network.
+pub(crate) const FORGED_SOURCE_DROP: i64 = 1006;
+/// Router policies of a primary layer 2 network, which send egress to the gateway of the pod's node.
+/// The first is for what [`EGRESS_EXEMPTION`] would otherwise leave with no next hop.
+pub(crate) const SEGMENT_EXEMPT_EGRESS: i64 = 104;
+pub(crate) const SEGMENT_TO_GATEWAYS: i64 = 11;
+pub(crate) const SEGMENT_EGRESS: i64 = 10;
 /// Router policy: matches no packet. An agent watches for its flows, to know that an answer is in force.
 pub(crate) const DNS_SERIALS: i64 = 1;
 

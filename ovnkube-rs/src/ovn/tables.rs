@@ -85,6 +85,7 @@ tables! {
         enabled: Option<bool>,
         peer: Option<SmolStr>,
         options: Map = ["gateway_mtu"],
+        ipv6_ra_configs: Map = [],
         external_ids: Map = [],
     } + sets {
         gateway_chassis: OnlyMembers,

@@ -18,7 +18,8 @@ use crate::ovn::marks;
 use crate::ovn::names::Link;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::priorities::{
-    EGRESS_ARRIVAL_DROP, EGRESS_EXEMPTION, MARK_EGRESS_REPLY, SNAT_TO_DROPPED, SNAT_TO_NODES,
+    EGRESS_ARRIVAL_DROP, EGRESS_EXEMPTION, MARK_EGRESS_REPLY, SEGMENT_EXEMPT_EGRESS,
+    SNAT_TO_DROPPED, SNAT_TO_NODES,
 };
 use crate::ovn::rows::{Map, joined};
 use crate::ovn::tables::{AddressSet, IntegerMap, Nat, Qos, Route, Router, RouterPolicy, Switch};
@@ -218,6 +219,15 @@ fn add_node_rows(plan: &mut Plan, inputs: Inputs, name: &SmolStr) {
     let Some((_, allocation)) = inputs.local_node(name) else {
         return;
     };
+    if let Some(gateway) = Gateway::of(inputs, name).filter(|_| inputs.network.segment().is_some())
+    {
+        for family in inputs.network.families() {
+            let (ip, nodes) = (family.pick("ip4", "ip6"), nodes(plan, inputs, family));
+            let host = inputs.config.network.masquerade[family];
+            let to_nodes = format_smolstr!("{ip}.dst == {{${nodes}, {host}}}");
+            gateway.add_segment_reroute(plan, family, SEGMENT_EXEMPT_EGRESS, to_nodes);
+        }
+    }
     for subnet in allocation.subnets() {
         let family = subnet.family();
         let (ip, served) = (family.pick("ip4", "ip6"), served_pods(inputs, family));

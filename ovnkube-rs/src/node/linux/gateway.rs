@@ -22,12 +22,14 @@ mod service_proxy;
 mod service_rules;
 mod service_state;
 mod stale_flows;
+pub(super) mod tenants;
 #[cfg(test)]
 mod tests;
 mod transfer;
 mod uplink;
 pub(super) mod userspace_conntrack;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
@@ -37,8 +39,9 @@ use self::bridge_sync::BridgeSync;
 pub(super) use self::openflow::FlowTable;
 use self::relays::Relays;
 use self::service_proxy::ServiceProxy;
-use self::service_rules::{ServiceRules, UdpBackends};
+use self::service_rules::{Frontend, ServiceRules, UdpBackends};
 use self::service_state::ServiceCache;
+use self::tenants::TenantServices;
 pub(super) use self::uplink::remove_gateway;
 use super::firewall::AllowedForwarding;
 use super::{Agent, AgentError};
@@ -88,6 +91,9 @@ struct ServiceSnapshot {
     service_rules: ServiceRules,
     relays: Relays,
     udp_backends: UdpBackends,
+    /// The UDP frontends on primary networks, whose backends' addresses the agent does not know.
+    tenant_udp_frontends: BTreeSet<Frontend>,
+    tenant_services: TenantServices,
     service_ranges: Vec<IpNetwork>,
 }
 
@@ -99,6 +105,8 @@ impl ServiceSnapshot {
             relays: Relays::new(config, &service_rules),
             service_rules,
             udp_backends: known.udp_backends(),
+            tenant_udp_frontends: known.tenant_udp_frontends(),
+            tenant_services: known.tenant_services(),
             service_ranges: known.service_ranges().0,
         }
     }

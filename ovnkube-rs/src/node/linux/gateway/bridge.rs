@@ -359,9 +359,15 @@ pub(super) fn mapped(rows: Rows) -> Option<String> {
 
 /// Sets our entry in `ovn-bridge-mappings`, or removes it, and keeps the entries of other networks.
 pub(super) fn map(bridge: Option<&str>, rows: Rows, changes: &mut Changes) {
-    if mapped(rows).as_deref() != bridge {
-        let others = mappings(rows).filter(|(network, _)| *network != PHYSICAL_NETWORK);
-        let all = others.chain(bridge.map(|bridge| (PHYSICAL_NETWORK, bridge)));
+    map_network(PHYSICAL_NETWORK, bridge, rows, changes);
+}
+
+/// Like [`map`], for the physical network `name`.
+pub(super) fn map_network(name: &str, bridge: Option<&str>, rows: Rows, changes: &mut Changes) {
+    let current = mappings(rows).find(|(network, _)| *network == name);
+    if current.map(|(_, bridge)| bridge) != bridge {
+        let others = mappings(rows).filter(|(network, _)| *network != name);
+        let all = others.chain(bridge.map(|bridge| (name, bridge)));
         let all: Vec<_> = all
             .map(|(network, bridge)| format!("{network}:{bridge}"))
             .collect();

@@ -8,6 +8,7 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::stale_flows::{self, UdpChanges};
+use super::tenants::TenantBridge;
 use super::uplink::Uplink;
 use super::{BridgeInput, GatewayError, ServiceSnapshot};
 use crate::node::linux::firewall::AllowedForwarding;
@@ -22,6 +23,7 @@ pub(super) struct BridgeSync {
     kernel: Notifications,
     /// `None` on a node without a gateway, which still has host ports.
     uplink: Option<Uplink>,
+    tenants: TenantBridge,
     proxy_health: ProxyHealth,
     input: watch::Sender<BridgeInput>,
     input_changes: watch::Receiver<BridgeInput>,
@@ -53,13 +55,18 @@ impl Reconciler for BridgeSync {
             let update = uplink.reconcile(&self.agent, snapshot.as_deref(), ranges);
             self.proxy_health.track("bridge flows", update).await?;
         }
+        // Its failure holds up nothing of the default network's.
+        let mut outcome = Ok(());
+        if let Some(snapshot) = snapshot.as_deref().filter(|_| self.uplink.is_some()) {
+            outcome = self.tenants.reconcile(&self.agent, snapshot).await;
+        }
         if let Some(snapshot) = snapshot.filter(|_| are_rules_installed) {
             self.open_firewall(&snapshot);
             let changes = std::mem::take(&mut self.udp_changes);
             // Sending cannot fail, because the receiving task lives as long as `self`.
             let _ = self.conntrack.send((snapshot, changes));
         }
-        Ok(())
+        outcome
     }
 
     async fn changed(&mut self) {
@@ -69,6 +76,7 @@ impl Reconciler for BridgeSync {
             () = changed(&mut self.agent.readiness) => {}
             () = changed(&mut self.input_changes) => {}
             () = self.kernel.changed() => {}
+            () = self.tenants.changed() => {}
             Some(()) = OptionFuture::from(self.uplink.as_mut().map(Uplink::changed)) => {}
         }
     }
@@ -97,6 +105,7 @@ impl BridgeSync {
                 .gateway
                 .mode
                 .map(|mode| Uplink::new(mode, &agent)),
+            tenants: TenantBridge::default(),
             proxy_health,
             input_changes: input.subscribe(),
             input,
@@ -115,6 +124,7 @@ impl BridgeSync {
         let interface = (self.uplink.as_ref()).and_then(|it| it.host_interface.clone());
         let allowed = Some(AllowedForwarding {
             gateway: interface.map(|interface| (interface, ranges.collect())),
+            has_tenants: self.tenants.exists(),
         });
         (self.allowed_forwarding)
             .send_if_modified(|current| std::mem::replace(current, allowed) != *current);

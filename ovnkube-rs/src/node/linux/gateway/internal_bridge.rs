@@ -34,7 +34,7 @@ pub(super) async fn ensure(
     let mac = Mac::derived_from(network.masquerade_address(Family::V4, Masquerade::Ovn));
     let mtu = routes.as_ref().map(|routes| routes.pod_mtu);
     ovs.change("make the gateway bridge", |rows, changes| {
-        plan(mac, mtu, rows, changes);
+        plan(NAME, mac, mtu, rows, changes);
         bridge::map(Some(NAME), rows, changes);
     })
     .await?;
@@ -87,18 +87,19 @@ pub(super) async fn ensure(
     })
 }
 
-fn plan(mac: Mac, mtu: Option<u32>, rows: Rows, changes: &mut Changes) {
+/// A bridge with no uplink, which drops what no flow passes.
+pub(super) fn plan(name: &str, mac: Mac, mtu: Option<u32>, rows: Rows, changes: &mut Changes) {
     let (row, datapath) = (
-        [Condition::equal("name", NAME)],
+        [Condition::equal("name", name)],
         Datum::from(rows.datapath_type()),
     );
-    let Some(bridge) = rows.bridge(NAME) else {
+    let Some(bridge) = rows.bridge(name) else {
         let columns = vec![
             ("fail_mode", "secure".into()),
             ("datapath_type", datapath),
             ("other_config", Datum::map([("hwaddr", mac.to_string())])),
         ];
-        return changes.add_bridge(NAME, columns, Vec::new());
+        return changes.add_bridge(name, columns, Vec::new());
     };
     if bridge.datapath_type != rows.datapath_type() {
         changes
@@ -114,7 +115,7 @@ fn plan(mac: Mac, mtu: Option<u32>, rows: Rows, changes: &mut Changes) {
     );
     if let Some(mtu) = mtu.map(i64::from)
         && rows
-            .interface(NAME)
+            .interface(name)
             .is_some_and(|it| it.mtu_request != Some(mtu))
     {
         changes

@@ -136,6 +136,8 @@ impl StalenessCheck {
         let frontends = self.frontends_at(destination);
         let service_rule = frontends.clone().find_map(|it| service_rules.get(&it));
         let backends = frontends.clone().find_map(|it| udp_backends.get(&it));
+        let is_tenants =
+            (frontends.clone()).any(|it| self.served.tenant_udp_frontends.contains(&it));
         let change = frontends.filter_map(|it| self.changes.get(&it)).max();
         if reply_source == destination {
             // An entry that was made before the frontend existed has no NAT, and cannot gain it.
@@ -154,6 +156,9 @@ impl StalenessCheck {
                 network.masquerade[Family::of(reply_source.ip())].contains(reply_source.ip());
             let is_left_over = self.is_first && (is_ours || self.is_cluster_ip(reply_source.ip()));
             return !is_rule_target && (service_rule.is_some() || change.is_some() || is_left_over);
+        }
+        if is_tenants {
+            return change.is_some();
         }
         // Before 24.09, on the userspace datapath, OVN SNATs only the first packet of a flow until that is
         // answered. If it was lost, as is

@@ -52,7 +52,7 @@ impl FlowWriter<'_> {
         } = self;
         let ip = ip_word(frontend.family);
         let onward = match &service_rule.forwarding {
-            Forwarding::Local { on_host: true, .. } => {
+            Forwarding::Local { on_host: true, .. } | Forwarding::Tenant { .. } => {
                 format!("ct({}),{to_host}", commit(*zone, MARK_HOST))
             }
             // This goes through the router, so that the pod and its policies see the client's address.
@@ -97,7 +97,7 @@ impl FlowWriter<'_> {
         }
         let (host, router) = ((&self.from_host, ""), (&self.from_router, self.untag));
         let callers = match forwarding {
-            Forwarding::Local { on_host: true, .. } => vec![router],
+            Forwarding::Local { on_host: true, .. } | Forwarding::Tenant { .. } => vec![router],
             Forwarding::HostPort(_) => vec![host, router],
             _ => vec![host],
         };
