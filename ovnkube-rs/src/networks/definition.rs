@@ -11,10 +11,6 @@ use crate::net::{Family, PerFamily, Subnet};
 use crate::objects::attachment_definition::{NetworkConfig, TopologyKind};
 use crate::ovn::names::CONTROLLER_SUFFIX;
 
-/// Go ovnkube's limit, which keeps the keys of the switches that zones share apart.
-const LAST_ID: u16 = 4095;
-/// A primary network's addresses in the masquerade subnet are at this offset plus twice its id.
-const MASQUERADE_OFFSET: u128 = 9;
 const DEFAULT_JOIN: PerFamily<(IpAddr, u8)> = PerFamily {
     v4: (IpAddr::V4(Ipv4Addr::new(100, 65, 0, 0)), 16),
     v6: (IpAddr::V6(Ipv6Addr::new(0xfd99, 0, 0, 0, 0, 0, 0, 0)), 64),
@@ -64,11 +60,8 @@ impl Network {
         let families = self
             .families()
             .filter(|_| self.role == NetworkRole::Primary);
-        let offsets = families.map(|family| config.network.masquerade[family].last_offset());
-        let room = offsets.map(|last| last.saturating_sub(MASQUERADE_OFFSET + 2) / 2);
-        room.fold(LAST_ID, |last, room| {
-            last.min(room.try_into().unwrap_or(last))
-        })
+        let lasts = families.map(|family| NetworkId::last_in(config.network.masquerade[family]));
+        lasts.min().unwrap_or(NetworkId::LAST).0
     }
 
     /// Why the network cannot be built in this cluster.
@@ -81,6 +74,13 @@ impl Network {
             && !config.networks.persistent_ips
         {
             return Err("persistent addresses need --enable-persistent-ips".to_owned());
+        }
+        if self.prefix.starts_with("ext_") {
+            return Err(
+                "its switches would be named like another network's external switches; choose a \
+                 name, and a namespace, other than ext"
+                    .to_owned(),
+            );
         }
         if self.last_id(config) == 0 {
             return Err("the masquerade subnet has no room for a primary network; set \

@@ -2,7 +2,7 @@
 
 use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
-use super::{Identity, Network, NetworkRole, Topology, prefix_of};
+use super::{Identity, Network, NetworkId, NetworkRole, Topology, prefix_of};
 use crate::net::Family;
 use crate::objects::cluster::Cluster;
 use crate::objects::{Node, ObjectKey};
@@ -71,9 +71,17 @@ impl Network {
         self.identity("Cluster", "clusterPortGroup")
     }
 
-    /// Every zone must give the transit switch the same key.
+    /// The key of the switch that zones share, which each must give it.
     pub fn transit_tunnel_key(&self) -> u32 {
         FIRST_TRANSIT_TUNNEL_KEY + u32::from(self.id.0)
+    }
+
+    /// The key of the switch between the zones' routers. On layer 2, the pods' switch has the first.
+    pub fn router_transit_tunnel_key(&self) -> u32 {
+        let skipped = self
+            .segment()
+            .map_or(0, |_| u32::from(NetworkId::LAST.0) + 1);
+        self.transit_tunnel_key() + skipped
     }
 
     pub fn cluster_router(&self) -> SmolStr {

@@ -3,7 +3,7 @@
 use smol_str::format_smolstr;
 
 use super::parts::{add_meter, router_network, router_port, switch_port};
-use super::{Inputs, segment, unsupported, zones};
+use super::{Inputs, gateway, segment, unsupported, zones};
 use crate::networks::NetworkRole;
 use crate::ovn::names::{self, Link};
 use crate::ovn::plan::{Plan, Stage};
@@ -42,21 +42,27 @@ pub(super) fn plan(inputs: Inputs) -> Plan {
             plan.add(LoadBalancerGroup { name });
         }
     }
-    if has_gateways || network.segment().is_none() {
+    let has_router = has_gateways || network.segment().is_none();
+    if has_router {
         add_router(&mut plan, inputs);
     }
-    if network.is_default() {
+    if has_gateways {
         add_join_switch(&mut plan, inputs);
     }
-    match network.segment() {
-        Some(segment) => segment::add_switch(&mut plan, inputs, segment),
-        None => zones::add_transit_switch(&mut plan, inputs),
+    if has_router {
+        zones::add_transit_switch(&mut plan, inputs);
+    }
+    if let Some(segment) = network.segment() {
+        segment::add_switch(&mut plan, inputs, segment);
     }
     let group = network.cluster_port_group();
     plan.add(PortGroup {
         name: group.hashed_name(),
         external_ids: group.external_ids(),
     });
+    if network.role == NetworkRole::Primary {
+        gateway::add_network_rows(&mut plan, inputs);
+    }
     plan
 }
 

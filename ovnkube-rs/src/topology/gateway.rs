@@ -1,6 +1,7 @@
 //! A node's gateway router, with its links, routes and SNAT.
 
 mod conditional_snat;
+mod primary;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -11,12 +12,14 @@ use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 pub(crate) use self::conditional_snat::{
     has_host_join_addresses, host_join_address, is_host_join_address,
 };
+pub(super) use self::primary::add_network_rows;
 use super::Inputs;
 use super::node::gateway_mtu;
 use super::parts::{port_addresses, router_port, switch_port};
 use crate::config::GatewayMode;
 use crate::ipam::NodeAllocation;
 use crate::net::{Family, Mac, Masquerade, Subnet};
+use crate::networks::NetworkRole;
 use crate::objects::Node;
 use crate::objects::annotations::{GatewayConfig, MASQUERADE_SUBNET};
 use crate::ovn::names::{self, Link, PHYSICAL_NETWORK};
@@ -45,7 +48,7 @@ impl<'a> Gateway<'a> {
     pub fn of(inputs: Inputs<'a>, name: &str) -> Option<Self> {
         let (node, allocation) = inputs
             .local_node(name)
-            .filter(|_| inputs.network.is_default())?;
+            .filter(|_| inputs.network.role != NetworkRole::Secondary)?;
         let gateway = Self {
             config: node.gateway_config()?,
             inputs,
@@ -71,23 +74,18 @@ impl<'a> Gateway<'a> {
 
     /// The router's external address in each family that pods have.
     pub fn addresses(self) -> impl Iterator<Item = IpNetwork> + Clone {
-        let in_family = move |family| {
-            self.config
-                .addresses
-                .iter()
-                .find(|address| address.family() == family)
+        let in_family = move |family| match self.inputs.network.is_default() {
+            true => (self.config.addresses.iter().copied()).find(|it| it.family() == family),
+            false => Some(self.masquerade_address(family)),
         };
-        self.inputs
-            .network
-            .families()
-            .filter_map(in_family)
-            .copied()
+        self.inputs.network.families().filter_map(in_family)
     }
 
     /// The cluster router's next hop for egress from this node's pods. `None` means the host.
     pub fn egress_hop(self, family: Family) -> Option<IpAddr> {
         let routed = self.addresses().any(|address| address.family() == family);
-        (routed && self.config.mode == GatewayMode::Shared).then(|| self.join_network(family).ip())
+        let is_used = self.config.mode == GatewayMode::Shared || !self.inputs.network.is_default();
+        (routed && is_used).then(|| self.join_network(family).ip())
     }
 
     pub fn add_to(self, plan: &mut Plan) {
@@ -96,7 +94,10 @@ impl<'a> Gateway<'a> {
         self.add_external_switch(plan);
         for address in self.addresses() {
             self.add_routes_inward(plan, address.family());
-            self.add_routes_outward(plan, address);
+            match self.inputs.network.is_default() {
+                true => self.add_routes_outward(plan, address),
+                false => self.add_route_to_host(plan, address.family()),
+            }
             self.add_snat(plan, address.ip());
         }
         if self.inputs.ovn.has_conditional_nat() {
@@ -123,7 +124,8 @@ impl<'a> Gateway<'a> {
                 // Otherwise each router gets flows for every other one on the join switch.
                 .with("dynamic_neigh_routers", true)
                 .with("mac_binding_age_threshold", NEIGHBOUR_LIFETIME),
-            external_ids: Map::of("physical_ips", joined(ips.clone(), ","))
+            external_ids: (self.inputs.network.datapath_marks(&self.router()))
+                .with("physical_ips", joined(ips.clone(), ","))
                 .with_some("physical_ip", ips.min()),
         });
         let protection = ControlPlaneProtection::TABLE.key(names::CONTROL_PLANE_PROTECTION);
@@ -140,9 +142,12 @@ impl<'a> Gateway<'a> {
     }
 
     /// Whether `gateway_mtu` is on the join port, not the external one. The userspace datapath
-    /// corrupts the MTU in an ICMPv6 error whose NAT it has to undo.
+    /// corrupts the MTU in an ICMPv6 error whose NAT it has to undo. From a primary network, the host
+    /// accepts no error that has a join address as its source.
     fn checks_size_after_nat(self) -> bool {
-        self.inputs.ovn.translates_late_icmp_errors() && !self.config.userspace
+        self.inputs.ovn.translates_late_icmp_errors()
+            && !self.config.userspace
+            && self.inputs.network.is_default()
     }
 
     fn add_join_link(self, plan: &mut Plan) {
@@ -163,11 +168,12 @@ impl<'a> Gateway<'a> {
             switch_port(&link),
         );
 
-        if !self.inputs.ovn.buffered_packets_lose_nat() {
+        if !self.inputs.ovn.buffered_packets_lose_nat() && self.inputs.network.is_default() {
             return;
         }
         // The cluster router's MAC is derived from its address. Pinning it spares packets the wait
-        // for ARP or neighbour discovery, in which they would lose their NAT.
+        // for ARP or neighbour discovery, in which they would lose their NAT. It also keeps the
+        // routers of many networks from overrunning the rate limit of those look-ups.
         let network = self.inputs.network;
         let mac = Mac::of_port(
             network
@@ -180,9 +186,13 @@ impl<'a> Gateway<'a> {
     }
 
     fn add_external_switch(self, plan: &mut Plan) {
-        let switch = self.inputs.network.external_switch(self.node.name());
+        let network = self.inputs.network;
+        let switch = network.external_switch(self.node.name());
         let link = Link::external(&self.router());
-        let mac = self.config.mac.to_smolstr();
+        let mac = match network.is_default() {
+            true => self.config.mac.to_smolstr(),
+            false => network.id.router_mac().to_smolstr(),
+        };
         // An ICMP error that is raised here, before any NAT, quotes the packet as its sender knows it.
         let mtu = gateway_mtu(self.inputs, self.node);
         let mtu = mtu.filter(|_| !self.checks_size_after_nat());
@@ -194,22 +204,27 @@ impl<'a> Gateway<'a> {
         };
         let mut switch_end = switch_port(&link);
         switch_end.addresses = Some(mac);
-        // The value "router" would also announce the join addresses of the NAT rows on the uplink.
-        let announced = port_addresses(self.config.mac, self.addresses().map(|it| it.ip()));
-        switch_end.options = (switch_end.options)
-            .with("nat-addresses", announced)
-            .with("exclude-lb-vips-from-garp", true);
-        let localnet = SwitchPort {
-            name: self.inputs.network.scoped(self.config.interface_id.clone()),
-            r#type: "localnet",
-            addresses: Some("unknown".into()),
-            tag_request: self.config.vlan_id.map(i64::from),
-            tag: self.config.vlan_id.map(i64::from),
-            options: Map::of("network_name", PHYSICAL_NETWORK),
-            ..SwitchPort::default()
+        let localnet = if network.is_default() {
+            // The value "router" would also announce the join addresses of the NAT rows on the uplink.
+            let announced = port_addresses(self.config.mac, self.addresses().map(|it| it.ip()));
+            switch_end.options = (switch_end.options)
+                .with("nat-addresses", announced)
+                .with("exclude-lb-vips-from-garp", true);
+            SwitchPort {
+                name: self.config.interface_id.clone(),
+                r#type: "localnet",
+                addresses: Some("unknown".into()),
+                tag_request: self.config.vlan_id.map(i64::from),
+                tag: self.config.vlan_id.map(i64::from),
+                options: Map::of("network_name", PHYSICAL_NETWORK),
+                ..SwitchPort::default()
+            }
+        } else {
+            self.localnet_port_to_host()
         };
         plan.add(Switch {
             name: switch.clone(),
+            external_ids: network.datapath_marks(&switch),
             ..Switch::default()
         });
         plan.add_to(Router::ports(self.router()), router_end);
@@ -288,7 +303,7 @@ impl<'a> Gateway<'a> {
         let (config, family) = (self.inputs.config, Family::of(external_ip));
         // Another node's pod can be rerouted here before this node has the SNAT to its egress address.
         // Left untranslated, its packet is dropped by the bridge, and does not leave as this node's.
-        let pods = match config.features.egress_ip {
+        let pods = match config.features.egress_ip && self.inputs.network.is_default() {
             true => Vec::from_iter(self.allocation.subnet(family)),
             false => Vec::from_iter(self.inputs.network.pod_ranges(family)),
         };

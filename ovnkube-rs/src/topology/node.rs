@@ -42,25 +42,25 @@ pub(super) fn plan(inputs: Inputs, name: &SmolStr) -> Plan {
             plan.warnings.extend(chassis::conflict(inputs, node));
         }
     }
-    if inputs.network.segment().is_some() {
-        return plan;
-    }
-    if let Some((node, allocation)) = inputs.local_node(name) {
+    let gateway = Gateway::of(inputs, name);
+    let with_own_switch = (inputs.local_node(name)).filter(|_| inputs.network.segment().is_none());
+    if let Some((node, allocation)) = with_own_switch {
         add_switch(&mut plan, inputs, node, allocation);
         add_router_link(&mut plan, inputs, node, allocation);
         if inputs.network.is_default() {
             add_management_port(&mut plan, inputs, node, allocation);
-            let gateway = Gateway::of(inputs, name);
-            add_egress_routes(&mut plan, inputs, node, allocation, gateway);
-            if let Some(gateway) = gateway {
-                gateway.add_to(&mut plan);
-            }
         } else {
             // This group's ACLs apply on each switch that has one of its ports.
             let port = Link::node(&inputs.network.node_switch(name)).switch_port;
             let group = inputs.network.cluster_port_group().hashed_name();
             plan.join(PortGroup::ports(group), SwitchPort::TABLE.key(port));
         }
+        if inputs.network.is_default() || gateway.is_some() {
+            add_egress_routes(&mut plan, inputs, node, allocation, gateway);
+        }
+    }
+    if let Some(gateway) = gateway {
+        gateway.add_to(&mut plan);
     }
     zones::add_transit_link(&mut plan, inputs, name);
     plan

@@ -6,7 +6,7 @@ use crate::networks::{NetworkRole, Segment, Topology};
 use crate::ovn::names::Link;
 use crate::ovn::plan::Plan;
 use crate::ovn::rows::Map;
-use crate::ovn::tables::{LoadBalancerGroup, Router, Switch, SwitchPort};
+use crate::ovn::tables::{LoadBalancerGroup, Router, RouterPort, Switch, SwitchPort};
 
 /// The key of the router's port on the switch, which every zone gives to its own router.
 const ROUTER_TUNNEL_ID: u16 = 1;
@@ -14,6 +14,16 @@ const ROUTER_TUNNEL_ID: u16 = 1;
 /// Whether every zone has the switch, with a port for every pod.
 pub(super) fn spans_zones(inputs: Inputs) -> bool {
     inputs.config.network.interconnect && matches!(inputs.network.topology, Topology::Layer2(_))
+}
+
+/// DHCPv6 gives a virtual machine its address, but only router advertisements give it a route.
+fn advertisements(inputs: Inputs, segment: &Segment) -> Map {
+    if !segment.gateways.iter().any(|it| it.is_ipv6()) {
+        return Map::default();
+    }
+    Map::of("address_mode", "dhcpv6_stateful")
+        .with("send_periodic", true)
+        .with_some("mtu", inputs.network.mtu)
 }
 
 pub(super) fn add_switch(plan: &mut Plan, inputs: Inputs, segment: &Segment) {
@@ -52,7 +62,10 @@ pub(super) fn add_switch(plan: &mut Plan, inputs: Inputs, segment: &Segment) {
         return;
     }
     let link = Link::node(&name);
-    let router_end = router_port(&link, segment.gateways.iter().copied());
+    let router_end = RouterPort {
+        ipv6_ra_configs: advertisements(inputs, segment),
+        ..router_port(&link, segment.gateways.iter().copied())
+    };
     plan.add_to(Router::ports(network.cluster_router()), router_end);
     let mut switch_end = switch_port(&link);
     switch_end.options =

@@ -40,7 +40,10 @@ pub(super) fn add_transit_switch(plan: &mut Plan, inputs: Inputs) {
     plan.add(Switch {
         name: inputs.network.transit_switch(),
         other_config: Map::of("interconn-ts", inputs.network.transit_switch())
-            .with("requested-tnl-key", inputs.network.transit_tunnel_key())
+            .with(
+                "requested-tnl-key",
+                inputs.network.router_transit_tunnel_key(),
+            )
             .with("mcast_snoop", true)
             .with("mcast_querier", false)
             .with("mcast_flood_unregistered", true),
@@ -89,7 +92,14 @@ impl<'a> Transit<'a> {
                 .map(|family| by_id(network.transit[family]))
                 .into(),
         };
-        networks.retain(|address| allocation.subnet(address.family()).is_some());
+        // On layer 2 the link carries only the replies to another node's gateway router.
+        let is_flat = inputs.network.segment().is_some();
+        networks.retain(|address| match inputs.network.role {
+            NetworkRole::Primary if is_flat => {
+                inputs.network.families().any(|it| it == address.family())
+            }
+            _ => allocation.subnet(address.family()).is_some(),
+        });
         let transit = Self {
             node,
             allocation,

@@ -23,6 +23,7 @@ pub(in crate::node) async fn clean_up(config: &Config) -> Result<(), AgentError>
     remove_rules().await?;
     egress_addresses::clean_up().await?;
     UplinkFilter::remove().await?;
+    gateway::tenants::remove(&ovs).await?;
     gateway::remove_gateway(config, &ovs).await?;
     let leave = ovs.change("disconnect from OVN", |rows, changes| {
         if let Some((port, _)) = rows.port(management::NAME) {

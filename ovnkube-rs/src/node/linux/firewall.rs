@@ -17,6 +17,7 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 pub(super) use self::legacy::tables as legacy_tables;
+use super::gateway::tenants;
 use super::management;
 use super::netlink::Notifications;
 use super::nftables::nft;
@@ -38,6 +39,8 @@ const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEW
 pub(super) struct AllowedForwarding {
     /// The host's interface on the gateway bridge, with the ranges that lie behind it.
     pub gateway: Option<(String, Vec<IpNetwork>)>,
+    /// Whether the host has the bridge of primary networks.
+    pub has_tenants: bool,
 }
 
 /// A rule that accepts forwarded packets.
@@ -61,6 +64,13 @@ impl AllowedForwarding {
                 interface: management::NAME,
                 range: None,
             });
+            // So does that of the primary networks' bridge.
+            rules.extend(self.has_tenants.then(|| AcceptRule {
+                comment: format!("{COMMENT_PREFIX}{word} primary networks"),
+                is_source,
+                interface: tenants::BRIDGE,
+                range: None,
+            }));
             let Some((interface, ranges)) = &self.gateway else {
                 continue;
             };

@@ -42,7 +42,9 @@ impl Gateway<'_> {
     pub(super) fn add_conditional_snat(self, plan: &mut Plan) {
         for address in self.addresses() {
             self.add_retransmission_snat(plan, address.ip());
-            self.add_host_snat(plan, address.family());
+            if self.inputs.network.is_default() {
+                self.add_host_snat(plan, address.family());
+            }
         }
     }
 
@@ -51,6 +53,7 @@ impl Gateway<'_> {
     pub(super) fn pod_snat_condition(self) -> SmolStr {
         let inputs = self.inputs;
         let is_needed = inputs.config.egress.shows_pods_to_gateways
+            && inputs.network.is_default()
             && inputs.ovn.has_conditional_nat()
             && inputs.cluster.external_routes.iter().next().is_some();
         if !is_needed {

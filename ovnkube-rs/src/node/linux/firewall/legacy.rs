@@ -260,6 +260,10 @@ mod tests {
     #[test]
     fn an_interface_name_never_becomes_a_wildcard() {
         let gateway = Some(("br+".to_owned(), vec!["172.30.0.0/16".parse().unwrap()]));
-        commands("DROP", &[], &AllowedForwarding { gateway }).unwrap_err();
+        let allowed = AllowedForwarding {
+            gateway,
+            has_tenants: false,
+        };
+        commands("DROP", &[], &allowed).unwrap_err();
     }
 }

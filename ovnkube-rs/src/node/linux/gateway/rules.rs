@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use super::internal_bridge::NAME as INTERNAL_BRIDGE;
 use super::relays::Relays;
 use super::service_rules::{Forwarding, Frontend, ServiceRule, ServiceRules};
+use super::tenants::BRIDGE as TENANT_BRIDGE;
 use crate::config::Config;
 use crate::net::{Family, Masquerade};
 use crate::node::linux::management::NAME as MANAGEMENT_INTERFACE;
@@ -93,7 +94,7 @@ pub(super) fn table(
             .insert((map, key), Some(format!("goto {name}")));
         content.chains.insert(
             name,
-            rule_lines(&chain_rules(frontend, service_rule, relays)),
+            rule_lines(&chain_rules(config, frontend, service_rule, relays)),
         );
     }
     content
@@ -189,7 +190,12 @@ fn loopback_guard_rules() -> Vec<String> {
     ]
 }
 
-fn chain_rules(frontend: &Frontend, service_rule: &ServiceRule, relays: &Relays) -> Vec<String> {
+fn chain_rules(
+    config: &Config,
+    frontend: &Frontend,
+    service_rule: &ServiceRule,
+    relays: &Relays,
+) -> Vec<String> {
     let ip = ip_word(frontend.family);
     let translate = |target: &SocketAddr| {
         format!(
@@ -222,7 +228,21 @@ fn chain_rules(frontend: &Frontend, service_rule: &ServiceRule, relays: &Relays)
             _ => format!("{ip} saddr != {} drop", ranges(admitted.iter().copied())),
         },
     ));
+    // A traffic policy of `Local` binds neither the host nor pods.
+    let from_inside = |target: &SocketAddr| {
+        let tenants = config.networks.segmentation.then_some(TENANT_BRIDGE);
+        let interfaces = [MANAGEMENT_INTERFACE].into_iter().chain(tenants);
+        let pods = interfaces.map(|name| format!("iifname \"{name}\""));
+        let clients = ["fib saddr type local".to_owned()].into_iter().chain(pods);
+        Vec::from_iter(clients.map(|client| format!("{client} {}", translate(target))))
+    };
     match &service_rule.forwarding {
+        Forwarding::Tenant { inside, outside } => {
+            if inside != outside {
+                rules.extend(from_inside(inside));
+            }
+            rules.push(translate(outside));
+        }
         Forwarding::Cluster(target) => rules.push(translate(target)),
         Forwarding::HostPort(pod) => {
             rules.push(format!("fib saddr type local {}", translate(pod)));
@@ -234,11 +254,7 @@ fn chain_rules(frontend: &Frontend, service_rule: &ServiceRule, relays: &Relays)
             targets,
             ..
         } => {
-            rules.push(format!("fib saddr type local {}", translate(cluster_ip)));
-            rules.push(format!(
-                "iifname \"{MANAGEMENT_INTERFACE}\" {}",
-                translate(cluster_ip)
-            ));
+            rules.extend(from_inside(cluster_ip));
             rules.extend(spread(&Vec::from_iter(targets.iter().map(relayed)), "drop"));
         }
     }

@@ -7,8 +7,10 @@ use std::sync::Arc;
 
 use ipnetwork::IpNetwork;
 
+use super::tenants::Home;
 use crate::config::{Config, GatewayMode};
 use crate::net::{Family, Masquerade, Protocol};
+use crate::networks::NetworkId;
 use crate::node::pods::Pod;
 use crate::objects::{AddressClaims, Backends, EndpointSlice, Service, ServicePort};
 
@@ -47,6 +49,12 @@ pub(super) enum Forwarding {
     /// `internalTrafficPolicy: Local`: the host's own calls to a cluster IP.
     InternalLocal(Vec<SocketAddr>),
     HostPort(SocketAddr),
+    /// To the router of a primary network, which chooses the backend. The host and pods go to
+    /// `inside`, and outsiders to `outside`.
+    Tenant {
+        inside: SocketAddr,
+        outside: SocketAddr,
+    },
 }
 
 impl Forwarding {
@@ -60,6 +68,7 @@ impl Forwarding {
                 ..
             } => (Some(*cluster_ip), &targets[..]),
             Self::InternalLocal(targets) => (None, &targets[..]),
+            Self::Tenant { inside, outside } => (Some(*inside), std::slice::from_ref(outside)),
         };
         one.into_iter().chain(more.iter().copied())
     }
@@ -71,6 +80,8 @@ pub(super) struct NodeServiceState {
     pub service_rules: Vec<(Frontend, ServiceRule)>,
     pub health_check: Option<HealthCheck>,
     pub udp_backends: UdpBackends,
+    /// The cluster IPs on a primary network that its rules translate to.
+    pub tenant_ips: BTreeMap<IpAddr, NetworkId>,
 }
 
 /// Where OVN may send the UDP flows to each frontend. The frontends of one port share their set.
@@ -88,6 +99,8 @@ pub(super) struct LocalNode<'a> {
     pub node: &'a str,
     pub config: &'a Config,
     pub claims: &'a AddressClaims,
+    /// The network of the Service that is being looked at.
+    pub home: Home,
 }
 
 impl LocalNode<'_> {
@@ -97,7 +110,8 @@ impl LocalNode<'_> {
         let network = &self.config.network;
         // A Service that is too large gets no rules; the controller raises the Event. Its health
         // check stays, and reports no endpoints.
-        let fits = (service.refusal(slices, |ip| network.is_pod_address(ip))).is_none();
+        let fits = (service.refusal(slices, |ip| network.is_pod_address(ip))).is_none()
+            && self.home != Home::Nowhere;
         for cluster_ip in service.served_ips(network).filter(|_| fits) {
             let mut ready = BTreeSet::new();
             for port in &service.ports {
@@ -239,7 +253,7 @@ impl LocalNode<'_> {
                 },
             ));
         };
-        if service.internal_local {
+        if service.internal_local && self.home == Home::DefaultNetwork {
             add(
                 Some(cluster_ip),
                 port.port,
@@ -251,10 +265,13 @@ impl LocalNode<'_> {
             return;
         }
         let cluster_ip = SocketAddr::new(cluster_ip, port.port);
-        let forwarding = match service.external_local {
-            true => self.local_forwarding(cluster_ip, port, local),
-            false => Forwarding::Cluster(cluster_ip),
+        let forwarding = match (self.home, service.external_local) {
+            (Home::Primary(id), _) => self.tenant_forwarding(id, service, port, cluster_ip),
+            (_, true) => self.local_forwarding(cluster_ip, port, local),
+            (_, false) => Forwarding::Cluster(cluster_ip),
         };
+        let uses_cluster_ip = forwarding.targets().any(|it| it == cluster_ip)
+            && (port.node_port.is_some() || self.outer_ips(service, port, family).next().is_some());
         for ip in self.outer_ips(service, port, family) {
             add(
                 Some(ip),
@@ -266,6 +283,31 @@ impl LocalNode<'_> {
         if let Some(node_port) = port.node_port {
             add(None, node_port, forwarding, None);
         }
+        if let (Home::Primary(id), true) = (self.home, uses_cluster_ip) {
+            service_state.tenant_ips.insert(cluster_ip.ip(), id);
+        }
+    }
+
+    /// The planner gives the network's routers a load balancer for each of these addresses.
+    fn tenant_forwarding(
+        self,
+        network: NetworkId,
+        service: &Service,
+        port: &ServicePort,
+        cluster_ip: SocketAddr,
+    ) -> Forwarding {
+        let masquerade = self.config.network.masquerade[Family::of(cluster_ip.ip())];
+        // A network that lacks this family may have an id for which its subnet has no room.
+        let node_port = (port.node_port).filter(|_| network <= NetworkId::last_in(masquerade));
+        let outside = node_port.map_or(cluster_ip, |number| {
+            SocketAddr::new(network.node_port_address(masquerade), number)
+        });
+        let inside = if service.external_local {
+            cluster_ip
+        } else {
+            outside
+        };
+        Forwarding::Tenant { inside, outside }
     }
 
     fn local_forwarding(

@@ -12,6 +12,7 @@ use super::service_cidr::ServiceCidr;
 use super::service_rules::{
     Frontend, HealthCheck, LocalNode, NodeServiceState, ServiceRules, UdpBackends,
 };
+use super::tenants::{Home, TenantNamespaces, TenantServices};
 use crate::api_server::api::Api;
 use crate::api_server::watch::{Scope, Watch};
 use crate::config::Config;
@@ -21,7 +22,9 @@ use crate::node::pods::{Pod, Pods};
 use crate::objects::limit::MOST_WARNINGS;
 use crate::objects::store::{Change, Store};
 use crate::objects::warning::Warning;
-use crate::objects::{AddressClaims, EndpointSlice, Node, ObjectKey, Service};
+use crate::objects::{
+    AddressClaims, AttachmentDefinition, EndpointSlice, Namespace, Node, ObjectKey, Service,
+};
 
 pub(super) struct ServiceWatcher {
     api: Api,
@@ -30,6 +33,9 @@ pub(super) struct ServiceWatcher {
     /// The watch on Nodes. It starts only once a Service claims a port that nodes need, which in
     /// most clusters none does.
     nodes: Option<Watch<Node>>,
+    /// These two tell which Services are on primary networks, where there can be any.
+    namespaces: Option<Watch<Namespace>>,
+    definitions: Option<Watch<AttachmentDefinition>>,
     pods: Pods,
     egress_routing: egress_routing::Handle,
     pub cache: ServiceCache,
@@ -52,7 +58,13 @@ impl ServiceWatcher {
             cache.apply_service(Change::Listed(Vec::new()));
             cache.apply_slice(Change::Listed(Vec::new()));
         }
+        let (may_have_tenants, labelled) = (
+            cache.may_have_tenants(),
+            Scope::HasLabel(Namespace::OWN_NETWORK_LABEL),
+        );
         Self {
+            namespaces: may_have_tenants.then(|| Watch::start(&api, labelled)),
+            definitions: may_have_tenants.then(|| Watch::start(&api, Scope::All)),
             api,
             watches,
             nodes: None,
@@ -100,6 +112,12 @@ impl ServiceWatcher {
                 Some(change) = OptionFuture::from(self.nodes.as_mut().map(Watch::next)) => {
                     return cache.apply_node(change);
                 }
+                Some(change) = OptionFuture::from(self.namespaces.as_mut().map(Watch::next)) => {
+                    return cache.apply_namespace(change);
+                }
+                Some(change) = OptionFuture::from(self.definitions.as_mut().map(Watch::next)) => {
+                    return cache.apply_definition(change);
+                }
                 () = self.pods.changed() => {}
             },
             None => self.pods.changed().await,
@@ -120,6 +138,7 @@ pub(super) struct ServiceCache {
     nodes: Store<Node>,
     needs_nodes: bool,
     claims: AddressClaims,
+    tenants: TenantNamespaces,
     pods: Option<Vec<Arc<Pod>>>,
     service_state: BTreeMap<ObjectKey, NodeServiceState>,
     /// The UDP frontends whose backends have changed, each with whether it gained one. This is
@@ -142,6 +161,7 @@ impl ServiceCache {
             nodes: Store::default(),
             needs_nodes: false,
             claims: AddressClaims::without_nodes(),
+            tenants: TenantNamespaces::default(),
             pods: None,
             service_state: BTreeMap::new(),
             udp_changes: BTreeMap::new(),
@@ -153,7 +173,42 @@ impl ServiceCache {
     /// not be known yet.
     pub fn is_complete(&self) -> bool {
         let has_nodes = self.nodes.is_listed() || !self.needs_nodes;
-        self.services.is_listed() && self.slices.is_listed() && self.pods.is_some() && has_nodes
+        let has_tenants = self.tenants.is_listed() || !self.may_have_tenants();
+        self.services.is_listed()
+            && self.slices.is_listed()
+            && self.pods.is_some()
+            && has_nodes
+            && has_tenants
+    }
+
+    fn may_have_tenants(&self) -> bool {
+        self.config.networks.segmentation && self.config.gateway.mode.is_some()
+    }
+
+    fn is_on_default_network(&self, service: &ObjectKey) -> bool {
+        self.tenants.home_of(&service.namespace, &self.config) == Home::DefaultNetwork
+    }
+
+    fn allowed_default_services(&self) -> impl Iterator<Item = ObjectKey> {
+        let names = self.config.networks.allowed_default_services.iter();
+        let keys = names.map(|(namespace, name)| ObjectKey::new(namespace.clone(), name.clone()));
+        keys.filter(|key| self.may_have_tenants() && self.is_on_default_network(key))
+    }
+
+    pub fn tenant_services(&self) -> TenantServices {
+        let allowed = (self.allowed_default_services()).filter_map(|key| self.services.get(&key));
+        let states = self.service_state.values();
+        TenantServices {
+            has_networks: self.tenants.has_networks(&self.config),
+            allowed: (allowed.flat_map(|it| it.served_ips(&self.config.network))).collect(),
+            translated: states.flat_map(|it| it.tenant_ips.clone()).collect(),
+        }
+    }
+
+    pub fn tenant_udp_frontends(&self) -> BTreeSet<Frontend> {
+        let states =
+            (self.service_state.iter()).filter(|(key, _)| !self.is_on_default_network(key));
+        (states.flat_map(|(_, it)| it.udp_backends.keys().copied())).collect()
     }
 
     /// `--k8s-service-cidrs` and the cluster's ServiceCIDRs, and whether those have been listed.
@@ -239,10 +294,33 @@ impl ServiceCache {
             self.claims.update_service(versions, &self.config);
             changed.insert(delta.key);
         }
+        let is_allowed = self
+            .allowed_default_services()
+            .any(|it| changed.contains(&it));
+        self.version += u64::from(is_allowed);
         if !self.claims.take_changed_ports().is_empty() && !self.needs_nodes {
             self.needs_nodes = self.claims.depends_on_nodes(&self.config);
         }
         self.update_services(changed);
+    }
+
+    pub fn apply_namespace(&mut self, change: Change<Namespace>) {
+        self.version += u64::from(!self.tenants.is_listed());
+        let namespaces = self.tenants.apply_namespace(change);
+        self.update_namespaces(&namespaces);
+    }
+
+    pub fn apply_definition(&mut self, change: Change<AttachmentDefinition>) {
+        self.version += u64::from(!self.tenants.is_listed());
+        let namespaces = self.tenants.apply_definition(change);
+        self.update_namespaces(&namespaces);
+    }
+
+    fn update_namespaces(&mut self, namespaces: &BTreeSet<SmolStr>) {
+        self.version += u64::from(!namespaces.is_empty());
+        let services = (namespaces.iter()).flat_map(|it| self.services.in_namespace(it));
+        let services = services.map(|it| it.key.clone()).collect();
+        self.update_services(services);
     }
 
     pub fn apply_node(&mut self, change: Change<Node>) {
@@ -320,6 +398,7 @@ impl ServiceCache {
             node: &self.node,
             config: &self.config,
             claims: &self.claims,
+            home: self.tenants.home_of(&key.namespace, &self.config),
         };
         let onward = self
             .slices_by_service
