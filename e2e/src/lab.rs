@@ -25,6 +25,7 @@ mod product;
 mod reboot;
 mod shared;
 mod state;
+mod tenants;
 mod underlay;
 
 use std::net::{IpAddr, Ipv4Addr};
@@ -50,6 +51,7 @@ pub use pods::{Namespace, Pod};
 pub use product::{OVNKUBE, Role};
 pub use shared::SharedLab;
 pub use state::{DIR_VARIABLE, down};
+pub use tenants::TENANT_FLAGS;
 
 use crate::daemon::fail_test;
 use crate::pki::Pki;

@@ -33,5 +33,6 @@ mod policy;
 mod qos;
 mod roles;
 mod survival;
+mod tenants;
 mod workstation;
 mod zones;

@@ -101,7 +101,8 @@ fn run(verb: Verb, dir: &Path) -> Result<()> {
             }
             Ok(())
         }
-        Verb::Demo(options) => {
+        Verb::Demo(mut options) => {
+            (options.flags).splice(..0, lab::TENANT_FLAGS.map(str::to_owned));
             // A folder of its own lets it run beside a kept lab.
             let dir = env::temp_dir().join(format!("ovnkube-demo-{}", std::process::id()));
             let lab = start(&dir, options)?;
