@@ -20,6 +20,9 @@ fn the_demo_crosses_nodes_and_cleans_up() -> Result<()> {
         "/frontend-only, and no ingress rule matches",
         "DENIED: isolated by",
         "matches the port, but not the source",
+        "red   has the pod 10.200.0.3,",
+        "blue  has the pod 10.200.0.3,",
+        " blue answers",
     ] {
         assert!(output.contains(shown), "no {shown:?} in:\n{output}");
     }

@@ -1,4 +1,5 @@
-//! A short tour: a web app on every node, a client that calls it, and a policy between them.
+//! A short tour: a web app on every node, a client that calls it, a policy between them, and two
+//! tenants with networks of their own.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -74,7 +75,42 @@ pub fn show(lab: &Lab) -> Result<()> {
     if lab.options.dns {
         call_by_name(lab, &demo)?;
     }
-    show_policy(lab, &demo, &client, &servers[0])
+    show_policy(lab, &demo, &client, &servers[0])?;
+    show_tenants(lab)
+}
+
+fn show_tenants(lab: &Lab) -> Result<()> {
+    println!("\n== Two tenants get networks of their own, with the same range");
+    let mut tenants = Vec::new();
+    for name in ["red", "blue"] {
+        let namespace = lab.tenant(name, "layer3")?;
+        let [pod] = namespace.run([namespace.pod(name, "n1")])?;
+        let service = SocketAddr::new(namespace.expose(&namespace.service(name))?[0], 80);
+        let address = pod.primary_ips()?[0];
+        println!("{name:<5} has the pod {address}, behind http://{service}");
+        tenants.push((pod, service, namespace));
+    }
+    println!("\n== Each reaches its own Service, and not the other's");
+    for (pod, service, _) in &tenants {
+        let answer = pod.netns.reach(Protocol::Tcp, *service)?;
+        println!(
+            "{:<5} calls {:<30} {} answers",
+            pod.name,
+            format!("http://{service}"),
+            answer.server
+        );
+    }
+    let (red, foreign) = (&tenants[0].0, tenants[1].1);
+    ensure!(
+        red.netns.ask(Protocol::Tcp, foreign).is_err(),
+        "red reaches blue's Service"
+    );
+    println!(
+        "{:<5} calls {:<30} no answer",
+        red.name,
+        format!("http://{foreign}")
+    );
+    Ok(())
 }
 
 fn call_by_name(lab: &Lab, demo: &Namespace) -> Result<()> {
