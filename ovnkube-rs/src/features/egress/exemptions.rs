@@ -169,7 +169,10 @@ pub(super) fn inner_ranges(inputs: Inputs, family: Family) -> impl Iterator<Item
         inputs.network.ranges.join[family],
         inputs.config.network.masquerade[family],
     ];
-    inputs.network.pod_ranges(family).chain(own)
+    // A primary network reaches the allowed default Services through its gateway.
+    let services = inputs.config.network.service_cidr(family);
+    let services = services.filter(|_| !inputs.network.is_default());
+    inputs.network.pod_ranges(family).chain(own).chain(services)
 }
 
 fn add_policy(
@@ -223,9 +226,11 @@ fn add_node_rows(plan: &mut Plan, inputs: Inputs, name: &SmolStr) {
     {
         for family in inputs.network.families() {
             let (ip, nodes) = (family.pick("ip4", "ip6"), nodes(plan, inputs, family));
-            let host = inputs.config.network.masquerade[family];
-            let to_nodes = format_smolstr!("{ip}.dst == {{${nodes}, {host}}}");
-            gateway.add_segment_reroute(plan, family, SEGMENT_EXEMPT_EGRESS, to_nodes);
+            let settings = &inputs.config.network;
+            let services = settings.service_cidr(family).into_iter();
+            let behind_host = joined(services.chain([settings.masquerade[family]]), ", ");
+            let exempt = format_smolstr!("{ip}.dst == {{${nodes}, {behind_host}}}");
+            gateway.add_segment_reroute(plan, family, SEGMENT_EXEMPT_EGRESS, exempt);
         }
     }
     for subnet in allocation.subnets() {
