@@ -205,8 +205,10 @@ impl Namespace<'_> {
         let sandbox = Sandbox::create(&node, object)?;
         let result: Value = serde_json::from_str(&sandbox.cni("ADD")?)?;
         let address = |ip: &Value| serde_json::from_value::<IpNetwork>(ip["address"].clone());
+        // As for a runtime, only those of the first interface are the pod's.
         let ips = members(&result["ips"])
             .iter()
+            .filter(|ip| ip["interface"] == result["ips"][0]["interface"])
             .map(|ip| Ok(address(ip)?.ip().to_string()));
         let status = objects::running(&ips.collect::<Result<Vec<_>>>()?);
 
