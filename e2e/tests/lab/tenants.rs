@@ -7,7 +7,7 @@ mod scene;
 mod traffic;
 
 use anyhow::{Context, Result, ensure};
-use ovnkube_e2e::lab::{Lab, OVNKUBE, Options, TENANT_FLAGS, Uplink};
+use ovnkube_e2e::lab::{Datapath, Lab, OVNKUBE, Options, TENANT_FLAGS, Uplink};
 use ovnkube_e2e::{Kind, eventually, side_by_side};
 
 use self::scene::Scene;
@@ -57,6 +57,7 @@ fn run(lab: &Lab) -> Result<()> {
         agent.restart_with(&["--gateway-mode=shared"])?;
     }
     for node in lab.nodes() {
+        let node_has_rules = || node.sh("nft list table inet ovnkube-rs-tenants").map(drop);
         eventually("shared mode", || {
             let node = lab.api()?.get(Kind::NODE, node.name())?;
             let gateway = node["metadata"]["annotations"]["k8s.ovn.org/l3-gateway-config"].as_str();
@@ -64,8 +65,12 @@ fn run(lab: &Lab) -> Result<()> {
                 gateway.is_some_and(|it| it.contains("shared")),
                 "{gateway:?}"
             );
-            Ok(())
+            node_has_rules()
         })?;
+        if lab.options.datapath == Datapath::Userspace {
+            // The agent filters only the tunnel's uplink, and the host would reset the router's connections.
+            node.sh("nft 'add chain netdev lab eth0 { type filter hook ingress device eth0 priority 0; policy drop; }'")?;
+        }
     }
     in_mode("shared mode")
 }
