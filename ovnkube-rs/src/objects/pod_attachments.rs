@@ -1,6 +1,7 @@
 //! A pod's interfaces on networks other than the default one: what it asks for, and what it was given.
 
 mod grant;
+mod refusals;
 mod request;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use super::annotations::{Malformed, OtherNetworks};
 use super::{ObjectKey, PodWire};
 use crate::config::Config;
 pub(crate) use grant::{AttachmentEntry, CONDITION, Grant, Grants, NetworkNames, to_condition};
+pub(crate) use refusals::Refusals;
 pub(crate) use request::Request;
 
 const OPEN_PORTS: &str = "k8s.ovn.org/open-default-ports";
@@ -32,6 +34,7 @@ pub(crate) struct PodAttachments {
     pub confirmed_networks: NetworkNames,
     /// What its annotation says.
     pub annotated: BTreeMap<SmolStr, AttachmentEntry>,
+    pub refusals: Refusals,
     /// It runs, and no controller of ours has written to it, so Go ovnkube gave it its interfaces.
     is_inherited: bool,
     pub machine: Option<Machine>,
@@ -84,6 +87,7 @@ impl PodAttachments {
     pub fn read(pod: &PodWire, others: &OtherNetworks) -> Option<Box<Self>> {
         let (metadata, text) = (&pod.metadata, &pod.metadata.annotations);
         let condition = pod.status.message_for(CONDITION, &metadata.uid);
+        let refusals = Refusals::read(&pod.status, &metadata.uid);
         let is_launcher =
             (metadata.labels.get("kubevirt.io")).is_some_and(|it| it == "virt-launcher");
         let asks = [
@@ -94,6 +98,7 @@ impl PodAttachments {
         ];
         if condition.is_none()
             && others.is_empty()
+            && refusals.0.is_empty()
             && !is_launcher
             && asks.iter().all(|it| it.is_none())
         {
@@ -118,6 +123,7 @@ impl PodAttachments {
             confirmed,
             confirmed_networks,
             annotated: entries.collect(),
+            refusals,
             is_inherited: condition.is_none()
                 && pod.status.address_condition(&metadata.uid).is_none()
                 && !pod.status.running_ips().is_empty(),

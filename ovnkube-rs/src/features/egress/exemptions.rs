@@ -18,7 +18,8 @@ use crate::ovn::marks;
 use crate::ovn::names::Link;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::priorities::{
-    EGRESS_ARRIVAL_DROP, EGRESS_EXEMPTION, MARK_EGRESS_REPLY, SNAT_TO_DROPPED, SNAT_TO_NODES,
+    EGRESS_ARRIVAL_DROP, EGRESS_EXEMPTION, MARK_EGRESS_REPLY, SEGMENT_EXEMPT_EGRESS,
+    SNAT_TO_DROPPED, SNAT_TO_NODES,
 };
 use crate::ovn::rows::{Map, joined};
 use crate::ovn::tables::{AddressSet, IntegerMap, Nat, Qos, Route, Router, RouterPolicy, Switch};
@@ -168,7 +169,10 @@ pub(super) fn inner_ranges(inputs: Inputs, family: Family) -> impl Iterator<Item
         inputs.network.ranges.join[family],
         inputs.config.network.masquerade[family],
     ];
-    inputs.network.pod_ranges(family).chain(own)
+    // A primary network reaches the allowed default Services through its gateway.
+    let services = inputs.config.network.service_cidr(family);
+    let services = services.filter(|_| !inputs.network.is_default());
+    inputs.network.pod_ranges(family).chain(own).chain(services)
 }
 
 fn add_policy(
@@ -218,6 +222,17 @@ fn add_node_rows(plan: &mut Plan, inputs: Inputs, name: &SmolStr) {
     let Some((_, allocation)) = inputs.local_node(name) else {
         return;
     };
+    if let Some(gateway) = Gateway::of(inputs, name).filter(|_| inputs.network.segment().is_some())
+    {
+        for family in inputs.network.families() {
+            let (ip, nodes) = (family.pick("ip4", "ip6"), nodes(plan, inputs, family));
+            let settings = &inputs.config.network;
+            let services = settings.service_cidr(family).into_iter();
+            let behind_host = joined(services.chain([settings.masquerade[family]]), ", ");
+            let exempt = format_smolstr!("{ip}.dst == {{${nodes}, {behind_host}}}");
+            gateway.add_segment_reroute(plan, family, SEGMENT_EXEMPT_EGRESS, exempt);
+        }
+    }
     for subnet in allocation.subnets() {
         let family = subnet.family();
         let (ip, served) = (family.pick("ip4", "ip6"), served_pods(inputs, family));
