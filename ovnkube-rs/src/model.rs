@@ -204,6 +204,16 @@ impl<F: Feature> Model<F> {
             let problem = self.inputs_of(id).and_then(|it| it.nodes.first_problem());
             self.state.catalog.set_node_problem(id, problem);
         }
+        let State {
+            index,
+            network,
+            cluster,
+            nodes,
+            ..
+        } = &mut self.state;
+        index.follow_mtus(&mut self.marks.stale, network, cluster, |it| {
+            nodes.get(it).is_some()
+        });
         let inputs = self.state.inputs();
         let is_warm = |node: &SmolStr| inputs.dns_proxy_of(node).is_some_and(|it| it.is_warm);
         if !inputs.inherited.is_empty() && inputs.index.local_nodes.iter().all(is_warm) {

@@ -14,6 +14,7 @@ pub(crate) mod groups;
 mod machines;
 mod members;
 mod node;
+mod node_mtus;
 pub(crate) mod parts;
 mod pod;
 pub(crate) mod records;
@@ -50,6 +51,7 @@ pub(crate) struct NodeIndex {
     /// The nodes of this zone, which may be one among thousands.
     pub local_nodes: BTreeSet<SmolStr>,
     pub chassis: ChassisClaims,
+    mtus: node_mtus::NodeMtus,
 }
 
 /// Everything that planners may read.

@@ -20,7 +20,7 @@ mod udp;
 
 use anyhow::{Context, Result};
 use ovnkube_e2e::lab::{Datapath, Lab, Options, PORT, Ping, Uplink};
-use ovnkube_e2e::{Families, side_by_side};
+use ovnkube_e2e::{Families, objects, side_by_side};
 
 use self::scene::Scene;
 
@@ -113,6 +113,16 @@ fn on_lab(options: Options, work: impl FnOnce(&Lab) -> Result<()>) -> Result<()>
     work(&lab).inspect_err(|_| lab.show_logs())
 }
 
+/// Registers Nodes that have no machine, since a zone of more than 16 has other rows for Services,
+/// policies and the MTU.
+fn make_the_zone_large(lab: &Lab) -> Result<()> {
+    for index in (100..115).filter(|_| !lab.options.zones) {
+        let node = objects::node(&format!("absent{index}"), index, lab.options.families);
+        lab.api()?.create(&node)?;
+    }
+    Ok(())
+}
+
 fn run(scene: &Scene, checks: &[Check]) -> Result<()> {
     side_by_side(checks, |(name, check)| check(scene).context(*name))
 }
@@ -125,6 +135,7 @@ fn shared_mode_in_a_cloud() -> Result<()> {
         ..cloud(options(Families::Dual, "shared"))
     };
     on_lab(options, |lab| {
+        make_the_zone_large(lab)?;
         let scene = Scene::set_up(lab)?;
         run(&scene, &[ESSENTIALS, THE_REST].concat())?;
         outside::no_path_mtu_between_nodes_is_lowered(&scene)?;
@@ -183,6 +194,7 @@ fn local_mode_on_an_existing_bridge_central_only() -> Result<()> {
         ..options(Families::Dual, "local")
     };
     on_lab(options, |lab| {
+        make_the_zone_large(lab)?;
         let scene = Scene::set_up(lab)?;
         run(&scene, &[ESSENTIALS, THE_REST].concat())?;
         changes::clean_up_leaves_the_operators_bridge(&scene)

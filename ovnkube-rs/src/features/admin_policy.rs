@@ -113,6 +113,11 @@ impl Feature for AdminPolicies {
                     self.changed_names.extend(names.cloned());
                 }
             }
+            // A tenant's network has only the policies that select its namespaces.
+            ClusterDelta::Namespace(_) if !inputs.network.is_default() => {
+                (cluster.all_admin_policies())
+                    .for_each(|it| self.mark_changed(it.spec.tier, marks));
+            }
             ClusterDelta::Node(it) if inputs.may_have_lost_a_zone(it) => {
                 cluster
                     .all_admin_policies()
@@ -152,7 +157,7 @@ impl Feature for AdminPolicies {
             let selections = inputs
                 .ovn
                 .has_acl_tiers()
-                .then(|| rules::selections(cluster, tier));
+                .then(|| rules::selections(inputs, tier));
             marks.declare_with_handover(subject(tier), selections.unwrap_or_default());
         }
         let rules = Tier::ALL
@@ -240,7 +245,7 @@ impl AdminPolicies {
         if self.anchors.is_empty() || (self.anchors.are_many() && is_too_large) {
             return Vec::new();
         }
-        let mut selections = rules::selections(inputs.cluster, tier);
+        let mut selections = rules::selections(inputs, tier);
         selections.retain(|it| it.role == Role::Subject);
         selections
     }

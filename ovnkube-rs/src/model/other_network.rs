@@ -265,6 +265,15 @@ impl<F: Feature> OtherNetwork<F> {
             self.marks.stale.clear();
             return self.take_planned().into_iter().collect();
         }
+        let State {
+            index,
+            network,
+            nodes,
+            ..
+        } = &mut self.state;
+        index.follow_mtus(&mut self.marks.stale, network, cluster, |it| {
+            nodes.get(it).is_some()
+        });
         (self.features).on_allocated(self.state.inputs(default), &mut self.marks);
         let State {
             selections,
@@ -358,6 +367,7 @@ impl<F: Feature> OtherNetwork<F> {
     fn rebuild(&mut self, default: Inputs) {
         (self.features, self.commits) = Default::default();
         self.state.selections = Selections::default();
+        self.state.index.forget_mtus();
         self.marks.declared.clear();
         if !self.is_active {
             return;

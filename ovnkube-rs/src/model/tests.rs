@@ -23,6 +23,7 @@ use crate::objects::annotations::{
     CHASSIS_ID, GATEWAY_CONFIG, HOST_CIDRS, HYBRID_ROUTER_IP, NODE_ID, NODE_SUBNETS,
     TRANSIT_ADDRESSES, ZONE_NAME,
 };
+use crate::offline::plain_columns;
 
 /// Room for two nodes of three, and for four pods on each.
 const CRAMPED: &str = "--cluster-subnets=10.0.0.0/28/29,fd01::/48 --k8s-service-cidrs=172.30.0.0/16,fd02::/112 \
@@ -420,4 +421,21 @@ fn hosts_use_their_routers_join_addresses_to_and_from_a_zone_of_go_ovnkube() {
             .map(|address| members().any(|it| it.element.name() == address));
         assert_eq!(found, expected);
     }
+}
+
+#[test]
+fn among_many_nodes_only_those_with_a_smaller_mtu_check_sizes() {
+    let checking = |cluster: &Simulation| {
+        let rows = cluster.plans.values().flat_map(|plan| &plan.rows);
+        let ports = rows.filter(|row| row.key.id.starts_with("rtos-"));
+        ports
+            .filter(|row| json!(plain_columns(row))["options"]["gateway_mtu"].is_string())
+            .count()
+    };
+    let mut cluster = Simulation::new("", (0..16).map(node));
+    assert_eq!(checking(&cluster), 16);
+    assert_eq!(checking(cluster.put(node(16)).settle()), 0);
+    let small = json!({"metadata": {"annotations": {"k8s.ovn.org/node-pod-mtu": "1300"}}});
+    assert_eq!(checking(cluster.edit("Node", "node3", small).settle()), 1);
+    assert_eq!(checking(cluster.delete("Node", "node16").settle()), 16);
 }

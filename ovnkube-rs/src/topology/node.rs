@@ -5,9 +5,9 @@ use std::net::Ipv6Addr;
 use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::gateway::Gateway;
+use super::node_mtus::pod_mtu;
 use super::parts::{port_addresses, router_network, router_port, switch_port};
 use super::{Inputs, anchors, chassis, zones};
-use crate::config::Network;
 use crate::ipam::NodeAllocation;
 use crate::net::{Family, Mac, Subnet};
 use crate::networks::NetworkRole;
@@ -69,8 +69,7 @@ pub(super) fn plan(inputs: Inputs, name: &SmolStr) -> Plan {
 
 /// The size above which a router answers with ICMP, where the node's OVS can measure packets.
 pub(super) fn gateway_mtu(inputs: Inputs, node: &Node) -> Option<u32> {
-    let mtu = inputs.network.mtu.or(node.pod_mtu);
-    node.checks_mtu.then(|| mtu.unwrap_or(Network::DEFAULT_MTU))
+    node.checks_mtu.then(|| pod_mtu(inputs.network, node))
 }
 
 fn add_switch(plan: &mut Plan, inputs: Inputs, node: &Node, allocation: &NodeAllocation) {
@@ -143,8 +142,9 @@ fn link_local_address(Mac([a, b, c, d, e, f]): Mac) -> Ipv6Addr {
 
 fn add_router_link(plan: &mut Plan, inputs: Inputs, node: &Node, allocation: &NodeAllocation) {
     let link = Link::node(&inputs.network.node_switch(node.name()));
+    let mtu = gateway_mtu(inputs, node).filter(|&mtu| inputs.index.checks_size_at(mtu));
     let port = RouterPort {
-        options: Map::default().with_some("gateway_mtu", gateway_mtu(inputs, node)),
+        options: Map::default().with_some("gateway_mtu", mtu),
         ..router_port(&link, allocation.subnets().map(router_network))
     };
     plan.add_to(Router::ports(inputs.network.cluster_router()), port);

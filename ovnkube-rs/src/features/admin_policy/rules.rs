@@ -10,7 +10,6 @@ use crate::networks::{Identity, Network};
 use crate::objects::admin_policy::{
     Action, AdminPolicy, Peer, PodSelector, RankedRule, Rule, Tier,
 };
-use crate::objects::cluster::Cluster;
 use crate::objects::network_policy::Direction;
 use crate::ovn::group::Group;
 use crate::ovn::plan::Plan;
@@ -36,11 +35,38 @@ pub(super) fn subjects(policy: &AdminPolicy) -> Selection {
     Selection::across_namespaces(Role::Subject, namespaces, pods)
 }
 
+/// The tier's rules, without those of the policies that select none of a tenant's namespaces.
+pub(super) fn rules_on_network(
+    inputs: Inputs<'_>,
+    tier: Tier,
+    direction: Direction,
+) -> impl Iterator<Item = RankedRule<'_>> {
+    let mut latest: Option<(&AdminPolicy, bool)> = None;
+    inputs
+        .cluster
+        .rules_of_tier(tier, direction)
+        .filter(move |&RankedRule { policy, .. }| {
+            let Some(members) = inputs.members else {
+                return true;
+            };
+            latest.take_if(|(known, _)| !std::ptr::eq(*known, policy));
+            let selects = || {
+                let mut namespaces =
+                    (members.namespaces.iter()).filter_map(|it| inputs.cluster.namespace(it));
+                (
+                    policy,
+                    namespaces.any(|it| policy.spec.subject.namespaces.matches(&it.labels)),
+                )
+            };
+            latest.get_or_insert_with(selects).1
+        })
+}
+
 /// Every selection that the tier's ACLs use.
-pub(super) fn selections(cluster: &Cluster, tier: Tier) -> Vec<Selection> {
-    let mut selections = unknown_peers::selections(cluster, tier);
+pub(super) fn selections(inputs: Inputs, tier: Tier) -> Vec<Selection> {
+    let mut selections = unknown_peers::selections(inputs, tier);
     for direction in Direction::ALL {
-        for RankedRule { policy, rule, .. } in cluster.rules_of_tier(tier, direction) {
+        for RankedRule { policy, rule, .. } in rules_on_network(inputs, tier, direction) {
             for clause in clauses(policy, rule, direction) {
                 selections.push(clause.subjects);
                 selections.extend(clause.peers);
@@ -91,7 +117,7 @@ pub(super) fn add_acls(plan: &mut Plan, inputs: Inputs, tier: Tier) {
     let pod_sets =
         LazyCell::new(|| PodSets::of(inputs.seen_answers(inputs.cluster.dns_answers.iter())));
     for direction in Direction::ALL {
-        for ranked in inputs.cluster.rules_of_tier(tier, direction) {
+        for ranked in rules_on_network(inputs, tier, direction) {
             for clause in clauses(ranked.policy, ranked.rule, direction) {
                 if rule_names(ranked.rule).next().is_some() {
                     add_name_acls(plan, inputs, ranked, &clause, &pod_sets);

@@ -6,10 +6,9 @@
 
 use std::collections::BTreeSet;
 
-use super::rules::subjects;
+use super::rules::{rules_on_network, subjects};
 use crate::net::Family;
 use crate::objects::admin_policy::{Action, Peer, RankedRule, Tier};
-use crate::objects::cluster::Cluster;
 use crate::objects::network_policy::Direction;
 use crate::ovn::group::Group;
 use crate::ovn::plan::Plan;
@@ -20,7 +19,7 @@ use crate::topology::{Inputs, acls};
 
 /// The subjects of the rules that a pod could escape by being unknown. A Pass counts, since it may
 /// lead past an Allow to a policy that denies.
-fn guarded(cluster: &Cluster, tier: Tier, direction: Direction) -> Vec<Selection> {
+fn guarded(inputs: Inputs, tier: Tier, direction: Direction) -> Vec<Selection> {
     let can_be_escaped = |RankedRule { rule, .. }: &RankedRule| {
         rule.action != Action::Allow
             && rule
@@ -29,9 +28,7 @@ fn guarded(cluster: &Cluster, tier: Tier, direction: Direction) -> Vec<Selection
                 .flatten()
                 .any(|it| matches!(it, Peer::Pods(_)))
     };
-    let rules = cluster
-        .rules_of_tier(tier, direction)
-        .filter(can_be_escaped);
+    let rules = rules_on_network(inputs, tier, direction).filter(can_be_escaped);
     let mut policies = Vec::from_iter(rules.map(|it| it.policy));
     policies.dedup_by(|a, b| std::ptr::eq(*a, *b));
     policies.into_iter().map(subjects).collect()
@@ -44,21 +41,15 @@ fn known_peers() -> [Selection; 2] {
     ]
 }
 
-pub(super) fn selections(cluster: &Cluster, tier: Tier) -> Vec<Selection> {
-    let mut selections = Direction::ALL.map(|it| guarded(cluster, tier, it)).concat();
+pub(super) fn selections(inputs: Inputs, tier: Tier) -> Vec<Selection> {
+    let mut selections = Direction::ALL.map(|it| guarded(inputs, tier, it)).concat();
     if !selections.is_empty() {
         selections.extend(known_peers());
     }
     selections
 }
 
-pub(super) fn add_acls(
-    plan: &mut Plan,
-    Inputs {
-        cluster, network, ..
-    }: Inputs,
-    tier: Tier,
-) {
+pub(super) fn add_acls(plan: &mut Plan, inputs @ Inputs { network, .. }: Inputs, tier: Tier) {
     let known = known_peers().map(|it| Group::from(it.id()));
     let ranges = Vec::from_iter(
         Family::ALL
@@ -66,7 +57,7 @@ pub(super) fn add_acls(
             .flat_map(|it| network.pod_ranges(it)),
     );
     for direction in Direction::ALL {
-        let groups = guarded(cluster, tier, direction)
+        let groups = guarded(inputs, tier, direction)
             .into_iter()
             .map(|it| Group::from(it.id()));
         for group in BTreeSet::from_iter(groups) {

@@ -424,3 +424,34 @@ fn running_pods_get_their_subnet_back_when_a_network_is_defined_again() {
     );
     assert_eq!(addresses(&cluster, "a/new", "a/x"), json!(["10.5.1.3/24"]));
 }
+
+#[test]
+fn an_admin_policy_has_rows_only_on_the_networks_of_the_namespaces_that_it_selects() {
+    let deny = json!({
+        "priority": 1,
+        "subject": {"namespaces": {"matchLabels": {"guarded": "yes"}}},
+        "ingress": [{"action": "Deny", "from": [{"namespaces": {}}]}],
+    });
+    let mut cluster = Simulation::new(
+        &format!("{NETWORKS} --enable-admin-network-policy"),
+        [
+            node(0),
+            isolated_namespace("t"),
+            definition("t/x", "t_x", primary("layer3", "10.5.0.0/16/24")),
+            pod("t/p", "node0"),
+            with_spec("AdminNetworkPolicy", "deny", deny),
+        ],
+    );
+    let acls = |cluster: &mut Simulation| {
+        let rows = cluster
+            .settle_networks()
+            .other_plans
+            .values()
+            .flat_map(|plan| &plan.rows);
+        rows.filter(|row| row.key.id.contains("AdminNetworkPolicy"))
+            .count()
+    };
+    assert_eq!(acls(&mut cluster), 0);
+    let label = json!({"metadata": {"labels": {"guarded": "yes"}}});
+    assert_eq!(acls(cluster.edit("Namespace", "t", label)), 1);
+}
