@@ -79,7 +79,7 @@ pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
             let mut port = port(inputs, pod, key, grant, node.chassis_id());
             port.options = port.options.with("iface-id-ver", &pod.revision.uid);
             if let Some(machine) = pod.attachments.as_ref().and_then(|it| it.machine.as_ref()) {
-                machines::add_dhcp(&mut plan, inputs, &port.name, machine, grant);
+                machines::add_dhcp(&mut plan, inputs, node, &port.name, machine, grant);
             }
             ports.push(plan.add_to(switch, port));
         } else if let Some(chassis) =

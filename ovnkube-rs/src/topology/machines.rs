@@ -3,11 +3,11 @@
 use smol_str::{ToSmolStr, format_smolstr};
 
 use super::Inputs;
-use crate::config::Network as Settings;
+use super::node_mtus::pod_mtu;
 use crate::net::{Family, Mac, Subnet};
 use crate::networks::NetworkRole;
-use crate::objects::ObjectKey;
 use crate::objects::pod_attachments::{Grant, Machine};
+use crate::objects::{Node, ObjectKey};
 use crate::ovn::plan::Plan;
 use crate::ovn::rows::Map;
 use crate::ovn::tables::{DhcpOptions, SwitchPort};
@@ -20,6 +20,7 @@ const LEASE_SECONDS: u32 = 3500;
 pub(super) fn add_dhcp(
     plan: &mut Plan,
     inputs: Inputs,
+    node: &Node,
     port: &str,
     machine: &Machine,
     grant: &Grant,
@@ -53,7 +54,7 @@ pub(super) fn add_dhcp(
             Family::V4 => Map::of("lease_time", LEASE_SECONDS)
                 .with("server_id", SERVER_ADDRESS)
                 .with("server_mac", SERVER_MAC)
-                .with("mtu", inputs.network.mtu.unwrap_or(Settings::DEFAULT_MTU))
+                .with("mtu", pod_mtu(inputs.network, node))
                 .with_some(
                     "router",
                     segment

@@ -16,7 +16,7 @@ use crate::ovn::rows::{Map, RowKey};
 use crate::ovn::tables::{Switch, SwitchPort};
 
 const NO_OWN_NETWORK: &str = "its namespace is labelled for a primary user-defined network, and has \
-    none that works; the pod starts once it has";
+    none that works on its node; the pod starts once it has, and never on Windows";
 
 pub(super) fn plan(inputs: Inputs, key: &ObjectKey) -> Plan {
     // A deleted pod keeps this stage, since its address is not free until its port is removed.
@@ -72,7 +72,7 @@ pub(crate) fn pod_refusal(inputs: Inputs, pod: &Pod) -> Option<String> {
     }
 }
 
-/// Whether a new pod must wait for its namespace's primary network.
+/// Whether a new pod must wait for its namespace's primary network. A hybrid node never has one.
 fn lacks_own_network(inputs: Inputs, pod: &Pod) -> bool {
     let Inputs {
         catalog,
@@ -82,9 +82,10 @@ fn lacks_own_network(inputs: Inputs, pod: &Pod) -> bool {
     } = inputs;
     pod.proven_ips().is_empty()
         && Catalog::is_isolated(&pod.key.namespace, cluster, config)
-        && catalog
-            .primary_definition(&pod.key.namespace, cluster, config)
-            .is_none()
+        && (inputs.nodes.is_hybrid(&pod.node)
+            || catalog
+                .primary_definition(&pod.key.namespace, cluster, config)
+                .is_none())
 }
 
 /// Whether the pod's port on the default network is only for its kubelet. A pod that has a primary

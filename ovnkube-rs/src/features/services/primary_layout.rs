@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 
 use smol_str::{SmolStr, format_smolstr};
 
-use super::balancer::Balancer;
+use super::balancer::{Balancer, Vip};
 use crate::net::{Family, Protocol};
 use crate::objects::{Backends, EndpointSlice, Node, Service, ServicePort};
 use crate::ovn::rows::{SetKey, joined};
@@ -172,5 +172,6 @@ fn chosen(backends: &Backends, node: &Node, choice: Choice) -> BTreeSet<SocketAd
 }
 
 fn insert(row: &mut Balancer, vip: SocketAddr, backends: &BTreeSet<SocketAddr>) {
-    row.vips.insert(vip, joined(backends, ",").into());
+    row.vips
+        .insert(Vip::Fixed(vip), joined(backends, ",").into());
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::fixtures::Simulation;
 use crate::fixtures::objects::{
     annotated, attached_pod, definition, endpoint_slice, isolated_namespace, labelled, node,
-    object, pod, service, with_spec,
+    object, pod, service, windows_node, with_spec,
 };
 use crate::objects::annotations::{NODE_SUBNETS, POD_NETWORKS};
 use crate::offline::plain_columns;
@@ -454,4 +454,19 @@ fn an_admin_policy_has_rows_only_on_the_networks_of_the_namespaces_that_it_selec
     assert_eq!(acls(&mut cluster), 0);
     let label = json!({"metadata": {"labels": {"guarded": "yes"}}});
     assert_eq!(acls(cluster.edit("Namespace", "t", label)), 1);
+}
+
+#[test]
+fn a_tenants_pod_gets_no_address_on_a_node_without_ovn() {
+    let network = definition("t/x", "t_x", primary("layer3", "10.5.0.0/16/24"));
+    let cluster = cluster([windows_node(0), network, pod("t/p", "win0")]);
+    assert!(
+        cluster
+            .warnings()
+            .contains(&"t/p: NoPrimaryNetwork".to_owned())
+    );
+    assert_eq!(
+        annotation(&cluster, "Pod", "t/p", POD_NETWORKS),
+        Value::Null
+    );
 }
