@@ -8,7 +8,7 @@ mod traffic;
 
 use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::lab::{Datapath, Lab, OVNKUBE, Options, TENANT_FLAGS, Uplink};
-use ovnkube_e2e::{Kind, eventually, side_by_side};
+use ovnkube_e2e::{eventually, side_by_side};
 
 use self::scene::Scene;
 
@@ -59,12 +59,7 @@ fn run(lab: &Lab) -> Result<()> {
     for node in lab.nodes() {
         let node_has_rules = || node.sh("nft list table inet ovnkube-rs-tenants").map(drop);
         eventually("shared mode", || {
-            let node = lab.api()?.get(Kind::NODE, node.name())?;
-            let gateway = node["metadata"]["annotations"]["k8s.ovn.org/l3-gateway-config"].as_str();
-            ensure!(
-                gateway.is_some_and(|it| it.contains("shared")),
-                "{gateway:?}"
-            );
+            ensure!(scene.is_in_shared_mode(node.name())?, "it is in local mode");
             node_has_rules()
         })?;
         if lab.options.datapath == Datapath::Userspace {

@@ -91,6 +91,12 @@ impl<'a> Scene<'a> {
             _namespace: namespace,
         })
     }
+
+    pub fn is_in_shared_mode(&self, node: &str) -> Result<bool> {
+        let node = self.lab.api()?.get(Kind::NODE, node)?;
+        let gateway = node["metadata"]["annotations"]["k8s.ovn.org/l3-gateway-config"].as_str();
+        Ok(gateway.is_some_and(|it| it.contains("shared")))
+    }
 }
 
 impl<'a> Tenant<'a> {
