@@ -13,6 +13,7 @@ pub(crate) mod multicast;
 pub(crate) mod network_policy;
 mod qos;
 pub(crate) mod services;
+mod tunnel_guard;
 mod user_defined_networks;
 
 #[cfg(all(test, target_os = "linux"))]
@@ -41,6 +42,7 @@ type Features = all_of![
     attachment_definitions::AttachmentDefinitions,
     user_defined_networks::UserDefinedNetworks,
     locked_ports::LockedPorts,
+    tunnel_guard::TunnelGuard,
 ];
 
 /// The model with every feature.

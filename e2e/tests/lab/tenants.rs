@@ -7,7 +7,7 @@ mod scene;
 mod traffic;
 
 use anyhow::{Context, Result, ensure};
-use ovnkube_e2e::lab::{Datapath, Lab, OVNKUBE, Options, TENANT_FLAGS, Uplink};
+use ovnkube_e2e::lab::{Lab, OVNKUBE, Options, TENANT_FLAGS, Uplink};
 use ovnkube_e2e::{eventually, side_by_side};
 
 use self::scene::Scene;
@@ -50,6 +50,7 @@ fn run(lab: &Lab) -> Result<()> {
     in_mode("local mode")?;
     traffic::a_layer_2_router_advertises_itself(&scene)?;
     policies::each_kind_applies_on_its_tenants_network(&scene)?;
+    isolation::no_default_pod_reaches_a_tunnel_endpoint(&scene)?;
     isolation::it_holds_with_no_agent_and_no_rules(&scene)?;
 
     for node in lab.nodes() {
@@ -62,10 +63,6 @@ fn run(lab: &Lab) -> Result<()> {
             ensure!(scene.is_in_shared_mode(node.name())?, "it is in local mode");
             node_has_rules()
         })?;
-        if lab.options.datapath == Datapath::Userspace {
-            // The agent filters only the tunnel's uplink, and the host would reset the router's connections.
-            node.sh("nft 'add chain netdev lab eth0 { type filter hook ingress device eth0 priority 0; policy drop; }'")?;
-        }
     }
     in_mode("shared mode")
 }

@@ -49,6 +49,8 @@ pub(crate) const FIRST_EGRESS_QOS_RULE: i64 = 1000;
 /// QoS, and the only one that is `from-lport`: marks the replies of pods whose egress is rerouted.
 pub(crate) const MARK_EGRESS_REPLY: i64 = 103;
 
+/// Router policy, above all others: no pod sends to a node's tunnel endpoint.
+pub(crate) const TO_TUNNEL_DROP: i64 = 1007;
 /// Router policy: a pod reaches its own host through the management port.
 pub(crate) const REROUTE_TO_OWN_HOST: i64 = 1004;
 /// Router policy: traffic for a hybrid node leaves through the overlay port.

@@ -4,7 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::lab::{OVNKUBE, PORT, Protocol, is_timeout};
-use ovnkube_e2e::{Kind, side_by_side};
+use ovnkube_e2e::objects::{With, named};
+use ovnkube_e2e::{Kind, eventually, side_by_side};
+use serde_json::json;
 
 use super::scene::{Calls, GENEVE_PORT, Scene, Tenant};
 
@@ -140,4 +142,33 @@ pub fn it_holds_with_no_agent_and_no_rules(scene: &Scene) -> Result<()> {
     let mut calls = Calls::default();
     add_calls_from_tenants(scene, &mut calls)?;
     calls.make()
+}
+
+/// `ext` stands in for a node, since a real endpoint answers nothing either way.
+pub fn no_default_pod_reaches_a_tunnel_endpoint(scene: &Scene) -> Result<()> {
+    let (Scene { plain, ext, .. }, api) = (scene, scene.lab.api()?);
+    let is_served = || {
+        let mut ips = ext.ips.iter();
+        ips.try_for_each(|&ip| {
+            plain
+                .netns
+                .reach(Protocol::Udp, (ip, GENEVE_PORT))
+                .map(drop)
+        })
+    };
+    is_served()?;
+    let annotations = json!({"k8s.ovn.org/node-encap-ips": json!(ext.ips).to_string()});
+    api.create(
+        &named(Kind::NODE, "endpoint").with(json!({"metadata": {"annotations": annotations}})),
+    )?;
+    side_by_side(&ext.ips, |&ip| {
+        eventually("the tunnel endpoint to be out of reach", || {
+            let outcome = plain.netns.ask(Protocol::Udp, (ip, GENEVE_PORT));
+            ensure!(outcome.as_ref().is_err_and(is_timeout), "{outcome:?}");
+            Ok(())
+        })?;
+        plain.netns.reach(Protocol::Udp, (ip, PORT)).map(drop)
+    })?;
+    api.delete(Kind::NODE, "endpoint")?;
+    is_served()
 }

@@ -21,7 +21,7 @@ use crate::ovn::tables::{
 use crate::topology::gateway::is_host_join_address;
 
 /// The kinds in rows' ids that Go ovnkube has no counterpart of.
-const OWN_KINDS: [&str; 17] = [
+const OWN_KINDS: [&str; 18] = [
     "AdminPolicyTier",
     "DeletedPods",
     "DNSProxy",
@@ -39,6 +39,7 @@ const OWN_KINDS: [&str; 17] = [
     "RetransmissionMark",
     "RetransmissionSnat",
     "SourceRanges",
+    "TunnelGuard",
 ];
 /// How the names begin in the ids of our rows for an EgressIP and an EgressService.
 pub(super) const OWN_EGRESS_NAMES: [&str; 2] = ["egressips/", "egressservices/"];
