@@ -20,7 +20,7 @@ mod udp;
 
 use anyhow::{Context, Result};
 use ovnkube_e2e::lab::{Datapath, Lab, Options, PORT, Ping, Uplink};
-use ovnkube_e2e::{Families, objects, side_by_side};
+use ovnkube_e2e::{Families, objects, ovn_version, side_by_side};
 
 use self::scene::Scene;
 
@@ -116,7 +116,8 @@ fn on_lab(options: Options, work: impl FnOnce(&Lab) -> Result<()>) -> Result<()>
 /// Registers Nodes that have no machine, since a zone of more than 16 has other rows for Services,
 /// policies and the MTU.
 fn make_the_zone_large(lab: &Lab) -> Result<()> {
-    for index in (100..115).filter(|_| !lab.options.zones) {
+    let has_other_rows = !lab.options.zones && ovn_version()? >= (25, 3);
+    for index in (100..115).filter(|_| has_other_rows) {
         let node = objects::node(&format!("absent{index}"), index, lab.options.families);
         lab.api()?.create(&node)?;
     }
@@ -194,7 +195,6 @@ fn local_mode_on_an_existing_bridge_central_only() -> Result<()> {
         ..options(Families::Dual, "local")
     };
     on_lab(options, |lab| {
-        make_the_zone_large(lab)?;
         let scene = Scene::set_up(lab)?;
         run(&scene, &[ESSENTIALS, THE_REST].concat())?;
         changes::clean_up_leaves_the_operators_bridge(&scene)

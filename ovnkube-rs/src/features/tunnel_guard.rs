@@ -11,12 +11,14 @@ use crate::networks::{Identity, Network, Subject};
 use crate::objects::cluster::ClusterDelta;
 use crate::ovn::plan::Plan;
 use crate::ovn::priorities::TO_TUNNEL_DROP;
-use crate::ovn::rows::Map;
+use crate::ovn::rows::{Map, joined};
 use crate::ovn::tables::{AddressSet, Router, RouterPolicy};
 use crate::topology::{Inputs, acls};
 
 #[derive(Debug, Default)]
-pub(crate) struct TunnelGuard;
+pub(crate) struct TunnelGuard {
+    has_hybrid_overlay: bool,
+}
 
 fn identity(network: &Network, family: Family) -> Identity {
     network.identity("TunnelGuard", family.pick("v4", "v6"))
@@ -24,6 +26,14 @@ fn identity(network: &Network, family: Family) -> Identity {
 
 impl Feature for TunnelGuard {
     fn on_change(&mut self, _: &ClusterDelta, _: Inputs, _: &mut Marks) {}
+
+    fn on_allocated(&mut self, inputs: Inputs, marks: &mut Marks) {
+        if std::mem::replace(&mut self.has_hybrid_overlay, inputs.nodes.has_hybrid())
+            != self.has_hybrid_overlay
+        {
+            marks.stale.insert(Subject::Network);
+        }
+    }
 
     fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
         let network = inputs.network;
@@ -49,18 +59,23 @@ impl Feature for TunnelGuard {
     }
 }
 
-fn add_policy(
-    plan: &mut Plan,
-    Inputs {
+fn add_policy(plan: &mut Plan, inputs: Inputs, family: Family) {
+    let Inputs {
         network, config, ..
-    }: Inputs,
-    family: Family,
-) {
+    } = inputs;
     let identity = identity(network, family);
-    let (name, port) = (identity.hashed_name(), config.node.encap_port);
+    let name = identity.hashed_name();
+    let vxlan = inputs
+        .nodes
+        .has_hybrid()
+        .then_some(config.hybrid.vxlan_port);
+    let ports = joined([config.node.encap_port].into_iter().chain(vxlan), ", ");
     let policy = RouterPolicy {
         priority: TO_TUNNEL_DROP,
-        r#match: format_smolstr!("{}.dst == ${name} && udp.dst == {port}", acls::ip(family)),
+        r#match: format_smolstr!(
+            "{}.dst == ${name} && udp.dst == {{{ports}}}",
+            acls::ip(family)
+        ),
         action: "drop",
         nexthops: Vec::new(),
         options: Map::default(),
@@ -69,4 +84,32 @@ fn add_policy(
     plan.add_to(Router::policies(network.cluster_router()), policy);
     let external_ids = identity.external_ids();
     plan.add(AddressSet { name, external_ids });
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use crate::fixtures::Simulation;
+    use crate::fixtures::objects::{node, windows_node};
+    use crate::networks::Subject;
+    use crate::offline::plain_columns;
+
+    #[test]
+    fn the_vxlan_port_is_guarded_while_there_is_a_hybrid_node() {
+        let ports = |cluster: &mut Simulation| {
+            let rows = &cluster.settle().plans[&Subject::Network].rows;
+            let policy = rows.iter().find(|it| it.key.id.ends_with("TunnelGuard:v4"));
+            let text = json!(plain_columns(policy.unwrap()))["match"].take();
+            text.as_str()
+                .unwrap()
+                .split_once("udp.dst == ")
+                .unwrap()
+                .1
+                .to_owned()
+        };
+        let mut cluster = Simulation::new("", [node(0)]);
+        assert_eq!(ports(cluster.put(windows_node(0))), "{6081, 4789}");
+        assert_eq!(ports(cluster.delete("Node", "win0")), "{6081}");
+    }
 }

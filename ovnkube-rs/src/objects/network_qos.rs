@@ -66,7 +66,7 @@ impl From<Wire> for NetworkQos {
 fn read_spec(wire: &Value) -> Result<Spec, String> {
     if !list(wire, "networkSelectors")?.is_empty() {
         return Err(
-            "networkSelectors selects other networks, and only the default network is supported"
+            "networkSelectors is not supported; without it, the object applies on its namespace's primary network"
                 .into(),
         );
     }

@@ -270,7 +270,7 @@ impl<O: OwnerKey> Reconciler<O> {
                 }
             };
             if let Some((source, job)) = next {
-                let needs = job.prerequisite_owners(&self.wanted);
+                let needs = job.prerequisite_owners(&self.actual, &self.wanted);
                 chain.push((source, job, needs));
                 continue;
             }

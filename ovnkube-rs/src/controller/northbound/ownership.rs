@@ -6,7 +6,8 @@ use ipnetwork::IpNetwork;
 use ovnkube_ovsdb::{Atom, Record};
 
 use super::annotated_gateways::is_gateway_route;
-use crate::net::Subnet;
+use crate::net::{Mac, Subnet};
+use crate::networks::host_link::HOST_MAC;
 use crate::ovn::names::{self, Link};
 use crate::ovn::reconcile::Actual;
 use crate::ovn::rows::{ID_TAG, RowKey, Table};
@@ -75,7 +76,8 @@ pub(super) fn is_ours(
             ["rtoe-GR_", "rtoj-GR_", "rtos-"]
                 .iter()
                 .any(|prefix| text("logical_port").starts_with(prefix))
-                && text("mac").starts_with("0a:58:")
+                && (text("mac").starts_with("0a:58:")
+                    || text("mac").parse().is_ok_and(|mac: Mac| mac == HOST_MAC))
         }
         "Logical_Router_Port" => ["rtos-", "rtoj-", "rtoe-", "rtots-"]
             .iter()

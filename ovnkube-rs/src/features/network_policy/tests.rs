@@ -36,7 +36,13 @@ fn cluster_of(objects: impl IntoIterator<Item = Value>) -> Simulation {
 
 fn rows<'a>(cluster: &'a Simulation, table: &str) -> Vec<&'a Row> {
     let rows = cluster.plans.values().flat_map(|plan| &plan.rows);
-    rows.filter(|row| row.key.table.name == table).collect()
+    // Every cluster has the sets of its tunnel endpoints.
+    let is_always_there = |row: &Row| {
+        json!(crate::offline::plain_columns(row))["external_ids"]["k8s.ovn.org/owner-type"]
+            == "TunnelGuard"
+    };
+    rows.filter(|row| row.key.table.name == table && !is_always_there(row))
+        .collect()
 }
 
 fn text(row: &Row, column: &str) -> Option<String> {

@@ -57,13 +57,8 @@ impl<'a, O: OwnerKey> Batch<'a, O> {
     /// Adds all of `job`, and returns whether that changes anything. If the job needs a row that
     /// neither exists nor is in the batch, it adds nothing and returns that row's key.
     pub fn add(&mut self, job: &Job) -> Result<bool, RowKey> {
-        // Leave out a member whose row does not exist yet: the job that creates the row adds the
-        // member too, and may itself be waiting for this job.
-        let restorations = job.restorations.iter().filter(|member| {
-            self.actual.atom(&member.element).is_some()
-                || !self.wanted.is_added_by_its_rows_owner(member)
-        });
-        let members = (job.members.iter().chain(restorations))
+        let members = job
+            .own_additions(self.actual, self.wanted)
             .filter(|member| self.wanted.has_member(&member.set, &member.element));
         let members = Vec::from_iter(members);
         let own: HashSet<&RowKey> = job.rows.iter().map(|row| &row.key).collect();

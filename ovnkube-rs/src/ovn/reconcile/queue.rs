@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::OwnerKey;
 use super::strays::Removal;
 use super::wanted::WantedRows;
+use super::{Actual, OwnerKey};
 use crate::backoff::Backoff;
 use crate::ovn::plan::Stage;
 use crate::ovn::rows::{Member, Row, RowKey};
@@ -53,10 +53,30 @@ impl Job {
         self.members.iter().chain(&self.restorations)
     }
 
+    /// Its additions, without a member whose row does not exist yet: the job that creates the row adds
+    /// the member too, and may itself be waiting for this job.
+    pub fn own_additions<O: OwnerKey>(
+        &self,
+        actual: &Actual,
+        wanted: &WantedRows<O>,
+    ) -> impl Iterator<Item = &Member> {
+        let restorations = (self.restorations.iter()).filter(|it| {
+            actual.atom(&it.element).is_some() || !wanted.is_added_by_its_rows_owner(it)
+        });
+        self.members.iter().chain(restorations)
+    }
+
     /// The owners whose jobs must be committed no later than this one: those of the sets that it
     /// adds to, and of the rows that it refers to.
-    pub fn prerequisite_owners<O: OwnerKey>(&self, wanted: &WantedRows<O>) -> Vec<Source<O>> {
-        let rows = self.additions().flat_map(Member::rows).chain(&self.needs);
+    pub fn prerequisite_owners<O: OwnerKey>(
+        &self,
+        actual: &Actual,
+        wanted: &WantedRows<O>,
+    ) -> Vec<Source<O>> {
+        let rows = self
+            .own_additions(actual, wanted)
+            .flat_map(Member::rows)
+            .chain(&self.needs);
         let rows = rows.chain(&self.guards);
         let mut owners: Vec<&O> = rows.filter_map(|row| wanted.owner(row)).collect();
         owners.dedup();
