@@ -58,6 +58,10 @@ impl Captured {
         fn at<const N: usize>(frame: &[u8], offset: usize) -> Option<[u8; N]> {
             frame.get(offset..)?.first_chunk().copied()
         }
+        // A host tells itself over loopback, which has no MACs, that a neighbour does not answer.
+        if at(frame, 0)? == [0; 12] {
+            return None;
+        }
         let v4 = |offset| at::<4>(frame, offset).map(IpAddr::from);
         let v6 = |offset| at::<16>(frame, offset).map(IpAddr::from);
         let (source, destination, protocol, payload) = match at(frame, 12)? {
