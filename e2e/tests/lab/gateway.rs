@@ -18,6 +18,8 @@ mod sctp;
 pub mod take_over;
 mod udp;
 
+use std::time::Instant;
+
 use anyhow::{Context, Result};
 use ovnkube_e2e::lab::{Datapath, Lab, Options, PORT, Ping, Uplink};
 use ovnkube_e2e::{Families, objects, ovn_version, side_by_side};
@@ -125,7 +127,14 @@ fn make_the_zone_large(lab: &Lab) -> Result<()> {
 }
 
 fn run(scene: &Scene, checks: &[Check]) -> Result<()> {
-    side_by_side(checks, |(name, check)| check(scene).context(*name))
+    let started = Instant::now();
+    side_by_side(checks, |(name, check)| {
+        let outcome = check(scene).context(*name);
+        // An emulated guest takes many minutes, and would otherwise look hung.
+        let word = if outcome.is_ok() { "ok" } else { "FAILED" };
+        println!("{name}: {word} after {} s", started.elapsed().as_secs());
+        outcome
+    })
 }
 
 #[test]
