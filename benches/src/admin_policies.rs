@@ -7,28 +7,23 @@ use ovnkube_e2e::objects::app;
 use ovnkube_e2e::{Kind, eventually};
 use serde_json::{Value, json};
 
-use crate::controller::{Controller, SAMPLES};
-use crate::figures::{Column, Figure, percentile};
+use crate::controller::Controller;
+use crate::figures::{Column, latency_under};
 
 pub fn measure(controller: &mut Controller, column: &mut Column) -> Result<()> {
     let api = controller.cluster.server.api.clone();
     api.install_crds(&[Kind::ADMIN_POLICY, Kind::EGRESS_FIREWALL])?;
     let key = controller.cluster.workload.pod_key(0);
     let namespace = key.split('/').next().unwrap_or_default();
-    let mut record = |name| {
-        controller.wait_until_settled()?;
-        let times = (0..SAMPLES).map(|_| controller.add_pod_in(namespace));
-        let median = percentile(&times.collect::<Result<Vec<_>>>()?, 50);
-        column.record_time(Figure(name, "ms"), median);
-        anyhow::Ok(())
-    };
+    let mut record =
+        |names| controller.record_latency(column, names, |it| it.add_pod_in(namespace));
     let wait_for_status = |kind, key: &str| {
         eventually("a status", || {
             ensure!(!api.get(kind, key)?["status"].is_null(), "{key} has none");
             Ok(())
         })
     };
-    record("Added latency in one namespace")?;
+    record(latency_under!("neither"))?;
 
     let rules = (0..8000).map(|index| {
         let cidr = format!("{}/32", Ipv4Addr::from_bits(0xc612_0000 + 2 * index));
@@ -41,7 +36,7 @@ pub fn measure(controller: &mut Controller, column: &mut Column) -> Result<()> {
         json!({"egress": Value::from_iter(rules)}),
     )?;
     wait_for_status(Kind::EGRESS_FIREWALL, &firewall)?;
-    record("The same under a firewall of 8,000 rules")?;
+    record(latency_under!("a firewall of 8,000 rules"))?;
     api.delete(Kind::EGRESS_FIREWALL, &firewall)?;
 
     // Every pod is a subject of every policy, and a peer of one rule in each.
@@ -59,5 +54,5 @@ pub fn measure(controller: &mut Controller, column: &mut Column) -> Result<()> {
         api.put_spec(Kind::ADMIN_POLICY, &format!("p{priority}"), spec)?;
     }
     wait_for_status(Kind::ADMIN_POLICY, "p99")?;
-    record("The same under 100 admin policies of 25 rules")
+    record(latency_under!("100 admin policies of 25 rules"))
 }

@@ -120,6 +120,27 @@ impl Controller {
         Ok(())
     }
 
+    /// Records the median latency of the pods that `add` makes, and whose CPU time they take.
+    pub fn record_latency(
+        &mut self,
+        column: &mut Column,
+        [latency, own_cpu, server_cpu]: [&'static str; 3],
+        add: impl Fn(&mut Self) -> Result<Duration>,
+    ) -> Result<()> {
+        let (before, server) = (
+            self.wait_until_settled()?,
+            Usage::of(&self.cluster.databases.nb),
+        );
+        let server_before = server.cpu()?;
+        let times: Vec<_> = (0..SAMPLES).map(|_| add(self)).collect::<Result<_>>()?;
+        let cpu = self.cost_since(before)?.cpu;
+        column.record_time(Figure(latency, "ms"), percentile(&times, 50));
+        for (name, cpu) in [(own_cpu, cpu), (server_cpu, server.cpu()? - server_before)] {
+            column.record_time(Figure(name, "ms"), cpu / SAMPLES as u32);
+        }
+        Ok(())
+    }
+
     /// The time from the reply to a new pod's POST until it has its annotation and its port.
     pub fn add_pod(&mut self) -> Result<Duration> {
         let (workload, pod) = (self.cluster.workload, self.next_pod());

@@ -8,7 +8,7 @@ use ovnkube_e2e::{Api, Kind, eventually, members};
 use serde_json::{Value, json};
 
 use crate::controller::{Controller, SAMPLES};
-use crate::figures::{Column, Figure, percentile};
+use crate::figures::{Column, Figure, latency_under};
 
 /// The workload's nodes are only API objects, and so cannot be probed.
 pub const FLAGS: [&str; 1] = ["--egressip-reachability-total-timeout=0"];
@@ -27,7 +27,7 @@ pub fn measure(controller: &mut Controller, column: &mut Column) -> Result<()> {
         let labels = json!({"k8s.ovn.org/egress-assignable": ""});
         api.patch(Kind::NODE, &node, &json!({"metadata": {"labels": labels}}))?;
     }
-    record_latency(controller, column, "Added latency with no EgressIP")?;
+    controller.record_latency(column, latency_under!("no EgressIP"), Controller::add_pod)?;
 
     // Room is left for the apps of the pods that are yet to be added.
     let apps = Workload::app_of(2 * workload.pods + 10 * SAMPLES);
@@ -46,7 +46,7 @@ pub fn measure(controller: &mut Controller, column: &mut Column) -> Result<()> {
     }
     let failing = Workload::node_name(0);
     let held = wait_for_holders(&api, |_| true)?;
-    record_latency(controller, column, "The same under 200 EgressIPs")?;
+    controller.record_latency(column, latency_under!("200 EgressIPs"), Controller::add_pod)?;
 
     let (before, started) = (controller.wait_until_settled()?, Instant::now());
     set_ready(&api, &failing, "False")?;
@@ -82,17 +82,4 @@ fn wait_for_holders(api: &Api, is_wanted: impl Fn(&Value) -> bool) -> Result<Vec
         ensure!(nodes.len() == OBJECTS, "{} are", nodes.len());
         Ok(nodes)
     })
-}
-
-fn record_latency(
-    controller: &mut Controller,
-    column: &mut Column,
-    name: &'static str,
-) -> Result<()> {
-    controller.wait_until_settled()?;
-    let times: Vec<_> = (0..SAMPLES)
-        .map(|_| controller.add_pod())
-        .collect::<Result<_>>()?;
-    column.record_time(Figure(name, "ms"), percentile(&times, 50));
-    Ok(())
 }

@@ -16,6 +16,18 @@ pub const WARM_TRANSACTIONS: Figure = Figure("NB transactions, warm", "");
 pub const PEAK_MEMORY: Figure = Figure("Peak RSS, cold or warm", "MiB");
 pub const LATENCY: Figure = Figure("Added latency", "ms");
 
+/// The names of the figures for a new pod under some objects: its latency, and whose CPU it takes.
+macro_rules! latency_under {
+    ($objects:literal) => {
+        [
+            concat!("Added latency under ", $objects),
+            concat!("Controller CPU for a pod under ", $objects),
+            concat!("NB server CPU for a pod under ", $objects),
+        ]
+    };
+}
+pub(crate) use latency_under;
+
 /// One column of the table: the values of one controller, or of the API server alone.
 pub struct Column {
     pub name: String,

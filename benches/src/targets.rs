@@ -23,7 +23,7 @@ pub fn table(ours: &Column, floors: &Column, peer: Option<&Column>, workload: Wo
         }
     };
     let scaled = |column: &Column, figure, factor: f64| Some(column.get(figure)? * factor);
-    at_most(COLD, scaled(floors, COLD, 1.3), "1.3 x the floor");
+    at_most(COLD, scaled(floors, COLD, 1.1), "1.1 x the floor");
     at_most(
         COLD_CPU,
         scaled(ours, API_CPU, 0.2),
@@ -46,7 +46,7 @@ pub fn table(ours: &Column, floors: &Column, peer: Option<&Column>, workload: Wo
         }
     }
     if let Some(peer) = peer {
-        for (figure, times) in [(COLD_CPU, 8.0), (WARM, 8.0), (PEAK_MEMORY, 5.0)] {
+        for (figure, times) in [(COLD_CPU, 15.0), (WARM, 20.0), (PEAK_MEMORY, 10.0)] {
             let basis = format!("{} / {times}", peer.name);
             at_most(figure, scaled(peer, figure, 1.0 / times), &basis);
         }
