@@ -27,7 +27,7 @@ pub(crate) use census::{Census, Place};
 pub(crate) use cidrs::Cidrs;
 use selection::Scope;
 pub(crate) use selection::{NodeAddresses, Role, Selection};
-use selector_index::SelectorIndex;
+pub(crate) use selector_index::SelectorIndex;
 
 #[derive(Debug, Default)]
 pub(crate) struct Selections {

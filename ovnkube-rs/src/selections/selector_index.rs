@@ -1,6 +1,7 @@
 //! Selections, indexed by a label that their pods must have, so that a pod is tested against few.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::Hash;
 
 use foldhash::HashMap;
 use smol_str::SmolStr;
@@ -25,7 +26,7 @@ enum IndexKey {
 
 impl IndexKey {
     /// The keys to index `selector` under. An object that it matches has exactly one of them.
-    fn required_by(selector: &Selector, bucket: Option<&ByPodKey>) -> Vec<Self> {
+    fn required_by<Id>(selector: &Selector, bucket: Option<&ByPodKey<Id>>) -> Vec<Self> {
         let keys = |Requirement { key, test }: &Requirement| match test {
             Test::In(values) if values.len() <= MOST_VALUES => {
                 let label = |value: &SmolStr| Self::Label(key.clone(), value.clone());
@@ -72,17 +73,26 @@ impl IndexKey {
     }
 }
 
-type ByPodKey = HashMap<IndexKey, BTreeSet<SelectionId>>;
+type ByPodKey<Id> = HashMap<IndexKey, BTreeSet<Id>>;
 
-#[derive(Debug, Default)]
-pub(super) struct SelectorIndex {
+#[derive(Debug)]
+pub(crate) struct SelectorIndex<Id = SelectionId> {
     /// Each with the keys, of namespace and pod, that it is indexed under.
-    selections: HashMap<SelectionId, (Selection, Vec<(IndexKey, IndexKey)>)>,
-    by_namespace_key: HashMap<IndexKey, ByPodKey>,
+    selections: HashMap<Id, (Selection, Vec<(IndexKey, IndexKey)>)>,
+    by_namespace_key: HashMap<IndexKey, ByPodKey<Id>>,
 }
 
-impl SelectorIndex {
-    pub fn get(&self, id: SelectionId) -> Option<&Selection> {
+impl<Id> Default for SelectorIndex<Id> {
+    fn default() -> Self {
+        Self {
+            selections: HashMap::default(),
+            by_namespace_key: HashMap::default(),
+        }
+    }
+}
+
+impl<Id: Clone + Ord + Hash> SelectorIndex<Id> {
+    pub fn get(&self, id: Id) -> Option<&Selection> {
         self.selections.get(&id).map(|(selection, _)| selection)
     }
 
@@ -90,13 +100,13 @@ impl SelectorIndex {
         self.selections.values().map(|(selection, _)| selection)
     }
 
-    pub fn insert(&mut self, id: SelectionId, selection: Selection) {
+    pub fn insert(&mut self, id: Id, selection: Selection) {
         if self.selections.contains_key(&id) {
             return;
         }
         let namespace_keys = match &selection.scope {
             Scope::Named(name) => vec![IndexKey::namespace(name)],
-            Scope::Labelled(selector) => IndexKey::required_by(selector, None),
+            Scope::Labelled(selector) => IndexKey::required_by::<Id>(selector, None),
         };
         let mut places = Vec::new();
         for namespace_key in namespace_keys {
@@ -105,14 +115,17 @@ impl SelectorIndex {
                 .entry(namespace_key.clone())
                 .or_default();
             for pod_key in IndexKey::required_by(&selection.pods, Some(bucket)) {
-                bucket.entry(pod_key.clone()).or_default().insert(id);
+                bucket
+                    .entry(pod_key.clone())
+                    .or_default()
+                    .insert(id.clone());
                 places.push((namespace_key.clone(), pod_key));
             }
         }
         self.selections.insert(id, (selection, places));
     }
 
-    pub fn remove(&mut self, id: SelectionId) -> Option<Selection> {
+    pub fn remove(&mut self, id: Id) -> Option<Selection> {
         let (selection, places) = self.selections.remove(&id)?;
         for (namespace_key, pod_key) in places {
             let bucket = self
@@ -135,7 +148,7 @@ impl SelectorIndex {
         &'a self,
         namespace: &SmolStr,
         labels: Option<&'a Labels>,
-    ) -> impl Iterator<Item = &'a ByPodKey> + use<'a> {
+    ) -> impl Iterator<Item = &'a ByPodKey<Id>> + use<'a, Id> {
         let name = labels.is_none().then(|| IndexKey::namespace(namespace));
         let named = name.and_then(|key| self.by_namespace_key.get(&key));
         IndexKey::look_up(&self.by_namespace_key, labels)
@@ -154,12 +167,13 @@ impl SelectorIndex {
         namespace: &SmolStr,
         labels: Option<&Labels>,
         pod_labels: Option<&Labels>,
-    ) -> BTreeMap<SelectionId, &Selection> {
+    ) -> BTreeMap<Id, &Selection> {
         let ids = self
             .buckets_for(namespace, labels)
             .flat_map(|bucket| IndexKey::look_up(bucket, pod_labels))
             .flatten();
-        ids.filter_map(|&id| Some((id, self.get(id)?))).collect()
+        ids.filter_map(|id| Some((id.clone(), self.get(id.clone())?)))
+            .collect()
     }
 
     /// The selections whose selectors match `pod`, whose namespace has `labels`.
@@ -167,7 +181,7 @@ impl SelectorIndex {
         &'a self,
         pod: &'a Pod,
         labels: Option<&'a Labels>,
-    ) -> impl Iterator<Item = (SelectionId, &'a Selection)> {
+    ) -> impl Iterator<Item = (Id, &'a Selection)> {
         let namespace = &pod.key.namespace;
         let candidates = self.candidates(namespace, labels, Some(&pod.labels));
         candidates.into_iter().filter(move |(_, selection)| {

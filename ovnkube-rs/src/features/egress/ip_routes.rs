@@ -24,6 +24,7 @@ use crate::ovn::names::Link;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::priorities::{EGRESS_IP_ARRIVAL, EGRESS_IP_REROUTE, SNAT_TO_EGRESS_IP};
 use crate::ovn::tables::{Nat, Router};
+use crate::selections::{Role, Selection, SelectorIndex};
 use crate::topology::Inputs;
 use crate::topology::gateway::Gateway;
 
@@ -36,6 +37,8 @@ pub(super) static ROUTES: SubjectKind = SubjectKind {
 pub(crate) struct EgressIpRoutes {
     /// The objects that select each namespace, by rank.
     by_namespace: HashMap<SmolStr, Vec<ObjectKey>>,
+    /// The selectors of those objects, so that a pod is tested against few.
+    selectors: SelectorIndex<ObjectKey>,
     /// The objects that came, went or changed their selectors in this batch of changes.
     reselected: BTreeSet<ObjectKey>,
     /// The namespaces that came, went or changed their labels in this batch of changes.
@@ -152,6 +155,9 @@ impl EgressIpRoutes {
     fn update_index(&mut self, inputs: Inputs, marks: &mut Marks) -> BTreeSet<SmolStr> {
         let (objects, namespaces) = (&inputs.cluster.egress_ips, &inputs.cluster.namespaces);
         let (reselected, mut affected) = (take(&mut self.reselected), take(&mut self.relabelled));
+        for key in &reselected {
+            self.selectors.remove(key.clone());
+        }
         if !reselected.is_empty() {
             let changed = Vec::from_iter(reselected.iter().filter_map(|key| objects.get(key)));
             let now = (namespaces.iter()).filter(|namespace| {
@@ -170,6 +176,7 @@ impl EgressIpRoutes {
                 .namespace(name)
                 .filter(|_| inputs.covers(name));
             let now = namespace.map(|it| EgressIp::of_namespace(objects, &it.labels));
+            (now.iter().flatten()).for_each(|object| self.index_selectors(object));
             let now = Vec::from_iter(now.into_iter().flatten().map(|it| it.key.clone()));
             let before = self.by_namespace.remove(name).unwrap_or_default();
             let is_affected = !before.is_empty() || !now.is_empty();
@@ -185,15 +192,26 @@ impl EgressIpRoutes {
         affected
     }
 
+    fn index_selectors(&mut self, object: &EgressIp) {
+        if let Some(selectors) = &object.selectors
+            && self.selectors.get(object.key.clone()).is_none()
+        {
+            let selection =
+                Selection::across_namespaces(Role::Peer, &selectors.namespaces, &selectors.pods);
+            self.selectors.insert(object.key.clone(), selection);
+        }
+    }
+
     /// The objects that select a pod, by rank.
     fn objects_of<'a>(&self, inputs: Inputs<'a>, pod: &Pod) -> impl Iterator<Item = &'a EgressIp> {
-        let keys = self
-            .by_namespace
-            .get(&pod.key.namespace)
-            .into_iter()
-            .flatten();
-        let objects = keys.filter_map(move |key| inputs.cluster.egress_ips.get(key));
-        objects.filter(|it| it.selects_pod(&pod.labels))
+        let (name, mut objects) = (&pod.key.namespace, Vec::new());
+        if self.by_namespace.contains_key(name) {
+            let labels = inputs.cluster.namespace(name).map(|it| &it.labels);
+            let matching = self.selectors.matching(pod, labels);
+            objects.extend(matching.filter_map(|(key, _)| inputs.cluster.egress_ips.get(&key)));
+        }
+        objects.sort_by_key(|it| it.rank());
+        objects.into_iter()
     }
 
     /// The pod's addresses, if its packets can pass this zone's cluster router.
