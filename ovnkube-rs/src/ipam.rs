@@ -10,17 +10,19 @@ mod existing;
 mod ledger;
 mod nodes;
 mod pods;
+mod subnet_room;
 #[cfg(test)]
 mod tenant_tests;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use allocation::{NodeAllocation, NodeProblem};
-pub(crate) use attachments::{Attachment, AttachmentAllocator, AttachmentContext, Lease, Standing};
+pub(crate) use attachments::{Attachment, AttachmentAllocator, AttachmentContext, Lease};
 pub(crate) use existing::{ExistingPort, ExistingPorts, NetworkAddress, NoPorts};
 pub(crate) use nodes::NodeAllocator;
 pub(crate) use pods::reservations::{Reservation, SubnetFull};
 pub(crate) use pods::{Assignment, PodAllocator, PodProblem};
+pub(crate) use subnet_room::SubnetRoom;
 
 /// How much of a pool is taken.
 #[derive(Debug, Clone, Copy, PartialEq, serde::Serialize)]

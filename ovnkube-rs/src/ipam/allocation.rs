@@ -120,6 +120,10 @@ pub(crate) enum NodeProblem {
         ranges: String,
         flag: &'static str,
     },
+    #[error(
+        "annotation {NODE_SUBNETS} has no room for another layer 3 network; move the pods of some networks to other nodes"
+    )]
+    TooManyNetworks,
     #[error("the hybrid overlay carries only IPv4; add an IPv4 range to --cluster-subnets")]
     NoIpv4,
     #[error(
@@ -148,6 +152,7 @@ impl NodeProblem {
             Self::NoIpv4 => "HybridOverlayNeedsIPv4",
             Self::SubnetsExhausted { .. } => "NodeSubnetsExhausted",
             Self::SubnetTaken { .. } | Self::SubnetOutsideRanges(_) => "InvalidNodeSubnet",
+            Self::TooManyNetworks => "TooManyNetworks",
             Self::IdsExhausted => "NodeIdsExhausted",
             Self::ReservedName => "ReservedNodeName",
         }

@@ -5,6 +5,7 @@
 
 mod claims;
 mod holdings;
+mod mirrors;
 mod offer;
 mod problem;
 
@@ -16,8 +17,9 @@ use std::sync::Arc;
 
 use smol_str::SmolStr;
 
-pub(crate) use self::holdings::Standing;
-use self::holdings::{Holder, Holdings};
+use self::claims::possible_claims;
+use self::holdings::{Holder, Holdings, Standing};
+use self::mirrors::DeletedMirrors;
 use self::problem::AttachmentProblem;
 use super::NodeAllocator;
 use crate::config::Config;
@@ -32,12 +34,6 @@ pub(crate) struct Lease {
     holder: Arc<Holder>,
 }
 
-impl Lease {
-    pub fn standing(&self) -> Standing {
-        self.holder.standing
-    }
-}
-
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Attachment {
     pub request: Request,
@@ -48,7 +44,7 @@ impl Attachment {
     /// What it has been given, once its pod records that.
     pub fn recorded(&self) -> Option<&Grant> {
         let lease = self.outcome.as_ref().ok()?;
-        (lease.standing() != Standing::Offered).then_some(&lease.grant)
+        (lease.holder.standing != Standing::Offered).then_some(&lease.grant)
     }
 }
 
@@ -58,6 +54,7 @@ struct Member {
     uid: SmolStr,
     node: SmolStr,
     machine: Option<SmolStr>,
+    is_mirror: bool,
     attachments: Vec<Attachment>,
     /// The recorded addresses of all its attachments.
     ips: Vec<IpAddr>,
@@ -80,8 +77,12 @@ pub(crate) struct AttachmentAllocator {
     by_node: BTreeMap<SmolStr, BTreeSet<ObjectKey>>,
     /// The names of each virtual machine's pods.
     by_machine: BTreeMap<ObjectKey, BTreeSet<SmolStr>>,
+    /// The pods whose requests may lead to each claim, whether or not that exists.
+    by_claim: BTreeMap<ObjectKey, BTreeSet<ObjectKey>>,
+    deleted_mirrors: DeletedMirrors,
     holdings: Holdings,
     claims: BTreeMap<ObjectKey, Result<Lease, AttachmentProblem>>,
+    refused_claims: BTreeSet<ObjectKey>,
     queued_pods: BTreeSet<ObjectKey>,
     queued_claims: BTreeSet<ObjectKey>,
     /// The pods with a problem, which a change to another pod or to a claim may solve.
@@ -108,8 +109,11 @@ impl AttachmentAllocator {
             members: BTreeMap::new(),
             by_node: BTreeMap::new(),
             by_machine: BTreeMap::new(),
+            by_claim: BTreeMap::new(),
+            deleted_mirrors: DeletedMirrors::default(),
             holdings: Holdings::new(network),
             claims: BTreeMap::new(),
+            refused_claims: BTreeSet::new(),
             queued_pods: BTreeSet::new(),
             queued_claims: BTreeSet::new(),
             waiting: BTreeSet::new(),
@@ -131,6 +135,10 @@ impl AttachmentAllocator {
         self.waiting.remove(key);
         if let Some(old) = self.members.remove(key) {
             unindex(&mut self.by_node, &old.node, key);
+            let is_same = pod.is_some_and(|pod| pod.revision.uid == old.uid);
+            if old.is_mirror && !is_same {
+                self.deleted_mirrors.remember(key, &old);
+            }
             if let Some(machine) = old.machine {
                 unindex(
                     &mut self.by_machine,
@@ -138,8 +146,10 @@ impl AttachmentAllocator {
                     &key.name,
                 );
             }
-            let is_same = pod.is_some_and(|pod| pod.revision.uid == old.uid);
             for attachment in old.attachments {
+                for claim in possible_claims(key, &attachment.request) {
+                    unindex(&mut self.by_claim, &claim, key);
+                }
                 if is_same && requests.contains(&attachment.request) {
                     kept.push(attachment);
                     continue;
@@ -156,6 +166,9 @@ impl AttachmentAllocator {
         let Some(pod) = pod else {
             return nodes;
         };
+        for claim in requests.iter().flat_map(|it| possible_claims(key, it)) {
+            self.by_claim.entry(claim).or_default().insert(key.clone());
+        }
         let attachment = |request| {
             let index = kept
                 .iter()
@@ -169,6 +182,7 @@ impl AttachmentAllocator {
             uid: pod.revision.uid.clone(),
             node: pod.node.clone(),
             machine: machine_of(pod).map(|it| it.name.clone()),
+            is_mirror: pod.attachments.as_ref().is_some_and(|it| it.is_mirror),
             attachments: requests.into_iter().map(attachment).collect(),
             ips: Vec::new(),
         };
@@ -228,9 +242,7 @@ impl AttachmentAllocator {
         loop {
             if take(&mut self.retries_waiting) {
                 self.queued_pods.append(&mut self.waiting);
-                let refused = self.claims.iter().filter(|(_, outcome)| outcome.is_err());
-                self.queued_claims
-                    .extend(refused.map(|(key, _)| key.clone()));
+                self.queued_claims.append(&mut self.refused_claims);
             }
             let batch = [take(&mut self.queued_pods), take(&mut self.queued_claims)];
             if batch.iter().all(BTreeSet::is_empty) {
@@ -279,7 +291,16 @@ impl AttachmentAllocator {
                 let before = before.as_ref().map(|it| &it.grant);
                 let outcome = match recorded {
                     Some(grant) => self.hold_record(pod, request, grant, context),
-                    None => self.offer(pod, request, before, &mut full, context),
+                    None => {
+                        let running = self.deleted_mirrors.grant_for(pod, request).cloned();
+                        self.offer(
+                            pod,
+                            request,
+                            before.or(running.as_ref()),
+                            &mut full,
+                            context,
+                        )
+                    }
                 };
                 self.retries_waiting |=
                     before.is_some() && before != outcome.as_ref().ok().map(|it| &it.grant);
@@ -302,6 +323,9 @@ impl AttachmentAllocator {
             member.ips = (member.attachments.iter().filter_map(Attachment::recorded))
                 .flat_map(Grant::ips)
                 .collect();
+            if member.attachments.iter().all(|it| it.recorded().is_some()) {
+                self.deleted_mirrors.forget(key);
+            }
             let waits = |it: &Attachment| {
                 it.outcome
                     .as_ref()

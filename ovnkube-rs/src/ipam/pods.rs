@@ -333,9 +333,12 @@ impl PodAllocator {
             || self.config.networks.segmentation)
             && cluster.namespace(&pod.key.namespace).is_none();
         // `stor-NETWORK_NODE` is the router's port on that node's switch of another network.
-        let is_router_port_name = self.config.networks.multi_network
-            && pod.key.namespace.starts_with("stor-")
-            && cluster.node(&pod.key.name).is_some();
+        // `NETWORK_tstor-NODE` and `NETWORK_rtots-NODE` join that router to its transit switch.
+        let ObjectKey { namespace, name } = &pod.key;
+        let node = (namespace.starts_with("stor-").then_some(name.as_str()))
+            .or_else(|| name.strip_prefix("tstor-").or(name.strip_prefix("rtots-")));
+        let is_router_port_name =
+            self.config.networks.multi_network && node.is_some_and(|it| cluster.node(it).is_some());
         match pod.running_ips.is_empty() {
             true if is_router_port_name || self.network.is_gateway_port_name(&pod.key, cluster) => {
                 Some(PodProblem::ReservedName)

@@ -206,6 +206,11 @@ impl<F: Feature> OtherNetwork<F> {
         }
     }
 
+    /// Whether it is on every node, or has an address set of nodes.
+    pub fn follows_every_node(&self) -> bool {
+        !self.exposed.is_empty() || self.state.selections.groups_of_nodes().next().is_some()
+    }
+
     pub fn has_idle(&self) -> bool {
         !self.idle.is_empty()
     }
@@ -344,7 +349,8 @@ impl<F: Feature> OtherNetwork<F> {
                 false => index.local_nodes.remove(&node),
             };
             members.attachments.queue_node(&node);
-            if nodes.offered_subnets(&node).is_some() {
+            // Room for its subnet may be wanted once the network has left the node.
+            if nodes.offered_subnets(&node).is_some() || nodes.get(&node).is_none() {
                 self.marks
                     .write(ObjectId::new::<Node>(ObjectKey::cluster_scoped(
                         node.clone(),

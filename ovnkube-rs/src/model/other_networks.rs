@@ -1,7 +1,10 @@
 //! Sorts the cluster's objects, and their changes, into the networks other than the default one.
 //!
 //! A change reaches only the networks that it concerns, so its cost does not grow with their number,
-//! unless it is that of a Node or of a policy for the whole cluster.
+//! unless it is that of a policy for the whole cluster.
+
+mod nodes;
+mod users;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
@@ -9,6 +12,8 @@ use std::mem::take;
 use foldhash::HashMap;
 use smol_str::SmolStr;
 
+use self::nodes::NetworksByNode;
+use self::users::Users;
 use super::other_network::{OtherNetwork, applies_across_namespaces, follows_namespace};
 use super::{CommitState, Feature, Marks};
 use crate::ipam::ExistingPorts;
@@ -17,56 +22,6 @@ use crate::objects::cluster::ClusterDelta;
 use crate::objects::store::Delta;
 use crate::objects::{IpamClaim, Node, ObjectId, ObjectKey};
 use crate::topology::Inputs;
-
-/// Which attachment definitions the objects of one kind name, and which networks those lead to.
-#[derive(Debug, Default)]
-struct Users {
-    by_object: BTreeMap<ObjectKey, (Vec<ObjectKey>, BTreeSet<NetworkId>)>,
-    by_definition: BTreeSet<(ObjectKey, ObjectKey)>,
-    changed: BTreeSet<ObjectKey>,
-}
-
-impl Users {
-    fn networks_of(&self, object: &ObjectKey) -> impl Iterator<Item = NetworkId> + use<'_> {
-        self.by_object
-            .get(object)
-            .into_iter()
-            .flat_map(|(_, networks)| networks)
-            .copied()
-    }
-
-    fn of_definition<'a>(
-        &'a self,
-        definition: &'a ObjectKey,
-    ) -> impl Iterator<Item = &'a ObjectKey> {
-        let onward = self
-            .by_definition
-            .range((definition.clone(), ObjectKey::default())..);
-        onward
-            .take_while(move |(it, _)| it == definition)
-            .map(|(_, user)| user)
-    }
-
-    /// Returns the networks that the object is on, or was on.
-    fn replace(
-        &mut self,
-        object: &ObjectKey,
-        definitions: Vec<ObjectKey>,
-        networks: BTreeSet<NetworkId>,
-    ) -> BTreeSet<NetworkId> {
-        let (named_before, mut all) = self.by_object.remove(object).unwrap_or_default();
-        for definition in named_before {
-            self.by_definition.remove(&(definition, object.clone()));
-        }
-        (self.by_definition).extend(definitions.iter().map(|it| (it.clone(), object.clone())));
-        all.extend(&networks);
-        if !definitions.is_empty() {
-            self.by_object
-                .insert(object.clone(), (definitions, networks));
-        }
-        all
-    }
-}
 
 #[derive(Debug, Default)]
 pub(super) struct OtherNetworks<F> {
@@ -79,8 +34,7 @@ pub(super) struct OtherNetworks<F> {
     primary: HashMap<SmolStr, NetworkId>,
     changed_namespaces: BTreeSet<SmolStr>,
     with_idle_nodes: BTreeSet<NetworkId>,
-    /// The networks that offer each node a subnet.
-    offering: HashMap<SmolStr, BTreeSet<NetworkId>>,
+    nodes: NetworksByNode,
 }
 
 impl<F: Feature> OtherNetworks<F> {
@@ -100,6 +54,7 @@ impl<F: Feature> OtherNetworks<F> {
             if let Some(network) = self.networks.get_mut(&id) {
                 self.dirty.insert(id);
                 change(network);
+                self.nodes.follow_extent(network);
             }
         }
     }
@@ -152,22 +107,7 @@ impl<F: Feature> OtherNetworks<F> {
                 let ids = versions.filter_map(|it| by_name(&it.network));
                 self.each(ids, |it| it.state.members.attachments.queue_claim(key));
             }
-            ClusterDelta::Node(Delta { old, .. }) => match (old.as_deref(), cluster.nodes.get(key))
-            {
-                (Some(old), Some(new)) if old.differs_only_in_labels_or_readiness(new) => {
-                    let entries = old.other_subnets.iter().chain(new.other_subnets.iter());
-                    let changed = entries.filter(|(name, _)| {
-                        old.other_subnets.get(name) != new.other_subnets.get(name)
-                    });
-                    self.each(changed.filter_map(|(name, _)| by_name(name)), |it| {
-                        it.note_node(&key.name)
-                    });
-                    if old.labels != new.labels {
-                        concerned.extend(self.all());
-                    }
-                }
-                _ => concerned.extend(self.all()),
-            },
+            ClusterDelta::Node(delta) => concerned.extend(self.note_node(delta, default)),
             ClusterDelta::Service(_)
                 if (key.namespace.clone(), key.name.clone()) == config.networks.dns_service =>
             {
@@ -271,6 +211,7 @@ impl<F: Feature> OtherNetworks<F> {
                 self.changed_namespaces.insert(namespace);
             }
             self.with_idle_nodes.remove(&id);
+            self.nodes.forget(id);
         }
         if let Some(network) = wanted {
             self.networks
@@ -359,25 +300,7 @@ impl<F: Feature> OtherNetworks<F> {
         if self.networks.is_empty() {
             return self.dirty.clear();
         }
-        let first_node = Subject::Node(SmolStr::default());
-        let nodes = marks
-            .stale
-            .range(first_node..)
-            .map_while(|subject| match subject {
-                Subject::Node(name) => Some(name),
-                _ => None,
-            });
-        for node in nodes {
-            self.offering.remove(node);
-            self.each(self.all(), |it| it.note_node(node));
-            for (&id, _) in self
-                .networks
-                .iter()
-                .filter(|(_, it)| it.state.nodes.offered_subnets(node).is_some())
-            {
-                self.offering.entry(node.clone()).or_default().insert(id);
-            }
-        }
+        self.follow_default_network(marks);
         let services = default.claims.affected().iter();
         self.dirty
             .extend(services.filter_map(|it| self.primary.get(&it.namespace)));
@@ -385,20 +308,17 @@ impl<F: Feature> OtherNetworks<F> {
             let Some(network) = self.networks.get_mut(&id) else {
                 continue;
             };
+            let mut nodes = network.changed_nodes.clone();
             let subjects = network.allocate(default, ports);
             stale.extend(subjects.into_iter().map(|subject| Owner {
                 network: id,
                 subject,
             }));
             for object in take(&mut network.marks.writes) {
-                if let Some(node) = object.key_of::<Node>() {
-                    self.offering
-                        .entry(node.name.clone())
-                        .or_default()
-                        .insert(id);
-                }
+                nodes.extend(object.key_of::<Node>().map(|it| it.name.clone()));
                 marks.write(object);
             }
+            self.nodes.follow(network, nodes);
             match network.has_idle() {
                 true => self.with_idle_nodes.insert(id),
                 false => self.with_idle_nodes.remove(&id),
@@ -458,18 +378,6 @@ impl<F: Feature> OtherNetworks<F> {
 
     pub fn of_pod<'a>(&'a self, pod: &ObjectKey, default: Inputs<'a>) -> Vec<Inputs<'a>> {
         self.inputs_of(self.pods.networks_of(pod), default)
-    }
-
-    /// The networks that may have a subnet for `node` to record.
-    pub fn offering_to<'a>(&'a self, node: &Node, default: Inputs<'a>) -> Vec<Inputs<'a>> {
-        self.inputs_of(
-            self.offering
-                .get(node.name())
-                .into_iter()
-                .flatten()
-                .copied(),
-            default,
-        )
     }
 
     /// The network that says what `object`'s status should be, unless that is the default one.

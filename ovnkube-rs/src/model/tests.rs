@@ -5,6 +5,8 @@ mod admin_steps;
 mod egress_steps;
 mod extension;
 mod gateway_steps;
+mod network_edges;
+mod network_rivals;
 mod network_steps;
 mod networks;
 mod qos_steps;

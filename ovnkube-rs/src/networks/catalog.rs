@@ -1,26 +1,29 @@
 //! Which networks exist, with which ids, and which attachment definitions lead to them.
 //!
-//! Several definitions may name one network. A user-defined network outranks one that is made by
-//! hand, and a definition that is in use outranks a new one, whatever their ages.
+//! Several definitions may name one network. One that pods are using outranks the others, whatever
+//! their ages and annotations. Next, a user-defined network outranks one that is made by hand.
 
 mod candidate;
+mod ids;
+mod uses;
 mod wanted;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 
 use foldhash::HashMap;
-use sha2::{Digest, Sha256};
 use smol_str::SmolStr;
 
 use self::candidate::{Candidate, NAME_IS_TAKEN};
+use self::uses::{Proof, Uses};
 use super::{Network, NetworkId, prefix_of};
 use crate::config::Config;
 use crate::objects::attachment_definition::{NETWORK_NAME, NetworkConfig};
 use crate::objects::cluster::{Cluster, ClusterDelta};
+use crate::objects::pod_attachments::JoinedNetwork;
 use crate::objects::store::Delta;
 use crate::objects::user_defined_network::CLUSTER_NETWORK_PREFIX;
-use crate::objects::{AttachmentDefinition, ObjectKey};
+use crate::objects::{AttachmentDefinition, ObjectKey, Pod};
 
 #[derive(Debug, Default)]
 pub(crate) struct Catalog {
@@ -36,6 +39,9 @@ pub(crate) struct Catalog {
     reviewed: BTreeSet<ObjectKey>,
     /// For each network that cannot be placed on some node, why.
     node_problems: HashMap<NetworkId, String>,
+    /// For each definition whose latest write the API server has refused, why.
+    refused_writes: HashMap<ObjectKey, String>,
+    uses: Uses,
 }
 
 #[derive(Debug, Default)]
@@ -45,6 +51,15 @@ struct Entry {
     id: Option<u16>,
     /// `None` until its id is recorded, since a restart could choose another.
     network: Option<Network>,
+    /// Whether a definition is refused, or would be if no pod used the network.
+    is_contested: bool,
+}
+
+/// A network that is being reviewed.
+struct Review<'a> {
+    prefix: SmolStr,
+    entry: Entry,
+    admitted: Vec<Candidate<'a>>,
 }
 
 /// Why a definition leads to no network, if it does not.
@@ -60,6 +75,16 @@ pub(crate) struct Admission {
     /// False once its user-defined network is deleted, or no longer selects the namespace. Pods there
     /// stay, and no new one joins.
     pub is_open: bool,
+    /// The version of the definition that was judged.
+    version: SmolStr,
+}
+
+/// A definition with a typo still counts for its network, whose node subnets must stay.
+fn prefix(definition: &AttachmentDefinition) -> Option<SmolStr> {
+    match &definition.plugin {
+        Ok(_) => Some(prefix_of(&definition.network()?.name)),
+        Err(_) => Some(prefix_of(definition.annotations.get(NETWORK_NAME)?)),
+    }
 }
 
 impl Catalog {
@@ -67,24 +92,23 @@ impl Catalog {
     pub fn of(cluster: &Cluster, config: &Config) -> Self {
         let mut catalog = Self::default();
         for delta in cluster.attachment_definitions.contents() {
-            catalog.note(&ClusterDelta::AttachmentDefinition(delta), cluster);
+            catalog.note(&ClusterDelta::AttachmentDefinition(delta), cluster, config);
+        }
+        for pod in cluster.pods.iter() {
+            catalog.uses.replace(None, Some(pod), config);
         }
         catalog.review(cluster, config);
         catalog
     }
 
     /// Notes which networks the next [`Self::review`] must look at.
-    pub fn note(&mut self, delta: &ClusterDelta, cluster: &Cluster) {
-        // A definition with a typo still counts for its network, whose node subnets must stay.
-        let prefix = |it: &AttachmentDefinition| match &it.plugin {
-            Ok(_) => Some(prefix_of(&it.network()?.name)),
-            Err(_) => Some(prefix_of(it.annotations.get(NETWORK_NAME)?)),
-        };
+    pub fn note(&mut self, delta: &ClusterDelta, cluster: &Cluster, config: &Config) {
         let definitions = &cluster.attachment_definitions;
         match delta {
             ClusterDelta::AttachmentDefinition(Delta { key, old }) => {
                 self.reviewed.insert(key.clone());
                 self.verdicts.remove(key);
+                self.refused_writes.remove(key);
                 if let Some(before) = old.as_deref().and_then(prefix) {
                     self.entries
                         .entry(before.clone())
@@ -102,16 +126,11 @@ impl Catalog {
                     self.changed.insert(now);
                 }
             }
-            // A namespace that is no longer selected stays on its network until its last pod there ends.
-            ClusterDelta::Pod(Delta {
-                key,
-                old: Some(old),
-            }) if old.attachments.is_some() => {
-                let is_closed = |it: &&AttachmentDefinition| matches!(self.verdicts.get(&it.key), Some(Ok(it)) if !it.is_open);
-                let closed = definitions.in_namespace(&key.namespace).filter(is_closed);
-                self.reviewed.extend(closed.map(|it| it.key.clone()));
-            }
+            ClusterDelta::Pod(delta) => self.note_pod(delta, cluster, config),
             ClusterDelta::UserDefinedNetwork(Delta { key, .. }) => {
+                if cluster.user_defined_networks.get(key).is_none() {
+                    self.refused_writes.remove(key);
+                }
                 self.changed.extend(definitions.get(key).and_then(prefix));
                 let name = format!("{}_{}", key.namespace, key.name);
                 self.changed.insert(prefix_of(&name));
@@ -119,11 +138,17 @@ impl Catalog {
             ClusterDelta::ClusterUserDefinedNetwork(Delta { key, old }) => {
                 let versions = [old.as_deref(), cluster.cluster_networks.get(key)];
                 let [before, after] = versions.map(|it| it.map(|it| &it.declaration));
+                if after.is_none() {
+                    self.refused_writes.retain(|it, _| it.name != key.name);
+                }
                 let name = format!("{CLUSTER_NETWORK_PREFIX}{}", key.name);
                 self.changed
                     .extend((before != after).then(|| prefix_of(&name)));
             }
             ClusterDelta::Namespace(Delta { key, .. }) => {
+                if cluster.namespaces.get(key).is_none() {
+                    self.refused_writes.retain(|it, _| it.namespace != key.name);
+                }
                 for definition in definitions.in_namespace(&key.name) {
                     self.changed.extend(prefix(definition));
                     self.reviewed.insert(definition.key.clone());
@@ -133,28 +158,64 @@ impl Catalog {
         }
     }
 
+    fn note_pod(&mut self, Delta { key, old }: &Delta<Pod>, cluster: &Cluster, config: &Config) {
+        let definitions = &cluster.attachment_definitions;
+        for (definition, joined) in
+            (self.uses).replace(old.as_deref(), cluster.pods.get(key), config)
+        {
+            // A review costs as much as the network has definitions, and mostly nothing is at stake.
+            let may_matter = |prefix: &SmolStr| {
+                let id = joined.as_ref().and_then(|it| it.id);
+                self.entries.get(prefix).is_some_and(|it| {
+                    it.is_contested
+                        || it.network.is_none()
+                        || id.is_some_and(|id| it.id != Some(id))
+                })
+            };
+            let concerned = definitions
+                .get(&definition)
+                .and_then(prefix)
+                .filter(may_matter);
+            self.changed.extend(concerned);
+        }
+        // A namespace that is no longer selected stays on its network until its last pod there ends.
+        if old.as_ref().is_some_and(|it| it.attachments.is_some()) {
+            let is_closed = |it: &&AttachmentDefinition| matches!(self.verdicts.get(&it.key), Some(Ok(it)) if !it.is_open);
+            let closed = definitions.in_namespace(&key.namespace).filter(is_closed);
+            self.reviewed.extend(closed.map(|it| it.key.clone()));
+        }
+    }
+
     /// Judges the changed definitions, and returns the ids whose network may have come, gone or changed.
     pub fn review(&mut self, cluster: &Cluster, config: &Config) -> BTreeSet<NetworkId> {
         let mut changed = take(&mut self.changed);
         if !changed.is_empty() {
             changed.append(&mut self.waiting);
         }
-        let mut all = Vec::new();
-        for prefix in changed {
+        let (mut unread, mut all) = (Vec::from_iter(changed.iter().rev().cloned()), Vec::new());
+        while let Some(prefix) = unread.pop() {
             let mut entry = self.entries.remove(&prefix).unwrap_or_default();
             let admitted = self.admit(&mut entry, cluster, config);
-            all.push((prefix, entry, admitted));
+            // Another network may have an id that this one's pods prove to be its own.
+            let proven = admitted.iter().flat_map(|it| self.uses.ids(it.definition));
+            let holders = proven.filter_map(|id| self.ids.get(&id)).cloned();
+            unread.extend(holders.filter(|it| changed.insert(it.clone())));
+            all.push(Review {
+                prefix,
+                entry,
+                admitted,
+            });
         }
         // Every recorded id is known before any is offered, and two networks that record one id
         // have the same winner on every start.
-        all.sort_by_key(|(.., admitted)| admitted.first().map(Candidate::rank));
-        let mut ids = BTreeSet::new();
-        for (prefix, entry, admitted) in &mut all {
-            ids.extend(entry.network.as_ref().map(|it| it.id));
-            self.read_id(prefix, entry, admitted, cluster, config);
-            ids.extend(entry.network.as_ref().map(|it| it.id));
-        }
-        for (prefix, mut entry, admitted) in all {
+        all.sort_by_cached_key(|it| it.admitted.iter().map(Candidate::rank).min());
+        let ids = self.read_ids(&mut all, cluster, config);
+        for Review {
+            prefix,
+            mut entry,
+            admitted,
+        } in all
+        {
             if entry.id.is_none() && config.roles.duties.manages_cluster {
                 entry.id = admitted.first().and_then(|it| self.free_id(it, config));
                 self.ids.extend(entry.id.map(|id| (id, prefix.clone())));
@@ -178,6 +239,7 @@ impl Catalog {
                         is_built: entry.network.is_some(),
                         is_user_defined,
                         is_open,
+                        version: definition.version.clone(),
                     }),
                 };
                 self.set_verdict(&definition.key, verdict);
@@ -200,19 +262,33 @@ impl Catalog {
         for definition in
             (entry.definitions.iter()).filter_map(|key| cluster.attachment_definitions.get(key))
         {
-            match Candidate::of(definition, cluster, config) {
+            match Candidate::of(definition, &self.uses, cluster, config) {
                 Ok(candidate) => candidates.push(candidate),
                 Err(problem) => self.set_verdict(&definition.key, Err(problem)),
             }
         }
         candidates.sort_by_key(Candidate::rank);
-        let standing = |it: &Candidate| (it.is_user_defined, it.is_open);
-        let best = candidates.first().map(standing);
-        let mut equals = candidates
-            .iter()
-            .take_while(|it| Some(standing(it)) == best);
-        // A tenant's edit of one such definition is soon undone, and must not rebuild the network meanwhile.
-        let incumbent = equals.find(|it| Some(&*it.config) == entry.config.as_ref());
+        entry.is_contested = candidates.iter().any(|it| it.has_taken_name);
+        // A UserDefinedNetwork's name is free for others only if their pods had it first.
+        if (candidates.first()).is_none_or(|it| it.is_user_defined || it.proof == Proof::None) {
+            for refused in candidates.extract_if(.., |it| it.has_taken_name) {
+                self.set_verdict(&refused.definition.key, Err(NAME_IS_TAKEN.to_owned()));
+            }
+        }
+        let standing = |it: &Candidate| (!it.is_user_defined, !it.is_open);
+        if candidates.first().is_some_and(|it| it.is_user_defined) {
+            candidates.sort_by_key(standing);
+        }
+        // Among rivals that no status tells apart, the present network stays. A tenant's edit of a
+        // user-defined network's definition is soon undone, and must not rebuild it meanwhile.
+        let incumbent = candidates.first().and_then(|best| {
+            let is_equal = |it: &&Candidate| match best.is_user_defined {
+                true => standing(it) == standing(best),
+                false => best.proof == Proof::None && it.has_annotated_pod,
+            };
+            let mut equals = candidates.iter().take_while(is_equal);
+            equals.find(|it| Some(&*it.config) == entry.config.as_ref())
+        });
         let Some(first) = incumbent.or(candidates.first()) else {
             entry.config = None;
             return candidates;
@@ -222,6 +298,11 @@ impl Catalog {
         candidates.retain(|candidate| {
             let problem = if is_user_defined && !candidate.is_user_defined {
                 NAME_IS_TAKEN.to_owned()
+            } else if candidate.is_user_defined && !is_user_defined {
+                format!(
+                    "pods are using a network of the same name, which {} defines; choose another name",
+                    definition.key
+                )
             } else if candidate.config.name != chosen.name {
                 format!(
                     "its rows would be named like those of the network {}; choose another name",
@@ -238,54 +319,8 @@ impl Catalog {
             self.set_verdict(&candidate.definition.key, Err(problem));
             false
         });
+        entry.is_contested |= candidates.len() != entry.definitions.len();
         candidates
-    }
-
-    /// Takes the id that the definitions record. A network keeps its id when the annotation is lost.
-    fn read_id(
-        &mut self,
-        prefix: &SmolStr,
-        entry: &mut Entry,
-        admitted: &[Candidate],
-        cluster: &Cluster,
-        config: &Config,
-    ) {
-        let was_built = entry.network.take().is_some();
-        let held = (entry.id.take()).filter(|id| self.ids.get(id) == Some(prefix));
-        held.and_then(|id| self.ids.remove(&id));
-        let Some(definition) = &entry.config else {
-            return;
-        };
-        let mut network = Network::defined_by(definition, NetworkId::DEFAULT, config);
-        let last = network.last_id(config);
-        let is_usable = |id: &u16| (1..=last).contains(id) && !self.ids.contains_key(id);
-        let mut recorded =
-            Vec::from_iter(admitted.iter().filter_map(|it| it.definition.recorded_id()));
-        if recorded.is_empty() {
-            recorded.extend(
-                (cluster.nodes.iter()).find_map(|node| node.id_of_network(&definition.name)),
-            );
-        }
-        let held = held.filter(is_usable);
-        let still_recorded = held.filter(|id| recorded.contains(id));
-        let recorded = still_recorded.or_else(|| recorded.iter().copied().find(is_usable));
-        entry.id = recorded.or(held);
-        self.ids.extend(entry.id.map(|id| (id, prefix.clone())));
-        if let Some(id) = entry.id.filter(|_| recorded.is_some() || was_built) {
-            network.id = NetworkId(id);
-            entry.network = Some(network);
-        }
-    }
-
-    /// The search starts at a hash, so that the id of a network that has just been deleted is not the
-    /// next one's: a zone that lags would join the two.
-    fn free_id(&self, candidate: &Candidate, config: &Config) -> Option<u16> {
-        let last =
-            Network::defined_by(&candidate.config, NetworkId::DEFAULT, config).last_id(config);
-        let digest = Sha256::digest(candidate.definition.revision.uid.as_bytes());
-        let start = u16::from_be_bytes([digest[0], digest[1]]).checked_rem(last)? + 1;
-        let mut ids = (start..=last).chain(1..start);
-        ids.find(|id| !self.ids.contains_key(id))
     }
 
     fn set_verdict(&mut self, key: &ObjectKey, verdict: Verdict) {
@@ -309,6 +344,29 @@ impl Catalog {
 
     pub fn node_problem(&self, id: NetworkId) -> Option<&str> {
         self.node_problems.get(&id).map(String::as_str)
+    }
+
+    /// Records why the API server has refused to create or change `definition`.
+    pub fn set_refused_write(&mut self, definition: &ObjectKey, cause: &str) {
+        if self.refused_write(definition) != Some(cause) {
+            (self.refused_writes).insert(definition.clone(), cause.to_owned());
+            self.reviewed.insert(definition.clone());
+        }
+    }
+
+    pub fn refused_write(&self, definition: &ObjectKey) -> Option<&str> {
+        self.refused_writes.get(definition).map(String::as_str)
+    }
+
+    /// What the status of a pod that is on `network` by `definition` should say. It has no version
+    /// while an edit of the definition awaits its review.
+    pub fn joined_network(&self, definition: &ObjectKey, network: &Network) -> JoinedNetwork {
+        let admission = self.verdict(definition).and_then(|it| it.as_ref().ok());
+        JoinedNetwork {
+            name: network.name.clone(),
+            id: Some(network.id.0),
+            definition_version: admission.map(|it| it.version.clone()),
+        }
     }
 
     pub fn reviewed(&self) -> &BTreeSet<ObjectKey> {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use smol_str::SmolStr;
+use smol_str::{SmolStr, format_smolstr};
 
 use super::lifecycle::Lifecycle;
 use super::{Meta, ObjectKey, Revision, Source, kind};
@@ -22,6 +22,8 @@ pub(crate) const NETWORK_NAME: &str = "k8s.ovn.org/network-name";
 pub(crate) struct AttachmentDefinition {
     pub key: ObjectKey,
     pub revision: Revision,
+    /// Its UID and generation, so every edit of its spec makes another.
+    pub version: SmolStr,
     /// RFC 3339, so that it sorts.
     pub created: Option<SmolStr>,
     pub lifecycle: Lifecycle,
@@ -103,6 +105,7 @@ impl TryFrom<Wire> for AttachmentDefinition {
         let key = metadata.key();
         Ok(Self {
             revision: metadata.revision(),
+            version: format_smolstr!("{}/{}", metadata.uid, metadata.generation),
             created: metadata.creation_timestamp,
             lifecycle,
             labels: metadata.labels,

@@ -12,7 +12,9 @@ use smol_str::SmolStr;
 use super::annotations::{Malformed, OtherNetworks};
 use super::{ObjectKey, PodWire};
 use crate::config::Config;
-pub(crate) use grant::{AttachmentEntry, CONDITION, Grant, Grants, NetworkNames, to_condition};
+pub(crate) use grant::{
+    AttachmentEntry, CONDITION, Grant, Grants, JoinedNetwork, JoinedNetworks, to_condition,
+};
 pub(crate) use refusals::Refusals;
 pub(crate) use request::Request;
 
@@ -31,12 +33,14 @@ pub(crate) struct PodAttachments {
     /// What its status says, which its author cannot forge.
     pub confirmed: Grants,
     /// A definition can be edited to lead to another network, on which those grants must not count.
-    pub confirmed_networks: NetworkNames,
+    pub confirmed_networks: JoinedNetworks,
     /// What its annotation says.
     pub annotated: BTreeMap<SmolStr, AttachmentEntry>,
     pub refusals: Refusals,
     /// It runs, and no controller of ours has written to it, so Go ovnkube gave it its interfaces.
     is_inherited: bool,
+    /// It mirrors a static pod, whose sandbox keeps running when the mirror is deleted.
+    pub is_mirror: bool,
     pub machine: Option<Machine>,
     /// The TCP ports of its probes and hooks, which kubelet calls on the default network.
     pub probe_ports: Vec<u16>,
@@ -127,6 +131,7 @@ impl PodAttachments {
             is_inherited: condition.is_none()
                 && pod.status.address_condition(&metadata.uid).is_none()
                 && !pod.status.running_ips().is_empty(),
+            is_mirror: text.mirror.is_some(),
             machine: machine.filter(|_| is_launcher).map(|name| Machine {
                 name: name.clone(),
                 is_migration_target: metadata.labels.get("kubevirt.io/migrationJobUID").is_some(),

@@ -62,6 +62,12 @@ impl UserDefinedNetworks {
             };
             return own.filter(remains).map(|_| leaving());
         }
+        let pending = || match catalog.refused_write(key) {
+            Some(cause) => Progress::Failed(format!(
+                "its NetworkAttachmentDefinition cannot be written: {cause}"
+            )),
+            None => Progress::Pending,
+        };
         Some(match (self.admit(owner, key, inputs), own) {
             (Err(problem), _) => Progress::Failed(problem),
             (_, Some(own)) if own.lifecycle.is_deleted => leaving(),
@@ -72,10 +78,10 @@ impl UserDefinedNetworks {
                 ) {
                     (Some(problem), _) => Progress::Failed(problem),
                     (None, Some(_)) => Progress::Created,
-                    (None, None) => Progress::Pending,
+                    (None, None) => pending(),
                 }
             }
-            _ => Progress::Pending,
+            _ => pending(),
         })
     }
 

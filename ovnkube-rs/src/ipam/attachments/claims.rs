@@ -19,36 +19,37 @@ pub(crate) struct ClaimStatus {
     pub problem: Option<(&'static str, String)>,
 }
 
+/// A claim is sought in the pod's namespace, and then in the definition's.
+pub(super) fn possible_claims(
+    pod: &ObjectKey,
+    request: &Request,
+) -> impl Iterator<Item = ObjectKey> + use<> {
+    let keys = request.claim.as_ref().map(|name| {
+        [&pod.namespace, &request.definition.namespace]
+            .map(|it| ObjectKey::new(it.clone(), name.clone()))
+    });
+    keys.into_iter().flatten()
+}
+
 impl AttachmentAllocator {
     /// The claim `key` has come, gone or changed.
     pub fn queue_claim(&mut self, key: &ObjectKey) {
         let users = Vec::from_iter(self.holdings.users_of(key).map(|it| it.object.clone()));
         self.queued_pods.extend(users);
         // A pod that already runs may name it too.
-        let in_namespace = self
-            .members
-            .range(ObjectKey::new(key.namespace.clone(), "")..);
-        let naming = (in_namespace.take_while(|(pod, _)| pod.namespace == key.namespace)).filter(
-            |(_, it)| {
-                it.attachments
-                    .iter()
-                    .any(|it| it.request.claim.as_ref() == Some(&key.name))
-            },
-        );
-        self.queued_pods.extend(naming.map(|(pod, _)| pod.clone()));
+        let naming = self.by_claim.get(key).into_iter().flatten();
+        self.queued_pods.extend(naming.cloned());
         self.queued_claims.insert(key.clone());
         self.retries_waiting = true;
     }
 
     /// The claim of this network that a pod's request leads to.
     pub(super) fn claim_named_by(&self, pod: &ObjectKey, request: &Request) -> Option<ObjectKey> {
-        let name = request.claim.as_ref()?;
-        let keys = [&pod.namespace, &request.definition.namespace]
-            .map(|it| ObjectKey::new(it.clone(), name.clone()));
-        keys.into_iter().find(|key| self.claims.contains_key(key))
+        possible_claims(pod, request).find(|key| self.claims.contains_key(key))
     }
 
     pub(super) fn update_claim(&mut self, key: &ObjectKey, context: AttachmentContext) {
+        self.refused_claims.remove(key);
         if let Some(Ok(lease)) = self.claims.remove(key) {
             self.holdings.release(&lease);
         }
@@ -79,6 +80,8 @@ impl AttachmentAllocator {
                 };
                 self.hold(holder, grant)
             });
+        self.refused_claims
+            .extend(outcome.is_err().then(|| key.clone()));
         self.claims.insert(key.clone(), outcome);
     }
 
@@ -105,12 +108,15 @@ impl AttachmentAllocator {
             (!self.is_on_standby(pod, grant, cluster)).then_some((&pod.key.name, grant))
         });
         let refusal_of_a_pod = || {
-            self.waiting.iter().find_map(|pod| {
-                let names_it = |it: &&Attachment| {
-                    self.claim_named_by(pod, &it.request).as_ref() == Some(&claim.key)
-                };
-                self.of(pod).iter().find(names_it)?.outcome.as_ref().err()
-            })
+            let naming = self.by_claim.get(&claim.key)?.iter();
+            naming
+                .filter(|it| self.waiting.contains(*it))
+                .find_map(|pod| {
+                    let names_it = |it: &&Attachment| {
+                        self.claim_named_by(pod, &it.request).as_ref() == Some(&claim.key)
+                    };
+                    self.of(pod).iter().find(names_it)?.outcome.as_ref().err()
+                })
         };
         let problem = match self.claims.get(&claim.key)? {
             Err(problem) => Some(problem),

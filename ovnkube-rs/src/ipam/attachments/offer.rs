@@ -156,12 +156,8 @@ impl AttachmentContext<'_> {
 }
 
 fn confirmed_network<'a>(pod: &'a Pod, request: &Request) -> Option<&'a str> {
-    Some(
-        pod.attachments
-            .as_ref()?
-            .confirmed_networks
-            .get(&request.key)?,
-    )
+    let networks = &pod.attachments.as_ref()?.confirmed_networks;
+    Some(networks.get(&request.key)?.name.as_str())
 }
 
 /// Locally administered, and the same for one attachment whoever computes it.

@@ -7,6 +7,7 @@ use ipnetwork::IpNetwork;
 use smol_str::SmolStr;
 
 use super::NodeAllocator;
+use crate::ipam::SubnetRoom;
 use crate::ipam::allocation::{Allocated, NodeAllocation, NodeProblem};
 use crate::net::{Family, Subnet};
 use crate::networks::Network;
@@ -69,6 +70,16 @@ impl NodeAllocator {
             all.iter()
                 .map(|(node, name, ..)| node.and(own(name)).zip(placed(name))),
         );
+        for ((node, .., new), placed) in all.iter_mut().zip(&placed_nodes) {
+            let is_full = |node: &Node| {
+                let entries = &node.other_subnets;
+                entries.get(network).is_none() && !SubnetRoom::beside(entries).take(network)
+            };
+            let needs_entry = manages_cluster && placed.is_some() && !self.pools.is_empty();
+            if needs_entry && node.is_some_and(is_full) {
+                new.problems.push(NodeProblem::TooManyNetworks);
+            }
+        }
         // Every node gets back what it had, or what its pods use, before any gets a new subnet.
         for is_new in [false, true].into_iter().filter(|_| manages_cluster) {
             for ((_, name, _, old, new), placed) in all.iter_mut().zip(&placed_nodes) {
@@ -80,7 +91,7 @@ impl NodeAllocator {
             }
         }
         let mut different = BTreeSet::new();
-        for ((_, name, before, _, mut new), placed) in all.into_iter().zip(placed_nodes) {
+        for ((node, name, before, old, mut new), placed) in all.into_iter().zip(placed_nodes) {
             if let Some((own, _)) = placed {
                 (new.placement, new.id) = (own.placement, own.id);
                 self.waiting
@@ -88,6 +99,10 @@ impl NodeAllocator {
                 self.allocations.insert(name.clone(), new);
             } else if new.subnets().next().is_some() {
                 self.unplaced.insert(name.clone(), new);
+            } else if node.is_some() && old.subnets().next().is_some() {
+                // Its zone may have just given a new pod an address of the subnet that was freed, so
+                // the node gets that one back if it is still free.
+                self.unplaced.insert(name.clone(), old);
             }
             if before.as_ref() != self.get(&name) {
                 different.insert(name);
@@ -203,6 +218,10 @@ impl NodeAllocator {
             let problem = self.get(node)?.problems.first()?;
             Some(format!("on node {node}, {problem}"))
         })
+    }
+
+    pub fn is_holder(&self, node: &str) -> bool {
+        self.allocations.contains_key(node) || self.unplaced.contains_key(node)
     }
 
     /// Every node that has, or is offered, something on this network.

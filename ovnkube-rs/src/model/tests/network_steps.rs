@@ -69,6 +69,11 @@ fn pods() -> impl Strategy<Value = Step> {
             0 => return Step::Delete("Pod", key.to_owned()),
             1 | 2 => machine_pod(key, &node, networks),
             3 => labelled(attached_pod(key, &node, networks), json!({"app": "x"})),
+            4 => annotated(
+                attached_pod(key, &node, networks),
+                "k8s.ovn.org/open-default-ports",
+                "[{protocol: tcp, port: 8080}]",
+            ),
             _ => attached_pod(key, &node, networks),
         };
         pod["metadata"]["uid"] = uid.to_string().into();

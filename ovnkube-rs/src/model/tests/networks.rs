@@ -18,7 +18,7 @@ pub(super) fn primary(topology: &str, subnets: &str) -> Value {
     json!({"topology": topology, "subnets": subnets, "role": "primary"})
 }
 
-fn layer2(subnets: &str) -> Value {
+pub(super) fn layer2(subnets: &str) -> Value {
     json!({"topology": "layer2", "subnets": subnets, "allowPersistentIPs": true})
 }
 
@@ -30,12 +30,12 @@ pub(super) fn machine_pod(key: &str, node: &str, networks: impl ToString) -> Val
     annotated(pod, "kubevirt.io/domain", "vm")
 }
 
-fn created(mut object: Value, second: u8) -> Value {
+pub(super) fn created(mut object: Value, second: u8) -> Value {
     object["metadata"]["creationTimestamp"] = format!("2026-01-01T00:00:{second:02}Z").into();
     object
 }
 
-fn cluster(objects: impl IntoIterator<Item = Value>) -> Simulation {
+pub(super) fn cluster(objects: impl IntoIterator<Item = Value>) -> Simulation {
     let base = [
         node(0),
         node(1),
@@ -48,20 +48,20 @@ fn cluster(objects: impl IntoIterator<Item = Value>) -> Simulation {
     cluster
 }
 
-fn row(cluster: &Simulation, name: &str) -> Value {
+pub(super) fn row(cluster: &Simulation, name: &str) -> Value {
     let mut rows =
         (cluster.plans.values().chain(cluster.other_plans.values())).flat_map(|plan| &plan.rows);
     rows.find(|row| row.key.id == name)
         .map_or(Value::Null, |row| json!(plain_columns(row)))
 }
 
-fn annotation(cluster: &Simulation, kind: &str, key: &str, name: &str) -> Value {
+pub(super) fn annotation(cluster: &Simulation, kind: &str, key: &str, name: &str) -> Value {
     let object = cluster.object(kind, key).unwrap();
     let text = object["metadata"]["annotations"][name].as_str();
     serde_json::from_str(text.unwrap_or("null")).unwrap()
 }
 
-fn addresses(cluster: &Simulation, pod: &str, key: &str) -> Value {
+pub(super) fn addresses(cluster: &Simulation, pod: &str, key: &str) -> Value {
     annotation(cluster, "Pod", pod, POD_NETWORKS)[key]["ip_addresses"].take()
 }
 

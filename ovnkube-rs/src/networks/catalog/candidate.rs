@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use smol_str::format_smolstr;
 
 use super::Catalog;
+use super::uses::{Proof, Uses};
 use crate::config::Config;
 use crate::networks::{Network, NetworkId};
 use crate::objects::attachment_definition::NetworkConfig;
@@ -20,6 +21,10 @@ pub(super) struct Candidate<'a> {
     pub config: Cow<'a, NetworkConfig>,
     pub is_user_defined: bool,
     pub is_open: bool,
+    /// It is made by hand, and a UserDefinedNetwork has its network's name.
+    pub has_taken_name: bool,
+    pub proof: Proof,
+    pub has_annotated_pod: bool,
 }
 
 fn check(network: &NetworkConfig, settings: &Config) -> Result<(), String> {
@@ -41,6 +46,7 @@ impl Catalog {
 impl<'a> Candidate<'a> {
     pub fn of(
         definition: &'a AttachmentDefinition,
+        uses: &Uses,
         cluster: &Cluster,
         settings: &Config,
     ) -> Result<Self, String> {
@@ -65,9 +71,6 @@ impl<'a> Candidate<'a> {
             let key = ObjectKey::new(namespace, name);
             cluster.user_defined_networks.get(&key).is_some()
         });
-        if is_taken && owner.is_none() {
-            return Err(NAME_IS_TAKEN.to_owned());
-        }
         // The owner's spec counts, so that an edit which is about to be undone rebuilds nothing.
         let declared = owner.and_then(|it| Some((it, it.network(Some(written), settings).ok()?)));
         let config = match declared.filter(|(_, declared)| declared != written) {
@@ -86,12 +89,17 @@ impl<'a> Candidate<'a> {
             config,
             is_user_defined: owner.is_some(),
             is_open: owner.is_none_or(|it| it.is_for(&key.namespace, cluster)),
+            has_taken_name: is_taken && owner.is_none(),
+            proof: uses.proof(definition),
+            has_annotated_pod: uses.has_annotated_pod(key),
         })
     }
 
     pub fn rank(&self) -> impl Ord + use<'a> {
         let AttachmentDefinition { created, key, .. } = self.definition;
         let is_new = self.definition.recorded_id().is_none();
-        (!self.is_user_defined, !self.is_open, is_new, created, key)
+        let authority = (!self.is_user_defined, !self.is_open);
+        let is_unused = !self.has_annotated_pod;
+        (self.proof, authority, is_unused, is_new, created, key)
     }
 }

@@ -25,7 +25,7 @@ fn has_joined(pod: &Pod, key: &str, definition: &AttachmentDefinition, config: &
     let own = pod.attachments.as_ref().filter(|_| pod.is_on_pod_network());
     own.zip(definition.network()).is_some_and(|(own, network)| {
         match own.confirmed_networks.get(key) {
-            Some(name) => *name == network.name,
+            Some(joined) => joined.name == network.name,
             // Under Go ovnkube's webhook a zone cannot write the status, and only a sandbox is proof.
             None => {
                 config.node_identity.is_some()

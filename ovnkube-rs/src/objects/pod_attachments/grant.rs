@@ -62,33 +62,59 @@ impl AttachmentEntry {
     }
 }
 
-/// The name of the network on which each attachment was given its grant.
-pub(crate) type NetworkNames = BTreeMap<SmolStr, SmolStr>;
+/// The network on which an attachment was given its grant. No author of a definition can forge it,
+/// so it shows whose a network's name and id are.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct JoinedNetwork {
+    pub name: SmolStr,
+    pub id: Option<u16>,
+    /// The latest version of the attachment's definition that led to this network.
+    pub definition_version: Option<SmolStr>,
+}
+
+/// By attachment key.
+pub(crate) type JoinedNetworks = BTreeMap<SmolStr, JoinedNetwork>;
 
 #[derive(Serialize, Deserialize)]
 struct Confirmation {
     /// `None` for what Go ovnkube gave on a network that is not built yet.
     #[serde(skip_serializing_if = "Option::is_none")]
     network: Option<SmolStr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    network_id: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    definition_version: Option<SmolStr>,
     #[serde(flatten)]
     grant: Grant,
 }
 
-pub(super) fn from_message(message: &str) -> (Grants, NetworkNames) {
+pub(super) fn from_message(message: &str) -> (Grants, JoinedNetworks) {
     let all: BTreeMap<SmolStr, Confirmation> = serde_json::from_str(message).unwrap_or_default();
-    let names = (all.iter())
-        .filter_map(|(key, it)| Some((key.clone(), it.network.clone()?)))
-        .collect();
-    (
-        all.into_iter().map(|(key, it)| (key, it.grant)).collect(),
-        names,
-    )
+    let (mut grants, mut networks) = (Grants::new(), JoinedNetworks::new());
+    for (key, confirmation) in all {
+        if let Some(name) = confirmation.network {
+            let network = JoinedNetwork {
+                name,
+                id: confirmation.network_id,
+                definition_version: confirmation.definition_version,
+            };
+            networks.insert(key.clone(), network);
+        }
+        grants.insert(key, confirmation.grant);
+    }
+    (grants, networks)
 }
 
-pub(crate) fn to_condition(grants: Grants, networks: &NetworkNames, uid: &str) -> Value {
+pub(crate) fn to_condition(grants: Grants, networks: &JoinedNetworks, uid: &str) -> Value {
     let all = BTreeMap::from_iter(grants.into_iter().map(|(key, grant)| {
-        let network = networks.get(&key).cloned();
-        (key, Confirmation { network, grant })
+        let network = networks.get(&key);
+        let confirmation = Confirmation {
+            network: network.map(|it| it.name.clone()),
+            network_id: network.and_then(|it| it.id),
+            definition_version: network.and_then(|it| it.definition_version.clone()),
+            grant,
+        };
+        (key, confirmation)
     }));
     // Every key is a string, so this cannot fail.
     let text = serde_json::to_string(&all).unwrap_or_default();

@@ -6,17 +6,32 @@
 use serde_json::json;
 
 use super::{ALLOCATION_EPOCH, refusals};
-use crate::ipam::{Attachment, Lease, Standing};
+use crate::ipam::{Attachment, Lease, SubnetRoom};
 use crate::objects::annotations::{NODE_SUBNETS, OtherNetworks, POD_NETWORKS};
 use crate::objects::patch::Edits;
-use crate::objects::pod_attachments::{Grants, NetworkNames, to_condition};
+use crate::objects::pod_attachments::{Grants, JoinedNetwork, JoinedNetworks, to_condition};
 use crate::objects::{Node, Pod};
 use crate::topology::pod::pod_network_with;
 use crate::topology::{Inputs, attachments, pod_network};
 
 fn is_annotated(pod: &Pod, attachment: &Attachment, lease: &Lease) -> bool {
     let entry = (pod.attachments.as_ref()).and_then(|it| it.annotated.get(&attachment.request.key));
-    lease.standing() != Standing::Offered && entry.is_some_and(|it| it.to_grant() == lease.grant)
+    attachment.recorded().is_some() && entry.is_some_and(|it| it.to_grant() == lease.grant)
+}
+
+/// What `pod`'s status should say of the attachment's network, if it does not.
+fn unrecorded_network(pod: &Pod, attachment: &Attachment, inputs: Inputs) -> Option<JoinedNetwork> {
+    let request = &attachment.request;
+    let wanted = inputs
+        .catalog
+        .joined_network(&request.definition, inputs.network);
+    let recorded =
+        (pod.attachments.as_ref()).and_then(|it| it.confirmed_networks.get(&request.key));
+    // Only one controller brings a record up to date, or one that lags would undo the other's write.
+    let is_outdated = |it: &JoinedNetwork| {
+        *it != wanted && wanted.definition_version.is_some() && inputs.allocates_for(pod)
+    };
+    recorded.is_none_or(is_outdated).then_some(wanted)
 }
 
 /// Whether this controller has something to write to `pod` for the network of `inputs`.
@@ -29,7 +44,7 @@ fn has_unrecorded_grant(pod: &Pod, inputs: Inputs) -> bool {
     let is_due = |attachment: &Attachment| {
         attachment.outcome.as_ref().is_ok_and(|lease| {
             !is_annotated(pod, attachment, lease)
-                || (writes_status && lease.standing() != Standing::Confirmed)
+                || (writes_status && unrecorded_network(pod, attachment, inputs).is_some())
         })
     };
     inputs.attachments_of(pod).iter().any(is_due) && inputs.allocates_for(pod)
@@ -54,7 +69,7 @@ pub(crate) fn add_attachments(edits: &mut Edits, pod: &Pod, default: Inputs, net
         return;
     };
     let (mut entries, mut is_changed) = (pod.other_networks.clone(), false);
-    let (mut grants, mut names) = (Grants::new(), NetworkNames::new());
+    let (mut grants, mut names) = (Grants::new(), JoinedNetworks::new());
     if let Some(own) = &pod.attachments {
         // The first condition ends the trust in the annotation, so it must hold all that was trusted.
         let trusted = own
@@ -68,7 +83,8 @@ pub(crate) fn add_attachments(edits: &mut Edits, pod: &Pod, default: Inputs, net
                 continue;
             };
             grants.insert(request.key.clone(), lease.grant.clone());
-            names.insert(request.key.clone(), inputs.network.name.clone());
+            let joined = unrecorded_network(pod, attachment, inputs);
+            names.extend(joined.map(|it| (request.key.clone(), it)));
             if !is_annotated(pod, attachment, lease) {
                 let entry = attachments::entry(inputs, pod, request, &lease.grant);
                 entries.set(&request.key, Some(json!(entry)));
@@ -85,28 +101,33 @@ pub(crate) fn add_attachments(edits: &mut Edits, pod: &Pod, default: Inputs, net
     }
 }
 
-/// Adds the subnets that `networks` offer to `node`, and removes those of networks that are gone.
+/// Adds the subnets that `networks` offer to `node`, as far as they fit, and removes those of networks
+/// that are gone. When room is short, so go those of the networks that have left the node.
 pub(crate) fn add_node_subnets(
     edits: &mut Edits,
     node: &Node,
     default: Inputs,
     networks: &[Inputs],
+    has_left: impl Fn(&str) -> bool,
 ) {
     let config = default.config;
     if !config.networks.multi_network || !config.roles.duties.manages_cluster {
         return;
     }
+    // Go ovnkube builds every network on every node, and so needs all their subnets.
+    let frees_room = SubnetRoom::beside(&node.other_subnets).is_short() && !node.is_in_go_zone;
     let mut entries = OtherNetworks::default();
-    for (name, entry) in node
-        .other_subnets
-        .iter()
-        .filter(|(name, _)| default.catalog.is_defined(name))
-    {
-        entries.set(name, Some(entry.clone()));
+    for (name, entry) in node.other_subnets.iter() {
+        if default.catalog.is_defined(name) && !(frees_room && has_left(name)) {
+            entries.set(name, Some(entry.clone()));
+        }
     }
-    for inputs in networks {
-        if let Some(subnets) = inputs.nodes.offered_subnets(node.name()) {
-            entries.set(&inputs.network.name, Some(json!(subnets)));
+    let mut room = SubnetRoom::beside(&entries);
+    for Inputs { network, nodes, .. } in networks {
+        if let Some(subnets) = nodes.offered_subnets(node.name())
+            && (entries.get(&network.name).is_some() || room.take(&network.name))
+        {
+            entries.set(&network.name, Some(json!(subnets)));
         }
     }
     let allocation = default.nodes.get(node.name()).filter(|it| !it.is_hybrid());

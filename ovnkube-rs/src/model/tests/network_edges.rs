@@ -1,0 +1,122 @@
+//! The cases of policies, claims and machines that Go ovnkube gets wrong.
+
+use serde_json::{Value, json};
+
+use super::networks::{NETWORKS, addresses, cluster, created, layer2, machine_pod, primary, row};
+use crate::fixtures::Simulation;
+use crate::fixtures::objects::{
+    annotated, attached_pod, definition, isolated_namespace, node, pod, with_spec,
+};
+use crate::offline::plain_columns;
+use crate::ovn::tables::Acl;
+
+#[test]
+fn a_policy_without_types_isolates_and_a_selector_voids_no_rule_where_there_are_no_addresses() {
+    let from = [
+        json!({"podSelector": {}}),
+        json!({"ipBlock": {"cidr": "192.0.2.0/24"}}),
+    ];
+    let spec = json!({"podSelector": {}, "ingress": from.map(|it| json!({"from": [it]}))});
+    let policy = with_spec("MultiNetworkPolicy", "a/m", spec);
+    let cluster = cluster([
+        definition("a/x", "blue", json!({"topology": "layer2"})),
+        attached_pod("a/p", "node0", "x"),
+        annotated(policy, "k8s.v1.cni.cncf.io/policy-for", "x"),
+    ]);
+    let rows = cluster.other_plans.values().flat_map(|plan| &plan.rows);
+    let acls = Vec::from_iter(
+        rows.filter(|it| it.key.table == Acl::TABLE)
+            .map(|it| json!(plain_columns(it))),
+    );
+    let has = |action: &str, words: &str| {
+        let mut inbound = acls.iter().filter(|it| it["direction"] == "to-lport");
+        inbound.any(|it| it["action"] == action && it["match"].to_string().contains(words))
+    };
+    assert!(
+        has("drop", "outport") && has("allow-related", "192.0.2.0/24"),
+        "{acls:#?}"
+    );
+    assert_eq!(cluster.warnings(), ["a/m: InvalidNetworkPolicy"]);
+}
+
+#[test]
+fn a_claim_is_sought_beside_its_pod_first_and_must_be_for_the_network() {
+    let claim = |key, network: &str, ip: &str| {
+        let mut claim = with_spec("IPAMClaim", key, json!({"network": network}));
+        claim["status"] = json!({"ips": [ip]});
+        claim
+    };
+    let claiming =
+        |name: &str| json!([{"namespace": "default", "name": "x", "ipam-claim-reference": name}]);
+    let cluster = cluster([
+        definition("default/x", "blue", layer2("10.6.0.0/24")),
+        claim("default/c", "blue", "10.6.0.8/24"),
+        claim("a/c", "blue", "10.6.0.9/24"),
+        claim("a/other", "red", "10.6.0.7/24"),
+        attached_pod("a/p", "node0", claiming("c")),
+        attached_pod("b/p", "node0", claiming("c")),
+        attached_pod("a/q", "node0", claiming("other")),
+    ]);
+    assert_eq!(
+        ["a/p", "b/p", "a/q"].map(|it| addresses(&cluster, it, "default/x")),
+        [json!(["10.6.0.9/24"]), json!(["10.6.0.8/24"]), Value::Null]
+    );
+    assert_eq!(cluster.warnings(), ["a/q: AttachmentRefused"]);
+}
+
+#[test]
+fn three_pods_of_one_age_share_a_machines_address_until_the_last_has_gone() {
+    let names = ["one", "three", "two"];
+    let pods = names.map(|it| created(machine_pod(&format!("a/{it}"), "node0", "x"), 0));
+    let mut cluster = cluster(pods.into_iter().chain([definition(
+        "a/x",
+        "blue",
+        layer2("10.6.0.0/30"),
+    )]));
+    for waiting in ["a/p", "a/q"] {
+        cluster
+            .put(attached_pod(waiting, "node1", "x"))
+            .settle_networks();
+    }
+    let machine = addresses(&cluster, "a/one", "a/x");
+    for (index, name) in names.into_iter().enumerate() {
+        let restarted = cluster.restarted_with_database();
+        for cluster in [&cluster, &restarted] {
+            let enabled =
+                names.map(|it| row(cluster, &format!("a.x_a_{it}"))["addresses"].is_string());
+            assert_eq!(enabled, [0, 1, 2].map(|it| it == index));
+        }
+        assert_eq!(restarted.other_plans, cluster.other_plans);
+        assert_eq!(addresses(&cluster, "a/q", "a/x"), Value::Null);
+        cluster
+            .delete("Pod", &format!("a/{name}"))
+            .settle_networks();
+    }
+    assert_eq!(addresses(&cluster, "a/q", "a/x"), machine);
+}
+
+#[test]
+fn the_network_for_which_no_id_is_left_fails_alone() {
+    let mut cluster = Simulation::new(&NETWORKS.replace("0.0/17", "0.0/28"), [node(0)]);
+    for name in ["t1", "t2", "t3"] {
+        let key = format!("{name}/x");
+        cluster
+            .put(isolated_namespace(name))
+            .put(definition(&key, name, primary("layer2", "10.5.0.0/24")))
+            .put(pod(&key, "node0"))
+            .settle_networks();
+    }
+    let has_port = |cluster: &Simulation| {
+        ["t1", "t2", "t3"].map(|it| row(cluster, &format!("{it}.x_{it}_x")).is_object())
+    };
+    assert_eq!(has_port(&cluster), [true, true, false]);
+    assert!(
+        cluster
+            .warnings()
+            .contains(&"t3/x: InvalidNetwork".to_owned())
+    );
+    cluster
+        .delete("Pod", "t1/x")
+        .delete("NetworkAttachmentDefinition", "t1/x");
+    assert_eq!(has_port(cluster.settle_networks()), [false, true, true]);
+}
