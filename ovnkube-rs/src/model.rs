@@ -28,7 +28,7 @@ use crate::objects::cluster::{Cluster, ClusterChange, ClusterDelta};
 use crate::objects::patch::Patch;
 use crate::objects::placement::Placement;
 use crate::objects::store::Delta;
-use crate::objects::{AddressClaims, Node, ObjectId, ObjectKey, Pod};
+use crate::objects::{AddressClaims, AttachmentDefinition, Node, ObjectId, ObjectKey, Pod};
 use crate::ovn::plan::Plan;
 use crate::ovn::release::OvnRelease;
 use crate::selections::Selections;
@@ -185,6 +185,13 @@ impl<F: Feature> Model<F> {
         }
     }
 
+    /// The API server has refused a write to `object`, which may be worth another object's condition.
+    pub fn write_refused(&mut self, object: &ObjectId, cause: &str) {
+        if let Some(key) = object.key_of::<AttachmentDefinition>() {
+            self.state.catalog.set_refused_write(key, cause);
+        }
+    }
+
     /// Allocates for what has changed, and returns every owner whose plan may now be different.
     pub fn allocate_and_take_stale(&mut self, ports: &impl ExistingPorts) -> BTreeSet<Owner> {
         let mut owners = BTreeSet::new();
@@ -308,12 +315,7 @@ impl<F: Feature> Model<F> {
             let node = inputs.cluster.nodes.get(key)?;
             let mut edits = records::node_edits(node, inputs)?;
             self.features.edit_node(node, inputs, ports, &mut edits);
-            records::add_node_subnets(
-                &mut edits,
-                node,
-                inputs,
-                &self.others.offering_to(node, inputs),
-            );
+            self.others.add_node_subnets(&mut edits, node, inputs);
             edits.into_patch(node)
         } else if let Some(key) = object.key_of::<Pod>() {
             let pod = inputs.cluster.pods.get(key)?;
@@ -377,7 +379,7 @@ impl<F: Feature> Model<F> {
         } = &mut self.state;
         claims.note(&delta, cluster, config);
         if config.networks.multi_network {
-            catalog.note(&delta, cluster);
+            catalog.note(&delta, cluster, config);
             self.others.note(&delta, self.state.inputs());
         }
         self.notify(&delta);

@@ -161,6 +161,7 @@ impl Leader {
             }
             self.writer.wait_for_free_slots().await;
             for (object, cause) in self.writer.take_refusals() {
+                self.model.write_refused(&object, &cause);
                 let core = Subject::of_core_object(&object).map(|it| (it, "AnnotationRefused"));
                 let (manager, cluster) = (self.model.egress_manager(), self.model.inputs().cluster);
                 let egress = || Some((manager.subject_of(&object, cluster)?, "WriteRefused"));

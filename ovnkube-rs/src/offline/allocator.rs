@@ -79,9 +79,9 @@ impl AllocationError {
 
     fn of_node(name: &str, problem: &NodeProblem) -> Self {
         let kind = match problem {
-            NodeProblem::SubnetsExhausted { .. } | NodeProblem::IdsExhausted => {
-                AllocationErrorKind::Exhausted
-            }
+            NodeProblem::SubnetsExhausted { .. }
+            | NodeProblem::TooManyNetworks
+            | NodeProblem::IdsExhausted => AllocationErrorKind::Exhausted,
             NodeProblem::SubnetTaken { .. } => AllocationErrorKind::Taken,
             NodeProblem::SubnetOutsideRanges(_) => AllocationErrorKind::OutOfRange,
             NodeProblem::NoIpv4 | NodeProblem::ReservedName => AllocationErrorKind::Invalid,

@@ -79,7 +79,9 @@ fn attached_pod(model: &Model, key: &ObjectKey) -> Option<Pod> {
                 attachments
                     .confirmed
                     .insert(key.clone(), lease.grant.clone());
-                (attachments.confirmed_networks).insert(key.clone(), inputs.network.name.clone());
+                let definition = &attachment.request.definition;
+                let joined = inputs.catalog.joined_network(definition, inputs.network);
+                attachments.confirmed_networks.insert(key.clone(), joined);
             }
         }
     }
