@@ -13,7 +13,7 @@ pub(crate) mod multicast;
 pub(crate) mod network_policy;
 mod qos;
 pub(crate) mod services;
-mod tunnel_guard;
+pub(crate) mod tunnel_guard;
 mod user_defined_networks;
 
 #[cfg(all(test, target_os = "linux"))]
@@ -43,6 +43,7 @@ type Features = all_of![
     user_defined_networks::UserDefinedNetworks,
     locked_ports::LockedPorts,
     tunnel_guard::TunnelGuard,
+    services::PrimaryCallers,
 ];
 
 /// The model with every feature.

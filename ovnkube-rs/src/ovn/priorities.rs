@@ -76,6 +76,8 @@ pub(crate) const EXTERNAL_GATEWAY_EXEMPTION: i64 = 96;
 pub(crate) const EXTERNAL_GATEWAY_STEERING: i64 = 95;
 /// Router policy, on gateway routers: what was steered there is not going to a next hop.
 pub(crate) const NO_EXTERNAL_GATEWAY: i64 = 94;
+/// Router policy, in shared mode: a pod reaches a tenant's external address through its own host.
+pub(crate) const REROUTE_TO_TENANT_SERVICE: i64 = 93;
 /// Router policy, on a primary network's gateway routers: the host's side claims a source of the network.
 pub(crate) const FORGED_SOURCE_DROP: i64 = 1006;
 /// Router policies of a primary layer 2 network, which send egress to the gateway of the pod's node.

@@ -21,7 +21,7 @@ impl TunnelEndpoint {
         Family::of(self.address).pick(58, 78)
     }
 
-    fn room(&self) -> u32 {
+    pub fn room(&self) -> u32 {
         self.link.mtu.saturating_sub(self.overhead())
     }
 }
