@@ -4,12 +4,13 @@ mod calls;
 mod localnet;
 mod machines;
 
+use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, ensure};
 use ovnkube_e2e::lab::{Lab, Namespace, Netns, PORT, Pod, Protocol};
 use ovnkube_e2e::objects::{self, With, app};
-use ovnkube_e2e::{Api, Kind, eventually, members, side_by_side};
+use ovnkube_e2e::{Api, Kind, eventually, eventually_eq, members, side_by_side};
 use serde_json::{Value, json};
 
 const NETWORKS: &str = "k8s.v1.cni.cncf.io/networks";
@@ -136,7 +137,7 @@ fn pods_get_what_they_ask_for_on_each_topology_and_policies_hold_there() -> Resu
         json!({"topology": "layer3", "subnets": subnets, "mtu": 1300}),
     )?;
     scene.define("flat", layer2("10.51.0.0/24,fd51::/64"))?;
-    scene.define("plain", json!({"topology": "layer2"}))?;
+    scene.define("plain", json!({"topology": "layer2", "mtu": 1442}))?;
     let gateways = ["10.51.0.200", "fd51::200"];
     let [a, b, c] = scene.namespace.run([
         scene.pod("a", "n1", json!([
@@ -245,5 +246,47 @@ fn two_networks_with_one_range_do_not_see_each_other() -> Result<()> {
     let only_red = addresses(&red_client, "net2")?;
     side_by_side([&blue, &blue_client], |pod| {
         ensure_unanswered(&pod.netns, only_red.clone())
+    })
+}
+
+#[test]
+fn a_static_pod_keeps_its_networks_when_its_mirror_is_made_again() -> Result<()> {
+    let lab = Lab::shared()?;
+    let scene = Scene::new(&lab, "mirrored")?;
+    let subnets = "10.57.0.0/16/24,fd57::/48/64";
+    scene.define("routed", json!({"topology": "layer3", "subnets": subnets}))?;
+    scene.define("flat", layer2("10.58.0.0/24,fd58::/64"))?;
+    let path = format!("/etc/kubernetes/manifests/{}.json", scene.namespace.name);
+    let file = lab.host("n1").path(&path)?;
+    // The kubelet appends the node's name to the pod's.
+    let mut manifest = scene.pod("fixed-n1", "n1", json!("routed,flat"));
+    manifest["metadata"]["name"] = "fixed".into();
+    fs::write(&file, manifest.to_string())?;
+    let [peer] = (scene.namespace).run([scene.pod("peer", "n2", json!("routed,flat"))])?;
+    let key = scene.namespace.key("fixed-n1");
+    let fixed = lab.wait_for_pod(&key)?;
+
+    scene.api.delete(Kind::POD, &key)?;
+    let mirror = lab.wait_for_pod(&key)?.object;
+    assert_ne!(mirror["metadata"]["uid"], fixed.object["metadata"]["uid"]);
+    let version = format!("options:iface-id-ver={}", mirror["metadata"]["uid"]);
+    eventually("the new mirror's three ports to be bound", || {
+        let query = [
+            "--bare",
+            "--columns=up",
+            "find",
+            "Logical_Switch_Port",
+            &version,
+        ];
+        let ports = lab.ovn_of("n1").nbctl(&query)?;
+        ensure!(ports.split_whitespace().eq(["true"; 3]), "{ports}");
+        Ok(())
+    })?;
+    for interface in ["net1", "net2"] {
+        ensure_connected((&peer, interface), (&fixed, interface))?;
+    }
+    fs::remove_file(file)?;
+    eventually_eq("the mirror pod to go", None, || {
+        scene.api.find(Kind::POD, &key)
     })
 }

@@ -161,7 +161,22 @@ fn add_fails_with_the_cause_and_leaves_nothing() -> Result<()> {
         json!({"topology": "localnet", "physicalNetworkName": "storage"}),
     )?;
     scene.store("macvlan", &json!({"type": "macvlan"}))?;
+    scene.define("jumbo", json!({"topology": "layer2", "mtu": 1443}))?;
+    scene.define(
+        "jumbo-local",
+        json!({"topology": "localnet", "physicalNetworkName": "physnet", "mtu": 1501}),
+    )?;
     let cases = [
+        (
+            json!("jumbo"),
+            7,
+            "its mtu is 1443, and node n1 can carry at most 1442",
+        ),
+        (
+            json!("jumbo-local"),
+            7,
+            "its mtu is 1501, and node n1 can carry at most 1500",
+        ),
         (
             json!("flat,unmapped"),
             7,

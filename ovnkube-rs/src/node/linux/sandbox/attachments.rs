@@ -6,6 +6,7 @@ use ovnkube_cni::{Bandwidth, Code, Error, Network as CniNetwork, Sandbox};
 use smol_str::SmolStr;
 
 use super::interface::{PRIMARY_INTERFACE, PodInterface};
+use super::network_mtu;
 use crate::api_server::api::ApiError;
 use crate::backoff::Backoff;
 use crate::config::Config;
@@ -88,14 +89,16 @@ impl<'a> Wanted<'a> {
             secondary.push((
                 key.clone(),
                 interface.as_str(),
-                self.network_of(definition).await?,
+                self.network_of(definition, pod_mtu).await?,
             ));
         }
         let mut all = Vec::new();
         if self.has_primary {
             let key = self.until(|pod| primary_key(pod, &self.agent.config)).await;
             let (namespace, name) = key.split_once('/').unwrap_or_default();
-            let network = self.network_of(&ObjectKey::new(namespace, name)).await?;
+            let network = self
+                .network_of(&ObjectKey::new(namespace, name), pod_mtu)
+                .await?;
             all.push((key, PRIMARY_INTERFACE, network));
         }
         let mut interfaces = Vec::new();
@@ -148,7 +151,7 @@ impl<'a> Wanted<'a> {
     }
 
     /// Fails for a network that this node cannot attach.
-    async fn network_of(&self, key: &ObjectKey) -> Result<NetworkConfig, Error> {
+    async fn network_of(&self, key: &ObjectKey, pod_mtu: u32) -> Result<NetworkConfig, Error> {
         let invalid = |problem: &str| {
             Error::new(
                 Code::INVALID_CONFIG,
@@ -191,7 +194,10 @@ impl<'a> Wanted<'a> {
                 return Err(invalid(&problem));
             }
         }
-        Ok(network)
+        match network_mtu::problem(self.agent, &network, pod_mtu).await? {
+            Some(problem) => Err(invalid(&problem)),
+            None => Ok(network),
+        }
     }
 
     fn interface(

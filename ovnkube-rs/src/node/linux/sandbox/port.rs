@@ -26,7 +26,7 @@ const ADDED_INTERFACES: &str = "k8s.ovn.org/added-interfaces";
 const FOLLOWS_NODE_MTU: &str = "k8s.ovn.org/follows-node-mtu";
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct PodPort {
+pub(in crate::node::linux) struct PodPort {
     /// The name of the OVS port, and of the veth's host end.
     pub name: String,
     pub attachment: Attachment,
@@ -77,6 +77,11 @@ impl PodPort {
 
     pub fn is_default(&self) -> bool {
         self.network == Network::Default
+    }
+
+    /// Whether it is on a primary user-defined network.
+    pub fn is_primary(&self) -> bool {
+        !self.is_default() && self.attachment.interface == PRIMARY_INTERFACE
     }
 
     /// Whether the ADD of another of `all` made it, so that only that one's DEL removes it.
