@@ -16,14 +16,14 @@ use ovnkube_e2e::{Kind, Run, eventually, members};
 use serde_json::{Value, json};
 
 /// A `flows --follow -ojson`. Dropping it kills it.
-struct Watcher {
+pub struct Watcher {
     process: Child,
     output: PathBuf,
 }
 
 impl Watcher {
     /// Returns once every node samples.
-    fn start(workstation: &Workstation, name: &str, flags: &str) -> Result<Self> {
+    pub fn start(workstation: &Workstation, name: &str, flags: &str) -> Result<Self> {
         let output = workstation.folder().join(name);
         let progress = output.with_extension("progress");
         let mut command = workstation.command(&format!("flows --follow -ojson {flags}"))?;
@@ -39,7 +39,7 @@ impl Watcher {
         Ok(watcher)
     }
 
-    fn lines(&self) -> Result<Vec<Value>> {
+    pub fn lines(&self) -> Result<Vec<Value>> {
         let text = fs::read_to_string(&self.output)?;
         Ok((text.lines().map(serde_json::from_str)).collect::<Result<_, _>>()?)
     }
@@ -51,12 +51,12 @@ impl Drop for Watcher {
     }
 }
 
-fn udp_socket(from: &Netns) -> Result<UdpSocket> {
+pub fn udp_socket(from: &Netns) -> Result<UdpSocket> {
     from.enter(|| Ok(UdpSocket::bind("[::]:0")?))
 }
 
 /// Such as `dropped client > web 8080/udp via web:80 by NetworkPolicy only-http ingress[null]`.
-fn summary(line: &Value) -> String {
+pub fn summary(line: &Value) -> String {
     let short = |name: &Value| Some(name.as_str()?.rsplit('/').next()?.to_owned());
     let end = |end: &Value| short(&end["name"]).unwrap_or_else(|| "outside".to_owned());
     let (verdict, protocol) = (&line["verdict"], &line["protocol"]);

@@ -1,7 +1,7 @@
 //! `kubectl ovnkube`, from outside the lab, with only a kubeconfig.
 
 mod bundle;
-mod capture;
+pub mod capture;
 
 use std::fs;
 use std::process::Command;
@@ -13,7 +13,7 @@ use ovnkube_e2e::{Kind, eventually, members};
 use serde_json::{Value, json};
 
 /// The exit status, standard output and standard error.
-fn outcome(command: &mut Command) -> Result<(i32, String, String)> {
+pub fn outcome(command: &mut Command) -> Result<(i32, String, String)> {
     let output = command.output()?;
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());

@@ -5,10 +5,13 @@
 
 use smol_str::{ToSmolStr, format_smolstr};
 
+use crate::model::explain::{Explanation, Flow, FlowEndKind};
 use crate::model::{Feature, Marks};
-use crate::net::Family;
+use crate::net::{Family, Protocol};
 use crate::networks::{Identity, Network, Subject};
+use crate::objects::Node;
 use crate::objects::cluster::ClusterDelta;
+use crate::objects::placement::Placement;
 use crate::ovn::plan::Plan;
 use crate::ovn::priorities::TO_TUNNEL_DROP;
 use crate::ovn::rows::{Map, joined};
@@ -57,6 +60,29 @@ impl Feature for TunnelGuard {
             _ => {}
         }
     }
+}
+
+/// Whether a pod's packet is dropped as one for a tunnel. A tenant's host knows no other node, so it
+/// guards the ports at every address.
+pub(crate) fn drops(context: &Explanation, flow: Flow, is_from_tenant: bool) -> bool {
+    let (cluster, config) = (context.cluster, context.config);
+    let is_to_vxlan = flow.port == config.hybrid.vxlan_port;
+    if flow.protocol != Protocol::Udp
+        || (flow.port != config.node.encap_port && !is_to_vxlan)
+        || flow.source.pod().is_none()
+    {
+        return false;
+    }
+    let is_endpoint = match (flow.destination.kind, flow.destination.address) {
+        (FlowEndKind::Pod(_), _) => return false,
+        (_, Some(address)) if address.is_multicast() => return false,
+        (_, Some(address)) => {
+            (cluster.nodes.iter()).any(|it| it.tunnel_addresses().contains(&address))
+        }
+        (kind, None) => matches!(kind, FlowEndKind::Host(_)),
+    };
+    let is_hybrid = |node: &Node| Placement::of(node, config) == Placement::Hybrid;
+    is_from_tenant || (is_endpoint && (!is_to_vxlan || cluster.nodes.iter().any(is_hybrid)))
 }
 
 fn add_policy(plan: &mut Plan, inputs: Inputs, family: Family) {

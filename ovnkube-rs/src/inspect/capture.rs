@@ -38,6 +38,9 @@ pub(super) struct Arguments {
     /// The pod's namespace, if it names none
     #[arg(short, long, value_name = "NAME", default_value = "default")]
     namespace: String,
+    /// Only this interface of the pod, such as eth0, ovn-udn1 or net1
+    #[arg(short, long, value_name = "NAME")]
+    interface: Option<String>,
     /// Stop after this long
     #[arg(long, default_value = "60", value_parser = value_parser!(u64).range(1..=3600))]
     seconds: u64,
@@ -74,6 +77,7 @@ impl Arguments {
             key.to_string(),
         ];
         args.extend(self.count.map(|count| format!("--count={count}")));
+        args.extend(self.interface.iter().map(|it| format!("--interface={it}")));
         args
     }
 }
@@ -108,7 +112,8 @@ async fn on_this_host(
     config: &Config,
     interrupt: impl Future<Output = ()>,
 ) -> Result<String> {
-    let tap = crate::node::Tap::open(key, &config.node.ovs_run_dir).await?;
+    let interface = arguments.interface.as_deref();
+    let tap = crate::node::Tap::open(key, interface, &config.node.ovs_run_dir).await?;
     pcap::record(tap, arguments, interrupt).await
 }
 

@@ -157,16 +157,19 @@ async fn explain(view: &ClusterView, arguments: &Arguments) -> Result<Answer> {
         "{from} and {to} have no address family in common"
     );
     let mut evaluator = PolicyEvaluator::new(view, &mut notes);
-    let mut connections = Vec::new();
+    let mut judged = Vec::new();
     for path in &paths {
-        let (connection, is_default) = networks::judge(view, &mut evaluator, &target, path)?;
-        ensure!(
-            is_default || !arguments.trace,
-            "--trace follows only the default network; ask without it"
-        );
-        connections.push(connection);
+        judged.push(networks::judge(view, &mut evaluator, &target, path)?);
     }
+    if matches!(&target, Target::Service(it) if !it.is_headless(view)) {
+        networks::keep_open_backends(&mut judged);
+    }
+    let (mut connections, paths): (Vec<_>, Vec<_>) = judged.into_iter().unzip();
     if arguments.trace {
+        ensure!(
+            view.secondary().is_none(),
+            "--trace follows no secondary network; ask without it"
+        );
         notes.extend(trace::add_traces(view, (&target, called), &paths, &mut connections).await?);
     }
     let service = match target {

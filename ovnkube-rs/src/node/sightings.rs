@@ -57,6 +57,9 @@ pub(crate) fn has_ports(protocol: u8) -> bool {
 pub(crate) struct Sighting {
     #[serde(flatten)]
     pub tuple: Tuple,
+    /// The primary network on which it is, unless that is the default one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<SmolStr>,
     /// The address that the client called, if a load balancer replaced it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub called: Option<SocketAddr>,
@@ -66,6 +69,15 @@ pub(crate) struct Sighting {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub destination_pod: Option<SmolStr>,
     pub evidence: Evidence,
+}
+
+/// Tenants may have the same addresses, so a tuple alone does not tell connections apart.
+pub(crate) type ConnectionKey = (Option<SmolStr>, Tuple);
+
+impl Sighting {
+    pub fn key(&self) -> ConnectionKey {
+        (self.network.clone(), self.tuple)
+    }
 }
 
 /// Ordered by how much it proves.

@@ -14,7 +14,7 @@ use ovnkube_e2e::{Run, eventually, eventually_eq, program};
 
 use super::outcome;
 
-struct Capture {
+pub struct Capture {
     process: Child,
     remarks: Lines<BufReader<ChildStderr>>,
     file: PathBuf,
@@ -22,7 +22,7 @@ struct Capture {
 
 impl Capture {
     /// Returns once the agent is listening.
-    fn start(workstation: &Workstation, name: &str, words: &str) -> Result<Self> {
+    pub fn start(workstation: &Workstation, name: &str, words: &str) -> Result<Self> {
         let file = workstation.folder().join(name);
         let mut command = workstation.command(&format!("capture {words}"))?;
         let command = command.stdout(File::create(&file)?).stderr(Stdio::piped());
@@ -38,7 +38,7 @@ impl Capture {
     }
 
     /// What tcpdump makes of the file, which must be whole.
-    fn packets(&self) -> Result<String> {
+    pub fn packets(&self) -> Result<String> {
         let mut tcpdump = Command::new(program("tcpdump")?);
         let tcpdump = tcpdump.args(["-nn", "-e", "-r", "-"]);
         tcpdump.stdin(File::open(&self.file)?).run()

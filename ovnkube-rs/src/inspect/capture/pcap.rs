@@ -21,7 +21,7 @@ fn little_endian(fields: &[u32]) -> Vec<u8> {
 
 /// Returns a line that says how many packets there were, and why it stopped.
 pub(super) async fn record(
-    tap: Tap,
+    mut tap: Tap,
     limits: &Arguments,
     interrupt: impl Future<Output = ()>,
 ) -> Result<String> {

@@ -187,6 +187,8 @@ pub(super) enum Reason {
     OtherNetwork,
     /// A tenant's pod admits it at its interface on the default network.
     OpenPort,
+    /// A node would take the packet for a tunnel's.
+    TunnelPort,
 }
 
 impl Display for Answer {
@@ -289,6 +291,10 @@ impl Side {
             Reason::OpenPort => {
                 writeln!(f, "allowed: the pod opens this port on the default network")
             }
+            Reason::TunnelPort => writeln!(
+                f,
+                "DENIED: no pod may send to the port of the nodes' tunnels"
+            ),
             Reason::Itself => writeln!(f, "allowed: a pod can always reach itself"),
             Reason::OwnNode => writeln!(f, "allowed: a node can always reach its own pods"),
             Reason::NotIsolated => writeln!(f, "allowed: no policy isolates the {subject}"),

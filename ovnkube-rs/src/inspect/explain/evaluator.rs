@@ -6,7 +6,9 @@ use super::Path;
 use super::answer::{Connection, ConnectionEnd, EndpointKind, Reason, Side};
 use super::view::ClusterView;
 use crate::features::network_policy::explain::NetworkPolicyEvaluator;
-use crate::features::{admin_policy, egress, egress_firewall, external_gateways, multicast};
+use crate::features::{
+    admin_policy, egress, egress_firewall, external_gateways, multicast, tunnel_guard,
+};
 use crate::model::explain::{EntryPoint, Explanation, Flow, FlowEnd, FlowEndKind};
 use crate::objects::admin_policy::{Action, Tier};
 use crate::objects::network_policy::Direction;
@@ -43,7 +45,14 @@ impl<'a> PolicyEvaluator<'a> {
     pub fn connection(&mut self, path: &Path) -> Connection {
         let ingress = self.side(flow(path), Direction::Ingress);
         let first_hop = flow(path.first_hop.as_deref().unwrap_or(path));
-        let egress = self.side(first_hop, Direction::Egress);
+        let mut egress = self.side(first_hop, Direction::Egress);
+        let is_from_tenant = (first_hop.source.pod()).is_some_and(|it| self.view.is_tenant(it));
+        if egress.allowed && tunnel_guard::drops(&self.context, first_hop, is_from_tenant) {
+            egress = Side {
+                allowed: false,
+                ..Side::because(Reason::TunnelPort)
+            };
+        }
         let firewall = egress_firewall::explain::evaluate(&mut self.context, first_hop);
         let passes_firewall = firewall
             .as_ref()

@@ -86,7 +86,28 @@ impl ClusterView {
         grants.iter().flat_map(Grant::ips).collect()
     }
 
-    fn secondary(&self) -> Option<&NetworkConfig> {
+    /// Whether `pod` is judged as one of a primary network.
+    pub fn is_tenant(&self, pod: &Pod) -> bool {
+        self.secondary().is_none() && matches!(self.primary_of(&pod.key.namespace), Ok(Some(_)))
+    }
+
+    /// The key of the pod's attachment to its primary network, what that has, and the network.
+    pub fn primary_attachment<'a>(
+        &'a self,
+        pod: &'a Pod,
+    ) -> Option<(&'a SmolStr, Grant, &'a NetworkConfig)> {
+        let own = pod.attachments.as_ref().filter(|_| !pod.finished)?;
+        own.granted_keys().find_map(|key| {
+            let grant = own.grant(key, &self.config).filter(|it| it.is_primary)?;
+            let definition = self
+                .cluster
+                .attachment_definitions
+                .get(&definition_of(key)?)?;
+            Some((key, grant, definition.network()?))
+        })
+    }
+
+    pub fn secondary(&self) -> Option<&NetworkConfig> {
         self.network.as_ref().filter(|it| !it.is_primary)
     }
 
@@ -199,15 +220,15 @@ impl Connection {
     }
 }
 
-/// Judges `path` on the networks that its ends are on. Says too whether both are the default one.
+/// Judges `path` on the networks that its ends are on. Also returns the path as it was judged.
 pub(super) fn judge<'a>(
     view: &'a ClusterView,
     evaluator: &mut PolicyEvaluator,
     target: &Target,
     path: &Path<'a>,
-) -> Result<(Connection, bool)> {
+) -> Result<(Connection, Path<'a>)> {
     if let Some(network) = view.secondary() {
-        return Ok((on_secondary(view, evaluator, network, path)?, false));
+        return Ok((on_secondary(view, evaluator, network, path)?, path.clone()));
     }
     let from = view.primary_at(&path.first_hop.as_deref().unwrap_or(path).source)?;
     let to = match target {
@@ -222,58 +243,85 @@ pub(super) fn judge<'a>(
     }
     let is_default = from.is_none() && to.is_none();
     let is_same = from.as_ref().map(|it| &it.name) == to.as_ref().map(|it| &it.name);
-    let connection = match (target, path.destination.pod()) {
-        _ if is_default => evaluator.connection(path),
-        (Target::Service(called), _) if !called.is_headless(view) => {
+    let mut locked = path
+        .destination
+        .pod()
+        .filter(|_| to.is_some())
+        .into_iter()
+        .flat_map(addresses_of);
+    let locked = locked.find(|ip| path.destination.has_family(Some(Family::of(*ip))));
+    let mut to_locked = path.clone();
+    to_locked.destination.address = locked;
+    // The ingress is settled without policies where the destination's network has no say.
+    let (path, ingress) = match (target, path.destination.pod()) {
+        _ if is_default => (path.clone(), None),
+        (Target::Service(called), backend) if !called.is_headless(view) => {
             let key = &called.service.key;
             let mut shared = view.config.networks.allowed_default_services.iter();
             let is_shared =
                 to.is_none() && shared.any(|it| it.0 == key.namespace && it.1 == key.name);
+            let is_open = from.is_none()
+                && !called.service.internal_local
+                && backend.is_some_and(|it| opens_to_anyone(it, path));
             if is_same && path.first_hop.is_none() {
-                evaluator.connection(path)
+                (path.clone(), None)
             } else if is_shared || !called.is_by_cluster_ip(&path.source) {
-                evaluator.connection(&through_gateway(view, called, to.as_ref(), path))
+                (through_gateway(view, called, to.as_ref(), path), None)
+            } else if is_open {
+                (to_locked, Some((true, Reason::OpenPort)))
             } else {
-                (evaluator.connection(path)).with_ingress(false, Reason::OtherNetwork)
+                (path.clone(), Some((false, Reason::OtherNetwork)))
             }
         }
-        (_, None) => evaluator.connection(path),
+        (_, None) => (path.clone(), None),
         (_, Some(pod)) => {
-            let mut locked = addresses_of(pod).filter(|_| to.is_some());
-            let locked = locked.find(|ip| path.destination.has_family(Some(Family::of(*ip))));
             if is_same && (locked.is_none() || path.destination.address != locked) {
-                evaluator.connection(path)
+                (path.clone(), None)
             } else if from.is_some() {
-                (evaluator.connection(path)).with_ingress(false, Reason::OtherNetwork)
+                (path.clone(), Some((false, Reason::OtherNetwork)))
+            } else if opens_locked_port(pod, path) {
+                (to_locked, Some((true, Reason::OpenPort)))
             } else {
-                let mut path = path.clone();
-                path.destination.address = locked;
-                let connection = evaluator.connection(&path);
-                match opens_locked_port(pod, &path) {
-                    true => connection.with_ingress(true, Reason::OpenPort),
-                    false => connection.with_ingress(false, Reason::OtherNetwork),
-                }
+                (to_locked, Some((false, Reason::OtherNetwork)))
             }
         }
     };
-    Ok((connection, is_default))
+    let connection = match (evaluator.connection(&path), ingress) {
+        (connection, Some((allowed, reason))) => connection.with_ingress(allowed, reason),
+        (connection, None) => connection,
+    };
+    Ok((connection, path))
 }
 
-/// Whether a tenant's pod admits `path` at its interface on the default network.
-fn opens_locked_port(pod: &Pod, Path { source, port, .. }: &Path) -> bool {
-    let Some(own) = &pod.attachments else {
-        return false;
-    };
+/// The default network sends a Service's callers only to the backends that open their port.
+pub(super) fn keep_open_backends(judged: &mut Vec<(Connection, Path)>) {
+    let is_open = |it: &Connection| matches!(it.ingress.reason, Reason::OpenPort);
+    let open = judged.iter().filter(|(it, _)| is_open(it));
+    let served = Vec::from_iter(open.map(|(it, _)| it.source.text.clone()));
+    judged.retain(|(it, _)| is_open(it) || !served.contains(&it.source.text));
+}
+
+fn opens_to_anyone(pod: &Pod, Path { port, .. }: &Path) -> bool {
     let called = match port.number {
         Flow::NO_PORT => OpenPort::Icmp,
         number => OpenPort::Port(port.protocol, number),
     };
+    let mut open = pod
+        .attachments
+        .iter()
+        .flat_map(|it| it.open_ports.iter().flatten());
+    open.any(|it| *it == called)
+}
+
+/// Whether a tenant's pod admits `path` at its interface on the default network.
+pub(super) fn opens_locked_port(pod: &Pod, path @ Path { source, port, .. }: &Path) -> bool {
     let is_kubelet = matches!(
         source.kind,
         FlowEndKind::HostInside(_, EntryPoint::ManagementPort)
     ) && source.node() == Some(pod.node.as_str());
-    own.open_ports.iter().flatten().any(|it| *it == called)
-        || (is_kubelet && port.protocol == Protocol::Tcp && own.probe_ports.contains(&port.number))
+    let is_probed =
+        (pod.attachments.as_ref()).is_some_and(|it| it.probe_ports.contains(&port.number));
+    opens_to_anyone(pod, path) || (is_kubelet && port.protocol == Protocol::Tcp && is_probed)
 }
 
 /// A call to another network's Service leaves by the source's node, and enters the Service's network

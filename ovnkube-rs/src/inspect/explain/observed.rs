@@ -5,22 +5,26 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
+use foldhash::HashMap;
 use serde::Serialize;
 use smol_str::{SmolStr, ToSmolStr};
 
 use super::answer::{Reason, Side};
 use super::evaluator::PolicyEvaluator;
+use super::networks::opens_locked_port;
 use super::service::CalledService;
 use super::view::ClusterView;
 use super::{DestinationPort, Path};
 use crate::config::Config;
-use crate::model::explain::{Decision, FlowEnd, FlowEndKind};
-use crate::net::Protocol;
+use crate::model::explain::{Decision, EntryPoint, FlowEnd, FlowEndKind};
+use crate::net::{Family, Protocol, Subnet};
+use crate::networks::{Network, NetworkId};
 use crate::node::sightings::{Stage, Tuple};
 use crate::objects::admin_policy::{Action, Tier};
+use crate::objects::attachment_definition::NetworkConfig;
 use crate::objects::cluster::Cluster;
 use crate::objects::network_policy::Direction;
-use crate::objects::{Kind, NetworkPolicy, Service};
+use crate::objects::{Kind, NetworkPolicy, Node, ObjectKey, Service};
 
 /// How the evaluator's note about such a rule begins.
 const DNS_NOTE: &str = "A rule with DNS names";
@@ -63,13 +67,37 @@ impl Judgement {
 pub(in crate::inspect) struct Judge {
     view: ClusterView,
     notes: BTreeSet<String>,
+    /// By name.
+    primary_networks: HashMap<SmolStr, PrimaryNetwork>,
+}
+
+struct PrimaryNetwork {
+    config: NetworkConfig,
+    pods: HashMap<IpAddr, ObjectKey>,
 }
 
 impl Judge {
     pub fn new(cluster: Cluster, config: Config) -> Self {
         let view = ClusterView::live(cluster, config);
         let notes = view.notes.clone();
-        Self { view, notes }
+        let mut primary_networks = HashMap::default();
+        for pod in view.cluster.pods.iter() {
+            if let Some((_, grant, config)) = view.primary_attachment(pod) {
+                let network = primary_networks.entry(config.name.clone());
+                let network = network.or_insert_with(|| PrimaryNetwork {
+                    config: config.clone(),
+                    pods: HashMap::default(),
+                });
+                network
+                    .pods
+                    .extend(grant.ips().map(|ip| (ip, pod.key.clone())));
+            }
+        }
+        Self {
+            view,
+            notes,
+            primary_networks,
+        }
     }
 
     pub fn take_cluster(&mut self) -> Cluster {
@@ -81,12 +109,40 @@ impl Judge {
         self.notes.iter().filter(|it| !it.starts_with(DNS_NOTE))
     }
 
-    pub fn end_at(&self, address: IpAddr) -> FlowEnd<'_> {
-        self.view.end_at(address)
+    /// `network` is `None` for the default one.
+    pub fn end_at(&self, network: Option<&str>, address: IpAddr) -> FlowEnd<'_> {
+        let Some(network) = network.and_then(|it| self.primary_networks.get(it)) else {
+            return self.view.end_at(address);
+        };
+        let Cluster { pods, nodes, .. } = &self.view.cluster;
+        let router = || {
+            let defined =
+                Network::defined_by(&network.config, NetworkId::DEFAULT, &self.view.config);
+            let join = defined.ranges.join[Family::of(address)];
+            let has_it =
+                |node: &&Node| matches!(node.id, Ok(Some(id)) if join.host(id.into()) == address);
+            Some(FlowEndKind::HostInside(
+                Some(nodes.iter().find(has_it)?),
+                EntryPoint::GatewayRouter,
+            ))
+        };
+        let pod = network.pods.get(&address).and_then(|key| pods.get(key));
+        match pod.map(FlowEndKind::Pod).or_else(router) {
+            Some(kind) => FlowEnd {
+                kind,
+                address: Some(address),
+            },
+            None => self.view.end_at(address),
+        }
     }
 
     /// `called` is the destination before load balancing.
-    pub fn judge(&mut self, tuple: &Tuple, called: Option<SocketAddr>) -> Judgement {
+    pub fn judge(
+        &mut self,
+        network: Option<&str>,
+        tuple: &Tuple,
+        called: Option<SocketAddr>,
+    ) -> Judgement {
         let view = &self.view;
         // Any other protocol has the port 0, and then its name is not looked at.
         let protocol = match tuple.protocol {
@@ -99,14 +155,40 @@ impl Judge {
             protocol,
         };
         let path = Path {
-            source: view.end_at(tuple.source.ip()),
-            destination: view.end_at(tuple.destination.ip()),
+            source: self.end_at(network, tuple.source.ip()),
+            destination: self.end_at(network, tuple.destination.ip()),
             port: port_of(tuple.destination),
             first_hop: None,
         };
         let mut notes = BTreeSet::new();
+        let own_config = network
+            .and_then(|it| self.primary_networks.get(it))
+            .map(|it| {
+                let mut config = view.config.clone();
+                config.network.cluster_subnets = it.config.subnets.clone();
+                config
+            });
         let mut evaluator = PolicyEvaluator::new(view, &mut notes);
-        let connection = evaluator.connection(&path);
+        evaluator.context.config = own_config.as_ref().unwrap_or(&view.config);
+        let mut connection = evaluator.connection(&path);
+        // No policy applies to a tenant's interface on the default network.
+        let [from_locked, to_locked] = [&path.source, &path.destination].map(|end| {
+            end.pod()
+                .filter(|it| network.is_none() && view.is_tenant(it))
+        });
+        let shut = || Side {
+            allowed: false,
+            ..Side::because(Reason::OtherNetwork)
+        };
+        if from_locked.is_some() {
+            (connection.egress, connection.firewall) = (shut(), None);
+        }
+        if let Some(pod) = to_locked {
+            connection.ingress = match opens_locked_port(pod, &path) {
+                true => Side::because(Reason::OpenPort),
+                false => shut(),
+            };
+        }
 
         let frontend = called.unwrap_or(tuple.destination);
         let service_at =
@@ -121,6 +203,7 @@ impl Judge {
         let exemption = match connection.ingress.reason {
             Reason::Itself => Some("a pod can always reach itself"),
             Reason::OwnNode => Some("a node can always reach its own pods"),
+            Reason::OpenPort => Some("the pod opens this port on the default network"),
             _ => None,
         };
         let mut rules = Vec::from_iter(service.and_then(|it| source_ranges(it, source, frontend)));
@@ -196,6 +279,18 @@ fn of_side(side: Side, direction: Direction) -> Vec<Rule> {
             let annotation = "k8s.ovn.org/multicast-enabled".to_owned();
             vec![Rule::new(direction, side.allowed, "annotation", annotation)]
         }
+        Reason::OtherNetwork => vec![Rule::new(
+            direction,
+            false,
+            "guard",
+            "locked-interface".to_owned(),
+        )],
+        Reason::TunnelPort => vec![Rule::new(
+            direction,
+            false,
+            "guard",
+            "tunnel-endpoints".to_owned(),
+        )],
         _ => Vec::from_iter(side.decided_by.map(|it| of_decision(it, direction))),
     }
 }

@@ -15,17 +15,18 @@ use smol_str::SmolStr;
 
 use self::events::{Ending, Event};
 use self::leg::{Leg, Request};
-use super::answer::Connection;
+use super::answer::{Connection, Reason};
 use super::ends::Target;
-use super::view::ClusterView;
+use super::view::{ClusterView, addresses_of};
 use super::{DestinationPort, Path};
 use crate::config::{Config, GLOBAL_ZONE};
 use crate::inspect::agents::{Agents, Forbidden};
 use crate::inspect::output::Progress;
 use crate::model::explain::{EntryPoint, FlowEndKind};
 use crate::net::{Family, Subnet};
+use crate::networks::{Network, NetworkId};
 use crate::objects::{Node, Pod};
-use crate::ovn::names::{self, CLUSTER_ROUTER, Link};
+use crate::ovn::names::{self, Link};
 use crate::report::Report;
 
 /// Each trace reads a whole southbound database.
@@ -39,6 +40,13 @@ pub(super) struct Trace {
     pub hops: Vec<String>,
     /// `None` where OVN alone does not decide it.
     pub allowed: Option<bool>,
+}
+
+/// A pod's logical port, and the network that it is on.
+struct PodPort<'a> {
+    pod: &'a Pod,
+    name: SmolStr,
+    network: Network,
 }
 
 struct Tracer<'a> {
@@ -67,10 +75,17 @@ pub(super) async fn add_traces(
         let frontend = frontend.map(|ip| SocketAddr::new(ip, called.number));
         // A host may translate a call to its own address, where OVN does not.
         let is_node = |it: SocketAddr| matches!(view.end_at(it.ip()).kind, FlowEndKind::Host(_));
-        let needs_balancer = frontend.is_some_and(|it| !is_node(it));
-        let mut trace = tracer.trace(path, frontend, needs_balancer).await?;
-        // The gateway bridge drops what has no egress address, after OVN has let it go.
-        let has_no_exit = (connection.departure.as_ref()).is_some_and(|it| it.exits.is_empty());
+        let needs_balancer = frontend.is_some_and(|it| !is_node(it)) && path.first_hop.is_none();
+        let is_cut_off = matches!(connection.ingress.reason, Reason::OtherNetwork);
+        let mut trace = match is_cut_off && frontend.is_some() && path.source.pod().is_none() {
+            true => Trace::skipped("no host passes this call into the Service's network"),
+            false => tracer.trace(path, frontend, needs_balancer).await?,
+        };
+        // The gateway bridge drops what has no egress address, and the host a tenant's packet for a
+        // tunnel, after OVN has let it go.
+        let has_no_exit = (connection.departure.as_ref()).is_some_and(|it| it.exits.is_empty())
+            || (matches!(connection.egress.reason, Reason::TunnelPort)
+                && path.source.pod().is_some_and(|it| view.is_tenant(it)));
         trace.allowed = trace.allowed.filter(|&allowed| !(allowed && has_no_exit));
         connection.trace = Some(trace);
         progress.advance();
@@ -125,37 +140,48 @@ impl<'a> Tracer<'a> {
             protocol: path.port.transport().map(|(_, protocol)| protocol),
             backend: None,
         };
+        let receiver = receiver.map(|pod| self.port_at(pod, address));
         let mut trace = Trace::default();
         if let Some(pod) = sender {
+            // A tenant's pod has routes to the default network's pods through its locked interface.
+            let is_to_default =
+                frontend.is_none() && receiver.as_ref().is_some_and(|it| it.network.is_default());
+            let mut own = addresses_of(pod).filter(|_| is_to_default);
+            let source = (own.find(|it| Family::of(*it) == Family::of(address))).unwrap_or(source);
+            let PodPort { name, network, .. } = self.port_at(pod, source);
             let Some(node) = self.node_with_switch(&pod.node) else {
                 return Ok(Trace::skipped("the source's node does not run OVN"));
             };
             let called = frontend.unwrap_or(backend);
             let is_balanced_here = frontend.is_some() && path.first_hop.is_none();
-            let next_hop = self.next_hop(node, called.ip());
+            let next_hop = self.next_hop(&network, node, called.ip());
             let request = Request {
                 destination: called,
                 backend: is_balanced_here.then_some(backend),
-                ..request(names::pod_port(&pod.key), next_hop, source)
+                ..request(name, next_hop, source)
             };
-            let (ending, was_balanced) = self.follow(node, request, &mut trace).await?;
+            let (ending, was_balanced) = self.follow(&network, node, request, &mut trace).await?;
             let has_left = matches!(ending, Ending::Left { .. } | Ending::Resolving { .. });
             if has_left && needs_balancer && !was_balanced {
                 let hop =
                     format!("no load balancer serves {called}, so the backend is not reached");
                 return Ok(trace.ending(hop, Some(false)));
             } else if !has_left || path.first_hop.is_none() || receiver.is_none() {
-                return Ok(self.concluded(trace, &ending, receiver));
+                return Ok(self.concluded(trace, (&ending, &network), receiver.as_ref()));
             }
-            trace.hops.push(words::ending(&ending, self.view));
+            trace.hops.push(words::ending(&ending, &network, self.view));
         }
 
         // A host, or a gateway that has already chosen the backend, hands the packet to OVN.
-        let Some(pod) = receiver else {
+        let Some(receiver @ PodPort { pod, network, .. }) = &receiver else {
             return Ok(Trace::skipped("neither end is on the pod network"));
         };
         let (entry, is_from_host) = match path.source.kind {
-            FlowEndKind::HostInside(node, entry) => (node, entry == EntryPoint::ManagementPort),
+            // Every node is on a layer 2 network's switch, so nothing is decided before the pod's.
+            FlowEndKind::HostInside(node, entry) if network.segment().is_none() => (
+                node,
+                entry == EntryPoint::ManagementPort && network.is_default(),
+            ),
             _ => (self.view.cluster.node(&pod.node), false),
         };
         let node = entry.and_then(|node| self.node_with_switch(node.name()));
@@ -167,22 +193,43 @@ impl<'a> Tracer<'a> {
         let request = if is_from_host {
             request(
                 names::management_port(name),
-                self.next_hop(node, address),
+                self.next_hop(network, node, address),
                 source,
             )
         } else {
             let hop = format!("assuming that node {name} passes it in, from {source} to {address}");
             trace.hops.push(hop);
-            let port = Link::join(CLUSTER_ROUTER).router_port;
+            let port = Link::join(&network.cluster_router()).router_port;
             request(port.clone(), port, source)
         };
-        let (ending, _) = self.follow(node, request, &mut trace).await?;
-        Ok(self.concluded(trace, &ending, receiver))
+        let (ending, _) = self.follow(network, node, request, &mut trace).await?;
+        Ok(self.concluded(trace, (&ending, network), Some(receiver)))
     }
 
-    fn concluded(&self, trace: Trace, ending: &Ending, receiver: Option<&Pod>) -> Trace {
+    /// The pod's port that has `address`.
+    fn port_at<'p>(&self, pod: &'p Pod, address: IpAddr) -> PodPort<'p> {
+        let config = &self.view.config;
+        let primary = self.view.primary_attachment(pod);
+        let (name, network) =
+            match primary.filter(|(_, grant, _)| grant.ips().any(|it| it == address)) {
+                Some((key, _, network)) => (
+                    Network::attachment_port(key, &pod.key),
+                    // No name depends on the id.
+                    Network::defined_by(network, NetworkId::LAST, config),
+                ),
+                None => (names::pod_port(&pod.key), Network::default_of(config)),
+            };
+        PodPort { pod, name, network }
+    }
+
+    fn concluded(
+        &self,
+        trace: Trace,
+        (ending, network): (&Ending, &Network),
+        receiver: Option<&PodPort>,
+    ) -> Trace {
         let allowed = match ending {
-            Ending::Delivered { port } => receiver.map(|pod| names::pod_port(&pod.key) == *port),
+            Ending::Delivered { port } => receiver.map(|it| it.name == *port),
             // A host or the hybrid overlay may yet take it to a pod.
             Ending::Left { .. } | Ending::Resolving { .. } => receiver.is_none().then_some(true),
             Ending::Dropped { .. }
@@ -190,9 +237,9 @@ impl<'a> Tracer<'a> {
             | Ending::NoNeighbour
             | Ending::NoPort { .. }
             | Ending::NoBackend { .. } => Some(false),
-            Ending::Remote { .. } | Ending::Unknown { .. } => None,
+            Ending::Remote { .. } | Ending::RemotePod { .. } | Ending::Unknown { .. } => None,
         };
-        trace.ending(words::ending(ending, self.view), allowed)
+        trace.ending(words::ending(ending, network, self.view), allowed)
     }
 
     fn node_with_switch(&self, name: &str) -> Option<&'a Node> {
@@ -201,24 +248,26 @@ impl<'a> Tracer<'a> {
     }
 
     /// The port whose MAC a sender on `node`'s switch would get for `address`.
-    fn next_hop(&self, node: &Node, address: IpAddr) -> SmolStr {
-        let mut subnets = node.subnets.iter().flatten();
-        let subnet = subnets.find(|it| it.family() == Family::of(address));
-        match (
-            subnet.filter(|it| it.contains(address)),
-            self.view.pod_at(address),
-        ) {
-            (Some(_), Some(pod)) => names::pod_port(&pod.key),
-            (Some(it), None) if it.management_address() == address => {
+    fn next_hop(&self, network: &Network, node: &Node, address: IpAddr) -> SmolStr {
+        let subnets = match network.segment() {
+            Some(_) => Vec::from_iter(network.ranges.subnets.iter().map(|it| it.range)),
+            None if network.is_default() => node.subnets.clone().unwrap_or_default(),
+            None => node.subnets_on(&network.name),
+        };
+        let neighbour = (self.view.pod_at(address)).map(|pod| self.port_at(pod, address));
+        match (subnets.iter().find(|it| it.contains(address)), neighbour) {
+            (Some(_), Some(port)) if port.network.name == network.name => port.name,
+            (Some(it), None) if network.is_default() && it.management_address() == address => {
                 names::management_port(node.name())
             }
-            _ => Link::node(node.name()).router_port,
+            _ => Link::node(&network.node_switch(node.name())).router_port,
         }
     }
 
     /// Follows a packet from zone to zone. Also returns whether a load balancer took it.
     async fn follow(
         &mut self,
+        network: &Network,
         mut node: &'a Node,
         mut request: Request,
         trace: &mut Trace,
@@ -241,19 +290,30 @@ impl<'a> Tracer<'a> {
                     Event::SourceNat { address } => request.source = *address,
                     _ => {}
                 }
-                trace.hops.extend(words::event(event, &request, self.view));
+                trace
+                    .hops
+                    .extend(words::event(event, &request, network, self.view));
             }
             let next = match &ending {
                 Ending::Remote { node } => self.view.cluster.node(node),
+                Ending::RemotePod { port } => {
+                    words::pod_of(port, self.view).and_then(|it| self.view.cluster.node(&it.node))
+                }
                 _ => None,
             };
             let Some(next) = next else {
                 return Ok((ending, was_balanced));
             };
-            trace.hops.push(words::ending(&ending, self.view));
-            node = next;
-            request.port = Link::transit(node.name()).router_port;
-            (request.next_hop, request.backend) = (request.port.clone(), None);
+            trace.hops.push(words::ending(&ending, network, self.view));
+            (node, request.backend) = (next, None);
+            match ending {
+                // The next zone has the same switch, with a port for the sender.
+                Ending::RemotePod { port } => request.next_hop = port,
+                _ => {
+                    request.port = network.transit_link(node.name()).router_port;
+                    request.next_hop = request.port.clone();
+                }
+            }
         }
         let why = format!("it has passed {MOST_ZONES} zones, and may be in a loop");
         Ok((Ending::Unknown { why }, was_balanced))

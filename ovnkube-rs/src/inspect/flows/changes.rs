@@ -9,8 +9,8 @@ use crate::config::Config;
 use crate::objects::cluster::ClusterChange;
 use crate::objects::store::Change;
 use crate::objects::{
-    AdminNetworkPolicy, BaselineAdminNetworkPolicy, ClusterNetworkPolicy, EgressFirewall, Kind,
-    Namespace, NetworkPolicy, Node, Pod, Service, Source,
+    AdminNetworkPolicy, AttachmentDefinition, BaselineAdminNetworkPolicy, ClusterNetworkPolicy,
+    EgressFirewall, Kind, Namespace, NetworkPolicy, Node, Pod, Service, Source,
 };
 
 pub(super) type Changes = BoxStream<'static, ClusterChange>;
@@ -26,6 +26,7 @@ pub(super) fn follow(api: &Api, config: &Config) -> Changes {
         of::<BaselineAdminNetworkPolicy>,
         of::<ClusterNetworkPolicy>,
         of::<EgressFirewall>,
+        of::<AttachmentDefinition>,
     ];
     stream::select_all(kinds.map(|kind| kind(api, config))).boxed()
 }

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use k8s_openapi::jiff::Timestamp;
 use smol_str::SmolStr;
 
-use crate::node::sightings::{Evidence, Sighting, Stage, Tuple};
+use crate::node::sightings::{ConnectionKey, Evidence, Sighting, Stage};
 
 /// How long a sighting waits for the other end's. Each node reports once a second.
 pub(super) const WINDOW: Duration = Duration::from_millis(2200);
@@ -30,11 +30,11 @@ struct Waiting {
     passed: Option<(Evidence, SmolStr)>,
 }
 
-type Shown = HashMap<Tuple, (Evidence, Option<SocketAddr>)>;
+type Shown = HashMap<ConnectionKey, (Evidence, Option<SocketAddr>)>;
 
 pub(super) struct Join {
-    waiting: HashMap<Tuple, Waiting>,
-    due: VecDeque<(Instant, Tuple)>,
+    waiting: HashMap<ConnectionKey, Waiting>,
+    due: VecDeque<(Instant, ConnectionKey)>,
     /// The newer half comes first.
     shown: [Shown; 2],
     rotated_at: Instant,
@@ -55,11 +55,11 @@ impl Join {
     }
 
     pub fn add(&mut self, node: SmolStr, mut sighting: Sighting, now: Instant) {
-        let (tuple, evidence) = (sighting.tuple, sighting.evidence);
-        if let Some(waiting) = self.waiting.get_mut(&tuple) {
+        let (key, evidence) = (sighting.key(), sighting.evidence);
+        if let Some(waiting) = self.waiting.get_mut(&key) {
             return waiting.merge(node, sighting);
         }
-        if let Some(&(shown, called)) = self.shown.iter().find_map(|it| it.get(&tuple)) {
+        if let Some(&(shown, called)) = self.shown.iter().find_map(|it| it.get(&key)) {
             let was_allowed = shown >= Evidence::Answered && !is_drop(shown);
             if evidence < Evidence::Answered || (was_allowed && !is_drop(evidence)) {
                 return;
@@ -72,8 +72,8 @@ impl Join {
             sighting,
         };
         let passed = None;
-        self.waiting.insert(tuple, Waiting { joined, passed });
-        self.due.push_back((now + WINDOW, tuple));
+        self.waiting.insert(key.clone(), Waiting { joined, passed });
+        self.due.push_back((now + WINDOW, key));
     }
 
     /// Whether [`Self::release`] must be called before more is added.
@@ -88,17 +88,16 @@ impl Join {
             self.rotated_at = now;
         }
         let mut released = Vec::new();
-        while let Some(&(due, tuple)) = self.due.front()
-            && (due <= now || self.is_full())
+        while (self.due.front()).is_some_and(|(due, _)| *due <= now || self.is_full())
+            && let Some((_, key)) = self.due.pop_front()
         {
-            self.due.pop_front();
-            let Some(waiting) = self.waiting.remove(&tuple) else {
+            let Some(waiting) = self.waiting.remove(&key) else {
                 continue;
             };
             let Sighting {
                 evidence, called, ..
             } = waiting.joined.sighting;
-            self.shown[0].insert(tuple, (evidence, called));
+            self.shown[0].insert(key, (evidence, called));
             released.extend(waiting.allowed_too());
             released.push(waiting.joined);
         }

@@ -19,7 +19,7 @@ const MOST_CACHED: usize = 20_000;
 const GROUP_LABELS: [&str; 3] = ["app.kubernetes.io/name", "app", "k8s-app"];
 
 /// All that a judgement depends on: a connection without its client's port.
-type Question = (u8, IpAddr, SocketAddr, Option<SocketAddr>);
+type Question = (Option<SmolStr>, u8, IpAddr, SocketAddr, Option<SocketAddr>);
 
 pub(super) struct Namer {
     pub judge: Judge,
@@ -39,10 +39,18 @@ impl Namer {
             self.cache.clear();
         }
         let Sighting { tuple, called, .. } = *sighting;
-        let question = (tuple.protocol, tuple.source.ip(), tuple.destination, called);
+        let network = sighting.network.as_deref();
+        let question = (
+            sighting.network.clone(),
+            tuple.protocol,
+            tuple.source.ip(),
+            tuple.destination,
+            called,
+        );
         self.cache.entry(question).or_insert_with(|| {
-            let ends = [tuple.source, tuple.destination].map(|it| end(&self.judge, it.ip()));
-            (self.judge.judge(&tuple, called), ends)
+            let ends =
+                [tuple.source, tuple.destination].map(|it| end(&self.judge, network, it.ip()));
+            (self.judge.judge(network, &tuple, called), ends)
         })
     }
 
@@ -66,6 +74,7 @@ impl Namer {
         Record {
             time: joined.time,
             node: joined.node,
+            network: sighting.network,
             verdict,
             protocol: protocol_name(tuple.protocol),
             source: complete(source, tuple.source, sighting.source_pod),
@@ -87,8 +96,8 @@ impl Namer {
     }
 }
 
-fn end(judge: &Judge, address: IpAddr) -> End {
-    let found = judge.end_at(address);
+fn end(judge: &Judge, network: Option<&str>, address: IpAddr) -> End {
+    let found = judge.end_at(network, address);
     let (kind, name, group) = match (found.kind, found.node()) {
         (FlowEndKind::Pod(pod), _) => {
             let app = GROUP_LABELS.iter().find_map(|it| pod.labels.get(it));

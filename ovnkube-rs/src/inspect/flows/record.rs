@@ -25,6 +25,9 @@ pub(super) struct Record {
     pub time: Timestamp,
     /// The node that saw it.
     pub node: SmolStr,
+    /// The primary network on which it is, unless that is the default one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<SmolStr>,
     pub verdict: Verdict,
     pub protocol: SmolStr,
     pub source: End,

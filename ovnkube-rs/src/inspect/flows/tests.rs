@@ -28,6 +28,7 @@ fn seen(to: &str, called: Option<&str>, evidence: Evidence) -> Joined {
     };
     let sighting = Sighting {
         tuple,
+        network: None,
         called: called.map(|it| it.parse().unwrap()),
         source_pod: None,
         destination_pod: None,
@@ -120,6 +121,18 @@ fn a_late_report_is_shown_only_if_it_is_news() {
     assert_eq!(shows(None, dropped(Stage::ToPort, 1)), 1);
     assert_eq!(shows(None, Evidence::Sent), 0);
     assert_eq!(shows(None, Evidence::Delivered), 1);
+}
+
+#[test]
+fn two_tenants_connections_with_one_tuple_are_two() {
+    let now = Instant::now();
+    let mut join = Join::new(now);
+    for network in ["red", "blue", "red"] {
+        let mut sighting = seen(WEB, None, Evidence::Delivered).sighting;
+        sighting.network = Some(network.into());
+        join.add("node1".into(), sighting, now);
+    }
+    assert_eq!(join.release(now + WINDOW).len(), 2);
 }
 
 #[test]

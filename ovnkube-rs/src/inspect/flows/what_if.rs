@@ -21,7 +21,7 @@ use crate::inspect::Findings;
 use crate::inspect::manifests::Manifests;
 use crate::inspect::output::json;
 use crate::inspect::source::{live_cluster, with_cluster_settings};
-use crate::node::sightings::{Evidence, Missed, Tuple};
+use crate::node::sightings::{ConnectionKey, Evidence, Missed};
 use crate::objects::cluster::{Cluster, ClusterChange};
 use crate::objects::store::Change;
 use crate::objects::{
@@ -131,7 +131,7 @@ pub(super) struct Comparison {
     /// By their hashes, since both of a connection's nodes report it.
     open: HashSet<u64>,
     unjudged: HashSet<u64>,
-    cut: BTreeMap<Tuple, Joined>,
+    cut: BTreeMap<ConnectionKey, Joined>,
 }
 
 impl Comparison {
@@ -151,7 +151,8 @@ impl Comparison {
 
     pub fn add(&mut self, joined: Joined) {
         let sighting = &joined.sighting;
-        let id = self.hasher.hash_one(sighting.tuple);
+        let key = sighting.key();
+        let id = self.hasher.hash_one(&key);
         let allows = |namer: &mut Namer| namer.look_up(sighting).0.denials(None).is_empty();
         let was_allowed = allows(&mut self.before);
         if !was_allowed && sighting.evidence == Evidence::MaybeAnswered {
@@ -162,10 +163,10 @@ impl Comparison {
             (_, true) => {}
             (false, false) => drop(self.unjudged.insert(id)),
             // Of a connection's two reports, the client's names the Service.
-            (true, false) => match self.cut.get(&sighting.tuple) {
+            (true, false) => match self.cut.get(&key) {
                 Some(_) if sighting.called.is_none() => {}
                 None if self.cut.len() >= MOST_LISTED => {}
-                _ => drop(self.cut.insert(sighting.tuple, joined)),
+                _ => drop(self.cut.insert(key, joined)),
             },
         }
     }

@@ -59,6 +59,10 @@ pub(super) enum Ending {
     Remote {
         node: SmolStr,
     },
+    /// Through the tunnel, to a pod that is on the same switch in another zone.
+    RemotePod {
+        port: SmolStr,
+    },
     /// A gateway router first asks for its next hop's MAC.
     Resolving {
         router: SmolStr,
@@ -119,9 +123,12 @@ fn acl_flow(stage: &str, (r#match, priority): (&str, i64)) -> Option<AclFlow> {
 }
 
 fn output(port: &str, kind: &str) -> Ending {
-    let remote = port.strip_prefix(Link::transit("").switch_port.as_str());
+    // Another network's name comes first, and no node's name has an underscore.
+    let unscoped = port.rsplit('_').next().unwrap_or(port);
+    let remote = unscoped.strip_prefix(Link::transit("").switch_port.as_str());
     match remote {
         Some(node) if kind == "remote" => Ending::Remote { node: node.into() },
+        None if kind == "remote" => Ending::RemotePod { port: port.into() },
         // Only a pod's port has an underscore, apart from an uplink.
         _ if kind.is_empty() && port.contains('_') => Ending::Delivered { port: port.into() },
         _ => Ending::Left { port: port.into() },
@@ -159,7 +166,7 @@ pub(super) fn read(text: &str) -> Result<Leg> {
             ending = Some(Ending::Rejected);
         } else if line == "arp" || line == "nd_ns" {
             ending = Some(match datapath {
-                CLUSTER_ROUTER => Ending::NoNeighbour,
+                _ if datapath.ends_with(CLUSTER_ROUTER) => Ending::NoNeighbour,
                 _ if datapath.starts_with(names::gateway_router("").as_str()) => {
                     let router = datapath.into();
                     Ending::Resolving { router }

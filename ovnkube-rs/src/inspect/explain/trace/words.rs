@@ -6,23 +6,40 @@ use super::events::{AclFlow, Ending, Event};
 use super::leg::Request;
 use crate::features::deleted_pods;
 use crate::inspect::explain::view::ClusterView;
+use crate::networks::Network;
+use crate::objects::{ObjectKey, Pod};
 use crate::ovn::names::{self, CLUSTER_ROUTER, JOIN_SWITCH, TRANSIT_SWITCH};
 
 /// `None` for a step that tells a user nothing. `request` is the packet after the event.
-pub(super) fn event(event: &Event, request: &Request, view: &ClusterView) -> Option<String> {
+pub(super) fn event(
+    event: &Event,
+    request: &Request,
+    network: &Network,
+    view: &ClusterView,
+) -> Option<String> {
+    let prefix = network.scoped("");
     Some(match event {
-        Event::Entered { datapath, port } => match datapath.as_str() {
-            JOIN_SWITCH | TRANSIT_SWITCH => return None,
-            CLUSTER_ROUTER => "the cluster router routes it".to_owned(),
-            name if view.cluster.node(name).is_some() => match port_name(port) {
-                Some(sender) => format!("it enters the switch of node {name} from {sender}"),
-                None => format!("it enters the switch of node {name}"),
-            },
-            name => format!(
-                "the gateway router of node {} routes it",
-                gateway_node(name)?
-            ),
-        },
+        Event::Entered { datapath, port } => {
+            let sender = port_name(port, network, view).map(|it| format!(" from {it}"));
+            let sender = sender.unwrap_or_default();
+            match datapath.strip_prefix(prefix.as_str()).unwrap_or(datapath) {
+                JOIN_SWITCH | TRANSIT_SWITCH => return None,
+                CLUSTER_ROUTER => "the cluster router routes it".to_owned(),
+                name if view.cluster.node(name).is_some() => {
+                    format!("it enters the switch of node {name}{sender}")
+                }
+                _ if *datapath == network.node_switch("") => {
+                    format!(
+                        "it enters the switch of the network {}{sender}",
+                        network.name
+                    )
+                }
+                _ => format!(
+                    "the gateway router of node {} routes it",
+                    gateway_node(datapath)?
+                ),
+            }
+        }
         Event::Balanced { backends } => match (backends.len(), request.destination) {
             (1, backend) => format!("a load balancer sends it to its only backend, {backend}"),
             (all, backend) => {
@@ -41,10 +58,13 @@ pub(super) fn event(event: &Event, request: &Request, view: &ClusterView) -> Opt
     })
 }
 
-pub(super) fn ending(ending: &Ending, view: &ClusterView) -> String {
-    let name = |port: &str| port_name(port).unwrap_or_else(|| port.to_owned());
+pub(super) fn ending(ending: &Ending, network: &Network, view: &ClusterView) -> String {
+    let name = |port: &str| port_name(port, network, view).unwrap_or_else(|| port.to_owned());
     match ending {
         Ending::Delivered { port } => format!("it is delivered to {}", name(port)),
+        Ending::Left { .. } | Ending::Resolving { .. } if !network.is_default() => {
+            format!("it leaves the network {} for the host", network.name)
+        }
         Ending::Left { port } => {
             let mut nodes = view.cluster.nodes.iter();
             let has_uplink = nodes.find(|node| {
@@ -59,6 +79,9 @@ pub(super) fn ending(ending: &Ending, view: &ClusterView) -> String {
             }
         }
         Ending::Remote { node } => format!("it crosses the tunnel to the zone of node {node}"),
+        Ending::RemotePod { port } => {
+            format!("it crosses the tunnel to the zone of {}", name(port))
+        }
         Ending::Resolving { router } => format!(
             "it leaves OVN by the gateway bridge of node {}, once the next hop's MAC is known",
             gateway_node(router).unwrap_or(router)
@@ -76,13 +99,22 @@ pub(super) fn ending(ending: &Ending, view: &ClusterView) -> String {
 }
 
 fn gateway_node(router: &str) -> Option<&str> {
-    router.strip_prefix(names::gateway_router("").as_str())
+    let scoped = router.strip_prefix(names::gateway_router("").as_str())?;
+    scoped.rsplit('_').next()
+}
+
+/// The pod whose port on a network other than the default one is `port`.
+pub(super) fn pod_of<'a>(port: &str, view: &'a ClusterView) -> Option<&'a Pod> {
+    let (namespace, name) = port.split_once('_')?.1.split_once('_')?;
+    view.cluster.pods.get(&ObjectKey::new(namespace, name))
 }
 
 /// `None` for the port of a router.
-fn port_name(port: &str) -> Option<String> {
+fn port_name(port: &str, network: &Network, view: &ClusterView) -> Option<String> {
     let node_of = |prefix: &str| port.strip_prefix(prefix);
-    if let Some((namespace, pod)) = port.split_once('_') {
+    if !network.is_default() {
+        pod_of(port, view).map(|it| format!("pod {}", it.key))
+    } else if let Some((namespace, pod)) = port.split_once('_') {
         Some(format!("pod {namespace}/{pod}"))
     } else if let Some(node) = node_of(&names::management_port("")) {
         Some(format!("the host of node {node}"))
@@ -112,6 +144,7 @@ fn acl(flow: &AclFlow, row: &Value) -> String {
         ("NetpolNamespace", _) => format!("the {direction} isolation of namespace {name}"),
         ("NetpolIsolation", _) => format!("the pod's {direction} isolation"),
         ("NetpolNode", _) => "the rule for a node's own processes".to_owned(),
+        ("UDNIsolation", _) => "the lock on a tenant's interface on the default network".to_owned(),
         ("EgressFirewall", _) => format!("{kind} {name}/default egress[{}]", id("rule-index")),
         (_, "") => format!("the ACL of {kind} {name}"),
         (_, index) => format!("{kind} {name} {direction}[{index}]"),

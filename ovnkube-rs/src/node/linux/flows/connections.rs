@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use foldhash::fast::RandomState;
 use foldhash::{HashMap, HashSet};
+use smol_str::SmolStr;
 
 use super::local_pods::LocalPods;
 use super::watch::Observation;
@@ -79,14 +80,14 @@ impl<'a> Dump<'a> {
 
     pub fn add(&mut self, entry: &Entry) {
         let zone = entry.connection.zone;
-        let Some(pod) = self.pods.by_zone.get(&zone) else {
+        let Some((network, pod)) = self.pods.by_zone.get(&zone) else {
             return;
         };
         // A pod's call to itself through a Service has a second entry, from the hairpin address.
         if (self.pods.hairpin_sources).contains(&entry.connection.original.source) {
             return;
         }
-        let sighting = self.sighting(entry, pod);
+        let sighting = self.sighting(entry, network.clone(), pod);
         let Observation {
             filter,
             only_drops,
@@ -114,7 +115,7 @@ impl<'a> Dump<'a> {
         }
     }
 
-    fn sighting(&self, entry: &Entry, pod: &str) -> Sighting {
+    fn sighting(&self, entry: &Entry, network: Option<SmolStr>, pod: &str) -> Sighting {
         let (original, reply) = (&entry.connection.original, &entry.connection.reply);
         let protocol = original.protocol;
         let end = |ip, port| SocketAddr::new(ip, if has_ports(protocol) { port } else { 0 });
@@ -124,7 +125,7 @@ impl<'a> Dump<'a> {
             source: end(original.source, original.source_port),
             destination: end(reply.source, reply.source_port),
         };
-        let source_pod = self.pods.at(original.source);
+        let source_pod = self.pods.at(&network, original.source);
         let evidence = match entry.is_answered {
             _ if source_pod.as_deref() != Some(pod) => Evidence::Delivered,
             Some(false) => Evidence::Sent,
@@ -136,7 +137,8 @@ impl<'a> Dump<'a> {
             tuple,
             called: (called != tuple.destination).then_some(called),
             source_pod,
-            destination_pod: self.pods.at(reply.source),
+            destination_pod: self.pods.at(&network, reply.source),
+            network,
             evidence,
         }
     }

@@ -3,20 +3,23 @@
 use std::net::IpAddr;
 
 use foldhash::HashMap;
-use ipnetwork::IpNetwork;
+use ovnkube_cni::Network;
 use smol_str::{SmolStr, format_smolstr};
 
 use crate::config::Config;
 use crate::net::{Family, Masquerade};
 use crate::node::linux::ovs::{INTEGRATION_BRIDGE, Rows};
-use crate::ovn::names::NETWORK_KEY;
+use crate::node::linux::sandbox::PodPort;
 
-/// Each pod is named `NAMESPACE/NAME`.
+/// A primary network's name, or `None` for the default network.
+type NetworkName = Option<SmolStr>;
+
+/// Each pod is named `NAMESPACE/NAME`. Secondary networks are left out.
 #[derive(Default)]
 pub(super) struct LocalPods {
-    pub by_address: HashMap<IpAddr, SmolStr>,
-    /// By the conntrack zone in which OVN applies the pod's policies.
-    pub by_zone: HashMap<u16, SmolStr>,
+    pub by_address: HashMap<(NetworkName, IpAddr), SmolStr>,
+    /// By the conntrack zone in which OVN applies the policies of the pod's port.
+    pub by_zone: HashMap<u16, (NetworkName, SmolStr)>,
     pub hairpin_sources: Vec<IpAddr>,
 }
 
@@ -30,26 +33,27 @@ impl LocalPods {
         let Some(bridge) = rows.bridge(INTEGRATION_BRIDGE) else {
             return pods;
         };
-        for interface in rows.interfaces_of(bridge) {
-            let ids = interface.id("iface-id").zip(interface.id("ip_addresses"));
-            // The addresses of other networks are not unique.
-            let Some((port, addresses)) = ids.filter(|_| interface.id(NETWORK_KEY).is_none())
+        for port in PodPort::all(rows) {
+            let network = match &port.network {
+                Network::Named(name) if port.is_primary() => Some(SmolStr::new(name)),
+                _ if port.is_default() => None,
+                _ => continue,
+            };
+            let key = port.pod_port().and_then(|it| it.split_once('_'));
+            let Some(((namespace, name), logical_port)) = key.zip(port.logical_port.as_ref())
             else {
                 continue;
             };
-            let Some((namespace, name)) = port.split_once('_') else {
-                continue;
-            };
             let pod = format_smolstr!("{namespace}/{name}");
-            let addresses = addresses.split(',').flat_map(str::parse::<IpNetwork>);
-            (pods.by_address).extend(addresses.map(|it| (it.ip(), pod.clone())));
-            let zone = bridge.external_ids.get(&format!("ct-zone-{port}"));
-            (pods.by_zone).extend(zone.and_then(|it| Some((it.parse().ok()?, pod))));
+            let addresses = port.addresses.iter().map(|it| (network.clone(), it.ip()));
+            (pods.by_address).extend(addresses.map(|it| (it, pod.clone())));
+            let zone = bridge.external_ids.get(&format!("ct-zone-{logical_port}"));
+            (pods.by_zone).extend(zone.and_then(|it| Some((it.parse().ok()?, (network, pod)))));
         }
         pods
     }
 
-    pub fn at(&self, address: IpAddr) -> Option<SmolStr> {
-        self.by_address.get(&address).cloned()
+    pub fn at(&self, network: &NetworkName, address: IpAddr) -> Option<SmolStr> {
+        self.by_address.get(&(network.clone(), address)).cloned()
     }
 }

@@ -22,6 +22,8 @@ const CONTROLLER_ID: u16 = 0xd7d7;
 /// The switch removes the flows this many seconds after the last watcher has renewed them.
 const LEASE_SECONDS: u16 = 5;
 
+/// In its low 16 bits, OVN keeps the conntrack zone of the port whose ACLs it is applying.
+const ZONE_REGISTER: u8 = 13;
 const CT_STATE: u8 = 105;
 const CT_IPV4: [u8; 2] = [120, 121];
 const CT_IPV6: [u8; 2] = [122, 123];
@@ -34,6 +36,7 @@ pub(super) struct Sample {
     pub tuple: Tuple,
     pub called: Option<SocketAddr>,
     pub stage: Stage,
+    pub zone: u16,
 }
 
 /// `None` unless `message` holds an IP packet.
@@ -65,6 +68,8 @@ pub(super) fn read(message: &[u8]) -> Option<Sample> {
         called: called.filter(|&it| is_same_connection && it != tuple.destination),
         tuple,
         stage,
+        zone: (value(ZONE_REGISTER).and_then(<[u8]>::last_chunk))
+            .map_or(0, |it| u16::from_be_bytes(*it)),
     })
 }
 

@@ -24,8 +24,8 @@ impl Node {
     fn dump(&mut self, lines: &[String]) -> (Vec<Evidence>, u64) {
         let mut pods = LocalPods::default();
         for (number, name) in [(1, "a/one"), (2, "b/two")] {
-            (pods.by_address).insert(IpAddr::from([10, 0, 0, number]), name.into());
-            pods.by_zone.insert(number.into(), name.into());
+            (pods.by_address).insert((None, IpAddr::from([10, 0, 0, number])), name.into());
+            pods.by_zone.insert(number.into(), (None, name.into()));
         }
         let observation = Observation {
             filter: self.filter.clone(),

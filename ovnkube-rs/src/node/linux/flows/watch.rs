@@ -101,11 +101,13 @@ impl Observer<'_> {
             let pods = self.ovs.read(|rows| LocalPods::of(rows, self.config));
             for (sample, packets) in std::mem::take(&mut samples) {
                 let (tuple, stage) = (sample.tuple, sample.stage);
+                let network = (pods.by_zone.get(&sample.zone)).and_then(|(it, _)| it.clone());
                 let sighting = Sighting {
                     tuple,
                     called: sample.called,
-                    source_pod: pods.at(tuple.source.ip()),
-                    destination_pod: pods.at(tuple.destination.ip()),
+                    source_pod: pods.at(&network, tuple.source.ip()),
+                    destination_pod: pods.at(&network, tuple.destination.ip()),
+                    network,
                     evidence: Evidence::Dropped { stage, packets },
                 };
                 self.send(Line::Seen(sighting)).await;
