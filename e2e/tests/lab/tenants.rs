@@ -1,7 +1,9 @@
 //! Primary user-defined networks, with real packets: three tenants whose ranges overlap.
 
+mod commands;
 mod isolation;
 mod many;
+mod open_ports;
 mod policies;
 mod scene;
 mod traffic;
@@ -14,11 +16,12 @@ use self::scene::Scene;
 
 type Check = (&'static str, fn(&Scene) -> Result<()>);
 
-const IN_EACH_MODE: [Check; 4] = [
+const IN_EACH_MODE: [Check; 5] = [
     ("egress", traffic::pods_reach_each_other_and_the_outside),
     ("Services", traffic::services_of_every_kind_answer),
     ("default Services", traffic::dns_and_the_api_server_answer),
     ("isolation", isolation::nothing_crosses_between_networks),
+    ("open ports", open_ports::a_cluster_ip_leads_to_them),
 ];
 
 #[test]
@@ -50,6 +53,7 @@ fn run(lab: &Lab) -> Result<()> {
     in_mode("local mode")?;
     traffic::a_layer_2_router_advertises_itself(&scene)?;
     policies::each_kind_applies_on_its_tenants_network(&scene)?;
+    commands::each_knows_the_tenants(&scene)?;
     isolation::no_default_pod_reaches_a_tunnel_endpoint(&scene)?;
     isolation::it_holds_with_no_agent_and_no_rules(&scene)?;
 

@@ -51,7 +51,6 @@ pub fn services_of_every_kind_answer(scene: &Scene) -> Result<()> {
         n1, n2, ext, plain, ..
     } = scene;
     let mut calls = Calls::default();
-    let is_shared = scene.is_in_shared_mode("n2")?;
     for (index, tenant) in scene.tenants.iter().enumerate() {
         let (web, client, server) = (&tenant.web, &tenant.client, tenant.web.name.as_str());
         let (everywhere, local) = (&tenant.everywhere, &tenant.local);
@@ -83,10 +82,6 @@ pub fn services_of_every_kind_answer(scene: &Scene) -> Result<()> {
                     (&node.ips, everywhere.node_port),
                     server,
                 );
-            }
-            // A shared gateway leaves these addresses to the network's router, and `ext` forwards nothing.
-            if is_shared && who == "a default pod" {
-                continue;
             }
             calls.answered(
                 &what("external IP"),
