@@ -15,6 +15,8 @@ use crate::ovn::tables::{Bfd, Route, RouterPort, Switch, SwitchPort};
 
 /// The priority of the policy by which Go ovnkube, in local mode, sends pods to the gateway router.
 const GO_TO_EXTERNAL_GATEWAYS: i64 = 501;
+/// The owner of Go ovnkube's address sets of the default Services that tenants may call.
+const GO_ALLOWED_SERVICES: &str = "udn-enabled-svc";
 
 pub(super) fn is_ours(
     actual: &Actual,
@@ -28,7 +30,8 @@ pub(super) fn is_ours(
         let controller = id.split(':').next().unwrap_or_default();
         // The virtual machines that Go ovnkube has on the default network still renew their leases.
         let is_default = controller.strip_suffix(names::CONTROLLER_SUFFIX) == Some("default");
-        return controller.ends_with(names::CONTROLLER_SUFFIX)
+        return (controller.ends_with(names::CONTROLLER_SUFFIX)
+            || controller == GO_ALLOWED_SERVICES)
             && !(is_default && table.name == "DHCP_Options");
     }
     if external_id("name").is_some_and(|name| name.starts_with("hybrid-subnet-")) {
