@@ -1,7 +1,9 @@
 //! User-defined networks: their life, their conditions, and what the commands say of them.
 
 mod policy;
+mod recorded;
 mod take_over;
+mod trace;
 
 use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::objects::{self, With};
@@ -22,6 +24,7 @@ const FLAGS: [&str; 4] = [
 const OWN: Kind = Kind::USER_DEFINED_NETWORK;
 const SHARED: Kind = Kind::CLUSTER_NETWORK;
 const DEFINITION: Kind = Kind::ATTACHMENT_DEFINITION;
+const QUOTA: Kind = Kind("v1", "ResourceQuota");
 const CREATED: &str = "NetworkCreated";
 const ALLOCATED: &str = "NetworkAllocationSucceeded";
 
@@ -32,15 +35,15 @@ fn with_two_nodes(plane: ControlPlane) -> Result<ControlPlane> {
     Ok(plane)
 }
 
-fn layer2(role: &str, subnets: &[&str]) -> Value {
+pub fn layer2(role: &str, subnets: &[&str]) -> Value {
     json!({"topology": "Layer2", "layer2": {"role": role, "subnets": subnets}})
 }
 
-fn layer3(role: &str, cidr: &str) -> Value {
+pub fn layer3(role: &str, cidr: &str) -> Value {
     json!({"topology": "Layer3", "layer3": {"role": role, "subnets": [{"cidr": cidr, "hostSubnet": 24}]}})
 }
 
-fn labelled_namespace(name: &str, label: &str) -> Value {
+pub fn labelled_namespace(name: &str, label: &str) -> Value {
     objects::namespace(name).with(json!({"metadata": {"labels": {label: ""}}}))
 }
 
@@ -50,7 +53,7 @@ fn attached_pod(key: &str, node: &str, networks: &str) -> Value {
 }
 
 /// Waits for a pod's entry for the attachment `key`, and returns its first address.
-fn address_on(plane: &ControlPlane, pod: &str, key: &str) -> Result<String> {
+pub fn address_on(plane: &ControlPlane, pod: &str, key: &str) -> Result<String> {
     eventually(&format!("{pod} on {key}"), || {
         let entries = plane
             .api
@@ -294,4 +297,27 @@ fn tenants_are_explained_and_pruned_after_a_deletion_that_no_controller_saw() ->
     eventually_eq("the node's subnet to go", Value::Null, || {
         Ok(api.wait_for_annotation(Kind::NODE, "node0", NODE_SUBNETS)?["red_net"].take())
     })
+}
+
+#[test]
+fn a_network_says_why_the_api_server_refuses_its_definition() -> Result<()> {
+    let plane = with_two_nodes(ControlPlane::start()?)?;
+    let api = &plane.api;
+    api.create(&objects::namespace("limited"))?;
+    let limit = json!({"count/network-attachment-definitions.k8s.cni.cncf.io": "0"});
+    api.put_spec(QUOTA, "limited/none", json!({"hard": limit}))?;
+    // No controller manager runs here to count what is used.
+    let status = json!({"hard": limit, "used": limit});
+    api.patch_status(QUOTA, "limited/none", &status)?;
+    let _controller = sample_cluster::start(&plane, &FLAGS)?;
+    api.put_spec(OWN, "limited/net", layer2("Secondary", &["10.6.0.0/24"]))?;
+    let network = (OWN, "limited/net");
+    wait_for_condition(
+        &plane,
+        network,
+        CREATED,
+        &["False SyncError", "exceeded quota"],
+    )?;
+    api.delete(QUOTA, "limited/none")?;
+    wait_for_condition(&plane, network, CREATED, &["True"])
 }
