@@ -3,6 +3,7 @@
 mod churn;
 mod egress;
 mod invariants;
+mod tenants;
 mod verdicts;
 
 use std::collections::BTreeMap;
@@ -31,9 +32,12 @@ use invariants::Invariants;
 const SUBNETS: &str = "--cluster-subnets=10.128.0.0/26/28,fd00:10:128::/62/64";
 const EGRESS_IP: &str = "--enable-egress-ip";
 /// For a controller that only builds the rows to compare with.
-const FRESH: [&str; 3] = [
+const FRESH: [&str; 6] = [
     SUBNETS,
     EGRESS_IP,
+    tenants::FLAGS[0],
+    tenants::FLAGS[1],
+    tenants::FLAGS[2],
     "--egressip-reachability-total-timeout=0",
 ];
 const NAMES: [&str; 2] = ["one", "two"];
@@ -104,6 +108,7 @@ impl Chaos {
         let addresses = Vec::from_iter(links.iter().map(Relay::ovsdb_address)).join(",");
         let egress_nodes = Nodes::new()?;
         plane.api.install_crds(&[Kind::EGRESS_IP])?;
+        plane.api.install_crds(&tenants::KINDS)?;
         let start = |name| {
             let own = [
                 &format!("--init-master={name}"),
@@ -112,12 +117,14 @@ impl Chaos {
                 &egress_nodes.port_flag(),
                 SUBNETS,
                 EGRESS_IP,
+                "--udn-deletion-grace-period=1s",
             ];
-            sample_cluster::start(&plane, &[&own[..], &LONG_LEASE].concat())
+            sample_cluster::start(&plane, &[&own[..], &tenants::FLAGS, &LONG_LEASE].concat())
         };
         let controllers = NAMES.into_iter().map(start).collect::<Result<_>>()?;
         sample_cluster::populate(&plane)?;
         egress::populate(&plane)?;
+        tenants::populate(&plane)?;
         wait_for_rows(
             &plane.ovn,
             &fresh_plan_in(&plane, &Databases::start()?.ovn(), &FRESH)?,
@@ -155,6 +162,7 @@ impl Chaos {
         if self.rng.bool() {
             egress::step(&self.plane, &mut self.rng)?;
         }
+        tenants::step(&self.plane, &mut self.rng)?;
         sleep(Duration::from_millis(self.rng.u64(..20)));
         Ok(())
     }
@@ -313,7 +321,7 @@ impl Chaos {
         self.nb.transact(operations)
     }
 
-    /// Returns how many nodes and pods still wait for their addresses.
+    /// Returns how many nodes, pods and networks still wait to be served.
     fn check(&mut self) -> Result<usize> {
         self.nb
             .replay(|commit, rows| self.invariants.check_commit(&commit, rows))?;
@@ -323,7 +331,7 @@ impl Chaos {
         northd(&mut self.plane)?.ensure_running()?;
         // This fails if an egress address has two owners.
         holders(&self.plane)?;
-        self.invariants.check_annotations(&self.plane)
+        Ok(self.invariants.check_annotations(&self.plane)? + tenants::waiting(&self.plane)?)
     }
 
     fn wait_until_all_have_addresses(&mut self) -> Result<()> {

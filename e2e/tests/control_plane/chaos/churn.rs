@@ -11,6 +11,7 @@ use crate::sample_cluster::{GUARDED, allow, labelled_pod};
 
 /// The nodes that come and go.
 pub const TRANSIENT_NODES: [&str; 2] = ["node2", "node3"];
+const ADDRESSES_A_NODE: usize = 12;
 
 pub fn step(plane: &ControlPlane, rng: &mut Rng) -> Result<()> {
     let api = &plane.api;
@@ -30,9 +31,7 @@ pub fn step(plane: &ControlPlane, rng: &mut Rng) -> Result<()> {
                 api.delete(Kind::POD, &pod)?;
             }
             if !existed || replace {
-                let present = api.find(Kind::NODE, &format!("node{node}"))?.is_some();
-                let node = format!("node{}", if present { node } else { node % 2 });
-                api.create(&labelled_pod(&pod, &node, app))?;
+                create_pod(plane, &pod, node, app)?;
             }
         }
         6 => {
@@ -74,6 +73,23 @@ pub fn step(plane: &ControlPlane, rng: &mut Rng) -> Result<()> {
                 unprobed(objects::node(name, 2 + node % 2, plane.families)),
             )?;
         }
+    }
+    Ok(())
+}
+
+/// On the node with this number, or on a lasting one in its place, unless that has no address left.
+pub fn create_pod(plane: &ControlPlane, key: &str, node: u16, app: &str) -> Result<()> {
+    let api = &plane.api;
+    let present = api.find(Kind::NODE, &format!("node{node}"))?.is_some();
+    let node = format!("node{}", if present { node } else { node % 2 });
+    let pods = api.list(Kind::POD)?;
+    if pods
+        .iter()
+        .filter(|it| it["spec"]["nodeName"] == *node)
+        .count()
+        < ADDRESSES_A_NODE
+    {
+        api.create(&labelled_pod(key, &node, app))?;
     }
     Ok(())
 }

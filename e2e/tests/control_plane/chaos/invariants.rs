@@ -9,9 +9,10 @@ use ovnkube_e2e::objects::key_of;
 use ovnkube_e2e::{ControlPlane, Kind, members};
 use serde_json::Value;
 
+use super::tenants;
 use crate::expect::{NODE_SUBNETS, POD_NETWORKS};
 use crate::isolation::open_ports;
-use crate::observer::{ByRow, RowChange, elements, table};
+use crate::observer::{ByRow, RowChange, elements, entry, table};
 use crate::sample_cluster::GUARDED;
 
 /// The column of `NB_Global` that the test increments with each damage, to tell those commits from
@@ -20,15 +21,15 @@ pub const DAMAGE_COUNTER: &str = "nb_cfg";
 
 #[derive(Default)]
 pub struct Invariants {
-    /// The first annotation of every node and pod that ever had one, by UID.
-    first_annotations: BTreeMap<String, String>,
+    /// By UID, the first entry for each network of every node and pod that ever had one.
+    first_annotations: BTreeMap<String, BTreeMap<String, Value>>,
     forgotten: usize,
     open: BTreeSet<String>,
     commits: usize,
 }
 
 impl Invariants {
-    /// No two ports share an address, and only damage opens an isolated pod.
+    /// No two ports of a network share an address, and only damage opens an isolated pod or a tenant.
     pub fn check_commit(&mut self, commit: &ByRow<RowChange>, rows: &ByRow<Value>) -> Result<()> {
         self.commits += 1;
         let mut holders = BTreeMap::new();
@@ -37,8 +38,9 @@ impl Invariants {
                 .iter()
                 .filter_map(Value::as_str);
             let words = texts.flat_map(str::split_whitespace);
+            let network = entry(&port["external_ids"], "k8s.ovn.org/network");
             for address in words.filter_map(|word| word.parse::<IpAddr>().ok()) {
-                let other_holder = holders.insert(address, &port["name"]);
+                let other_holder = holders.insert((network, address), &port["name"]);
                 ensure!(
                     other_holder.is_none(),
                     "{} and {other_holder:?} hold {address}",
@@ -54,7 +56,8 @@ impl Invariants {
                 .is_some_and(|old| !old[DAMAGE_COUNTER].is_null())
         };
         let is_damage = table(commit, "NB_Global").any(|(_, change)| counted(change));
-        let open = open_ports(rows, GUARDED, "to-lport");
+        let mut open = open_ports(rows, GUARDED, "to-lport");
+        open.extend(tenants::breaches(rows));
         // Damage may open pods. A transaction that was already in flight may then add a port to the
         // damaged group, which is not the controller's fault.
         let still_damaged = !open.is_disjoint(&self.open);
@@ -71,33 +74,36 @@ impl Invariants {
         self.forgotten += std::mem::take(&mut self.first_annotations).len();
     }
 
-    /// No annotation changes, and no two share an address. Returns how many objects have none.
+    /// No entry changes, and no two of a network share an address. Returns how many objects have none.
     pub fn check_annotations(&mut self, plane: &ControlPlane) -> Result<usize> {
         let mut waiting = 0;
         for (kind, annotation) in [(Kind::NODE, NODE_SUBNETS), (Kind::POD, POD_NETWORKS)] {
             let mut holders = BTreeMap::new();
             for object in plane.api.list(kind)? {
                 let (key, uid) = (key_of(&object), object["metadata"]["uid"].to_string());
-                let Some(text) = object["metadata"]["annotations"][annotation].as_str() else {
-                    ensure!(
-                        !self.first_annotations.contains_key(&uid),
-                        "{key} lost its annotation"
-                    );
-                    waiting += 1;
-                    continue;
-                };
-                let first = self
-                    .first_annotations
-                    .entry(uid)
-                    .or_insert_with(|| text.to_owned());
-                ensure!(first == text, "{key} went from {first} to {text}");
-                let entry = serde_json::from_str::<Value>(text)?["default"].take();
-                for address in members(entry.get("ip_addresses").unwrap_or(&entry)) {
-                    let other_holder = holders.insert(address.to_string(), key.clone());
-                    ensure!(
-                        other_holder.is_none(),
-                        "{key} and {other_holder:?} were both told {address}"
-                    );
+                let text = object["metadata"]["annotations"][annotation].as_str();
+                let entries: BTreeMap<String, Value> = serde_json::from_str(text.unwrap_or("{}"))?;
+                waiting += usize::from(!entries.contains_key("default"));
+                let first = self.first_annotations.entry(uid).or_default();
+                ensure!(
+                    first
+                        .iter()
+                        .all(|(network, it)| entries.get(network) == Some(it)),
+                    "{key} went from {first:?} to {text:?}"
+                );
+                for (network, entry) in entries {
+                    for address in members(entry.get("ip_addresses").unwrap_or(&entry)) {
+                        let held = (network.clone(), address.to_string());
+                        let other_holder = holders.insert(held, key.clone());
+                        ensure!(
+                            other_holder.is_none(),
+                            "{key} and {other_holder:?} were both told {address} on {network}"
+                        );
+                    }
+                    // A node outlasts this network, and then loses its subnet.
+                    if network != tenants::TRANSIENT_NETWORK {
+                        first.insert(network, entry);
+                    }
                 }
             }
         }
