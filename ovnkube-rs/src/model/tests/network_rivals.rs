@@ -134,7 +134,8 @@ fn a_new_user_defined_network_neither_takes_nor_joins_a_network_in_use() {
     );
 
     cluster.delete("Pod", "b/p").settle_networks();
-    assert_eq!(addresses(&cluster, "a/p", "a/own"), json!(["10.6.0.1/24"]));
+    // The address that has just been freed is not the next one.
+    assert_eq!(addresses(&cluster, "a/p", "a/own"), json!(["10.6.0.2/24"]));
 }
 
 #[test]
