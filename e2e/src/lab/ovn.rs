@@ -37,6 +37,11 @@ impl Lab {
             .create(["ovn-northd", "--pidfile"])
     }
 
+    /// Makes the bridges that the options ask for, in an Open vSwitch that the lab has not started.
+    pub fn set_up_uplink(&self, node: &Host) -> Result<()> {
+        set_up_uplink(self, node)
+    }
+
     /// The host whose databases, ovn-northd and controller serve `node`.
     pub fn zone_host(&self, node: &str) -> Host {
         self.host(if self.options.zones { node } else { "cp" })
