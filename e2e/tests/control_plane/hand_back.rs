@@ -108,11 +108,10 @@ fn our_rows_go_in_one_commit_and_only_once_go_has_its_own() -> Result<()> {
         Vec::from_iter(kinds),
         ["NetpolDefault", "NetpolNamespace", "NetpolNode"]
     );
-    for table in [
-        "Logical_Switch_Port",
-        "Logical_Router_Static_Route",
-        "Load_Balancer",
-    ] {
+    let mut ports = ours.rows("Logical_Switch_Port").to_vec();
+    ports.retain(|it| !it["name"].to_string().contains("ANCHOR-"));
+    assert_eq!(left.rows("Logical_Switch_Port"), ports);
+    for table in ["Logical_Router_Static_Route", "Load_Balancer"] {
         assert_eq!(left.rows(table), ours.rows(table), "{table}");
     }
 

@@ -11,12 +11,12 @@ use ovnkube_ovsdb::{Atom, Condition, Datum, Mutation, Record, Transaction, Uuid}
 use super::awaited::marker_group;
 use crate::controller::northbound::KIND;
 use crate::net::Subnet;
-use crate::ovn::names::CONTROLLER_SUFFIX;
+use crate::ovn::names::{CONTROLLER_SUFFIX, NODE_ROUTER_BALANCERS, NODE_SWITCH_BALANCERS};
 use crate::ovn::reconcile::Actual;
 use crate::ovn::rows::{ID_TAG, Table};
 use crate::ovn::tables::{
-    Acl, AddressSet, LoadBalancer, Nat, PortGroup, Qos, Route, Router, RouterPolicy, RouterPort,
-    Switch,
+    Acl, AddressSet, LoadBalancer, LoadBalancerGroup, Nat, PortGroup, Qos, Route, Router,
+    RouterPolicy, RouterPort, Switch, SwitchPort,
 };
 use crate::topology::gateway::is_host_join_address;
 
@@ -64,17 +64,24 @@ pub(super) fn is_unclaimed_firewall_acl(acl: &Record) -> bool {
 }
 
 fn is_only_ours(table: &'static Table, row: &Record) -> bool {
+    let text = |column| table.text(row, column).unwrap_or_default();
+    if table == LoadBalancerGroup::TABLE {
+        let starts = [NODE_SWITCH_BALANCERS, NODE_ROUTER_BALANCERS];
+        return starts.iter().any(|it| text("name").contains(it));
+    }
     let Some((kind, name)) = owner_of(table, row) else {
         return false;
     };
-    let text = |column| table.text(row, column).unwrap_or_default();
     match kind {
+        // Go ovnkube finds every other port by its name.
+        _ if table == SwitchPort::TABLE => kind == "Anchor",
         _ if OWN_KINDS.contains(&kind) => true,
         _ if OWN_EGRESS_NAMES.iter().any(|it| name.starts_with(it)) => true,
         // Go ovnkube names every set `a` and a number.
         _ if table == AddressSet::TABLE => text("name").starts_with('s'),
         "NetpolDefault" | "MulticastCluster" => OWN_ACL_NAMES.contains(&name),
         "EgressFirewall" => table == Acl::TABLE && is_unclaimed_firewall_acl(row),
+        "EgressQoS" | "NetworkQoS" => table == PortGroup::TABLE,
         "Snat" => !text("match").is_empty(),
         // Go ovnkube points this route at the gateway router, outside the pod range.
         "EgressArrival" => {
@@ -133,7 +140,12 @@ pub(super) fn removal(actual: &Actual) -> Transaction {
         transaction.require_present(PortGroup::TABLE.name, &[Condition::uuid(group)]);
     }
     let (mut deleted, mut deleted_names) = (HashSet::new(), HashSet::new());
-    for table in [PortGroup::TABLE, AddressSet::TABLE, LoadBalancer::TABLE] {
+    for table in [
+        PortGroup::TABLE,
+        AddressSet::TABLE,
+        LoadBalancer::TABLE,
+        LoadBalancerGroup::TABLE,
+    ] {
         for (uuid, row) in actual.records(table).filter(|it| is_only_ours(table, it.1)) {
             transaction.delete(table.name, &[Condition::uuid(uuid)]);
             deleted.insert(uuid);
@@ -146,11 +158,23 @@ pub(super) fn removal(actual: &Actual) -> Transaction {
         owner_of(table, row).is_some() && words.any(|word| deleted_names.contains(word))
     };
     let superseded = superseded(actual);
-    // The server deletes these rows once nothing refers to them.
+    // The server deletes these rows once nothing refers to them. A group of load balancers is deleted
+    // above, which it allows only then.
     for (holder, column, table) in [
         (PortGroup::TABLE, "acls", Acl::TABLE),
         (Switch::TABLE, "acls", Acl::TABLE),
+        (
+            Switch::TABLE,
+            "load_balancer_group",
+            LoadBalancerGroup::TABLE,
+        ),
+        (Switch::TABLE, "ports", SwitchPort::TABLE),
         (Switch::TABLE, "qos_rules", Qos::TABLE),
+        (
+            Router::TABLE,
+            "load_balancer_group",
+            LoadBalancerGroup::TABLE,
+        ),
         (Router::TABLE, "nat", Nat::TABLE),
         (Router::TABLE, "policies", RouterPolicy::TABLE),
         (Router::TABLE, "static_routes", Route::TABLE),
