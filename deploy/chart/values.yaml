@@ -81,7 +81,10 @@ cni:
 database:
   # The folder of the databases' files on a node. If empty, it is in /var/lib/ovnkube-rs.
   hostPath: ""
-  # The next five values are for central mode.
+  # The next six values are for central mode.
+  # Databases that run already, as tcp:IP:PORT with commas between a cluster's members. The chart then
+  # runs only ovn-northd. They have no authentication, so this is for the move from Go ovnkube.
+  external: {northbound: "", southbound: ""}
   # 1, 3 or 5.
   members: 1
   # A member whose Node is deleted is replaced by a node with this label. Each such node gets the control

@@ -27,6 +27,9 @@
 {{- $_ := merge $sections.gateway (include "gateway.masqueradeSubnets" . | fromYaml) }}
 {{- if eq (include "mode" .) "zones" }}
   {{- $_ := set $features "enable-interconnect" true }}
+{{- else if include "database.isExternal" . }}
+  {{- $_ := set $sections "ovnnorth" (dict "address" .Values.database.external.northbound) }}
+  {{- $_ := set $sections "ovnsouth" (dict "address" .Values.database.external.southbound) }}
 {{- else }}
   {{- range $section, $port := dict "ovnnorth" 6641 "ovnsouth" 6642 }}
     {{- $_ := set $sections $section (dict

@@ -34,13 +34,28 @@
   {{- end }}
 {{- end }}
 {{- $database := .Values.database }}
-{{- if and (not $mode) (or $database.nodes (gt (int $database.members) 1) $database.certManager (not $database.createCertificates)) }}
+{{- if and (not $mode) (or (include "database.isExternal" .) $database.nodes (gt (int $database.members) 1) $database.certManager (not $database.createCertificates)) }}
   {{- $mode = "central" }}
 {{- end }}
 {{- if and (not $mode) .Release.IsInstall (include "seesCluster" .) }}
   {{- $mode = "zones" }}
 {{- end }}
 {{- required "the mode cannot be read from the cluster: set mode=zones for a new install, or the mode that the cluster has" $mode }}
+{{- end }}
+
+{{- define "database.isExternal" -}}
+{{- $external := .Values.database.external | default dict }}
+{{- if or $external.northbound $external.southbound }}
+  {{- if or (not $external.northbound) (not $external.southbound) (eq .Values.mode "zones") }}
+    {{- fail "database.external needs both northbound and southbound, and mode=central" }}
+  {{- end -}}
+true
+{{- end }}
+{{- end }}
+
+{{/* Not empty if the chart runs central databases. */}}
+{{- define "database.hasMembers" -}}
+{{ if and (eq (include "mode" .) "central") (not (include "database.isExternal" .)) }}true{{ end }}
 {{- end }}
 
 {{- define "controller.replicas" -}}

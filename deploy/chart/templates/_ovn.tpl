@@ -20,12 +20,21 @@
     {{- include "mounts.members" . | nindent 4 }}
     {{- end }}
 {{- end }}
+{{ include "northd.container" . }}
+{{- end }}
+
+{{- define "northd.container" -}}
 - name: northd
   {{- include "container.image" . | nindent 2 }}
-  {{- if $central }}
+  {{- if include "database.hasMembers" . }}
   command: [with-databases, run-northd]
   {{- else }}
   command: [ovn-northd, --unixctl=/run/ovn/ovn-northd.ctl, "-vconsole:info", "-vsyslog:off"]
+  {{- end }}
+  {{- if include "database.isExternal" . }}
+  env:
+    - {name: OVN_NB_DB, value: {{ quote .Values.database.external.northbound }}}
+    - {name: OVN_SB_DB, value: {{ quote .Values.database.external.southbound }}}
   {{- end }}
   {{- $answers := list "ovn-appctl" "--target=/run/ovn/ovn-northd.ctl" "status" }}
   {{- include "container.readyIf" $answers | nindent 2 }}
@@ -34,7 +43,7 @@
   resources: {{- toYaml .Values.northd.resources | nindent 4 }}
   volumeMounts:
     - {name: ovn-run, mountPath: /run/ovn}
-    {{- if $central }}
+    {{- if include "database.hasMembers" . }}
     {{- include "mounts.members" . | nindent 4 }}
     {{- end }}
 {{- end }}

@@ -166,7 +166,7 @@ tolerations:
 
 {{/* The settings and certificates of an ovnkube-rs on Linux. Takes what "volume.tls" does. */}}
 {{- define "volumes.settings" -}}
-{{- if eq (include "mode" (first .)) "central" -}}
+{{- if include "database.hasMembers" (first .) -}}
 - {name: config, emptyDir: {}}
 {{ include "volume.members" (first .) }}
 {{ include "volume.tls" . }}
@@ -176,7 +176,7 @@ tolerations:
 {{- end }}
 
 {{- define "mounts.settings" -}}
-{{- if eq (include "mode" .) "central" -}}
+{{- if include "database.hasMembers" . -}}
 - {name: config, mountPath: /etc/openvswitch}
 {{ include "mounts.members" . }}
 {{- else -}}

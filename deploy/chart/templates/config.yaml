@@ -24,6 +24,8 @@ data:
   ovn_k8s.conf: | {{- include "config" . | trim | nindent 4 }}
   {{- if eq (include "mode" .) "central" }}
   database-nodes: {{ include "database.nodes" . | quote }}
+  {{- end }}
+  {{- if include "database.hasMembers" . }}
 ---
 # `place-databases` reads this, and keeps the key `current` here. It may not write the agents' settings above.
 apiVersion: v1

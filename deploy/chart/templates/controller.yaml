@@ -1,4 +1,6 @@
 {{- $central := eq (include "mode" .) "central" }}
+{{- $hasMembers := include "database.hasMembers" . }}
+{{- $isExternal := include "database.isExternal" . }}
 {{- $port := ternary 9409 9411 $central }}
 apiVersion: apps/v1
 kind: Deployment
@@ -39,11 +41,15 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       securityContext: {runAsNonRoot: true, runAsUser: 65534, runAsGroup: 65534, fsGroup: 65534}
+      {{- if $isExternal }}
+      # ovn-northd ends by raising its signal again, which PID 1 would ignore.
+      shareProcessNamespace: true
+      {{- end }}
       containers:
         - name: controller
           {{- include "container.image" . | nindent 10 }}
           command:
-            {{- if $central }}
+            {{- if $hasMembers }}
             - with-databases
             {{- end }}
             - ovnkube-rs
@@ -56,7 +62,10 @@ spec:
           {{- include "container.unprivileged" . | nindent 10 }}
           resources: {{- toYaml .Values.controller.resources | nindent 12 }}
           volumeMounts: {{- include "mounts.settings" . | nindent 12 }}
-        {{- if $central }}
+        {{- if $isExternal }}
+        {{- /* The image's ovn-controller cannot follow a newer ovn-northd, but a newer one follows this. */}}
+        {{- include "northd.container" . | nindent 8 }}
+        {{- else if $hasMembers }}
         # Apart from the controller, which does nothing while it has no database.
         - name: place-databases
           {{- include "container.image" . | nindent 10 }}
@@ -72,6 +81,9 @@ spec:
             - {name: members, mountPath: /etc/ovnkube, readOnly: true}
         {{- end }}
       volumes: {{- include "volumes.settings" (list . "control" 0440) | nindent 8 }}
+        {{- if $isExternal }}
+        - {name: ovn-run, emptyDir: {}}
+        {{- end }}
 {{- if gt (int (include "controller.replicas" .)) 1 }}
 ---
 apiVersion: policy/v1

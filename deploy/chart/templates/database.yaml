@@ -1,4 +1,4 @@
-{{- if eq (include "mode" .) "central" }}
+{{- if include "database.hasMembers" . }}
 # A DaemonSet, since each member is tied to its node's address and disk, and must outlast a drain.
 # The pods that are not members wait as spares.
 apiVersion: apps/v1

@@ -1,4 +1,9 @@
 {{- $central := eq (include "mode" .) "central" }}
+{{- $hasMembers := include "database.hasMembers" . }}
+{{- $gos := lookup "apps/v1" "DaemonSet" "ovn-kubernetes" "ovnkube-node" | dig "spec" "template" dict }}
+{{- if and (dig "metadata" "labels" "app" "" $gos | eq "ovnkube-node") (not (dig "spec" "nodeSelector" "k8s.ovn.org/agent" "" $gos)) }}
+  {{- fail "Go ovnkube's agents run on every node, and ours would run beside them: run `deploy/migrate begin` first, as docs/migration.md says" }}
+{{- end }}
 {{- /* Before the agent takes a NIC, it reads what these managers record of it. */}}
 {{- $managers := dict }}
 {{- if eq (include "gateway.mode" .) "shared" }}
@@ -20,13 +25,19 @@ spec:
       {{- include "pod.onEveryNode" . | nindent 6 }}
       serviceAccountName: ovnkube-node
       {{- include "node.selector" . | nindent 6 }}
+      # deploy/migrate puts this label on the nodes that are Go ovnkube's, or between the two.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: k8s.ovn.org/agent, operator: DoesNotExist}]
       # Some runtimes name a pod's network namespace by a process id.
       hostPID: true
       containers:
         - name: agent
           {{- include "container.image" . | nindent 10 }}
           command:
-            {{- if $central }}
+            {{- if $hasMembers }}
             - with-databases
             {{- end }}
             - ovnkube-rs
@@ -72,7 +83,7 @@ spec:
           volumeMounts:
             - {name: ovs-run, mountPath: /run/openvswitch}
             - {name: ovn-run, mountPath: /run/ovn}
-            {{- if $central }}
+            {{- if $hasMembers }}
             - {name: tls, mountPath: /etc/ovn-tls, readOnly: true}
             {{- end }}
         {{- if not $central }}
