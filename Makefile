@@ -76,9 +76,12 @@ test-upgrade: build-tests ## Upgrade from the last release under traffic, in lab
 	e2e/as-root e2e/build-test-image $(or $(OVNKUBE_BIN_DIR),$(TARGET)/debug) $(TARGET)/tmp/image
 	$(TEST) --test deploy -- --test-threads=1 --nocapture from_release::$(ONLY)
 
-# OVNKUBE_GO_BIN_DIR and OVNKUBE_OVN must be set: see docs/migration.md.
+# OVNKUBE_GO_BIN_DIR, OVNKUBE_GO_CHART, OVNKUBE_GO_SCRIPT and OVNKUBE_OVN must be set: see docs/migration.md.
 .PHONY: test-go
 test-go: build-tests ## Take over from real Go ovnkube and hand back, under traffic; ONLY picks tests
+	@e2e/setup image
+	e2e/as-root e2e/build-test-image $(or $(OVNKUBE_BIN_DIR),$(TARGET)/debug) $(TARGET)/tmp/image
+	e2e/as-root e2e/pack-go-image $(TARGET)/tmp/image
 	$(TEST) --test go -- --test-threads=1 --nocapture $(ONLY)
 
 .PHONY: record-release

@@ -63,13 +63,25 @@ impl Chart {
 
     /// Runs `deploy/clean-up-nodes`.
     pub fn clean_up_nodes(&self) -> Result<String> {
-        let kubectl = program("kubectl")?;
-        let folders = kubectl.parent().into_iter().chain([Path::new("/usr/bin")]);
-        Command::new(Path::new(Self::FOLDER).with_file_name("clean-up-nodes"))
+        self.script("clean-up-nodes", &[])
+    }
+
+    /// Runs one of the scripts in `deploy`.
+    pub fn script(&self, name: &str, arguments: &[&str]) -> Result<String> {
+        let tools = [program("helm")?, program("kubectl")?];
+        let folders = tools.iter().filter_map(|tool| tool.parent());
+        let path = std::env::join_paths(folders.chain([Path::new("/usr/bin")]))?;
+        Command::new(Path::new(Self::FOLDER).with_file_name(name))
             .env_clear()
             .envs(self.environment())
-            .env("PATH", std::env::join_paths(folders)?)
+            .env("PATH", path)
+            .args(arguments)
             .run()
+    }
+
+    /// Runs `helm` in its namespace, unless `arguments` name another.
+    pub fn helm(&self, arguments: &[&str]) -> Result<String> {
+        self.command("helm")?.args(arguments).run()
     }
 
     /// Runs `kubectl` in its namespace.

@@ -62,7 +62,9 @@ impl Path {
         while !is_done.load(Ordering::Relaxed) {
             let socket = UdpSocket::bind((any, 0))?;
             socket.set_nonblocking(true)?;
-            socket.send_to(b"?", self.to)?;
+            // Otherwise a late answer to another path's probe, from a port that is reused, would count.
+            socket.connect(self.to)?;
+            socket.send(b"?")?;
             waiting.push_back(socket);
             sleep(INTERVAL);
             if waiting.len() > IN_FLIGHT {

@@ -1,4 +1,4 @@
-//! Pods under a NetworkPolicy, admin policies, a firewall and an EgressIP, with the paths between them.
+//! Pods under a NetworkPolicy, admin policies, a firewall, a QoS and an EgressIP, with the paths between them.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -11,9 +11,7 @@ use serde_json::{Value, json};
 use crate::probes::{self, Expected, Path, Tally};
 
 const ADMIN_DENIES: &str = "admin policy denies";
-/// Whenever Go ovnkube's controller starts, also after itself, it empties the port groups that isolate
-/// pods and fills them again.
-pub const OPEN_AS_GO_STARTS: &str = "NetworkPolicy denies";
+const POLICY_DENIES: &str = "NetworkPolicy denies";
 const NODE_PORT: u16 = 30080;
 const EGRESS_IPS: [&str; 2] = ["172.18.0.101", "fd00:18::101"];
 /// Off-link addresses of `ext`.
@@ -21,6 +19,45 @@ const OUTSIDE: [&str; 2] = ["198.51.100.1", "2001:db8::1"];
 /// The firewall denies the first port there, and allows the second until that is revoked.
 const CLOSED_PORT: u16 = 8081;
 const REVOKED_PORT: u16 = 8082;
+
+/// What may happen to each path during a step.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    lost: usize,
+    wrong: usize,
+    /// The paths that may have any number of wrong answers.
+    open: &'static [&'static str],
+}
+
+impl Limits {
+    /// Five seconds of probes may be lost. A node that loses its flows is away for longer.
+    const STRICT: Self = Self {
+        lost: 100,
+        wrong: 0,
+        open: &[],
+    };
+    pub const OUTAGE: Self = Self {
+        lost: usize::MAX,
+        ..Self::STRICT
+    };
+    /// Whenever Go ovnkube's controller starts, also after itself, it empties the port groups that
+    /// isolate pods and fills them again.
+    pub const GO_STARTS: Self = Self {
+        open: &[POLICY_DENIES],
+        ..Self::STRICT
+    };
+    /// An older OVN has its ACLs in earlier tables. Until Open vSwitch has revalidated its cached flows,
+    /// a packet that returns from conntrack goes on behind them.
+    pub const OLDER_OVN: Self = Self {
+        wrong: 5,
+        ..Self::STRICT
+    };
+
+    /// These limits if `applies`, and else the strict ones.
+    pub fn only_if(self, applies: bool) -> Self {
+        if applies { self } else { Self::STRICT }
+    }
+}
 
 pub struct Workload<'a> {
     lab: &'a Lab,
@@ -87,7 +124,7 @@ impl<'a> Workload<'a> {
             let (out, egress_ip) = (outside[family], AnswerAs(EGRESS_IPS[family].parse()?));
             paths.extend([
                 path("NetworkPolicy allows", &client.netns, at(&db), Answer),
-                path(OPEN_AS_GO_STARTS, &stranger.netns, at(&db), Silence),
+                path(POLICY_DENIES, &stranger.netns, at(&db), Silence),
                 path("admin policy allows", &client.netns, at(&vault), Answer),
                 path(ADMIN_DENIES, &stranger.netns, at(&vault), Silence),
                 path("firewall allows", &stranger.netns, (out, PORT), Answer),
@@ -125,6 +162,8 @@ impl<'a> Workload<'a> {
         let own = json!({"matchLabels": {"kubernetes.io/metadata.name": namespace.name}});
         let spec = json!({"egressIPs": EGRESS_IPS, "namespaceSelector": own, "podSelector": app("client")});
         api.put_spec(Kind::EGRESS_IP, "clients", spec)?;
+        let marks = json!({"egress": [{"dscp": 10, "podSelector": app("guest")}]});
+        api.put_spec(Kind::EGRESS_QOS, &namespace.key("default"), marks)?;
         let workload = Self {
             lab,
             namespace,
@@ -174,12 +213,12 @@ impl<'a> Workload<'a> {
         Ok(())
     }
 
-    /// Does `work` under probes, and prints what was lost. Returns the paths that had wrong answers.
-    fn probe(&self, name: &str, work: impl FnOnce() -> Result<()>) -> Result<Vec<&'static str>> {
+    /// Does `work` under probes, and prints what was lost. Fails if a path exceeds `limits`.
+    fn probe(&self, name: &str, limits: Limits, work: impl FnOnce() -> Result<()>) -> Result<()> {
         let tallies = probes::during(&self.paths, work)?;
         let sent: usize = tallies.iter().map(|it| it.sent).sum();
         println!("{name}: {sent} probes");
-        let mut wrong_paths = Vec::new();
+        let mut failed = Vec::new();
         for (path, Tally { lost, wrong, .. }) in self.paths.iter().zip(tallies) {
             if lost + wrong > 0 {
                 println!(
@@ -187,32 +226,31 @@ impl<'a> Workload<'a> {
                     path.name, path.to
                 );
             }
-            wrong_paths.extend((wrong > 0).then_some(path.name));
+            if lost > limits.lost || wrong > limits.wrong && !limits.open.contains(&path.name) {
+                failed.push(path.name);
+            }
         }
-        Ok(wrong_paths)
+        ensure!(failed.is_empty(), "{name}: {failed:?}");
+        Ok(())
     }
 
-    /// Nothing denied may pass during `work`, and no source may change. Afterwards every path works,
-    /// as does a new pod on each node.
+    /// Nothing denied may pass during `work`, no source may change, and few probes may be lost.
+    /// Afterwards every path works, as does a new pod on each node.
     pub fn step(&self, name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.step_except(None, name, work)
+        self.step_within(Limits::STRICT, name, work)
     }
 
-    /// The same, but the path named `open` may answer during `work`.
-    pub fn step_except(
+    /// The same, with other limits.
+    pub fn step_within(
         &self,
-        open: Option<&str>,
+        limits: Limits,
         name: &str,
         work: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let wrong = self.probe(name, || {
+        self.probe(name, limits, || {
             work()?;
             side_by_side(&self.paths, Path::wait_until_as_expected)
         })?;
-        ensure!(
-            wrong.iter().all(|it| Some(*it) == open),
-            "{name}: {wrong:?}"
-        );
         for pod in run(&self.namespace, [("new-1", "n1"), ("new-2", "n2")])? {
             for &ip in &self.cluster_ips {
                 pod.netns.reach(Protocol::Tcp, (ip, 80))?;
@@ -220,6 +258,13 @@ impl<'a> Workload<'a> {
             self.namespace.delete(&pod)?;
         }
         Ok(())
+    }
+
+    /// Shows that every node's flows follow the cluster.
+    pub fn ensure_new_service_works(&self) -> Result<()> {
+        let name = format!("new-{}", fastrand::u32(..));
+        self.namespace.ensure_new_service_works(&name, "web")?;
+        (self.lab.api()?).delete(Kind::SERVICE, &self.namespace.key(&name))
     }
 
     /// Allows three paths, does `meanwhile`, and revokes them. Each must then close.
@@ -232,14 +277,12 @@ impl<'a> Workload<'a> {
         side_by_side(&self.revocable, |it| {
             it.from.reach(Protocol::Udp, it.to).map(drop)
         })?;
-        let wrong = self.probe(name, meanwhile)?;
         // A Go master that starts without `hand-back begin` replaces our admin rules with a gap.
-        ensure!(
-            wrong
-                .iter()
-                .all(|it| [ADMIN_DENIES, OPEN_AS_GO_STARTS].contains(it)),
-            "{name}: {wrong:?}"
-        );
+        let limits = Limits {
+            open: &[ADMIN_DENIES, POLICY_DENIES],
+            ..Limits::OUTAGE
+        };
+        self.probe(name, limits, meanwhile)?;
         self.put_policies(false)?;
         let closed = self.revocable.iter().map(|it| Path {
             expected: Expected::Silence,
