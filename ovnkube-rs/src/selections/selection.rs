@@ -36,6 +36,8 @@ pub(crate) enum Role {
     Subject,
     /// Their addresses are in a set that ACLs name.
     Peer,
+    /// Their ports' MACs are in a set that ACLs name.
+    Macs,
     /// No pods, but these addresses of nodes, are in a set that ACLs name.
     Nodes(NodeAddresses),
 }
@@ -169,6 +171,7 @@ impl Selection {
         let role = match &self.role {
             Role::Guarded(port_group) => port_group.as_str(),
             Role::Subject => "Subject",
+            Role::Macs => "Macs",
             Role::Peer | Role::Nodes(_) => "Peer",
         };
         SelectionId::of(&format!("{role} {self}"))

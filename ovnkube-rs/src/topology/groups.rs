@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use smol_str::ToSmolStr;
+use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::Inputs;
 use super::gateway::host_join_address;
-use crate::net::{Family, Subnet};
-use crate::networks::Identity;
+use crate::net::{Family, Mac, Subnet};
+use crate::networks::{Identity, Network};
 use crate::objects::placement::Placement;
 use crate::objects::{Node, Pod};
 use crate::ovn::group::Group;
@@ -16,7 +16,7 @@ use crate::ovn::names::HAND_BACK_MARKER;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::{Map, RowKey};
 use crate::ovn::tables::{AddressSet, PortGroup};
-use crate::selections::{NodeAddresses, Role};
+use crate::selections::{NodeAddresses, Role, Selection};
 
 /// A pod in another zone has no `ports` here, and is only ever a peer.
 pub(super) fn add_memberships(plan: &mut Plan, inputs: Inputs, pod: &Pod, ports: &[RowKey]) {
@@ -30,6 +30,11 @@ pub(super) fn add_memberships(plan: &mut Plan, inputs: Inputs, pod: &Pod, ports:
             Role::Guarded(port_group) => groups.push(port_group.clone()),
             Role::Subject => groups.push(inputs.network.port_group(group)),
             Role::Nodes(_) => {}
+            Role::Macs if ports.is_empty() => {}
+            Role::Macs => {
+                let set = AddressSet::addresses(mac_set(inputs.network, group));
+                macs(inputs, pod).for_each(|mac| plan.join(set.clone(), mac.to_smolstr()));
+            }
             Role::Peer => {
                 let admitted = ips.iter().copied().filter(|&ip| selection.admits(ip));
                 join_address_sets(plan, inputs, group, admitted);
@@ -43,6 +48,16 @@ pub(super) fn add_memberships(plan: &mut Plan, inputs: Inputs, pod: &Pod, ports:
             plan.join(PortGroup::ports(group.clone()), port.clone());
         }
     }
+}
+
+pub(crate) fn mac_set(network: &Network, group: Group) -> SmolStr {
+    network.scoped_set(format_smolstr!("{group}_mac"))
+}
+
+fn macs<'a>(inputs: Inputs<'a>, pod: &Pod) -> impl Iterator<Item = Mac> + use<'a> {
+    let default = inputs.addressed_pod(&pod.key);
+    let grants = (inputs.attachments_of(pod).iter()).filter_map(|it| it.recorded());
+    (grants.map(|grant| grant.mac)).chain(default.map(|(_, it)| it.addresses.mac))
 }
 
 fn join_address_sets(
@@ -134,11 +149,13 @@ pub(crate) fn subject_group_ids(inputs: Inputs, identity: &Identity) -> Map {
     identity.external_ids_under(&marker)
 }
 
-/// A selection's port group or address sets. Their members come from the pods' own plans.
 pub(super) fn plan_group(inputs: Inputs, group: Group) -> Plan {
-    let Some(selection) = inputs.selections.selection_behind(group) else {
-        return Plan::default();
-    };
+    let selection = inputs.selections.selection_behind(group);
+    selection.map_or_else(Plan::default, |it| plan_selection(inputs, group, it))
+}
+
+/// A selection's port group or address sets. Their members come from the pods' own plans.
+pub(crate) fn plan_selection(inputs: Inputs, group: Group, selection: &Selection) -> Plan {
     let mut plan = Plan::at(Stage::Foundation);
     let identity = |kind| {
         let identity = inputs.network.identity(kind, selection);
@@ -154,6 +171,13 @@ pub(super) fn plan_group(inputs: Inputs, group: Group) -> Plan {
             plan.add(PortGroup {
                 name: inputs.network.port_group(group),
                 external_ids: ids.with_some("port", group.port),
+            });
+        }
+        Role::Macs => {
+            let identity = identity("PolicyPeers").with("ip-family", "mac");
+            plan.add(AddressSet {
+                name: mac_set(inputs.network, group),
+                external_ids: identity.external_ids(),
             });
         }
         Role::Peer | Role::Nodes(_) => {
