@@ -5,22 +5,24 @@
 //! port never exists without its isolation. [`form`] says what is different in a zone of many nodes.
 
 mod acl;
+mod always_allowed;
 pub(crate) mod explain;
 mod form;
+mod other_zones;
 mod rules;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
-use std::mem::take;
+use std::mem::{replace, take};
 
 use foldhash::HashMap;
 use smol_str::{SmolStr, format_smolstr};
 
 use self::acl::Verdict;
-use self::form::{ALL_NAMESPACES, Form, Subjects, holder_name};
+use self::form::{ALL_NAMESPACES, Form, Subjects, admits_broadcasts, holder_name};
+use self::other_zones::EmptySets;
 use crate::model::{Feature, LocalNamespaces, Marks};
-use crate::net::{Family, Masquerade, Subnet};
 use crate::networks::{Identity, Network, NetworkRole, Subject, SubjectKind};
 use crate::objects::cluster::{Cluster, ClusterDelta};
 use crate::objects::network_policy::{Direction, Peer};
@@ -28,11 +30,10 @@ use crate::objects::store::Delta;
 use crate::objects::warning::{ObjectRef, Warning};
 use crate::objects::{Namespace, NetworkPolicy, ObjectKey, Pod};
 use crate::ovn::plan::{Plan, Stage};
-use crate::ovn::tables::{PortGroup, Switch};
+use crate::ovn::tables::PortGroup;
 use crate::selections::{Census, Place, Role};
 use crate::topology::anchors::Anchors;
-use crate::topology::parts::add_meter;
-use crate::topology::{Inputs, acls};
+use crate::topology::{Inputs, acls, groups};
 
 static NETWORK_POLICY: SubjectKind = SubjectKind {
     label: "NetworkPolicy",
@@ -89,12 +90,18 @@ fn deny_group(network: &Network, namespace: &str, direction: Direction) -> (Smol
 #[derive(Debug, Default)]
 pub(crate) struct NetworkPolicies {
     local_namespaces: LocalNamespaces,
+    /// Whether the policies of the other namespaces have rows here too.
+    has_all_namespaces: bool,
+    empty_sets: EmptySets,
+    any_policy_changed: bool,
     /// The policies that put pods in each deny group. None is empty.
     isolating: HashMap<(SmolStr, Direction), BTreeSet<ObjectKey>>,
     /// Of each policy that has rows.
     forms: HashMap<ObjectKey, Form>,
     /// Those whose form is [`Subjects::AnchoredGroup`].
     anchored: BTreeSet<ObjectKey>,
+    /// Those that have rows, and of which [`admits_broadcasts`] is true.
+    with_broadcasts: BTreeSet<ObjectKey>,
     anchors: Anchors,
     /// The policies' pods. It is kept only where anchors are many.
     census: Census,
@@ -111,12 +118,11 @@ impl Feature for NetworkPolicies {
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         match delta {
             ClusterDelta::NetworkPolicy(Delta { key, .. })
-            | ClusterDelta::MultiNetworkPolicy(Delta { key, .. })
-                if self
-                    .local_namespaces
-                    .has_pods(&key.namespace, inputs.config) =>
-            {
-                self.edited.insert(key.clone());
+            | ClusterDelta::MultiNetworkPolicy(Delta { key, .. }) => {
+                self.any_policy_changed = true;
+                if self.has_all_namespaces || self.has_pods(key, inputs) {
+                    self.edited.insert(key.clone());
+                }
             }
             ClusterDelta::Namespace(delta) => self.note_namespace(delta, inputs, marks),
             _ => {}
@@ -128,7 +134,12 @@ impl Feature for NetworkPolicies {
             let policies = inputs.policies_in(&namespace);
             self.edited.extend(policies.map(|it| it.key.clone()));
         }
+        let had_anchors = !self.anchors.is_empty();
         self.follow_anchors(inputs, marks);
+        if take(&mut self.any_policy_changed) || had_anchors == self.anchors.is_empty() {
+            self.review_other_namespaces(inputs);
+        }
+        self.count_broadcast_policies(inputs);
         let (edited, mut reviewed) = (take(&mut self.edited), take(&mut self.to_review));
         for key in edited.union(&reviewed) {
             self.mark_pods_by_address(key, marks);
@@ -136,15 +147,24 @@ impl Feature for NetworkPolicies {
             (self.census).set(key, policy.map(|it| rules::subjects(it, Role::Peer)));
         }
         reviewed.extend(self.count_pods(inputs, marks));
+        let was_anchored = self.anchors.can_afford(self.isolating.len());
         for key in edited.union(&reviewed) {
             self.update_policy(key, edited.contains(key), inputs, marks);
+        }
+        if was_anchored != self.anchors.can_afford(self.isolating.len()) {
+            self.mark_isolation_anchors(marks);
         }
     }
 
     fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
         match subject {
-            Subject::Network => add_network_rows(plan, inputs),
-            Subject::Node(name) => add_node_rows(plan, inputs, name),
+            Subject::Network => always_allowed::add_network_rows(plan, inputs),
+            Subject::Node(name) => always_allowed::add_node_rows(plan, inputs, name),
+            Subject::Group(group) if plan.rows.is_empty() => {
+                if let Some(selection) = self.empty_sets.get(*group) {
+                    *plan = groups::plan_selection(inputs, *group, selection);
+                }
+            }
             Subject::Feature(kind, key) if **kind == NETWORK_POLICY => {
                 let policy = self.policy(key, inputs).zip(self.forms.get(key).copied());
                 let nodes = self.census.of_user(key).into_iter();
@@ -169,7 +189,8 @@ impl Feature for NetworkPolicies {
             Subject::Feature(kind, key) if **kind == ISOLATION_ANCHORS => {
                 let directions = Direction::ALL.into_iter().filter(|&direction| {
                     key.name == direction.as_str()
-                        && (key.namespace == ALL_NAMESPACES || !self.anchors.are_many())
+                        && (key.namespace == ALL_NAMESPACES
+                            || self.anchors.can_afford(self.isolating.len()))
                         && (self.isolating).contains_key(&(key.namespace.clone(), direction))
                 });
                 let groups = directions.map(|it| deny_group(inputs.network, &key.namespace, it).0);
@@ -192,7 +213,40 @@ impl Feature for NetworkPolicies {
 impl NetworkPolicies {
     /// `None` unless the policy has rows here.
     fn policy<'a>(&self, key: &ObjectKey, inputs: Inputs<'a>) -> Option<&'a NetworkPolicy> {
-        (inputs.policy(key)).filter(|_| self.local_namespaces.covers(&key.namespace, inputs))
+        let is_here = self.has_all_namespaces || self.has_pods(key, inputs);
+        (inputs.policy(key)).filter(|_| is_here && inputs.covers(&key.namespace))
+    }
+
+    /// Whether the namespace of `policy` has a pod in this zone.
+    fn has_pods(&self, policy: &ObjectKey, inputs: Inputs) -> bool {
+        (self.local_namespaces).has_pods(&policy.namespace, inputs.config)
+    }
+
+    /// Without anchors, OVN either follows new ACLs or recomputes for every pod, so nothing is gained.
+    fn review_other_namespaces(&mut self, inputs: Inputs) {
+        let has_all = !self.anchors.is_empty() && other_zones::are_affordable(inputs);
+        if replace(&mut self.has_all_namespaces, has_all) != has_all {
+            let policies = inputs.cluster.network_policies.iter();
+            self.edited.extend(policies.map(|it| it.key.clone()));
+        }
+    }
+
+    fn count_broadcast_policies(&mut self, inputs: Inputs) {
+        let was_affordable = self.anchors.can_afford(self.with_broadcasts.len());
+        for key in &self.edited {
+            match self.policy(key, inputs).is_some_and(admits_broadcasts) {
+                true => self.with_broadcasts.insert(key.clone()),
+                false => self.with_broadcasts.remove(key),
+            };
+        }
+        if was_affordable != self.anchors.can_afford(self.with_broadcasts.len()) {
+            self.to_review.extend(self.with_broadcasts.iter().cloned());
+        }
+    }
+
+    fn mark_isolation_anchors(&self, marks: &mut Marks) {
+        let groups = self.isolating.keys();
+        (marks.stale).extend(groups.map(|(namespace, it)| isolation_anchors(namespace, *it)));
     }
 
     fn is_by_address(&self, policy: &ObjectKey) -> bool {
@@ -214,8 +268,7 @@ impl NetworkPolicies {
         }
         let policies = self.anchored.iter().cloned();
         (marks.stale).extend(policies.map(|key| POLICY_ANCHORS.subject(key)));
-        let groups = self.isolating.keys();
-        (marks.stale).extend(groups.map(|(namespace, it)| isolation_anchors(namespace, *it)));
+        self.mark_isolation_anchors(marks);
         if before != thresholds(&self.anchors) {
             self.to_review.extend(self.forms.keys().cloned());
         }
@@ -240,7 +293,8 @@ impl NetworkPolicies {
     /// Records what the policy selects and isolates now, which is nothing if it has no rows here.
     fn update_policy(&mut self, key: &ObjectKey, edited: bool, inputs: Inputs, marks: &mut Marks) {
         let policy = self.policy(key, inputs);
-        let form = policy.map(|it| Form::of(it, inputs, &self.anchors, &self.census));
+        let broadcasts = self.with_broadcasts.len();
+        let form = policy.map(|it| Form::of(it, inputs, &self.anchors, &self.census, broadcasts));
         let (subject, old) = (
             NETWORK_POLICY.subject(key.clone()),
             self.forms.get(key).copied(),
@@ -268,7 +322,10 @@ impl NetworkPolicies {
         }
 
         let selections = (policy.zip(form)).map(|(it, form)| rules::selections(it, form, inputs));
-        let selections = selections.unwrap_or_default();
+        let (has_pods, selections) = (self.has_pods(key, inputs), selections.unwrap_or_default());
+        let (selections, unfilled): (Vec<_>, _) =
+            (selections.into_iter()).partition(|it| has_pods || it.role != Role::Peer);
+        self.empty_sets.set(key, unfilled, marks);
         let is_anchored = form.is_some_and(|it| it.subjects == Subjects::AnchoredGroup);
         if self.anchored.remove(key) || is_anchored {
             let groups = (selections.iter()).filter(|it| is_anchored && it.role == Role::Subject);
@@ -348,56 +405,6 @@ fn address_to_multi_network_policy(plan: &mut Plan, inputs: Inputs, key: &Object
     }
     for warning in &mut plan.warnings {
         warning.subject = ObjectRef::of(object);
-    }
-}
-
-/// Allows what no policy can forbid: a pod's call to itself through a Service, ARP and NDP.
-fn add_network_rows(plan: &mut Plan, inputs: Inputs) {
-    let network = &inputs.config.network;
-    if inputs.network.is_default() {
-        let rate = inputs.config.policy.acl_logging_rate_limit;
-        add_meter(plan, inputs.network, acls::METER, rate);
-    }
-    let group = inputs.network.cluster_port_group().hashed_name();
-    let hairpin = acls::either(inputs.network.families().map(|family| {
-        let source = network.masquerade_address(family, Masquerade::Hairpin);
-        format!("{}.src == {source}", acls::ip(family))
-    }));
-    for direction in Direction::ALL {
-        for (name, verdict, r#match) in [
-            ("allow-hairpinning", Verdict::Allow, hairpin.as_str()),
-            ("allow-neighbors", Verdict::AllowPacket, "arp || nd"),
-        ] {
-            // A secondary network has no Services, and anyone on a localnet could use that source.
-            if r#match == hairpin && inputs.network.role == NetworkRole::Secondary {
-                continue;
-            }
-            let identity = inputs
-                .network
-                .identity("NetpolDefault", name)
-                .with("direction", direction.as_str());
-            let acl = acl::new(&identity, direction, verdict, r#match);
-            plan.add_to(PortGroup::acls(group.clone()), acl);
-        }
-    }
-}
-
-/// A node may always reach its own pods, as the kubelet's probes must.
-fn add_node_rows(plan: &mut Plan, inputs: Inputs, node: &SmolStr) {
-    let Some((_, allocation)) = inputs
-        .local_node(node)
-        .filter(|_| inputs.network.is_default())
-    else {
-        return;
-    };
-    for address in allocation.subnets().map(Subnet::management_address) {
-        let identity = inputs
-            .network
-            .identity("NetpolNode", node)
-            .with("ip", address);
-        let r#match = format!("{}.src=={address}", acls::ip(Family::of(address)));
-        let acl = acl::new(&identity, Direction::Ingress, Verdict::Allow, &r#match);
-        plan.add_to(Switch::acls(inputs.network.node_switch(node)), acl);
     }
 }
 

@@ -97,7 +97,7 @@ pub(crate) fn peers(
 }
 
 /// Like [`peers`], for one family.
-pub(crate) fn peers_in(
+fn peers_in(
     family: Family,
     network: &Network,
     direction: Direction,

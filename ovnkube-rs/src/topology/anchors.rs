@@ -13,6 +13,9 @@ use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::ID_TAG;
 use crate::ovn::tables::{PortGroup, Switch, SwitchPort};
 
+/// ovn-northd goes through all of these for each new pod, which must stay far cheaper than a recompute.
+const MOST_MEMBERSHIPS: usize = 65_536;
+
 /// The upper-case letters keep it apart from every pod's port.
 fn port_name(switch: &str) -> SmolStr {
     format_smolstr!("ANCHOR-{switch}")
@@ -75,6 +78,11 @@ impl Anchors {
     /// number of switches passes a power of two.
     pub fn break_even(&self) -> usize {
         self.switches.len().next_power_of_two() / 4
+    }
+
+    /// Whether so many groups may be anchored, however few their pods are.
+    pub fn can_afford(&self, groups: usize) -> bool {
+        !self.are_many() || groups * self.switches.len().next_power_of_two() <= MOST_MEMBERSHIPS
     }
 
     /// Puts every anchor in each of `port_groups`. This needs an owner apart from that of the groups'

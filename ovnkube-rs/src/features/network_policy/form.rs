@@ -1,14 +1,16 @@
 //! The forms that a policy's rows take, so that a pod's coming and going makes ovn-northd recompute nothing.
 //!
 //! An anchored port group does that, at the price of its ACLs on every switch. Where switches are
-//! many and a policy's pods are few, its ACLs match the pods by address instead, and are attached to
-//! those pods' switches. ovn-northd follows such a change one switch at a time.
+//! many and a policy's pods are few, its ACLs match the pods by MAC instead, and are attached to
+//! those pods' switches. ovn-northd follows such a change one switch at a time. Port security makes
+//! a MAC as good as a port, except for a frame that is sent to many ports.
 
 use smol_str::SmolStr;
 
+use crate::net::Protocol;
 use crate::networks::Network;
 use crate::objects::ObjectKey;
-use crate::objects::network_policy::NetworkPolicy;
+use crate::objects::network_policy::{Direction, NetworkPolicy, Port, PortName};
 use crate::ovn::group::SelectionId;
 use crate::selections::{Census, Role};
 use crate::topology::Inputs;
@@ -32,8 +34,26 @@ pub(super) enum Subjects {
     Addresses,
 }
 
+/// Whether the policy can admit a broadcast or a multicast, whose receiver only its port identifies.
+/// TCP and SCTP have neither.
+pub(super) fn admits_broadcasts(policy: &NetworkPolicy) -> bool {
+    let is_udp = |port: &Port| {
+        let (Port::Numbered(protocol, _) | Port::Named(PortName { protocol, .. })) = port;
+        *protocol == Protocol::Udp
+    };
+    let mut rules = policy.rules(Direction::Ingress).into_iter().flatten();
+    rules.any(|rule| rule.ports.as_ref().is_none_or(|it| it.iter().any(is_udp)))
+}
+
 impl Form {
-    pub fn of(policy: &NetworkPolicy, inputs: Inputs, anchors: &Anchors, census: &Census) -> Self {
+    /// `with_broadcasts` is the number of policies here of which [`admits_broadcasts`] is true.
+    pub fn of(
+        policy: &NetworkPolicy,
+        inputs: Inputs,
+        anchors: &Anchors,
+        census: &Census,
+        with_broadcasts: usize,
+    ) -> Self {
         let namespace = inputs.cluster.namespace(&policy.key.namespace);
         let logging = namespace.map(|it| it.logging).unwrap_or_default();
         let pods = census.of_user(&policy.key).map_or(0, |it| it.pods.len());
@@ -41,11 +61,12 @@ impl Form {
             Subjects::Group
         } else if !anchors.are_many() || pods > anchors.break_even() {
             Subjects::AnchoredGroup
-        } else if logging.allow.is_some() {
-            // By address, a connection would be logged on the other end's switch too.
-            Subjects::Group
-        } else {
+        } else if !admits_broadcasts(policy) {
             Subjects::Addresses
+        } else if anchors.can_afford(with_broadcasts) {
+            Subjects::AnchoredGroup
+        } else {
+            Subjects::Group
         };
         Self {
             subjects,
@@ -56,7 +77,7 @@ impl Form {
 
     pub fn role(self) -> Role {
         match self.subjects {
-            Subjects::Addresses => Role::Peer,
+            Subjects::Addresses => Role::Macs,
             Subjects::Group | Subjects::AnchoredGroup => Role::Subject,
         }
     }

@@ -16,11 +16,11 @@ use crate::objects::warning::Warning;
 use crate::ovn::group::Group;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::rows::joined;
-use crate::ovn::tables::{PortGroup, Switch};
+use crate::ovn::tables::{AddressSet, PortGroup, Switch};
 use crate::selections::{Cidrs, Role, Selection};
 use crate::topology::Inputs;
 use crate::topology::acls::{self, Ports};
-use crate::topology::groups::subject_group_ids;
+use crate::topology::groups::{mac_set, subject_group_ids};
 
 /// A part of a rule that OVN can match as one conjunction. It is one ACL or, with a named port, one
 /// for each number, so that adding or deleting a pod never changes an ACL's match.
@@ -216,7 +216,7 @@ impl Clause {
         }
     }
 
-    /// With a `holder`, the subjects are matched by address.
+    /// With a `holder`, the subjects are matched by MAC.
     fn add_acl(
         &self,
         plan: &mut Plan,
@@ -231,26 +231,25 @@ impl Clause {
         let owner = format_smolstr!("{}:{}", policy.namespace, policy.name);
         let mut identity = self.identity(inputs, &owner, numbered);
         let ports = self.ports.to_match(numbered.and_then(|group| group.port));
-        let (port_group, terms) = match holder {
+        let (port_group, subjects) = match holder {
             None => {
                 let group = inputs.network.port_group(subjects);
                 let subjects = acls::subjects(self.direction, &group);
-                let peers = self.peer_match(inputs, peers);
-                (group, [Some(peers), ports, Some(subjects)])
+                (group, subjects)
             }
             Some(holder) => {
-                let ends = self.address_match(inputs, holder, subjects, peers);
-                if ends.is_empty() {
-                    return;
-                }
                 // Go ovnkube must not take this ACL for its own, since it would never detach it.
                 identity = identity.with("subjects", "addresses");
-                (plan.needs).extend(acls::address_sets(inputs.network, &[subjects]));
-                // Such a frame would also reach the other pods on the switch, whatever its address.
-                let unicast = self.direction.pick(Some("!eth.mcast".to_owned()), None);
-                (holder.clone(), [Some(ends), ports, unicast])
+                let macs = mac_set(inputs.network, subjects);
+                plan.needs.push(AddressSet::TABLE.key(macs.clone()));
+                // OVN gives the holder an address set, which is empty. Naming it ends the ACL's effect
+                // if Go ovnkube deletes the holder, though the switches would keep the row.
+                let end = self.direction.pick("dst", "src");
+                let subjects = format!("eth.{end} == {{${macs}, ${holder}_ip4}}");
+                (holder.clone(), subjects)
             }
         };
+        let terms = [Some(self.peer_match(inputs, peers)), ports, Some(subjects)];
         let r#match = joined(terms.iter().flatten(), " && ");
         let acl = acl::new(&identity, self.direction, Verdict::Allow, &r#match);
         let name = format!("NP:{owner}:{}:{}", self.direction.as_str(), self.rule);
@@ -276,33 +275,6 @@ impl Clause {
         numbered.into_iter().fold(identity, |identity, group| {
             identity.with("named-port", group)
         })
-    }
-
-    /// Matches both ends of a connection. It is empty if they have no family in common.
-    fn address_match(
-        &self,
-        Inputs { network, .. }: Inputs,
-        holder: &str,
-        subjects: Group,
-        peers: &[Group],
-    ) -> String {
-        acls::either(network.families().filter_map(|family| {
-            let (ip, direction) = (acls::ip(family), self.direction);
-            let peers = match &self.peers {
-                Peers::Any => ip.to_owned(),
-                Peers::Selected(_) => acls::peers_in(family, network, direction, peers, &[])?,
-                Peers::Blocks(it) => acls::peers_in(family, network, direction, &[], it.all())?,
-            };
-            let (end, set) = (
-                direction.pick("dst", "src"),
-                network.address_set(subjects, family),
-            );
-            // OVN gives the holder an address set, which is empty. Naming it ends the ACL's effect
-            // if Go ovnkube deletes the holder, though the switches would keep the row.
-            Some(format!(
-                "({peers} && {ip}.{end} == {{${set}, ${holder}_{ip}}})"
-            ))
-        }))
     }
 
     fn peer_match(&self, inputs: Inputs, groups: &[Group]) -> String {

@@ -240,7 +240,7 @@ fn each_verdict_is_logged_at_its_own_severity_and_a_slip_costs_only_itself() {
 }
 
 #[test]
-fn a_zone_has_a_namespaces_policies_only_while_it_has_one_of_its_pods() {
+fn a_zone_fills_a_namespaces_peers_only_while_it_has_one_of_its_pods() {
     let in_zone = |index, zone| {
         let subnets = json!({"default": [format!("10.128.{}.0/23", 2 * index)]});
         let node = annotated(node(index), "k8s.ovn.org/node-subnets", subnets);
@@ -270,20 +270,28 @@ fn a_zone_has_a_namespaces_policies_only_while_it_has_one_of_its_pods() {
             members,
         ]
     };
-    let without = sizes(&zone);
-    assert!(matches(&zone).is_empty() && without[1] == 0);
+    let (without, acls) = (sizes(&zone), matches(&zone));
+    assert_eq!((acls.len(), without[1]), (1, 1));
+    let far = Subject::Pod(ObjectKey::new("a", "far"));
+    assert!(zone.plans.get(&far).is_none_or(|it| it.members.is_empty()));
 
     zone.put(app_pod("a/near", "x", 80)).settle();
-    assert_eq!(matches(&zone).len(), 1);
-    assert_eq!(
-        zone.plans[&Subject::Pod(ObjectKey::new("a", "far"))]
-            .members
-            .len(),
-        1
-    );
+    assert_eq!(matches(&zone), acls);
+    assert_eq!(zone.plans[&far].members.len(), 1);
     assert_eq!(sizes(&zone), sizes(&zone.restarted()));
 
     zone.delete("Pod", "a/near").settle();
+    assert_eq!(sizes(&zone), without);
+
+    // Where policies are many, it has no rows at all for such a namespace.
+    let ports = many(4096, |n| json!({"port": n + 1}));
+    let spec = json!({"podSelector": {}, "ingress": [{"ports": ports}]});
+    zone.put(self::policy("b/large", spec)).settle();
+    assert!(matches(&zone).is_empty() && sizes(&zone)[1] == 0);
+    zone.put(app_pod("a/near", "x", 80)).settle();
+    assert_eq!(matches(&zone), acls);
+    zone.delete("Pod", "a/near");
+    zone.delete("NetworkPolicy", "b/large").settle();
     assert_eq!(sizes(&zone), without);
 }
 

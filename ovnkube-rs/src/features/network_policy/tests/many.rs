@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{allow, app, cluster_of, matches};
 use crate::fixtures::Simulation;
-use crate::fixtures::objects::{annotated, labelled, node, object, pod};
+use crate::fixtures::objects::{annotated, labelled, node, object, pod, policy};
 use crate::ovn::release::OvnRelease;
 
 fn db_pod(index: usize) -> Value {
@@ -43,7 +43,7 @@ fn among_many_nodes_a_policys_acls_follow_its_pods_until_those_are_many_too() {
     let mut cluster = among_nodes(20);
     assert_eq!(reach(&cluster), (vec!["node1", "node2"], 20));
     let by_address = matches(&cluster);
-    assert!(by_address.values().all(|it| it.ends_with("!eth.mcast")));
+    assert!(by_address.values().all(|it| it.contains("eth.dst == {$")));
 
     cluster.delete("Pod", "a/db1").delete("Pod", "a/db2");
     assert_eq!(reach(cluster.settle()), (vec![], 20));
@@ -55,11 +55,37 @@ fn among_many_nodes_a_policys_acls_follow_its_pods_until_those_are_many_too() {
 }
 
 #[test]
+fn a_policy_that_admits_broadcasts_matches_ports_and_is_anchored_while_such_are_few() {
+    let admitting = |key: &str, ports: Value| {
+        let spec = json!({"podSelector": app("db"), "ingress": [{"ports": ports}]});
+        policy(key, spec)
+    };
+    let by_port = |cluster: &Simulation| matches(cluster).values().all(|it| it.contains('@'));
+    let mut cluster = among_nodes(257);
+    for (ports, needs_port) in [
+        (json!([{"port": 80}, {"protocol": "SCTP"}]), false),
+        (json!([{"port": 80}, {"protocol": "UDP"}]), true),
+        (json!([]), true),
+    ] {
+        cluster.put(admitting("a/p", ports)).settle();
+        assert_eq!(by_port(&cluster), needs_port);
+    }
+    for index in 1..128 {
+        cluster.put(admitting(&format!("a/p{index}"), json!([])));
+    }
+    assert_eq!(reach(cluster.settle()).1, (128 + 1) * 257);
+    cluster.put(admitting("a/last", json!([]))).settle();
+    assert!(by_port(&cluster));
+    assert_eq!(reach(&cluster).1, 257);
+}
+
+#[test]
 fn a_namespace_that_logs_keeps_its_own_groups() {
     let mut cluster = among_nodes(20);
     let logging = r#"{"allow": "info", "deny": "alert"}"#;
     let namespace = annotated(object("Namespace", "a"), "k8s.ovn.org/acl-logging", logging);
-    assert_eq!(reach(cluster.put(namespace).settle()), (vec![], 0));
+    let by_address = (vec!["node1", "node2"], 20);
+    assert_eq!(reach(cluster.put(namespace).settle()), by_address);
     assert_eq!(cluster.acls("NetpolNamespace").len(), 1);
     assert!(cluster.acls("NetpolIsolation").is_empty());
 }
