@@ -21,7 +21,7 @@ use crate::api_server::api::Api;
 use crate::api_server::lease::Term;
 use crate::api_server::watches::Watches;
 use crate::controller::northbound::Northbound;
-use crate::controller::southbound::Southbound;
+use crate::controller::southbound::{HeldVariables, Southbound};
 use crate::features::Model;
 use crate::ipam::{ExistingPorts, NoPorts};
 use crate::model::CommitState;
@@ -38,6 +38,7 @@ pub(super) struct Leader {
     /// `None` in a cluster manager, which plans only to learn what is wrong with objects.
     northbound: Option<Northbound>,
     southbound: Option<Southbound>,
+    held_variables: HeldVariables,
     writer: Writer,
     warnings: Warnings,
     recorder: MetricsRecorder,
@@ -59,7 +60,7 @@ impl Leader {
         model: Model,
         watches: Watches,
         northbound: Option<Northbound>,
-        southbound: Option<Southbound>,
+        mut southbound: Option<Southbound>,
         api: Api,
         term: Term,
         metrics: ControllerMetrics,
@@ -73,6 +74,9 @@ impl Leader {
             lag: (northbound.as_ref()).map(|_| LagMonitor::start(metrics.clone())),
             repair_log: RepairLog::default(),
             recorder: MetricsRecorder::new(metrics),
+            held_variables: (southbound.as_mut())
+                .map(|it| std::mem::take(&mut it.held_variables))
+                .unwrap_or_default(),
             model,
             watches,
             northbound,
@@ -141,6 +145,7 @@ impl Leader {
                 Some(()) = OptionFuture::from(self.northbound.as_mut().map(Northbound::follow)) => {}
                 change = self.watches.next() => admit(change, &mut self.settling, &mut self.model, &mut self.writer, &mut self.recorder),
                 () = self.writer.progress() => {}
+                () = self.held_variables.changed() => {}
                 () = self.recorder.gauges_due() => self.recorder.update_gauges(self.model.inputs(), self.warnings.reasons()),
                 Some(()) = OptionFuture::from(timer.map(sleep_until)) => {}
                 Some(()) = OptionFuture::from(self.heartbeat.as_mut().map(Heartbeat::due)) => {
@@ -208,6 +213,7 @@ impl Leader {
                 }
             }
         };
+        let mut held = std::mem::take(&mut self.held_variables);
         let refusals = northbound.reconcile(|northbound, mut changed_in_database| {
             self.model.set_ovn_release(northbound.ovn_release());
             for address in northbound.take_released() {
@@ -217,9 +223,14 @@ impl Leader {
                 .model
                 .allocate_and_take_stale(&northbound.ports(self.model.network()));
             stale.append(&mut changed_in_database);
-            self.plan(stale, |owner, plan| northbound.reconciler.want(owner, plan));
+            stale.append(&mut held.take_due());
+            self.plan(stale, |owner, mut plan| {
+                held.withhold(&owner, &mut plan, northbound.reconciler.actual());
+                northbound.reconciler.want(owner, plan)
+            });
             self.model.has_stale()
         });
+        self.held_variables = held;
         for refusal in refusals {
             if let Some(owner) = &refusal.owner {
                 let state = CommitState::Refused(refusal.cause.as_str().into());

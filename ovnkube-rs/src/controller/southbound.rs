@@ -5,6 +5,7 @@
 mod chassis;
 mod cleanup;
 mod mac_bindings;
+mod template_variables;
 
 use std::collections::BTreeSet;
 
@@ -28,13 +29,15 @@ use crate::ovn::reconcile::Actual;
 use crate::ovn::rows::{RowKey, Table};
 use crate::ovn::tables::{
     Chassis, ChassisPrivate, DatapathBinding, Encap, Router, SOUTHBOUND, SouthboundGlobal,
-    SouthboundMacBinding,
+    SouthboundMacBinding, SouthboundVariables,
 };
 use crate::report::Report;
 use crate::telemetry::{ControllerMetrics, set};
 use crate::topology::NodeChassis;
 use cleanup::Cleanup;
 use mac_bindings::Routers;
+pub(crate) use template_variables::HeldVariables;
+use template_variables::Watcher;
 
 /// The southbound database in interconnect mode.
 pub(crate) static KIND: Kind = Kind {
@@ -55,6 +58,7 @@ static CENTRAL: Kind = Kind {
         ChassisPrivate::TABLE,
         DatapathBinding::TABLE,
         SouthboundMacBinding::TABLE,
+        SouthboundVariables::TABLE,
     ],
     is_ours: |_, _, _, _| false,
     ..KIND
@@ -101,6 +105,7 @@ pub(crate) struct Southbound {
     /// The version of the northbound routers that was last sent.
     routers_version: Option<u64>,
     client: watch::Receiver<Option<Client>>,
+    pub held_variables: HeldVariables,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -108,11 +113,13 @@ impl Southbound {
     pub fn start(connection: Connection<Owner>, term: Term, metrics: ControllerMetrics) -> Self {
         let (messages, received) = mpsc::unbounded_channel();
         let (shared_client, client) = watch::channel(None);
-        let task = run(connection, term, metrics, received, shared_client);
+        let (watcher, held_variables) = Watcher::new();
+        let task = run(connection, term, metrics, received, shared_client, watcher);
         Self {
             messages,
             routers_version: None,
             client,
+            held_variables,
             _task: AbortOnDropHandle::new(tokio::spawn(task)),
         }
     }
@@ -153,6 +160,7 @@ async fn run(
     metrics: ControllerMetrics,
     mut received: mpsc::UnboundedReceiver<Message>,
     shared_client: watch::Sender<Option<Client>>,
+    mut variables: Watcher,
 ) {
     let mut repair_log = RepairLog::default();
     let mut plans = HashMap::default();
@@ -182,6 +190,7 @@ async fn run(
         in_sync_once |= may_write(&connection);
         let timers = [connection.reconciler.next_retry(), cleanup.next_run()];
         let wake = (timers.into_iter().flatten().min()).filter(|_| may_write(&connection));
+        let wake = wake.into_iter().chain(variables.follow(&connection)).min();
         tokio::select! {
             () = connection.follow() => {}
             Some(()) = OptionFuture::from(wake.map(sleep_until)) => {}

@@ -19,6 +19,8 @@ pub(crate) struct Table {
     pub borrowed: bool,
     /// A row that its owner drops stays until the next check of the whole database.
     pub lasting: bool,
+    /// What a new row with these values gets in a column that OVN keeps from then on.
+    pub initial: fn(&[Datum]) -> Option<(&'static str, Datum)>,
     /// Value columns first, then sets.
     pub columns: &'static [Column],
 }
@@ -308,7 +310,8 @@ pub(crate) const fn column_name(field: &'static str) -> &'static str {
 /// A swept set is one that no plan fills, and that is only cleared of strays.
 macro_rules! tables {
     ($all:ident: $(
-        $type:ident = $name:literal $(($life:ident))? by $identity:ident $(($($part:literal),*))? {
+        $type:ident = $name:literal $(($life:ident))? by $identity:ident $(($($part:literal),*))?
+        $(starting with $initial:ident)? {
             $($field:ident: $field_type:ty $(= [$($key:expr),* $(,)?])?,)*
         } $(+ sets { $($set:ident: $share:ident,)* } $(+ swept { $($swept:ident,)* })?)?
     )*) => {
@@ -328,6 +331,7 @@ macro_rules! tables {
                         identity: Identity::$identity $((&[$($part),*]))?,
                         borrowed: $crate::ovn::rows::tables!(@borrowed $($life)?),
                         lasting: $crate::ovn::rows::tables!(@lasting $($life)?),
+                        initial: $crate::ovn::rows::tables!(@initial $($initial)?),
                         columns: &[
                             $(Column {
                                 name: column_name(stringify!($field)),
@@ -359,6 +363,8 @@ macro_rules! tables {
     (@borrowed $(lasting)?) => { false };
     (@lasting lasting) => { true };
     (@lasting $(borrowed)?) => { false };
+    (@initial) => { |_| None };
+    (@initial $function:ident) => { $function };
     (@share) => { Share::Whole };
     (@share $($key:expr),*;) => { Share::Keys(&[$($key),*]) };
 }

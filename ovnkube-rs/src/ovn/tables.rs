@@ -16,6 +16,15 @@ impl Field for IntegerMap {
     }
 }
 
+/// ovn-northd recomputes when a port that has a type changes, even by its own write to `up`. So such
+/// a port starts with the value that it would be given.
+fn settled_up(port: &[Datum]) -> Option<(&'static str, Datum)> {
+    let kind = port
+        .get(SwitchPort::TABLE.column_index("type")?)?
+        .as_str()?;
+    (!kind.is_empty()).then(|| ("up", Datum::from(kind != "localnet")))
+}
+
 tables! {
     NORTHBOUND:
 
@@ -40,7 +49,7 @@ tables! {
         qos_rules: Members,
     }
 
-    SwitchPort = "Logical_Switch_Port" by Columns("name") {
+    SwitchPort = "Logical_Switch_Port" by Columns("name") starting with settled_up {
         name: SmolStr,
         r#type: &'static str,
         addresses: Option<SmolStr>,
@@ -215,7 +224,7 @@ tables! {
         external_ids: Map = [],
     }
 
-    // ovn-controller aborts if such a row is deleted and later comes back, as it would when a Node is
+    // Every ovn-controller must recompute before such a row comes back, as it would when a Node is
     // deleted and registers again. Those that only Go ovnkube has written are left alone.
     TemplateVariables = "Chassis_Template_Var" (lasting) by Columns("chassis") {
         chassis: SmolStr,
@@ -253,9 +262,14 @@ tables! {
         chassis: OnlyMembers,
     }
 
-    // No plan has these three. They are read to find the rows that OVN leaves behind.
+    // No plan has these four. They are read to find the rows that OVN leaves behind.
     ChassisPrivate = "Chassis_Private" (borrowed) by Columns("name") {
         name: SmolStr,
+        external_ids: Map = [],
+    }
+
+    SouthboundVariables = "Chassis_Template_Var" (borrowed) by Columns("chassis") {
+        chassis: SmolStr,
     }
 
     DatapathBinding = "Datapath_Binding" (borrowed) by Tag {

@@ -9,11 +9,14 @@ use tracing::warn;
 
 use super::chassis::{self, ChassisCleanup};
 use super::mac_bindings::{self, Routers};
+use super::template_variables;
 use crate::backoff::Backoff;
 use crate::networks::Owner;
 use crate::ovn::connection::Connection;
 use crate::ovn::reconcile::Actual;
-use crate::ovn::tables::{Chassis, ChassisPrivate, DatapathBinding, Encap, SouthboundMacBinding};
+use crate::ovn::tables::{
+    Chassis, ChassisPrivate, DatapathBinding, Encap, SouthboundMacBinding, SouthboundVariables,
+};
 use crate::topology::NodeChassis;
 
 /// The longest pause between two clean-up transactions, while there is still more to remove.
@@ -60,6 +63,7 @@ impl Cleanup {
             ChassisPrivate::TABLE,
             DatapathBinding::TABLE,
             SouthboundMacBinding::TABLE,
+            SouthboundVariables::TABLE,
         ];
         let versions = tables.into_iter().map(|table| actual.version(table));
         self.input_version + versions.sum::<u64>()
@@ -105,6 +109,7 @@ impl Cleanup {
                 mac_bindings::remove_stale(actual, routers, &self.nodes, transaction)
             });
             if !removed {
+                template_variables::write(actual, transaction);
                 self.chassis.write(actual, &self.nodes, now, transaction);
             }
         });

@@ -242,6 +242,8 @@ impl<'a, O: OwnerKey> Batch<'a, O> {
             self.actual.column_schema(table, column).is_some() && !value.is_empty()
         });
         let columns = columns.map(|(column, value)| (table.columns[column].name, value));
+        let initial = (table.initial)(&values);
+        let columns = columns.chain(initial.iter().map(|(name, value)| (*name, value)));
         self.transaction
             .insert_named(table.name, &self.insert_names[&key], columns);
     }
