@@ -11,7 +11,7 @@ use crate::expect::addresses_of;
 use crate::sample_cluster::{self, labelled_pod};
 
 /// Fails unless `question` ends with `status`, and its answer has all of `parts` in that order.
-fn check(plane: &ControlPlane, question: &str, status: i32, parts: &[&str]) -> Result<()> {
+pub fn check(plane: &ControlPlane, question: &str, status: i32, parts: &[&str]) -> Result<()> {
     let tools = program("ovn-trace")?;
     let output = Command::new(product("ovnkube-rs")?)
         .env("PATH", tools.parent().context("no folder")?)

@@ -5,6 +5,7 @@
 
 mod events;
 pub(in crate::inspect) mod leg;
+mod templates;
 mod words;
 
 use std::net::{IpAddr, SocketAddr};

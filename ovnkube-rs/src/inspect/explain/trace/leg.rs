@@ -13,6 +13,7 @@ use smol_str::SmolStr;
 use tokio::process::Command;
 
 use super::events::{self, AclFlow, Ending, Event};
+use super::templates;
 use crate::config::Config;
 use crate::controller::{northbound, southbound};
 use crate::inspect::databases::{first_that_answers, select, with_timeout};
@@ -33,7 +34,7 @@ pub(in crate::inspect) struct Arguments {
     request: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Request {
     /// The logical port at which the packet enters.
     pub port: SmolStr,
@@ -85,6 +86,23 @@ pub(super) async fn trace(config: &Config, request: &Request) -> Result<Leg> {
             if !leg.events.iter().any(is_balancer) {
                 (leg.events).insert(index.min(leg.events.len()), Event::Balanced { backends });
             }
+        }
+    } else if let Some(backend) = request.backend
+        && let Some(backends) = templates::backends(config, &server, request).await?
+    {
+        // The switch balances before its ACLs judge, so the rest is the way of a call to the backend.
+        if backends.contains(&backend) {
+            let direct = Request {
+                destination: backend,
+                ..request.clone()
+            };
+            let packet = microflow(&direct, macs[0], macs[1]);
+            leg = events::read(&ovn_trace(config, &server, &packet, None).await?)?;
+            leg.events
+                .insert(leg.events.len().min(1), Event::Balanced { backends });
+        } else {
+            leg.events.truncate(1);
+            leg.ending = Ending::NoBackend { backend };
         }
     }
     for event in &mut leg.events {
