@@ -18,6 +18,7 @@ mod hybrid;
 mod isolation;
 mod lag;
 mod limits;
+mod many_nodes;
 mod metrics;
 mod multicast_and_qos;
 mod networks;

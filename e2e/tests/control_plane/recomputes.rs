@@ -3,14 +3,29 @@
 use anyhow::{Result, ensure};
 use ovnkube_e2e::objects::{self, With, app, network_policy};
 use ovnkube_e2e::workload::Workload;
-use ovnkube_e2e::{Chassis, ControlPlane, Kind, Verdict, eventually, ovn_version};
+use ovnkube_e2e::{Chassis, ControlPlane, Databases, Kind, Verdict, eventually, ovn_version};
 use serde_json::{Value, json};
 
-use crate::expect::addresses_of;
+use crate::expect::{add_pod, addresses_of, wait_for_port};
 use crate::sample_cluster::{self, IN_SYNC, labelled_pod};
+use crate::zones;
 
 /// With one more node, policies and node ports take the forms of a large zone.
-const FEW_NODES: u16 = 16;
+pub const FEW_NODES: u16 = 16;
+
+/// `by_port` is the number of NetworkPolicies that keep the group of their selector.
+pub fn wait_for_a_large_zones_policies(plane: &ControlPlane, by_port: usize) -> Result<()> {
+    eventually("the rows of a large zone", || {
+        let dump = plane.ovn.dump()?;
+        let groups = dump.rows("Port_Group").iter();
+        let ids = groups.map(|it| it["external_ids"]["k8s.ovn.org/id"].to_string());
+        let ids = String::from_iter(ids);
+        ensure!(ids.contains("NetpolIsolation") && !ids.contains("NetpolNamespace"));
+        // The groups of the policies' selectors go last.
+        ensure!(ids.matches(" in namespace ").count() == by_port, "{ids}");
+        Ok(())
+    })
+}
 
 struct Cluster<'a> {
     plane: &'a ControlPlane,
@@ -87,6 +102,12 @@ impl Cluster<'_> {
         self.delete_pod("default/db")
     }
 
+    fn listening_pod(&self) -> Result<()> {
+        add_pod(self.plane, "radio/listener", "node0")?;
+        self.chassis.sync()?;
+        self.delete_pod("radio/listener")
+    }
+
     fn pod_with_a_host_port(&self) -> Result<()> {
         let mut pod = objects::pod("default/edge", "node0");
         pod["spec"]["containers"][0]["ports"][0]["hostPort"] = 8443.into();
@@ -138,6 +159,10 @@ fn no_pod_endpoint_or_service_makes_ovn_recompute() -> Result<()> {
         "ingress": [{"action": "Allow", "from": [{"namespaces": {}}], "ports": [port]}],
     });
     api.put_spec(Kind::ADMIN_POLICY, "metrics", spec)?;
+    let rule = json!({"ports": [{"protocol": "UDP", "port": 5353}]});
+    let spec = json!({"podSelector": {}, "ingress": [rule]});
+    api.create(&objects::namespace("radio"))?;
+    api.create(&network_policy("radio/listen", spec))?;
     api.create(&labelled_pod("default/web", "node1", "web"))?;
     api.create(&labelled_pod("default/other", "node2", "other"))?;
     let controller = sample_cluster::start(&plane, &Workload::CHART_FEATURES)?;
@@ -152,14 +177,8 @@ fn no_pod_endpoint_or_service_makes_ovn_recompute() -> Result<()> {
     cluster.without_recompute("a pod among few nodes", Cluster::pod_under_policies)?;
 
     plane.add_node(FEW_NODES)?;
-    eventually("the rows of a large zone", || {
-        let dump = plane.ovn.dump()?;
-        let groups = json!(dump.rows("Port_Group")).to_string();
-        ensure!(groups.contains("NetpolIsolation") && !groups.contains("NetpolNamespace"));
-        // The group of the policy's selector goes last.
-        ensure!(!groups.contains(r#"in namespace \"default\""#), "{groups}");
-        Ok(())
-    })?;
+    wait_for_a_large_zones_policies(&plane, 1)?;
+    cluster.without_recompute("a pod that hears broadcasts", Cluster::listening_pod)?;
     cluster.without_recompute("a pod", Cluster::pod_under_policies)?;
     cluster.without_recompute("a host port", Cluster::pod_with_a_host_port)?;
     for spec in [
@@ -168,5 +187,59 @@ fn no_pod_endpoint_or_service_makes_ovn_recompute() -> Result<()> {
     ] {
         cluster.without_recompute(&format!("a Service with {spec}"), |it| it.service(&spec))?;
     }
+
+    // ovn-northd recomputes for the new switch, and again for the datapath that it writes for that.
+    let [before, _] = cluster.recomputes()?;
+    plane.add_node(FEW_NODES + 1)?;
+    wait_for_port(&plane, &format!("k8s-node{}", FEW_NODES + 1))?;
+    let [after, _] = cluster.recomputes()?;
+    ensure!(
+        after - before <= 2,
+        "a node's joining: {before} became {after}"
+    );
     Ok(())
+}
+
+#[test]
+fn nor_does_a_namespaces_first_or_last_pod_in_a_zone() -> Result<()> {
+    ensure!(ovn_version()? >= (25, 3), "this test needs OVN 25.03");
+    let plane = ControlPlane::with_northd()?;
+    let (api, west) = (&plane.api, Databases::start()?);
+    zones::add_node(&plane, 0, "east")?;
+    zones::add_node(&plane, 1, "west")?;
+    let rule = json!({"from": [{"podSelector": app("web")}], "ports": [{"port": 8080}]});
+    let spec = json!({"podSelector": app("db"), "ingress": [rule]});
+    api.create(&network_policy("default/db", spec))?;
+    api.create(&labelled_pod("default/web", "node1", "web"))?;
+    let _controllers = [
+        zones::start_manager(&plane)?,
+        zones::start_zone(&plane, "east", &plane.ovn)?,
+        zones::start_zone(&plane, "west", &west.ovn())?,
+    ];
+    let web = addresses_of(&plane, "default/web")?;
+    api.patch_status(Kind::POD, "default/web", &objects::running(&web))?;
+    wait_for_port(&plane, "k8s-node0")?;
+    wait_for_port(&plane, "tstor-node1")?;
+    let chassis = Chassis::start(&plane.ovn, "chassis-node0", "172.18.0.10", &[])?;
+    chassis.plug(&[("k8s-node0".to_owned(), None)])?;
+    chassis.wait_until_installed("k8s-node0")?;
+    let plane = &plane;
+    let wait_for_peer = |is_there: bool| {
+        eventually("the peers' set", || {
+            let sets = plane.ovn.nbctl(&["list", "Address_Set"])?;
+            ensure!(
+                sets.contains(&format!("{:?}", web[0])) == is_there,
+                "{sets}"
+            );
+            Ok(())
+        })
+    };
+    wait_for_peer(false)?;
+    Cluster { plane, chassis }.without_recompute("the namespace's only pod", |cluster| {
+        api.create(&labelled_pod("default/db", "node0", "db"))?;
+        wait_for_peer(true)?;
+        cluster.chassis.sync()?;
+        cluster.delete_pod("default/db")?;
+        wait_for_peer(false)
+    })
 }

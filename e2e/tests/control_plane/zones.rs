@@ -24,7 +24,7 @@ pub fn start_manager(plane: &ControlPlane) -> Result<Daemon> {
     ])
 }
 
-fn start_zone(plane: &ControlPlane, zone: &str, ovn: &Ovn) -> Result<Daemon> {
+pub fn start_zone(plane: &ControlPlane, zone: &str, ovn: &Ovn) -> Result<Daemon> {
     plane.start_controller(&[
         "--init-master=",
         "--init-ovnkube-controller=c",

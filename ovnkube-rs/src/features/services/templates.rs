@@ -1,8 +1,8 @@
 //! Node ports as template load balancers: one row for all nodes, whose VIPs are variables that each
 //! ovn-controller replaces with its own node's addresses.
 //!
-//! `ovn-trace` cannot follow such a row, and ovn-controller aborts if its variables are deleted and
-//! come back. So they are used only where a row for each node would be too many.
+//! `ovn-trace` cannot follow such a row, and variables that are lost cost every ovn-controller a
+//! recompute. So they are used only where a row for each node would be too many.
 
 use std::collections::{BTreeMap, BTreeSet};
 
