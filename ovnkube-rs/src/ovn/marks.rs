@@ -10,3 +10,6 @@ pub(crate) const TO_EXTERNAL_GATEWAY: i64 = 1011;
 pub(crate) const FALLEN_BACK: i64 = 1012;
 /// A reply that a gateway router returns to the cluster router, since its connection came by the host.
 pub(crate) const HANDED_BACK: i64 = 1013;
+/// A datagram that the agent has fragmented, and whose original the gateway router has had too.
+#[cfg(target_os = "linux")]
+pub(crate) const FRAGMENTED: i64 = 1014;

@@ -26,6 +26,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
 pub(super) use self::announcer::open as open_packet_socket;
+pub(super) use self::frames::checksum;
 use self::links::Layout;
 use self::outage::HoldDown;
 use self::ownership::Ownership;

@@ -50,7 +50,7 @@ fn unsolicited_advertisement(address: Ipv6Addr, Mac(mac): Mac) -> Vec<u8> {
 }
 
 /// The Internet checksum of an even number of bytes.
-fn checksum(bytes: &[u8]) -> u16 {
+pub(in crate::node::linux) fn checksum(bytes: &[u8]) -> u16 {
     let (words, _) = bytes.as_chunks();
     !words.iter().fold(0, |sum: u16, word| {
         let (sum, carry) = sum.overflowing_add(u16::from_be_bytes(*word));
