@@ -6,6 +6,7 @@
 mod addresses;
 mod changes;
 mod datapath;
+mod fragments;
 mod host_ports;
 mod outside;
 mod policies;
@@ -149,6 +150,7 @@ fn shared_mode_in_a_cloud() -> Result<()> {
         let scene = Scene::set_up(lab)?;
         run(&scene, &[ESSENTIALS, THE_REST].concat())?;
         outside::no_path_mtu_between_nodes_is_lowered(&scene)?;
+        fragments::oversized_datagrams_without_df_arrive(&scene)?;
         addresses::a_new_service_cidr_is_followed(&scene)?;
         addresses::the_control_planes_addresses_cannot_be_taken(&scene)?;
         real_hosts::a_firewall_lets_our_traffic_through_and_no_other(&scene)?;
@@ -238,6 +240,9 @@ fn essentials_in_both_modes() -> Result<()> {
     on_lab(options, |lab| {
         let scene = Scene::set_up(lab)?;
         run(&scene, &checks).context("in shared mode")?;
+        if lab.options.datapath == Datapath::Kernel {
+            fragments::oversized_datagrams_without_df_arrive(&scene)?;
+        }
         scene.clear()?;
         changes::switch_to_local_mode(&scene)?;
         run(&scene, &checks).context("in local mode")?;

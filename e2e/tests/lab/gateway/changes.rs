@@ -13,7 +13,7 @@ use serde_json::json;
 use super::scene::{PodOrHost, Scene, Service};
 use super::take_over;
 
-pub fn gateway_bridge(node: &Host) -> Result<String> {
+fn gateway_bridge(node: &Host) -> Result<String> {
     let mapping = node.sh("ovs-vsctl get Open_vSwitch . external_ids:ovn-bridge-mappings")?;
     Ok(mapping
         .trim()

@@ -9,7 +9,6 @@ use ovnkube_e2e::eventually;
 use ovnkube_e2e::lab::{Datapath, PORT};
 use serde_json::json;
 
-use super::changes::gateway_bridge;
 use super::scene::Scene;
 use super::udp::Flow;
 
@@ -106,8 +105,8 @@ pub fn no_path_mtu_between_nodes_is_lowered(scene: &Scene) -> Result<()> {
             .socket
             .recv(&mut vec![0; size])
             .is_ok_and(|it| it == size);
-        // Only a host fragments, and only IPv4.
-        let must_arrive = own.is_ipv4() && gateway_bridge(&scene.host(n1))? == "br-ovnkube";
+        // Only IPv4 can be fragmented on the way.
+        let must_arrive = own.is_ipv4();
         let refusals = "nft list table inet watch | grep 'packets [1-9]'";
         ensure!(has_arrived || !must_arrive && n2.netns.sh(refusals).is_ok());
         Ok(())

@@ -9,6 +9,8 @@ mod bridge;
 mod bridge_sync;
 mod external_routes;
 mod flows;
+mod fragmenter;
+mod fragments;
 mod health;
 pub(super) mod host_hops;
 mod internal_bridge;

@@ -11,6 +11,7 @@ mod egress_ips;
 mod external_gateways;
 mod host_to_services;
 mod localnet;
+mod oversized;
 mod service_rules;
 
 use std::fmt::{Display, Write};
@@ -41,6 +42,11 @@ const NODE_PORTS: u8 = 5;
 const HOST_ROUTED: u8 = 6;
 /// Outgoing UDP from a source port that the other side of the bridge, host or router, serves.
 const SERVED_SOURCE: u8 = 7;
+/// Measures a packet on its way from the outside to the router. The packet goes on whatever this does.
+const SIZE_CHECK: u8 = 8;
+const OVERSIZED: u8 = 9;
+/// What the agent has fragmented, once conntrack has joined it.
+const FRAGMENTS: u8 = 10;
 
 /// Values of `ct_mark`, which say where the replies of a connection go.
 const MARK_ROUTER: u8 = 1;
@@ -60,6 +66,13 @@ pub(super) struct Ports {
     pub has_localnet: bool,
 }
 
+/// What decides which packets from the outside are too large for the pods.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) struct PodDatapath {
+    pub mtu: u32,
+    pub is_userspace: bool,
+}
+
 pub(super) struct Bridge<'a> {
     pub config: &'a Config,
     pub ports: Ports,
@@ -68,6 +81,8 @@ pub(super) struct Bridge<'a> {
     pub service_ranges: &'a [IpNetwork],
     /// The pods that the outside may connect to at their own addresses.
     pub exposed_pods: &'a [IpAddr],
+    /// `None` unless the agent fragments for them.
+    pub pod_datapath: Option<PodDatapath>,
 }
 
 impl Bridge<'_> {
@@ -104,6 +119,9 @@ impl Bridge<'_> {
             writer.service_rules(service_rules);
             writer.relays(relays);
         }
+        if let Some(datapath) = self.pod_datapath {
+            writer.oversized(datapath);
+        }
         writer.flows.0
     }
 }
@@ -135,6 +153,8 @@ struct FlowWriter<'a> {
     to_host: String,
     to_router: String,
     to_outside: String,
+    /// Precedes `to_router` for a packet from the outside.
+    check_size: String,
 }
 
 impl<'a> FlowWriter<'a> {
@@ -160,6 +180,10 @@ impl<'a> FlowWriter<'a> {
             to_host: format!("output:{host}"),
             to_router: format!("{tag}output:{patch}"),
             to_outside: localnet::to_outside(bridge.ports, &tag),
+            check_size: match bridge.pod_datapath {
+                Some(_) => format!("resubmit(,{SIZE_CHECK}),"),
+                None => String::new(),
+            },
         }
     }
 
@@ -280,9 +304,11 @@ impl<'a> FlowWriter<'a> {
             untag,
             to_host,
             to_router,
+            check_size,
             zone,
             ..
         } = self;
+        let to_router = format!("{check_size}{to_router}");
         let (ip, six) = (ip_word(family), family.pick("", "6"));
         let track = format!("ct(zone={zone},nat,table={INBOUND})");
         let service_rules = format!("goto_table:{SERVICE_RULES}");
@@ -315,7 +341,7 @@ impl<'a> FlowWriter<'a> {
                 format_args!("{untag}{service_rules}"),
             );
         }
-        for (mark, onward) in [(MARK_ROUTER, &to_router), (MARK_HOST, &to_host)] {
+        for (mark, onward) in [(MARK_ROUTER, &to_router), (MARK_HOST, &*to_host)] {
             for state in ["+est", "+rel"] {
                 flows.add(
                     INBOUND,
@@ -366,9 +392,10 @@ impl<'a> FlowWriter<'a> {
             from_host,
             from_router,
             untag,
+            check_size,
             ..
         } = self;
-        flows.add(TO_ROUTER, 0, ip, &to_router);
+        flows.add(TO_ROUTER, 0, ip, format_args!("{check_size}{to_router}"));
 
         flows.add(
             OUTBOUND,

@@ -236,6 +236,7 @@ fn source_ranges_that_cannot_be_read_admit_nobody() {
         end: &end,
         service_ranges: &[],
         exposed_pods: &[],
+        pod_datapath: None,
     };
     let flows = bridge.flows(&known.service_rules(), &Relays::default());
     let actions = flows

@@ -10,7 +10,8 @@ use tracing::{debug, info};
 
 use super::bridge::{self, BridgeNames};
 use super::external_routes::ExposedPods;
-use super::flows::{Bridge, Ports};
+use super::flows::{Bridge, PodDatapath, Ports};
+use super::fragmenter::{self, Fragmenter};
 use super::openflow::FlowTable;
 use super::routing::{self, BridgeRoutes, HostEnd};
 use super::{GatewayError, ServiceSnapshot, internal_bridge};
@@ -19,7 +20,7 @@ use crate::net::{Family, Subnet};
 use crate::node::linux::host::{Readiness, waiting};
 use crate::node::linux::netlink::Netlink;
 use crate::node::linux::ovs::{INTEGRATION_BRIDGE, Ovs};
-use crate::node::linux::{Agent, AgentError};
+use crate::node::linux::{Agent, AgentError, tunnel};
 use crate::objects::annotations::{GATEWAY_CONFIG, GatewayConfig};
 use crate::ovn::names;
 use crate::report::Report;
@@ -29,6 +30,14 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(120);
 /// The next hops are probed soon after a change, and then at doubling intervals.
 const FIRST_PROBE_DELAY: Duration = Duration::from_millis(250);
 const LONGEST_PROBE_DELAY: Duration = Duration::from_secs(10);
+
+type FlowInputs = (
+    HostEnd,
+    Ports,
+    Option<u64>,
+    Vec<IpAddr>,
+    Option<PodDatapath>,
+);
 
 pub(super) struct Uplink {
     mode: GatewayMode,
@@ -44,8 +53,10 @@ pub(super) struct Uplink {
     /// An IP family that pods use but in which the bridge has no address. It has been reported.
     missing_family: Option<Family>,
     /// The inputs from which `flows` was built, including the version of the `ServiceSnapshot`.
-    flow_inputs: Option<(HostEnd, Ports, Option<u64>, Vec<IpAddr>)>,
+    flow_inputs: Option<FlowInputs>,
     exposed_pods: ExposedPods,
+    pod_datapath: Option<PodDatapath>,
+    fragmenter: Fragmenter,
     flows: String,
     next_check: Instant,
     next_probe: Instant,
@@ -64,6 +75,8 @@ impl Uplink {
             missing_family: None,
             flow_inputs: None,
             exposed_pods: ExposedPods::start(agent),
+            pod_datapath: None,
+            fragmenter: Fragmenter::default(),
             flows: String::new(),
             next_check: Instant::now() + CHECK_INTERVAL,
             next_probe: Instant::now(),
@@ -93,6 +106,10 @@ impl Uplink {
             }),
             Readiness::NotReady(_) => None,
         };
+        let pod_datapath = routes.as_ref().map(|it| PodDatapath {
+            mtu: it.pod_mtu,
+            is_userspace: it.is_userspace,
+        });
         let Some(bridge_names) = self.connect(agent).await? else {
             let switch = self.switch_for(config, internal_bridge::NAME);
             let gateway = internal_bridge::ensure(agent, switch, &service_ranges, routes).await?;
@@ -138,6 +155,8 @@ impl Uplink {
         let Some(mac) = host_end.link.mac.filter(|_| !host_end.shared.is_empty()) else {
             return missing_family.map(no_address).map_or(Ok(()), Err);
         };
+
+        self.follow_pod_datapath(pod_datapath, &host_end, ovs);
 
         // The shared address depends on the Node's addresses, so the first flows wait for the Node
         // too.
@@ -195,6 +214,20 @@ impl Uplink {
                 probe_next_hops(host_end.clone()).await;
             }
         }
+    }
+
+    /// In local mode the host fragments. `found` is `None` while the pod MTU is not known.
+    fn follow_pod_datapath(&mut self, found: Option<PodDatapath>, host_end: &HostEnd, ovs: &Ovs) {
+        let has_ipv4 = host_end.shared.iter().any(IpNetwork::is_ipv4);
+        let is_needed = self.mode == GatewayMode::Shared && has_ipv4;
+        self.pod_datapath = found.or(self.pod_datapath).filter(|_| is_needed);
+        let settings = self.pod_datapath.map(|pods| fragmenter::Settings {
+            link: host_end.link.index,
+            link_mtu: host_end.link.mtu,
+            pod_mtu: pods.mtu,
+            peers: ovs.read(tunnel::peers),
+        });
+        self.fragmenter.ensure(settings);
     }
 
     fn switch_for(&mut self, config: &Config, bridge: &str) -> &mut FlowTable {
@@ -319,7 +352,13 @@ impl Uplink {
             snapshot.map(|it| it.version),
             exposed_pods.unwrap_or_default(),
         );
-        let flow_inputs = Some((host_end.clone(), ports, version, exposed_pods.clone()));
+        let flow_inputs = Some((
+            host_end.clone(),
+            ports,
+            version,
+            exposed_pods.clone(),
+            self.pod_datapath,
+        ));
         if self.flow_inputs != flow_inputs {
             if self
                 .flow_inputs
@@ -336,6 +375,7 @@ impl Uplink {
                 end: host_end,
                 service_ranges,
                 exposed_pods: &exposed_pods,
+                pod_datapath: self.pod_datapath,
             };
             let nothing = ServiceSnapshot::default();
             let ServiceSnapshot {

@@ -20,6 +20,7 @@ impl FlowWriter<'_> {
             to_host,
             to_router,
             to_outside,
+            check_size,
             zone,
             ..
         } = self;
@@ -59,7 +60,10 @@ impl FlowWriter<'_> {
         }
 
         // These rank below the drop of packets that claim an inner source.
-        let admit = format!("{untag}ct({}),{to_router}", commit(*zone, MARK_TO_POD));
+        let admit = format!(
+            "{untag}ct({}),{check_size}{to_router}",
+            commit(*zone, MARK_TO_POD)
+        );
         for pod in (self.bridge.exposed_pods.iter()).filter(|it| Family::of(**it) == family) {
             flows.add(
                 CLASSIFY,

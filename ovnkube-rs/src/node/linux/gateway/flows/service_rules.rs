@@ -47,6 +47,7 @@ impl FlowWriter<'_> {
             flows,
             to_host,
             to_router,
+            check_size,
             zone,
             ..
         } = self;
@@ -62,7 +63,7 @@ impl FlowWriter<'_> {
                     commit(*zone, MARK_ROUTER)
                 )
             }
-            _ => format!("ct({}),{to_router}", commit(*zone, MARK_ROUTER)),
+            _ => format!("ct({}),{check_size}{to_router}", commit(*zone, MARK_ROUTER)),
         };
         let port = format!(
             "{},tp_dst={}",
