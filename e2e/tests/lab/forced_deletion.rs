@@ -14,7 +14,12 @@ const PAUSE: Duration = Duration::from_millis(120);
 /// The pod `key` must be sending. A packet passes several cached flows, which Open vSwitch renews in
 /// any order. Here the first stays, while the others go one by one from the last.
 pub fn delete_by_force(lab: &Lab, node: &str, key: &str) -> Result<()> {
-    let (host, ovn, port) = (lab.host(node), lab.ovn_of(node), key.replace('/', "_"));
+    delete_sender_by_force(lab, node, key, &key.replace('/', "_"))
+}
+
+/// The same for a pod that sends from this logical port.
+pub fn delete_sender_by_force(lab: &Lab, node: &str, key: &str, port: &str) -> Result<()> {
+    let (host, ovn) = (lab.host(node), lab.ovn_of(node));
     let find =
         format!("ovs-vsctl --bare --columns=name find Interface external_ids:iface-id={port}");
     let list = format!("ovs-appctl dpctl/dump-flows -m | grep \"in_port($({find}))\"");

@@ -193,6 +193,13 @@ impl Explanation<'_> {
         namespace.is_some_and(|namespace| selector.matches(&namespace.labels))
     }
 
+    /// Whether the pod's primary network is not the default one.
+    pub fn is_tenant(&self, pod: &Pod) -> bool {
+        let namespace = self.cluster.namespace(&pod.key.namespace);
+        (self.is_offline || self.config.networks.segmentation)
+            && namespace.is_some_and(|it| it.wants_own_network())
+    }
+
     /// Whether `end` is an address of a host that `selector` matches.
     pub fn selects_node(&self, selector: &Selector, end: &FlowEnd) -> bool {
         let mut selected = self

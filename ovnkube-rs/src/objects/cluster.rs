@@ -181,6 +181,11 @@ impl Cluster {
         )
         .chain(self.egress_ips.contents().map(ClusterDelta::EgressIp))
         .chain(
+            self.external_routes
+                .contents()
+                .map(ClusterDelta::ExternalRoute),
+        )
+        .chain(
             self.dns_name_resolvers
                 .contents()
                 .map(ClusterDelta::DnsNameResolver),

@@ -10,3 +10,9 @@ pub(crate) const TO_EXTERNAL_GATEWAY: i64 = 1011;
 pub(crate) const FALLEN_BACK: i64 = 1012;
 /// A reply that a gateway router returns to the cluster router, since its connection came by the host.
 pub(crate) const HANDED_BACK: i64 = 1013;
+/// A packet that may not leave a primary network, since this node has no egress address for its pod.
+pub(crate) const NO_EGRESS_ADDRESS: u32 = 1020;
+/// On a primary network's gateway router, the bits below this one name the address to leave with.
+pub(crate) const EGRESS_ADDRESS: u32 = 1 << 30;
+/// There too, the bits below this one name the pod that has sent a DNS query.
+pub(crate) const DNS_CLIENT: u32 = 1 << 28;

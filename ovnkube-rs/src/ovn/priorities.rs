@@ -76,6 +76,11 @@ pub(crate) const EXTERNAL_GATEWAY_EXEMPTION: i64 = 96;
 pub(crate) const EXTERNAL_GATEWAY_STEERING: i64 = 95;
 /// Router policy, on gateway routers: what was steered there is not going to a next hop.
 pub(crate) const NO_EXTERNAL_GATEWAY: i64 = 94;
+/// Router policies, on a primary network's gateway routers, below those that mark a packet for its
+/// egress address. Only a pod that is on the node, and that nothing selects, gets the node's address.
+pub(crate) const MARK_SELECTED_POD: i64 = 96;
+pub(crate) const PASS_CURRENT_POD: i64 = 95;
+pub(crate) const MARK_OTHER_POD: i64 = 94;
 /// Router policy, on a primary network's gateway routers: the host's side claims a source of the network.
 pub(crate) const FORGED_SOURCE_DROP: i64 = 1006;
 /// Router policies of a primary layer 2 network, which send egress to the gateway of the pod's node.

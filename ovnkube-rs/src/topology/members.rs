@@ -55,11 +55,11 @@ impl<'a> Inputs<'a> {
         own.take_while(move |_| !is_secondary).chain(multi)
     }
 
-    /// Keeps those of `answers` that have address sets. The DNS proxy serves only the default network.
+    /// Keeps those of `answers` that have address sets on this network.
     pub fn seen_answers(
         self,
         answers: impl Iterator<Item = &'a DnsAnswers>,
     ) -> impl Iterator<Item = &'a DnsAnswers> {
-        answers.take_while(move |_| self.network.is_default())
+        answers.filter(move |it| self.learns_names() && self.covers(&it.key.namespace))
     }
 }

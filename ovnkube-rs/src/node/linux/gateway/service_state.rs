@@ -19,6 +19,7 @@ use crate::config::Config;
 use crate::net::{Protocol, Subnet};
 use crate::node::linux::{Agent, egress_routing};
 use crate::node::pods::{Pod, Pods};
+use crate::objects::dns_answers;
 use crate::objects::limit::MOST_WARNINGS;
 use crate::objects::store::{Change, Store};
 use crate::objects::warning::Warning;
@@ -198,7 +199,13 @@ impl ServiceCache {
     pub fn tenant_services(&self) -> TenantServices {
         let allowed = (self.allowed_default_services()).filter_map(|key| self.services.get(&key));
         let states = self.service_state.values();
+        let dns = (self.allowed_default_services())
+            .filter(|key| {
+                dns_answers::is_enabled(&self.config) && *key == dns_answers::cluster_dns()
+            })
+            .filter_map(|key| self.services.get(&key));
         TenantServices {
+            proxied_dns: (dns.flat_map(|it| it.served_ips(&self.config.network))).collect(),
             has_networks: self.tenants.has_networks(&self.config),
             allowed: (allowed.flat_map(|it| it.served_ips(&self.config.network))).collect(),
             translated: states.flat_map(|it| it.tenant_ips.clone()).collect(),
