@@ -259,12 +259,33 @@ fn yield_to_an_egress_ip(scene: &Scene) -> Result<()> {
     api.delete(Kind::EGRESS_IP, "unassigned")
 }
 
+/// It leaves n3 with no tunnels, since those of the userspace datapath need a subnet.
+fn find_a_hop_from_a_single_address(scene: &Scene) -> Result<()> {
+    let (api, n3) = (scene.lab.api()?, scene.lab.host("n3"));
+    let own = scene.lab.addresses(&n3)?[0];
+    n3.sh(&format!(
+        "link=$(ip -o address show to {own} | cut -d' ' -f2)
+        ip address add {own}/32 dev $link
+        ip address del {own}/24 dev $link
+        ip route replace 172.18.0.0/24 dev $link
+        ip route replace default via 172.18.0.1"
+    ))?;
+    eventually("the node to lose its subnet", || {
+        let cidrs = api.wait_for_annotation(Kind::NODE, "n3", "k8s.ovn.org/host-cidrs")?;
+        ensure!(!cidrs.to_string().contains(&format!("{own}/24")), "{cidrs}");
+        Ok(())
+    })?;
+    scene.set_static_hops(&["gw2"], false)?;
+    scene.expect_exits(&scene.selected[2..], &["gw2"], true)
+}
+
 /// BFD has stopped on gw2.
 fn fall_back(scene: &Scene) -> Result<()> {
     scene.restart_with(&["--disable-snat-multiple-gws", "--egress-fall-back-to-node"])?;
     scene.expect_exits(&scene.selected, &GATEWAYS, true)?;
     scene.set_static_hops(&["gw2"], true)?;
     scene.expect_exits(&scene.selected, &["ext"], false)?;
+    find_a_hop_from_a_single_address(scene).context("a /32")?;
 
     scene.lab.api()?.delete(Kind::EXTERNAL_ROUTE, POLICY)?;
     let state = "nft list tables; ip -4 rule; ip -6 rule; ip route show table all";

@@ -72,10 +72,14 @@ impl<'a> Reach<'a> {
         })
     }
 
-    /// A cloud may give a node a /32, and a default next hop beside it.
+    /// A cloud may give a node a /32, and a default next hop beside it. Without an uplink only the
+    /// host's routes then show its neighbours, so the agent decides.
     fn is_on_link(self, hop: IpAddr) -> bool {
         if !self.has_uplink() {
-            return self.node.host_cidrs.iter().any(|it| it.contains(hop));
+            return self.node.host_cidrs.iter().any(|it| {
+                let is_single = it.last_offset() == 0 && it.family() == Family::of(hop);
+                it.contains(hop) || (is_single && self.node.internal_ips.contains(&it.ip()))
+            });
         }
         self.gateway.addresses.iter().any(|it| it.contains(hop))
             || self.gateway.next_hops.contains(&hop)

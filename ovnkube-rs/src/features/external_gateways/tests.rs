@@ -317,6 +317,22 @@ fn without_an_uplink_the_router_names_each_hop_on_the_hosts_links_by_a_mac() {
 }
 
 #[test]
+fn a_node_with_a_single_address_and_no_uplink_leaves_the_hops_to_its_host() {
+    for (own, expected) in [("172.18.0.10", 2), ("172.19.0.10", 0)] {
+        let cidrs = json!(["172.18.0.10/32", "172.19.0.10/24"]);
+        let mut node = annotated(
+            local_node(["169.254.169.1/32", "fd69::1/128"]),
+            HOST_CIDRS,
+            cidrs,
+        );
+        node["status"]["addresses"] = json!([{"type": "InternalIP", "address": own}]);
+        let cluster = cluster_of("", [node, with_hops("p", &["172.18.0.1"])]);
+        let routes = rows(&cluster, Route::TABLE, "ExternalRoute", &["nexthop"]);
+        assert_eq!(routes, vec!["172.18.0.1"; expected]);
+    }
+}
+
+#[test]
 fn in_local_mode_replies_pass_the_router_only_if_gateways_can_connect() {
     for (flags, detours) in [("", 0), (OWN_ADDRESSES, 1)] {
         let node = local_node(["172.18.0.10/16", "fd00:18::a/64"]);

@@ -209,13 +209,14 @@ fn add_routing(
     for (address, mark) in rules::marks(states.keys().copied()) {
         let state = states.get(&address).copied().unwrap_or(HopState::Down);
         let holding = own.iter().filter(|it| it.cidr.contains(address));
-        let link = match holding.max_by_key(|it| it.cidr.prefix()) {
-            Some(own) => netlink.link_at(own.link)?.filter(|link| link.up),
+        let by_subnet = holding.max_by_key(|it| it.cidr.prefix()).map(|it| it.link);
+        let link = match by_subnet.or_else(|| link_by_route(&routes, address)) {
+            Some(index) => netlink.link_at(index)?.filter(|link| link.up),
             None => None,
         };
         let Some(link) = link else {
             problems.insert(format!(
-                "external gateway {address} cannot be used, since no interface that is up has its subnet"
+                "external gateway {address} cannot be used, since no interface that is up has its subnet or a direct route to it"
             ));
             continue;
         };
@@ -264,6 +265,17 @@ fn add_routing(
         hops.push(hop);
     }
     Ok((hops, problems))
+}
+
+/// A host whose address is a /32 or a /128 knows its neighbours only from routes: those that have
+/// the neighbour as their gateway, and those that lead to it with none.
+fn link_by_route(routes: &[Route], hop: IpAddr) -> Option<u32> {
+    let direct = routes.iter().filter(|route| {
+        route.table == u32::from(libc::RT_TABLE_MAIN)
+            && (route.gateway).map_or(route.destination.contains(hop), |it| it == hop)
+    });
+    let best = direct.max_by_key(|it| (it.gateway.is_some(), it.destination.prefix()));
+    best.map(|it| it.link)
 }
 
 fn remove_other_routing(netlink: &mut Netlink, hops: &[HostHop]) -> Result<(), KernelError> {
