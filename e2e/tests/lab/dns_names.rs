@@ -10,9 +10,10 @@ use ovnkube_e2e::lab::{Lab, OVNKUBE, Pod, Protocol};
 use ovnkube_e2e::objects::{With, endpoint_slice, named};
 use ovnkube_e2e::{Api, Kind, eventually};
 use serde_json::{Value, json};
-use server::{RANGES, RotatingServer, TIMEOUT, address, look_up};
+pub use server::{RANGES, RotatingServer};
+use server::{TIMEOUT, address, look_up};
 
-const DNS_SERVICE: &str = "kube-system/kube-dns";
+pub const DNS_SERVICE: &str = "kube-system/kube-dns";
 const PORT: u16 = 5300;
 /// The number of an address that the server never gives.
 const NEVER_TOLD: u16 = 60_000;
@@ -38,21 +39,41 @@ impl Drop for Created<'_> {
 }
 
 /// The cluster's DNS, and a host that has every address which it gives.
-struct Scene {
+pub struct Scene {
     cluster_dns: Vec<IpAddr>,
     udp: UdpSocket,
     tcp: TcpListener,
 }
 
 impl Scene {
-    fn look_up(&self, pod: &Pod, name: &str, is_ipv4: bool) -> Result<IpAddr> {
+    pub fn new(lab: &Lab, cluster_dns: Vec<IpAddr>) -> Result<Self> {
+        let ext = lab.host("ext");
+        for range in RANGES {
+            ext.sh(&format!("ip route replace local {range} dev lo"))?;
+        }
+        let listen = || {
+            Ok((
+                UdpSocket::bind(("::", PORT))?,
+                TcpListener::bind(("::", PORT))?,
+            ))
+        };
+        let (udp, tcp) = ext.netns()?.enter(listen)?;
+        udp.set_read_timeout(Some(TIMEOUT / 2))?;
+        Ok(Self {
+            cluster_dns,
+            udp,
+            tcp,
+        })
+    }
+
+    pub fn look_up(&self, pod: &Pod, name: &str, is_ipv4: bool) -> Result<IpAddr> {
         let server = self.cluster_dns[usize::from(!is_ipv4)];
         (pod.netns).enter(|| look_up(server, Protocol::Udp, name, is_ipv4))
     }
 
     /// Sends the `denied` datagrams, and then `allowed` ones, which alone must arrive. None is sent
     /// again, so this shows that a connection's first packet is allowed.
-    fn ensure_only(&self, allowed: (&Pod, IpAddr), denied: &[(&Pod, IpAddr)]) -> Result<()> {
+    pub fn ensure_only(&self, allowed: (&Pod, IpAddr), denied: &[(&Pod, IpAddr)]) -> Result<()> {
         let send = |(pod, to): (&Pod, IpAddr), count| {
             let text = format!("{} to {to} ({})", pod.name, fastrand::u64(..));
             let socket = pod.netns.enter(|| Ok(UdpSocket::bind("[::]:0")?))?;
@@ -90,7 +111,7 @@ impl Scene {
     }
 
     /// Waits until the pod's queries are seen, and it can reach nothing but what it is told.
-    fn wait_for_rules(&self, pod: &Pod, name: &str) -> Result<()> {
+    pub fn wait_for_rules(&self, pod: &Pod, name: &str) -> Result<()> {
         FAMILIES.into_iter().try_for_each(|is_ipv4| {
             eventually(&format!("the rules of {}", pod.name), || {
                 let denied = [(pod, address(is_ipv4, NEVER_TOLD))];
@@ -103,7 +124,7 @@ impl Scene {
     }
 
     /// Goes through both protocols and both families of the query, and both families of the answer.
-    fn rotate(&self, pod: &Pod, neighbour: &Pod, domain: &str, rounds: usize) -> Result<()> {
+    pub fn rotate(&self, pod: &Pod, neighbour: &Pod, domain: &str, rounds: usize) -> Result<()> {
         (0..rounds).try_for_each(|round| {
             let (server, is_ipv4) = (self.cluster_dns[round / 2 % 2], round % 2 == 0);
             let protocol = [Protocol::Udp, Protocol::Tcp][round / 4 % 2];
@@ -156,25 +177,9 @@ fn a_pod_reaches_the_addresses_that_it_was_told_and_no_others() -> Result<()> {
     let (walled, ruled) = (lab.namespace("walled")?, lab.namespace("ruled")?);
     let [a, b] = walled.run([walled.pod("a", "n1"), walled.pod("b", "n1")])?;
     let [c, dns] = ruled.run([ruled.pod("c", "n2"), ruled.pod("dns", "n2")])?;
-    let _server = RotatingServer::start(&dns.netns, 1)?;
+    let _server = RotatingServer::start(&dns.netns, 53, 1)?;
     let mut created = Created(api, Vec::new());
-    for range in RANGES {
-        ext.sh(&format!("ip route replace local {range} dev lo"))?;
-    }
-    let listen = || {
-        Ok((
-            UdpSocket::bind(("::", PORT))?,
-            TcpListener::bind(("::", PORT))?,
-        ))
-    };
-    let (udp, tcp) = ext.netns()?.enter(listen)?;
-    udp.set_read_timeout(Some(TIMEOUT / 2))?;
-    let cluster_dns = expose_dns(&mut created, &dns)?;
-    let scene = Scene {
-        cluster_dns,
-        udp,
-        tcp,
-    };
+    let scene = Scene::new(&lab, expose_dns(&mut created, &dns)?)?;
     for (pod, is_ipv4) in [&a, &b, &c]
         .into_iter()
         .flat_map(|it| FAMILIES.map(|v4| (it, v4)))
@@ -233,7 +238,7 @@ fn a_pod_reaches_the_addresses_that_it_was_told_and_no_others() -> Result<()> {
         let denied = [(&a, scene.look_up(&a, name, true)?)];
         scene.ensure_only((&a, long), &denied).context(name)?;
     }
-    let _own_server = RotatingServer::start(&c.netns, NEVER_TOLD + 2)?;
+    let _own_server = RotatingServer::start(&c.netns, 53, NEVER_TOLD + 2)?;
     let ask_own = || look_up(c.ips[0], Protocol::Udp, "long.cdn.test.", true);
     let unseen = b.netns.enter(ask_own)?;
     (scene.ensure_only((&a, long), &[(&b, unseen)])).context("a tenant's own server")?;

@@ -12,8 +12,8 @@ mod traffic;
 use anyhow::{Context, Result};
 use ovnkube_e2e::lab::{Lab, Options};
 
-pub use self::scene::Chatter;
 use self::scene::Scene;
+pub use self::scene::{Chatter, OUTSIDE};
 
 /// How many seconds the agents give their peers, and then the API server.
 const AGENT_TIMEOUT: u64 = 4;

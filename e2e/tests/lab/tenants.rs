@@ -1,15 +1,18 @@
 //! Primary user-defined networks, with real packets: three tenants whose ranges overlap.
 
+mod egress;
 mod isolation;
 mod many;
+mod names;
 mod policies;
 mod scene;
 mod traffic;
 
 use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::lab::{Lab, OVNKUBE, Options, TENANT_FLAGS, Uplink};
-use ovnkube_e2e::{eventually, side_by_side};
+use ovnkube_e2e::{Kind, eventually, side_by_side};
 
+use self::egress::Egress;
 use self::scene::Scene;
 
 type Check = (&'static str, fn(&Scene) -> Result<()>);
@@ -27,6 +30,9 @@ fn tenants_have_gateways_and_are_isolated_in_both_modes() -> Result<()> {
         "--enable-admin-network-policy",
         "--enable-egress-firewall",
         "--enable-egress-ip",
+        "--enable-egress-service",
+        "--enable-multi-external-gateway",
+        "--egressip-reachability-total-timeout=6",
     ];
     let flags = TENANT_FLAGS.into_iter().chain(features);
     // Local mode starts with no uplink in its bridge, as the chart installs it.
@@ -43,15 +49,36 @@ fn tenants_have_gateways_and_are_isolated_in_both_modes() -> Result<()> {
 }
 
 fn run(lab: &Lab) -> Result<()> {
+    lab.api()?.install_crds(&[
+        Kind::ADMIN_POLICY,
+        Kind::DNS_ANSWERS,
+        Kind::EGRESS_FIREWALL,
+        Kind::EGRESS_IP,
+        Kind::EGRESS_SERVICE,
+        Kind::EXTERNAL_ROUTE,
+    ])?;
     let scene = Scene::new(lab)?;
     let in_mode = |mode: &'static str| {
         side_by_side(IN_EACH_MODE, |(name, check)| check(&scene).context(name)).context(mode)
     };
-    in_mode("local mode")?;
+    // The EgressIPs select pods of their own, and stay in force through all other checks.
+    let egress = Egress::new(&scene)?;
+    at_once(&|| in_mode("local mode"), &|| egress.in_local_mode())?;
     traffic::a_layer_2_router_advertises_itself(&scene)?;
     policies::each_kind_applies_on_its_tenants_network(&scene)?;
-    isolation::no_default_pod_reaches_a_tunnel_endpoint(&scene)?;
-    isolation::it_holds_with_no_agent_and_no_rules(&scene)?;
+    at_once(
+        &|| isolation::no_default_pod_reaches_a_tunnel_endpoint(&scene),
+        &|| egress.a_service_gives_its_address(),
+    )?;
+    let chatter = egress.chatter()?;
+    for node in lab.nodes() {
+        node.daemon(OVNKUBE).stop()?;
+    }
+    egress.ensure_answered().context("no agent")?;
+    at_once(
+        &|| isolation::it_holds_with_no_agent_and_no_rules(&scene),
+        &|| egress.nothing_leaves_without_the_hosts_rules(),
+    )?;
 
     for node in lab.nodes() {
         let agent = node.daemon(OVNKUBE);
@@ -64,5 +91,15 @@ fn run(lab: &Lab) -> Result<()> {
             node_has_rules()
         })?;
     }
-    in_mode("shared mode")
+    egress.ensure_answered().context("after a restart")?;
+    drop(chatter);
+    at_once(&|| in_mode("shared mode"), &|| egress.in_shared_mode())?;
+    names::each_pod_reaches_only_what_it_was_told(&scene)?;
+    egress::default_pods_leave_once_go_has_deleted_our_groups(&scene)
+}
+
+type Stage<'a> = &'a (dyn Fn() -> Result<()> + Sync);
+
+fn at_once(one: Stage, other: Stage) -> Result<()> {
+    side_by_side([one, other], |stage| stage())
 }

@@ -69,8 +69,7 @@ impl Feature for DnsNames {
             ClusterDelta::DnsNameResolver(Delta { key, .. }) => {
                 marks.stale.insert(RESOLVER.subject(key.clone()));
             }
-            // The DNS proxy serves only the default network.
-            _ if !inputs.network.is_default() => {}
+            _ if !inputs.learns_names() => {}
             ClusterDelta::EgressFirewall(Delta { key, .. }) => {
                 let mut firewalls = cluster.egress_firewalls.in_namespace(&key.namespace);
                 let has_changed = match firewalls.any(|it| firewall_names(it).next().is_some()) {
@@ -84,6 +83,12 @@ impl Feature for DnsNames {
             ClusterDelta::AdminNetworkPolicy(_)
             | ClusterDelta::BaselineAdminNetworkPolicy(_)
             | ClusterDelta::ClusterNetworkPolicy(_) => self.admin_policies_changed = true,
+            ClusterDelta::Namespace(_) if !inputs.network.is_default() => {
+                self.admin_policies_changed = true;
+                if !self.admin_subjects.is_empty() {
+                    mark_pods(cluster.pods.in_namespace(&delta.key().name), marks);
+                }
+            }
             ClusterDelta::EndpointSlice(Delta { key, old }) => {
                 let versions = [old.as_deref(), cluster.endpoint_slices.get(key)];
                 self.servers_changed |=
@@ -97,7 +102,7 @@ impl Feature for DnsNames {
             }
             ClusterDelta::Pod(Delta { key, old }) => {
                 for pod in old.as_deref().into_iter().chain(cluster.pods.get(key)) {
-                    let key = ObjectKey::new(key.namespace.clone(), pod.revision.uid.clone());
+                    let key = answers_key(pod);
                     if cluster.dns_answers.get(&key).is_some() {
                         mark_answers(&key, marks);
                     }
@@ -112,14 +117,34 @@ impl Feature for DnsNames {
         if take(&mut self.admin_policies_changed) {
             let policies =
                 (cluster.all_admin_policies()).filter(|it| admin_policy_names(it).next().is_some());
-            let subjects = Vec::from_iter(policies.map(|it| it.spec.subject.clone()));
+            let mut subjects = Vec::from_iter(policies.map(|it| it.spec.subject.clone()));
+            subjects.retain(|subject| {
+                inputs.network.is_default()
+                    || (inputs.tenant_namespaces()).any(|it| subject.namespaces.matches(&it.labels))
+            });
             let before = replace(&mut self.admin_subjects, subjects);
             if before != self.admin_subjects {
                 let has_changed = |pod: &&Pod| {
                     selects(&before, pod, cluster) != selects(&self.admin_subjects, pod, cluster)
                 };
-                mark_pods(cluster.pods.iter().filter(has_changed), marks);
+                match inputs.members {
+                    Some(members) => {
+                        let pods = members.attachments.pods().cloned();
+                        marks.stale.extend(pods.map(Subject::Pod));
+                    }
+                    None => mark_pods(cluster.pods.iter().filter(has_changed), marks),
+                }
             }
+        }
+        if !inputs.network.is_default() {
+            // The sets hold a pod's addresses, which can change while its object does not.
+            let pods = marks.stale.iter().filter_map(|subject| match subject {
+                Subject::Pod(key) => cluster.pods.get(key),
+                _ => None,
+            });
+            let keys = pods.map(answers_key);
+            let keys = Vec::from_iter(keys.filter(|it| cluster.dns_answers.get(it).is_some()));
+            keys.iter().for_each(|key| mark_answers(key, marks));
         }
 
         let is_in_use = self.is_in_use();
@@ -133,7 +158,7 @@ impl Feature for DnsNames {
             }
         }
         if use_changed {
-            let answers = cluster.dns_answers.iter();
+            let answers = inputs.seen_answers(cluster.dns_answers.iter());
             (marks.stale).extend(answers.map(|it| SERIAL.subject(it.key.clone())));
         }
 
@@ -145,7 +170,10 @@ impl Feature for DnsNames {
 
     fn plan(&self, subject: &Subject, inputs: Inputs, plan: &mut Plan) {
         let cluster = inputs.cluster;
-        let answers = |kind: &SubjectKind| cluster.dns_answers.get(kind.key_of(subject)?);
+        let answers = |kind: &SubjectKind| {
+            let answers = cluster.dns_answers.get(kind.key_of(subject)?);
+            inputs.seen_answers(answers.into_iter()).next()
+        };
         if let Some(answers) = answers(&ANSWERS) {
             *plan = sets::plan_answers(inputs, answers);
         } else if let Some(key) = RESOLVER.key_of(subject) {
@@ -160,12 +188,17 @@ impl Feature for DnsNames {
             } else if let Subject::Node(name) = subject {
                 diversion::add_reroutes(plan, inputs, name, self.had_servers);
             } else if let Subject::Pod(key) = subject
-                && let Some((pod, assignment)) = inputs.addressed_pod(key)
+                && let Some((pod, assignment)) = cluster.pods.get(key).zip(inputs.pods.get(key))
                 && !plan.rows.is_empty()
+                && inputs.covers(&key.namespace)
                 && (self.namespaces.contains(&key.namespace)
                     || selects(&self.admin_subjects, pod, cluster))
             {
-                diversion::add_client(plan, inputs, &assignment.addresses.ips);
+                let default_ips = &assignment.addresses.ips;
+                match inputs.network.is_default() {
+                    true => diversion::add_client(plan, inputs, default_ips),
+                    false => diversion::add_tenant_client(plan, inputs, pod, default_ips),
+                }
             }
         }
     }
@@ -187,6 +220,10 @@ fn selects(subjects: &[PodSelector], pod: &Pod, cluster: &Cluster) -> bool {
 
 fn mark_pods<'a>(pods: impl Iterator<Item = &'a Pod>, marks: &mut Marks) {
     (marks.stale).extend(pods.map(|pod| Subject::Pod(pod.key.clone())));
+}
+
+fn answers_key(pod: &Pod) -> ObjectKey {
+    ObjectKey::new(pod.key.namespace.clone(), pod.revision.uid.clone())
 }
 
 fn mark_answers(key: &ObjectKey, marks: &mut Marks) {

@@ -3,6 +3,9 @@
 //!
 //! The cluster manager chooses the nodes, and records them in the objects' statuses. Each zone plans
 //! its rows from those statuses alone.
+//!
+//! On a primary network the egress node's gateway router only marks a packet for its address, and
+//! the host translates it.
 
 mod exemptions;
 pub(crate) mod explain;
@@ -10,6 +13,9 @@ mod ip_routes;
 mod manager;
 mod reroute;
 mod service_routes;
+mod tenant_routes;
+#[cfg(test)]
+mod tenant_tests;
 #[cfg(test)]
 mod tests;
 
@@ -20,6 +26,9 @@ pub(crate) type Egress = (
     exemptions::Exemptions,
     (
         ip_routes::EgressIpRoutes,
-        service_routes::EgressServiceRoutes,
+        (
+            service_routes::EgressServiceRoutes,
+            tenant_routes::TenantRoutes,
+        ),
     ),
 );

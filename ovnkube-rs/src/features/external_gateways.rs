@@ -60,6 +60,8 @@ pub(crate) struct ExternalGateways {
     policies: HashMap<ObjectKey, Policy>,
     /// The policies that select each namespace, by rank.
     by_namespace: HashMap<SmolStr, Vec<ObjectKey>>,
+    /// The selected namespaces that have a primary network, each with its policy.
+    tenants: BTreeMap<SmolStr, ObjectKey>,
     /// The policy and the node of each selected pod of this zone.
     pods: HashMap<ObjectKey, (ObjectKey, SmolStr)>,
     /// What this batch of changes has put in doubt.
@@ -277,7 +279,17 @@ impl ExternalGateways {
                 .flat_map(|it| ExternalRoute::of_namespace(&cluster.external_routes, &it.labels));
             let now = Vec::from_iter(policies.map(|it| it.key.clone()));
             let before = self.by_namespace.remove(&name).unwrap_or_default();
-            if before.first() != now.first() {
+            let of_tenant = now.first().filter(|_| !inputs.covers(&name)).cloned();
+            let of_tenant_before = match &of_tenant {
+                Some(policy) => self.tenants.insert(name.clone(), policy.clone()),
+                None => self.tenants.remove(&name),
+            };
+            let has_tenant_changed = of_tenant != of_tenant_before;
+            if has_tenant_changed {
+                let policies = of_tenant.into_iter().chain(of_tenant_before);
+                marks.stale.extend(policies.map(|key| POLICY.subject(key)));
+            }
+            if before.first() != now.first() || has_tenant_changed {
                 let pods = cluster.pods.in_namespace(&name);
                 (marks.stale).extend(pods.map(|pod| Subject::Pod(pod.key.clone())));
             }
@@ -299,7 +311,8 @@ impl ExternalGateways {
             let policy = self
                 .by_namespace
                 .get(&key.namespace)
-                .and_then(|it| it.first());
+                .and_then(|it| it.first())
+                .filter(|_| !self.tenants.contains_key(&key.namespace));
             let pod = (policy.and_then(|_| inputs.cluster.pods.get(key))).filter(|pod| {
                 pod.is_on_pod_network() && inputs.index.local_nodes.contains(&pod.node)
             });
@@ -342,7 +355,17 @@ impl ExternalGateways {
             format!("namespace {namespace} stays with the older policy {first}; select it in only one")
         });
         let own = (self.policies.get(key).into_iter()).flat_map(|it| it.hops.problems.clone());
-        own.chain(conflicts).take(MOST_WARNINGS).collect()
+        let tenants = (self.tenants.iter()).filter(|(_, policy)| *policy == key);
+        let tenants = tenants.map(|(namespace, _)| {
+            format!(
+                "namespace {namespace} has a primary network, which cannot use next hops, so the \
+                 policy gives its pods no way out; leave it out of the selector"
+            )
+        });
+        own.chain(tenants)
+            .chain(conflicts)
+            .take(MOST_WARNINGS)
+            .collect()
     }
 
     /// What keeps the first such node of this zone from using a policy's hops for its pods.

@@ -1,17 +1,17 @@
 //! One network other than the default one: its allocations, where it is placed, and its features.
 
+mod claim_status;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::{replace, take};
 
 use foldhash::HashSet;
-use serde_json::json;
 use smol_str::SmolStr;
 
 use super::{CommitState, CommitStates, Feature, Marks};
 use crate::ipam::{AttachmentAllocator, AttachmentContext, ExistingPorts, NodeAllocator};
 use crate::networks::{Network, Subject};
 use crate::objects::cluster::{Cluster, ClusterDelta};
-use crate::objects::ipam_claim::ALLOCATED_CONDITION;
 use crate::objects::patch::Patch;
 use crate::objects::placement::Placement;
 use crate::objects::store::Delta;
@@ -39,6 +39,10 @@ pub(super) struct OtherNetwork<F> {
     pub changed_nodes: BTreeSet<SmolStr>,
     /// Its Services that outside clients can call. While there is one, it is on every node.
     exposed: BTreeSet<ObjectKey>,
+    /// The EgressIPs that select one of its namespaces.
+    egress_ips: BTreeSet<ObjectKey>,
+    /// Whether it is on every node that may hold an egress address, so that a fail-over builds nothing.
+    is_on_egress_nodes: bool,
     /// The nodes that have none of its pods, with how many times that has been found.
     idle: BTreeMap<SmolStr, u8>,
 }
@@ -76,6 +80,8 @@ pub(super) fn follows_namespace(delta: &ClusterDelta) -> bool {
             | D::EndpointSlice(_)
             | D::NetworkPolicy(_)
             | D::EgressFirewall(_)
+            | D::DnsAnswers(_)
+            | D::EgressService(_)
             | D::EgressQos(_)
             | D::NetworkQos(_)
     )
@@ -90,6 +96,7 @@ pub(super) fn applies_across_namespaces(delta: &ClusterDelta) -> bool {
             | D::BaselineAdminNetworkPolicy(_)
             | D::ClusterNetworkPolicy(_)
             | D::EgressIp(_)
+            | D::ExternalRoute(_)
             | D::DnsNameResolver(_)
     )
 }
@@ -139,6 +146,8 @@ impl<F: Feature> OtherNetwork<F> {
             is_active: false,
             needs_rebuild: false,
             exposed: BTreeSet::new(),
+            egress_ips: BTreeSet::new(),
+            is_on_egress_nodes: false,
             idle: BTreeMap::new(),
         }
     }
@@ -152,8 +161,15 @@ impl<F: Feature> OtherNetwork<F> {
     }
 
     pub fn notify(&mut self, delta: &ClusterDelta, default: Inputs) {
-        if let ClusterDelta::Service(Delta { key, .. }) = delta {
-            self.set_exposure(key, default);
+        match delta {
+            ClusterDelta::Service(Delta { key, .. }) => self.set_exposure(key, default),
+            ClusterDelta::EgressIp(Delta { key, .. }) => self.review_egress_ip(key, default),
+            ClusterDelta::Namespace(_) => {
+                for object in default.cluster.egress_ips.iter() {
+                    self.review_egress_ip(&object.key, default);
+                }
+            }
+            _ => {}
         }
         if !self.is_active || self.needs_rebuild {
             return;
@@ -192,6 +208,17 @@ impl<F: Feature> OtherNetwork<F> {
         if was_everywhere == self.exposed.is_empty() {
             (self.changed_nodes).extend(cluster.nodes.iter().map(|it| it.name().clone()));
         }
+    }
+
+    fn review_egress_ip(&mut self, key: &ObjectKey, default: Inputs) {
+        let selects = default.cluster.egress_ips.get(key).is_some_and(|object| {
+            let mut namespaces = self.inputs(default).tenant_namespaces();
+            namespaces.any(|it| object.selects_namespace(&it.labels))
+        });
+        match selects {
+            true => self.egress_ips.insert(key.clone()),
+            false => self.egress_ips.remove(key),
+        };
     }
 
     /// Makes this the primary network of `namespace`, or ends that.
@@ -290,6 +317,13 @@ impl<F: Feature> OtherNetwork<F> {
 
     /// Decides which of the changed nodes the network is on, and gives those their subnets.
     fn place(&mut self, default: Inputs) {
+        let has_pods = self.state.members.attachments.pods().next().is_some();
+        let is_on_egress_nodes = has_pods && !self.egress_ips.is_empty();
+        let is_egress_node = |node: &Node| node.egress_networks.is_some();
+        if replace(&mut self.is_on_egress_nodes, is_on_egress_nodes) != is_on_egress_nodes {
+            let nodes = default.cluster.nodes.iter().filter(|it| is_egress_node(it));
+            self.changed_nodes.extend(nodes.map(|it| it.name().clone()));
+        }
         let (changed, is_everywhere) = (take(&mut self.changed_nodes), !self.exposed.is_empty());
         let State {
             network,
@@ -299,7 +333,11 @@ impl<F: Feature> OtherNetwork<F> {
             ..
         } = &mut self.state;
         let attachments = &members.attachments;
-        let is_used = |node: &str| is_everywhere || attachments.on_node(node).next().is_some();
+        let is_used = |node: &str| {
+            is_everywhere
+                || attachments.on_node(node).next().is_some()
+                || (is_on_egress_nodes && default.cluster.node(node).is_some_and(is_egress_node))
+        };
         for node in &changed {
             if is_used(node) || nodes.get(node).is_none() {
                 self.idle.remove(node);
@@ -429,40 +467,5 @@ impl<F: Feature> OtherNetwork<F> {
                 .features
                 .patch(object, self.inputs(default), &self.commits),
         }
-    }
-
-    fn claim_patch(
-        &self,
-        claim: &IpamClaim,
-        Inputs {
-            cluster, config, ..
-        }: Inputs,
-    ) -> Option<Patch> {
-        let wanted = self
-            .state
-            .members
-            .attachments
-            .claim_status(claim, cluster)?;
-        let success = (
-            "SuccessfulAllocation",
-            "its addresses are allocated".to_owned(),
-        );
-        let status = if wanted.problem.is_some() {
-            "False"
-        } else {
-            "True"
-        };
-        let (reason, message) = wanted.problem.unwrap_or(success);
-        let is_current = (&claim.ips, &claim.owner_pod) == (&wanted.ips, &wanted.owner_pod)
-            && (claim.allocated.as_ref()).is_some_and(|it| {
-                it.status == status && (status == "True" || it.message == message)
-            });
-        let status = json!({
-            "ips": wanted.ips,
-            "ownerPod": {"name": wanted.owner_pod},
-            "conditions": [{"type": ALLOCATED_CONDITION, "status": status, "reason": reason, "message": message}],
-        });
-        (!is_current && config.roles.duties.manages_cluster)
-            .then(|| Patch::apply_status(claim, "cluster-manager", status))
     }
 }

@@ -8,8 +8,9 @@ use std::net::IpAddr;
 use sha2::{Digest, Sha256};
 
 use super::{Inputs, acls};
+use crate::net::Subnet;
 use crate::net::domain::DomainPattern;
-use crate::networks::Network;
+use crate::networks::{Network, host_link};
 use crate::objects::admin_policy::{AdminPolicy, Peer, Rule};
 use crate::objects::dns_answers::announcement_key;
 use crate::objects::egress_firewall::Destination;
@@ -31,6 +32,9 @@ pub(crate) enum NameSet<'a> {
     Told(&'a ObjectKey, &'a DomainPattern),
     /// Its earlier answers, which only established connections may use.
     Expired(&'a ObjectKey, &'a DomainPattern),
+    /// That pod's own addresses, on a primary network. There its port is named after a definition,
+    /// which the DNSAnswers does not show.
+    Client(&'a ObjectKey),
     Resolver(&'a ObjectKey),
     Inherited(&'a DomainPattern),
 }
@@ -47,6 +51,7 @@ impl fmt::Display for NameSet<'_> {
         match self {
             Self::Told(key, pattern) => write!(f, "{pattern} told to {key}"),
             Self::Expired(key, pattern) => write!(f, "{pattern} expired for {key}"),
+            Self::Client(key) => write!(f, "the pod of {key}"),
             Self::Resolver(key) => write!(f, "resolver {key}"),
             Self::Inherited(pattern) => pattern.fmt(f),
         }
@@ -72,6 +77,18 @@ pub(crate) fn admin_policy_names(policy: &AdminPolicy) -> impl Iterator<Item = &
 }
 
 impl<'a> Inputs<'a> {
+    /// Whether the DNS proxy can tell this network's pods apart. On a primary network it needs a
+    /// source for each address of a node's subnet.
+    pub fn learns_names(self) -> bool {
+        let settings = &self.config.network;
+        let mut subnets = (settings.cluster_subnets.iter()).filter(|it| it.range.is_ipv4());
+        self.network.is_default()
+            || subnets.all(|subnet| {
+                let clients = host_link::dns_clients(settings.masquerade[subnet.range.family()]);
+                clients.is_some_and(|it| it.prefix() <= subnet.host_prefix)
+            })
+    }
+
     /// What the node's agent says of its DNS proxy. Go ovnkube's agent has none.
     pub fn dns_proxy_of(self, node: &str) -> Option<&'a DnsAnswers> {
         let announcement = (self.cluster.dns_answers).get(&announcement_key(node, self.config));
@@ -125,8 +142,14 @@ impl<'a> PodSets<'a> {
                 let expired = to_any_of(plan, network, &Vec::from_iter(expired));
                 terms.push(format!("(ct.est && {expired})"));
             }
-            let (port, destinations) = (network.pod_port(&answers.pod_key()), acls::either(terms));
-            matches.push((key, format!("inport == \"{port}\" && {destinations}")));
+            let source = if network.is_default() {
+                format!("inport == \"{}\"", network.pod_port(&answers.pod_key()))
+            } else {
+                let client = [NameSet::Client(key).group()];
+                plan.needs.extend(acls::address_sets(network, &client));
+                acls::peers(network, Direction::Ingress, &client, &[])
+            };
+            matches.push((key, format!("{source} && {}", acls::either(terms))));
         }
         matches
     }

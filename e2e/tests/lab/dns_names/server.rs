@@ -25,7 +25,7 @@ pub fn address(is_ipv4: bool, number: u16) -> IpAddr {
     }
 }
 
-/// Serves port 53 until it is dropped. The TTL is 1 s, or an hour for a name that starts with `long`.
+/// Serves until it is dropped. The TTL is 1 s, or an hour for a name that starts with `long`.
 pub struct RotatingServer {
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
@@ -33,9 +33,13 @@ pub struct RotatingServer {
 
 impl RotatingServer {
     /// The numbers of its addresses count up from `first`.
-    pub fn start(netns: &Netns, first: u16) -> Result<Self> {
-        let (udp, tcp) =
-            netns.enter(|| Ok((UdpSocket::bind("[::]:53")?, TcpListener::bind("[::]:53")?)))?;
+    pub fn start(netns: &Netns, port: u16, first: u16) -> Result<Self> {
+        let (udp, tcp) = netns.enter(|| {
+            Ok((
+                UdpSocket::bind(("::", port))?,
+                TcpListener::bind(("::", port))?,
+            ))
+        })?;
         udp.set_read_timeout(Some(POLL))?;
         tcp.set_nonblocking(true)?;
         let stop = Arc::new(AtomicBool::new(false));

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Context, Result, ensure};
-use ovnkube_e2e::lab::{OVNKUBE, PORT, Protocol, is_timeout};
+use ovnkube_e2e::lab::{PORT, Protocol, is_timeout};
 use ovnkube_e2e::objects::{With, named};
 use ovnkube_e2e::{Kind, eventually, side_by_side};
 use serde_json::json;
@@ -128,11 +128,8 @@ pub fn nothing_crosses_between_networks(scene: &Scene) -> Result<()> {
     })
 }
 
-/// Leaves the agents stopped.
+/// The agents must have been stopped.
 pub fn it_holds_with_no_agent_and_no_rules(scene: &Scene) -> Result<()> {
-    for node in scene.lab.nodes() {
-        node.daemon(OVNKUBE).stop()?;
-    }
     super::traffic::pods_reach_each_other_and_the_outside(scene)?;
     for node in scene.lab.nodes() {
         node.sh(

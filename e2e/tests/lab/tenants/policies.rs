@@ -2,10 +2,10 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
-use ovnkube_e2e::Kind;
+use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::lab::{PORT, Protocol};
 use ovnkube_e2e::objects::app;
+use ovnkube_e2e::{Kind, eventually};
 use serde_json::{Value, json};
 
 use super::scene::Scene;
@@ -14,7 +14,6 @@ use crate::policy::{Probe, expect};
 
 pub fn each_kind_applies_on_its_tenants_network(scene: &Scene) -> Result<()> {
     let api = scene.lab.api()?;
-    api.install_crds(&[Kind::ADMIN_POLICY, Kind::EGRESS_FIREWALL, Kind::EGRESS_IP])?;
     let subjects = [&scene.tenants[0], &scene.tenants[2]];
     let names = subjects.map(|it| it.namespace.name.as_str());
     let selector = json!({"matchExpressions": [
@@ -81,8 +80,21 @@ pub fn each_kind_applies_on_its_tenants_network(scene: &Scene) -> Result<()> {
         json!({"egress": deny}),
         [true, false, false, true],
     )?;
-    // A tenant's pods cannot be given the address, and must not leave with another.
-    let egress_ip = json!({"egressIPs": ["172.18.0.99"], "namespaceSelector": selector});
-    with(Kind::EGRESS_IP, &once, egress_ip, [true, true, false, true])?;
+    // A tenant's pods cannot use the next hop, and must not go past it.
+    let hops = json!({"static": [{"ip": "172.18.0.1"}]});
+    let route = json!({"from": {"namespaceSelector": selector}, "nextHops": hops});
+    api.put_spec(Kind::EXTERNAL_ROUTE, &once[0], route.clone())?;
+    eventually("the route's status", || {
+        let status = api.get(Kind::EXTERNAL_ROUTE, &once[0])?["status"].take();
+        let says_why = status["messages"].to_string().contains("primary network");
+        ensure!(status["status"] == "Fail" && says_why, "{status}");
+        Ok(())
+    })?;
+    with(
+        Kind::EXTERNAL_ROUTE,
+        &once,
+        route,
+        [true, true, false, true],
+    )?;
     check("no policy", [true; 4])
 }

@@ -142,7 +142,7 @@ fn outer_ips(number: u8) -> Result<Vec<IpAddr>> {
 }
 
 impl Service {
-    fn new(lab: &Lab, namespace: &Namespace, number: u8, spec: Value) -> Result<Self> {
+    pub fn new(lab: &Lab, namespace: &Namespace, number: u8, spec: Value) -> Result<Self> {
         let name = format!("s{number}");
         let mut service = (namespace.service(&name))
             .with(json!({"spec": {"selector": app("web")["matchLabels"]}}))

@@ -8,15 +8,16 @@ use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::sets;
 use crate::net::{Family, Subnet};
-use crate::networks::Network;
-use crate::objects::DnsAnswers;
+use crate::networks::{Network, host_link};
 use crate::objects::dns_answers::{cluster_dns, serial_mac};
 use crate::objects::warning::Warning;
+use crate::objects::{DnsAnswers, Pod};
 use crate::ovn::names::Link;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::priorities::{DNS_SERIALS, REROUTE_TO_DNS_PROXY};
 use crate::ovn::rows::{Map, joined};
 use crate::ovn::tables::{AddressSet, Router, RouterPolicy};
+use crate::topology::gateway::Gateway;
 use crate::topology::{Inputs, acls};
 
 fn clients_set(network: &Network, family: Family) -> SmolStr {
@@ -28,7 +29,7 @@ fn servers_set(network: &Network, family: Family) -> SmolStr {
 }
 
 fn serials_set(network: &Network) -> SmolStr {
-    network.scoped("dns_serials")
+    network.scoped_set("dns_serials")
 }
 
 /// The pods behind the cluster's DNS Service. The router sees a query after load balancing.
@@ -40,14 +41,13 @@ pub(super) fn servers(inputs: Inputs) -> impl Iterator<Item = IpAddr> {
         .in_namespace(&service.namespace))
     .filter(|it| it.service.as_ref() == Some(&service));
     let ips = slices.flat_map(|it| &it.endpoints).map(|it| it.ip);
-    let is_pod =
-        |&ip: &IpAddr| (inputs.network.pod_ranges(Family::of(ip))).any(|it| it.contains(ip));
+    let is_pod = |&ip: &IpAddr| inputs.network.is_default() && inputs.network.is_pod_address(ip);
     BTreeSet::from_iter(ips.filter(is_pod)).into_iter()
 }
 
 pub(super) fn plan_sets(inputs: Inputs) -> Plan {
     let (network, mut plan) = (inputs.network, Plan::at(Stage::Foundation));
-    let names = (network.families())
+    let names = (network.families().filter(|_| network.is_default()))
         .flat_map(|family| [clients_set(network, family), servers_set(network, family)]);
     for name in names.chain([serials_set(network)]) {
         let external_ids = network.identity("DNSProxy", &name).external_ids();
@@ -91,9 +91,36 @@ pub(super) fn add_client(plan: &mut Plan, inputs: Inputs, ips: &[IpAddr]) {
     }
 }
 
+/// The host sees one source for a whole primary network, so a mark tells it which pod asks. It takes
+/// only the queries for the cluster's DNS, and only if it has a proxy.
+pub(super) fn add_tenant_client(
+    plan: &mut Plan,
+    inputs: Inputs,
+    pod: &Pod,
+    default_ips: &[IpAddr],
+) {
+    let queries = acls::either(inputs.pod_ips(pod).iter().filter_map(|&address| {
+        let family = Family::of(address);
+        let (ip, services) = (
+            acls::ip(family),
+            inputs.config.network.service_cidr(family)?,
+        );
+        Some(format!("({ip}.src == {address} && {ip}.dst == {services})"))
+    }));
+    if let Some(gateway) = Gateway::of(inputs, &pod.node).filter(|_| !queries.is_empty()) {
+        let identity = inputs.network.identity("DNSReroute", &pod.key);
+        let mark = (REROUTE_TO_DNS_PROXY, host_link::dns_mark(default_ips));
+        let condition = format!("{queries} && (udp.dst == 53 || tcp.dst == 53)");
+        gateway.add_mark(plan, &identity.with("node", &pod.node), mark, &condition);
+    }
+}
+
 /// A host whose agent has no proxy would drop the queries, so its pods are not diverted.
 pub(super) fn add_reroutes(plan: &mut Plan, inputs: Inputs, name: &str, has_servers: bool) {
-    let Some((node, allocation)) = inputs.local_node(name) else {
+    let Some((node, allocation)) = inputs
+        .local_node(name)
+        .filter(|_| inputs.network.is_default())
+    else {
         return;
     };
     let has_proxy = inputs.dns_proxy_of(name).is_some();

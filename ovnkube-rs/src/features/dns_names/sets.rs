@@ -26,6 +26,21 @@ pub(super) fn is_current(inputs: Inputs, answers: &DnsAnswers) -> bool {
 pub(super) fn plan_answers(inputs: Inputs, answers: &DnsAnswers) -> Plan {
     let mut plan = Plan::at(Stage::Foundation);
     let is_current = is_current(inputs, answers);
+    if !inputs.network.is_default() {
+        let pod = inputs
+            .cluster
+            .pods
+            .get(&answers.pod_key())
+            .filter(|_| is_current);
+        let own = pod.into_iter().flat_map(|pod| inputs.pod_ips(pod));
+        add_sets(
+            &mut plan,
+            inputs,
+            DnsAnswers::KIND,
+            NameSet::Client(&answers.key),
+            own,
+        );
+    }
     for (pattern, addresses) in &answers.names {
         for (set, has_ttl) in [
             (NameSet::Told(&answers.key, pattern), true),
@@ -79,7 +94,11 @@ fn add_sets<'a>(
     set: NameSet,
     addresses: impl Iterator<Item = &'a IpAddr> + Clone,
 ) {
-    let (exempt, group) = (exempt_ranges(network, true), set.group());
+    let group = set.group();
+    let exempt = match set {
+        NameSet::Client(_) => Vec::new(),
+        _ => exempt_ranges(network, true),
+    };
     for family in network.families() {
         let name = network.address_set(group, family);
         let identity =

@@ -18,8 +18,8 @@ use crate::ovn::marks;
 use crate::ovn::names::Link;
 use crate::ovn::plan::{Plan, Stage};
 use crate::ovn::priorities::{
-    EGRESS_ARRIVAL_DROP, EGRESS_EXEMPTION, MARK_EGRESS_REPLY, SEGMENT_EXEMPT_EGRESS,
-    SNAT_TO_DROPPED, SNAT_TO_NODES,
+    EGRESS_ARRIVAL_DROP, EGRESS_EXEMPTION, MARK_EGRESS_REPLY, MARK_SELECTED_POD,
+    SEGMENT_EXEMPT_EGRESS, SNAT_TO_DROPPED, SNAT_TO_NODES,
 };
 use crate::ovn::rows::{Map, joined};
 use crate::ovn::tables::{AddressSet, IntegerMap, Nat, Qos, Route, Router, RouterPolicy, Switch};
@@ -34,7 +34,7 @@ static EXEMPTIONS: SubjectKind = SubjectKind {
 
 #[derive(Debug, Default)]
 pub(crate) struct Exemptions {
-    /// Whether any EgressIP or EgressService exists.
+    /// Whether any object may reroute or drop what this network's pods send out.
     are_needed: bool,
     /// The nodes that have a switch in this zone, while there are zones.
     zone_nodes: BTreeSet<SmolStr>,
@@ -46,25 +46,20 @@ impl Feature for Exemptions {
     }
 
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
+        use ClusterDelta as D;
         if !matches!(
             delta,
-            ClusterDelta::EgressIp(_) | ClusterDelta::EgressService(_) | ClusterDelta::Namespace(_)
+            D::EgressIp(_) | D::EgressService(_) | D::ExternalRoute(_) | D::Namespace(_)
         ) {
             return;
         }
         let cluster = inputs.cluster;
-        let are_needed = match inputs.members {
-            None => {
+        let are_needed = match inputs.network.is_default() {
+            true => {
                 cluster.egress_ips.iter().next().is_some()
                     || cluster.egress_services.iter().next().is_some()
             }
-            Some(members) => cluster.egress_ips.iter().any(|object| {
-                let mut namespaces = members
-                    .namespaces
-                    .iter()
-                    .filter_map(|it| cluster.namespace(it));
-                namespaces.any(|it| object.selects_namespace(&it.labels))
-            }),
+            false => inputs.steers_tenant_egress(),
         };
         if replace(&mut self.are_needed, are_needed) != are_needed {
             marks.declare_with_handover(subject(), Vec::from_iter(are_needed.then(all_nodes)));
@@ -110,6 +105,10 @@ impl Feature for Exemptions {
             for family in inputs.network.families() {
                 add_exemptions(plan, inputs, family);
                 self.add_arrival_routes(plan, inputs, family);
+                if inputs.network.segment().is_some() {
+                    let id = self::identity(inputs, "mark-replies", family);
+                    add_reply_mark(plan, inputs, inputs.network.node_switch(""), family, &id);
+                }
             }
         }
     }
@@ -218,42 +217,54 @@ fn add_exemptions(plan: &mut Plan, inputs: Inputs, family: Family) {
     }
 }
 
+/// Only replies to the outside get the mark, since the userspace datapath finds no tunnel route for a
+/// marked packet.
+fn add_reply_mark(plan: &mut Plan, inputs: Inputs, switch: SmolStr, family: Family, id: &Identity) {
+    if !inputs.ovn.has_qos_marks() {
+        return;
+    }
+    let (ip, served) = (family.pick("ip4", "ip6"), served_pods(inputs, family));
+    // Each range that is negated multiplies ovn-controller's work, in IPv6 about a hundredfold. On a
+    // primary network the ranges behind the host need no tunnel, and are left out.
+    let network = inputs.network;
+    let inner = match network.is_default() {
+        true => joined(inner_ranges(inputs, family), ", "),
+        false => joined(
+            network
+                .pod_ranges(family)
+                .chain([network.ranges.join[family]]),
+            ", ",
+        ),
+    };
+    let mark = Qos {
+        direction: "from-lport",
+        priority: MARK_EGRESS_REPLY,
+        r#match: format_smolstr!(
+            "{ip}.src == ${served} && ct.trk && ct.rpl && {ip}.dst != {{{inner}}}"
+        ),
+        action: IntegerMap(vec![("mark", marks::REPLY)]),
+        bandwidth: IntegerMap::default(),
+        external_ids: id.external_ids(),
+    };
+    plan.add_to(Switch::qos_rules(switch), mark);
+}
+
 fn add_node_rows(plan: &mut Plan, inputs: Inputs, name: &SmolStr) {
     let Some((_, allocation)) = inputs.local_node(name) else {
         return;
     };
-    if let Some(gateway) = Gateway::of(inputs, name).filter(|_| inputs.network.segment().is_some())
-    {
-        for family in inputs.network.families() {
-            let (ip, nodes) = (family.pick("ip4", "ip6"), nodes(plan, inputs, family));
-            let settings = &inputs.config.network;
-            let services = settings.service_cidr(family).into_iter();
-            let behind_host = joined(services.chain([settings.masquerade[family]]), ", ");
-            let exempt = format_smolstr!("{ip}.dst == {{${nodes}, {behind_host}}}");
-            gateway.add_segment_reroute(plan, family, SEGMENT_EXEMPT_EGRESS, exempt);
+    for family in inputs.network.families() {
+        let subnet = allocation.subnet(family);
+        if subnet.is_none() && inputs.network.segment().is_none() {
+            continue;
         }
-    }
-    for subnet in allocation.subnets() {
-        let family = subnet.family();
         let (ip, served) = (family.pick("ip4", "ip6"), served_pods(inputs, family));
         let identity = |what| identity(inputs, what, family).with("node", name);
-        let inner = joined(inner_ranges(inputs, family), ", ");
-        plan.needs.push(AddressSet::TABLE.key(served.clone()));
+        plan.needs.push(AddressSet::TABLE.key(served));
 
-        if inputs.ovn.has_qos_marks() {
-            // Only replies to the outside get the mark, since the userspace datapath finds no tunnel
-            // route for a marked packet.
-            let mark = Qos {
-                direction: "from-lport",
-                priority: MARK_EGRESS_REPLY,
-                r#match: format_smolstr!(
-                    "{ip}.src == ${served} && ct.trk && ct.rpl && {ip}.dst != {{{inner}}}"
-                ),
-                action: IntegerMap(vec![("mark", marks::REPLY)]),
-                bandwidth: IntegerMap::default(),
-                external_ids: identity("mark-replies").external_ids(),
-            };
-            plan.add_to(Switch::qos_rules(inputs.network.node_switch(name)), mark);
+        if subnet.is_some() {
+            let switch = inputs.network.node_switch(name);
+            add_reply_mark(plan, inputs, switch, family, &identity("mark-replies"));
         }
         if inputs.config.network.interconnect {
             let pods = joined(inputs.network.pod_ranges(family), ", ");
@@ -267,10 +278,48 @@ fn add_node_rows(plan: &mut Plan, inputs: Inputs, name: &SmolStr) {
                 &identity,
             );
         }
-        let gateway = Gateway::of(inputs, name).filter(|it| it.shares_host_address());
-        if let Some(gateway) = gateway.filter(|_| inputs.ovn.has_conditional_nat()) {
+        let Some(gateway) = Gateway::of(inputs, name) else {
+            continue;
+        };
+        if !inputs.network.is_default() {
+            add_tenant_gateway(plan, inputs, (name, gateway), family);
+        } else if let Some(subnet) = subnet
+            && gateway.shares_host_address()
+            && inputs.ovn.has_conditional_nat()
+        {
             add_own_pods_snat(plan, inputs, (name, gateway), subnet);
         }
+    }
+}
+
+/// The marks of a primary network's gateway router, above and below those for egress addresses.
+fn add_tenant_gateway(
+    plan: &mut Plan,
+    inputs: Inputs,
+    (node, gateway): (&SmolStr, Gateway),
+    family: Family,
+) {
+    let (ip, nodes) = (family.pick("ip4", "ip6"), nodes(plan, inputs, family));
+    let identity = |what| identity(inputs, what, family).with("node", node);
+    let settings = &inputs.config.network;
+    let services = settings.service_cidr(family).into_iter();
+    let behind_host = joined(services.chain([settings.masquerade[family]]), ", ");
+    let exempt = format!("{ip}.dst == {{${nodes}, {behind_host}}}");
+    gateway.add_mark(
+        plan,
+        &identity("exempt-host"),
+        (EGRESS_EXEMPTION, None),
+        &exempt,
+    );
+    if inputs.network.segment().is_some() {
+        let exempt = format_smolstr!("({exempt} || ({ip} && pkt.mark == {}))", marks::REPLY);
+        gateway.add_segment_reroute(plan, family, SEGMENT_EXEMPT_EGRESS, exempt);
+    }
+    // Another node may still reroute here for an address that has left.
+    if !inputs.config.egress.falls_back_to_node {
+        let served = format!("{ip}.src == ${}", served_pods(inputs, family));
+        let mark = (MARK_SELECTED_POD, Some(marks::NO_EGRESS_ADDRESS));
+        gateway.add_mark(plan, &identity("no-address"), mark, &served);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::service_routes::tenant_claim;
 use crate::model::explain::{Departure, Exit, Explanation, Flow, FlowEndKind};
 use crate::net::Family;
 use crate::objects::egress_service::{Claim, SourceIpBy};
@@ -64,7 +65,11 @@ fn by_egress_service(
     );
     let by_selector = EgressService::claim_by_selector(namespace, stores, &pod.labels);
     let claims = claims.get(&address).copied().into_iter().chain(by_selector);
-    let Claim { object, service } = claims.min_by_key(|it| it.object.rank())?;
+    let is_tenant = context.is_tenant(pod);
+    let Claim { object, service } = match is_tenant {
+        true => tenant_claim(cluster, pod, &[address])?,
+        false => claims.min_by_key(|it| it.object.rank())?,
+    };
     let (family, mut reason) = (
         Family::of(address),
         format!("it is an endpoint of EgressService {}", object.key),
@@ -73,6 +78,10 @@ fn by_egress_service(
         object.source,
         EgressService::source_address(service, family),
     ) {
+        _ if is_tenant && object.routing_table.is_some() => {
+            reason += ", whose routing table a primary network cannot use";
+            None
+        }
         (SourceIpBy::Network, _) => Some(own_node(pod)),
         (SourceIpBy::LoadBalancerIp, None) => {
             reason += &format!(", whose Service has no {family} ingress address");

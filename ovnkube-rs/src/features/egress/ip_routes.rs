@@ -247,7 +247,7 @@ impl EgressIpRoutes {
         let reroute = reroute(inputs, object);
         for &address in self.routed_ips(inputs, pod) {
             reroute.add_member(plan, inputs, address);
-            if !inputs.ovn.has_conditional_nat() {
+            if !inputs.ovn.has_conditional_nat() && inputs.network.is_default() {
                 let routers = object
                     .held()
                     .map(|it| inputs.network.gateway_router(&it.node));
@@ -264,12 +264,13 @@ impl EgressIpRoutes {
         for held in object.held().filter(|it| Family::of(it.address) == family) {
             if let Some(node) = inputs.cluster.node(&held.node)
                 && let Some(path) = node.egress_path(held.address)
-                && let Some(hop) = Hop::of(inputs, node, path, family)
+                && let Some(hop) = Hop::of(inputs, node, path, held.address)
                 && nodes.insert(&held.node)
             {
                 hops.push(hop);
                 let gateway = Gateway::of(inputs, &held.node);
-                if let Some(gateway) = gateway.filter(|_| path == EgressPath::Router) {
+                let translates = path == EgressPath::Router && inputs.network.is_default();
+                if let Some(gateway) = gateway.filter(|_| translates) {
                     self.add_snat(plan, inputs, object, gateway, held.address);
                 }
             }

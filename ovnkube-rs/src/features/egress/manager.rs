@@ -119,6 +119,10 @@ impl Feature for Manager {
                 let mut services = versions.into_iter().flatten().flat_map(|it| &it.service);
                 outdated.election |= services.any(|key| election::reads_endpoints(key, cluster));
             }
+            ClusterDelta::Namespace(Delta { key, .. }) => {
+                let mut objects = cluster.egress_services.in_namespace(&key.name);
+                outdated.election |= objects.next().is_some();
+            }
             ClusterDelta::Reachability(Delta { key, .. }) => {
                 outdated.assignments |= self.assignments.nodes.contains(&key.name);
                 outdated.election = true;

@@ -7,7 +7,7 @@ use smol_str::{SmolStr, ToSmolStr, format_smolstr};
 
 use super::exemptions;
 use crate::net::{Family, Subnet};
-use crate::networks::Identity;
+use crate::networks::{Identity, host_link};
 use crate::objects::Node;
 use crate::objects::egress_node::EgressPath;
 use crate::objects::placement::Placement;
@@ -20,33 +20,41 @@ use crate::topology::gateway::Gateway;
 /// Where the cluster router sends a packet that is to leave by one node.
 pub(super) struct Hop<'a> {
     node: &'a Node,
+    /// The source that the packet gets there.
+    address: IpAddr,
     next_hop: IpAddr,
     is_local: bool,
 }
 
 impl<'a> Hop<'a> {
     /// `None` while the node lacks what the path needs.
-    pub fn of(inputs: Inputs, node: &'a Node, path: EgressPath, family: Family) -> Option<Self> {
+    pub fn of(inputs: Inputs, node: &'a Node, path: EgressPath, address: IpAddr) -> Option<Self> {
+        let (settings, family) = (&inputs.config.network, Family::of(address));
         let placement = Placement::of(node, inputs.config);
-        let subnet = inputs
-            .nodes
-            .get(node.name())?
-            .subnet(family)
-            .filter(|_| inputs.network.is_default())?;
-        let next_hop = match (placement, path) {
-            (Placement::Local, EgressPath::Router) => {
-                Gateway::of(inputs, node.name())?.join_network(family).ip()
+        let (allocation, is_default) =
+            (inputs.nodes.get(node.name())?, inputs.network.is_default());
+        let subnet = allocation.subnet(family);
+        if subnet.is_none() && inputs.network.segment().is_none() {
+            return None;
+        }
+        let next_hop = match placement {
+            Placement::Local if is_default && path == EgressPath::Host => {
+                subnet?.management_address()
             }
-            (Placement::Local, EgressPath::Host) => subnet.management_address(),
-            (Placement::Remote, _) if inputs.config.network.interconnect => {
+            Placement::Local => Gateway::of(inputs, node.name())?.join_network(family).ip(),
+            Placement::Remote if settings.interconnect && is_default => {
                 let mut transit = node.transit_addresses.iter().flatten();
                 transit.find(|it| it.family() == family)?.ip()
+            }
+            Placement::Remote if settings.interconnect => {
+                settings.transit[family].host(allocation.id()?.into())
             }
             _ => return None,
         };
         let is_local = placement == Placement::Local;
         Some(Self {
             node,
+            address,
             next_hop,
             is_local,
         })
@@ -122,6 +130,13 @@ impl Reroute {
                 let r#match = format_smolstr!("{} && {source}", arrives_at(inputs, node));
                 let identity = identity.clone().with("node", node);
                 add(arrivals, r#match, std::slice::from_ref(hop), &identity);
+            }
+        }
+        for hop in hops.iter().filter(|_| !inputs.network.is_default()) {
+            if let Some(gateway) = Gateway::of(inputs, hop.node.name()) {
+                let identity = identity.clone().with("router", gateway.router());
+                let mark = host_link::egress_mark(hop.address);
+                gateway.add_mark(plan, &identity, (own_pods, Some(mark)), &source);
             }
         }
     }

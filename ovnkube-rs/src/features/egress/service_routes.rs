@@ -1,20 +1,23 @@
 //! The rows that send an EgressService's pods to its host, whose agent does the SNAT.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use smol_str::{SmolStr, format_smolstr};
 
 use super::reroute::{Hop, Reroute};
 use crate::model::{Feature, Marks};
-use crate::networks::{Subject, SubjectKind};
-use crate::objects::cluster::ClusterDelta;
+use crate::networks::{Network, NetworkRole, Subject, SubjectKind};
+use crate::objects::cluster::{Cluster, ClusterDelta};
 use crate::objects::egress_node::EgressPath;
-use crate::objects::egress_service::SourceIpBy;
+use crate::objects::egress_service::{Claim, SourceIpBy};
 use crate::objects::store::Delta;
 use crate::objects::warning::{ObjectRef, Warning};
-use crate::objects::{EgressService, ObjectKey};
+use crate::objects::{EgressService, ObjectKey, Pod, Service};
 use crate::ovn::plan::{Plan, Stage};
-use crate::ovn::priorities::{EGRESS_SERVICE_ARRIVAL, EGRESS_SERVICE_REROUTE};
+use crate::ovn::priorities::{
+    EGRESS_SERVICE_ARRIVAL, EGRESS_SERVICE_REROUTE, EXTERNAL_GATEWAY_STEERING,
+};
 use crate::topology::Inputs;
 
 static ROUTES: SubjectKind = SubjectKind {
@@ -26,13 +29,17 @@ static ROUTES: SubjectKind = SubjectKind {
 pub(crate) struct EgressServiceRoutes;
 
 impl Feature for EgressServiceRoutes {
+    fn serves(network: &Network) -> bool {
+        network.role != NetworkRole::Secondary
+    }
+
     fn on_change(&mut self, delta: &ClusterDelta, inputs: Inputs, marks: &mut Marks) {
         let (cluster, objects) = (inputs.cluster, &inputs.cluster.egress_services);
         let namespace = match delta {
             ClusterDelta::EgressService(Delta { key, old }) => {
                 marks.stale.insert(ROUTES.subject(key.clone()));
                 let [old, new] = [old.as_deref(), objects.get(key)]
-                    .map(|it| it.map(|it| (it.rank(), it.source)));
+                    .map(|it| it.map(|it| (it.rank(), it.source, it.routing_table.is_some())));
                 if old != new {
                     mark_pods(&key.namespace, inputs, marks);
                 }
@@ -44,9 +51,14 @@ impl Feature for EgressServiceRoutes {
             }
             ClusterDelta::EndpointSlice(Delta { key, old }) => {
                 let versions = [old.as_deref(), cluster.endpoint_slices.get(key)];
-                let mut services = versions.into_iter().flatten().flat_map(|it| &it.service);
-                if !services.any(|service| objects.get(service).is_some()) {
+                let services = versions.into_iter().flatten().flat_map(|it| &it.service);
+                let keys = Vec::from_iter(services.filter(|it| objects.get(it).is_some()));
+                if keys.is_empty() {
                     return;
+                }
+                let mut services = keys.into_iter().filter_map(|it| cluster.services.get(it));
+                if !inputs.network.is_default() && services.any(has_no_selector) {
+                    mark_pods(&key.namespace, inputs, marks);
                 }
                 &key.namespace
             }
@@ -83,18 +95,22 @@ impl Feature for EgressServiceRoutes {
         };
         plan.stage = Stage::Foundation;
         let warning = |problem| Warning::about(object, "InvalidEgressService", problem);
-        plan.warnings.extend(object.problem.iter().map(warning));
-        let (Some(service), SourceIpBy::LoadBalancerIp) =
-            (object.service(&cluster.services), object.source)
-        else {
+        let is_default = inputs.network.is_default();
+        (plan.warnings).extend(object.problem.iter().filter(|_| is_default).map(warning));
+        let service = object.service(&cluster.services);
+        let Some((service, reroute)) = service.zip(reroute(inputs, object)) else {
             return;
         };
-        let reroute = reroute(inputs, object);
         let host = object.host.as_ref().and_then(|name| cluster.node(name));
+        let host = host.filter(|_| is_default || object.routing_table.is_none());
         for family in inputs.network.families() {
-            let host = host.filter(|_| EgressService::source_address(service, family).is_some());
-            let hop = host.and_then(|node| Hop::of(inputs, node, EgressPath::Host, family));
+            let exit = host.zip(EgressService::source_address(service, family));
+            let hop =
+                exit.and_then(|(node, address)| Hop::of(inputs, node, EgressPath::Host, address));
             reroute.add_rows(plan, inputs, family, hop.as_slice());
+        }
+        if !is_default {
+            return;
         }
         let claims = EgressService::claims(
             &object.key.namespace,
@@ -113,26 +129,71 @@ fn mark_pods(namespace: &SmolStr, inputs: Inputs, marks: &mut Marks) {
     (marks.stale).extend(pods.map(|pod| Subject::Pod(pod.key.clone())));
 }
 
-/// A pod of this zone is in its object's set for as long as it has its port.
+fn has_no_selector(service: &Service) -> bool {
+    (service.selector.as_ref()).is_none_or(|it| it.iter().next().is_none())
+}
+
+/// The claim on a pod of a primary network, whose addresses there are `own`. Kubernetes lists such a
+/// pod in slices by its address on the default network, and a slice's author may use either.
+pub(super) fn tenant_claim<'a>(
+    cluster: &'a Cluster,
+    pod: &'a Pod,
+    own: &[IpAddr],
+) -> Option<Claim<'a>> {
+    let (namespace, objects) = (&pod.key.namespace, &cluster.egress_services);
+    let by_slice = objects.in_namespace(namespace).filter_map(|object| {
+        let service = (object.service(&cluster.services)).filter(|it| has_no_selector(it))?;
+        let slices = (cluster.endpoint_slices.in_namespace(namespace))
+            .filter(|it| it.service.as_ref() == Some(&object.key));
+        let mut endpoints = slices.flat_map(|it| it.endpoints.iter().chain(&it.unready));
+        let is_listed =
+            endpoints.any(|it| own.contains(&it.ip) || pod.proven_ips().contains(&it.ip));
+        is_listed.then_some(Claim { object, service })
+    });
+    let by_selector =
+        EgressService::claim_by_selector(namespace, (objects, &cluster.services), &pod.labels);
+    by_slice
+        .chain(by_selector)
+        .min_by_key(|it| it.object.rank())
+}
+
+/// A pod of this zone is in its object's set for as long as it has its port. On a primary network
+/// the other zones' pods join it here too, and not from the slices.
 fn add_pod(plan: &mut Plan, inputs: Inputs, key: &ObjectKey) {
     let cluster = inputs.cluster;
-    let stores = (&cluster.egress_services, &cluster.services);
-    if let Some(pod) = cluster.pods.get(key)
-        && let Some(claim) = EgressService::claim_by_selector(&key.namespace, stores, &pod.labels)
-        && claim.object.source == SourceIpBy::LoadBalancerIp
-        && inputs.index.local_nodes.contains(&pod.node)
-    {
-        let reroute = reroute(inputs, claim.object);
+    let Some(pod) = cluster.pods.get(key) else {
+        return;
+    };
+    let claim = if inputs.network.is_default() {
+        let stores = (&cluster.egress_services, &cluster.services);
+        EgressService::claim_by_selector(&key.namespace, stores, &pod.labels)
+            .filter(|_| inputs.index.local_nodes.contains(&pod.node))
+    } else {
+        tenant_claim(cluster, pod, inputs.pod_ips(pod))
+    };
+    if let Some(reroute) = claim.and_then(|it| reroute(inputs, it.object)) {
         for &address in inputs.pod_ips(pod) {
             reroute.add_member(plan, inputs, address);
         }
     }
 }
 
-fn reroute(inputs: Inputs, object: &EgressService) -> Reroute {
+/// `None` for an object that has no rows on this network. A host cannot route a tenant's pods by a
+/// table, so the rows of an object that names one drop their packets.
+fn reroute(inputs: Inputs, object: &EgressService) -> Option<Reroute> {
+    let priority = match object.source {
+        _ if !inputs.covers(&object.key.namespace) => return None,
+        SourceIpBy::LoadBalancerIp => EGRESS_SERVICE_REROUTE,
+        SourceIpBy::Network if inputs.network.is_default() => return None,
+        // An EgressIP wins over such an object.
+        SourceIpBy::Network => object
+            .routing_table
+            .as_ref()
+            .map(|_| EXTERNAL_GATEWAY_STEERING)?,
+    };
     let name = format_smolstr!("egressservices/{}", object.key);
-    Reroute {
+    Some(Reroute {
         identity: inputs.network.identity("EgressService", name),
-        priorities: [EGRESS_SERVICE_REROUTE, EGRESS_SERVICE_ARRIVAL],
-    }
+        priorities: [priority, EGRESS_SERVICE_ARRIVAL],
+    })
 }

@@ -78,10 +78,11 @@ pub(super) fn add_rows(plan: &mut Plan, inputs: Inputs, firewall: &EgressFirewal
         let identity = (network.identity("EgressFirewall", namespace)).with("rule-index", index);
         let mut parts = Vec::new();
         if let (Destination::DomainName(pattern), false, false) =
-            (&rule.to, rule.allows, network.is_default())
+            (&rule.to, rule.allows, inputs.learns_names())
         {
             let message = format!(
-                "the addresses of {pattern} are not known on a user-defined network, so this rule denies every destination; deny by cidrSelector"
+                "the addresses of {pattern} are not learned on a primary network, so this rule denies every destination; \
+                 that needs --gateway-v4-masquerade-subnet=169.254.0.0/17, and node subnets of /18 or less"
             );
             plan.warnings
                 .push(Warning::about(firewall, "InvalidEgressFirewall", message));

@@ -28,7 +28,10 @@ pub(crate) fn evaluate(context: &mut Explanation, flow: Flow) -> Option<Departur
     let node = cluster.node(&pod.node);
     // A Node in a manifest does not say what its gateway is like.
     let node = node.filter(|it| !context.is_offline || it.gateway_config().is_some());
-    let reach = node.map(|it| Reach::of(it, config, OvnRelease::default()));
+    let reach = match context.is_tenant(pod) {
+        true => Some(Err("a primary network cannot use next hops".to_owned())),
+        false => node.map(|it| Reach::of(it, config, OvnRelease::default())),
+    };
     let usable = match &reach {
         None => Vec::from_iter(families.flat_map(|it| hops.of_family(it))),
         Some(Ok(reach)) => Vec::from_iter(families.flat_map(|it| reach.usable(&hops, it))),

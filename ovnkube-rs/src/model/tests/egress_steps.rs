@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::{Step, selectors};
-use crate::fixtures::objects::with_spec;
+use crate::fixtures::objects::{endpoint_slice, service, with_spec};
 use crate::objects::egress_node::ASSIGNABLE_LABEL;
 
 pub fn egress() -> impl Strategy<Value = Step> {
@@ -35,4 +35,33 @@ pub fn egress() -> impl Strategy<Value = Step> {
             }
         },
     )
+}
+
+/// EgressServices in a namespace that may have a primary network.
+pub fn tenant_services() -> impl Strategy<Value = Step> {
+    let spec = prop::sample::select(vec![
+        json!({}),
+        json!({"network": "100"}),
+        json!({"sourceIPBy": "Network"}),
+        json!({"sourceIPBy": "Network", "network": "100"}),
+    ]);
+    (spec, 0..3, 3..6, 0..8).prop_map(|(spec, node, host, choice)| match choice {
+        0 => Step::Delete("EgressService", "b/mail".to_owned()),
+        1 => {
+            let endpoints = json!([{"addresses": [format!("10.0.{node}.{host}")]}]);
+            Step::Put(endpoint_slice("b/mail1", "mail", endpoints))
+        }
+        2..=4 => {
+            let mut balancer = service("b/mail", "172.30.0.25");
+            balancer["spec"]["type"] = "LoadBalancer".into();
+            balancer["spec"]["selector"] = json!((choice > 2).then(|| json!({"app": "x"})));
+            balancer["status"]["loadBalancer"] = json!({"ingress": [{"ip": "198.51.100.8"}]});
+            Step::Put(balancer)
+        }
+        _ => {
+            let mut object = with_spec("EgressService", "b/mail", spec);
+            object["status"]["host"] = format!("node{node}").into();
+            Step::Put(object)
+        }
+    })
 }

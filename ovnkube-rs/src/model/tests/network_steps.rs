@@ -6,7 +6,9 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::networks::{NETWORKS, machine_pod, primary};
-use super::{Step, admin_steps, egress_steps, node_steps, policy_steps, qos_steps, selectors};
+use super::{
+    Step, admin_steps, egress_steps, gateway_steps, node_steps, policy_steps, qos_steps, selectors,
+};
 use crate::fixtures::objects::{
     annotated, attached_pod, definition, endpoint_slice, isolated_namespace, labelled, node,
     object, service, with_spec,
@@ -100,7 +102,7 @@ fn others() -> impl Strategy<Value = Step> {
 }
 
 fn steps() -> impl Strategy<Value = Step> {
-    prop_oneof![5 => definitions(), 8 => pods(), 7 => others(), 1 => node_steps(), 2 => policy_steps(), 1 => admin_steps::admin_policies(), 1 => admin_steps::firewalls(), 1 => qos_steps::multicast_and_qos(), 1 => egress_steps::egress(), 1 => Just(Step::Plan)]
+    prop_oneof![5 => definitions(), 8 => pods(), 7 => others(), 1 => node_steps(), 2 => policy_steps(), 1 => admin_steps::admin_policies(), 3 => admin_steps::firewalls(), 1 => qos_steps::multicast_and_qos(), 3 => egress_steps::egress(), 3 => egress_steps::tenant_services(), 1 => gateway_steps::external_gateways(), 1 => Just(Step::Plan)]
 }
 
 /// Each switch's enabled ports' MACs and addresses.
@@ -135,10 +137,12 @@ proptest! {
     #[test]
     fn the_incremental_plan_of_many_networks_equals_that_of_a_fresh_start(
         mode in prop::sample::select(vec!["", "--enable-admin-network-policy", "--enable-interconnect"]),
+        topology in prop::sample::select(vec![None, Some("layer3"), Some("layer2")]),
         rounds in prop::collection::vec(prop::collection::vec(steps(), 1..12), 1..10),
     ) {
         let nodes = (0..3).map(|index| annotated(node(index), ZONE_NAME, "global"));
-        let objects = nodes.chain([object("Namespace", "a"), isolated_namespace("b")]);
+        let tenant = topology.map(|it| definition("b/own", "b_own", primary(it, if it == "layer3" { "10.6.0.0/16/24" } else { "10.6.0.0/24" })));
+        let objects = nodes.chain([object("Namespace", "a"), isolated_namespace("b")]).chain(tenant);
         let mut cluster = Simulation::new(&format!("{NETWORKS} --enable-multicast --enable-egress-ip {mode}"), objects);
         for round in rounds {
             round.into_iter().for_each(|step| step.apply(&mut cluster));

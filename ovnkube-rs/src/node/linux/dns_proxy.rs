@@ -3,6 +3,7 @@
 //! OVN sends a pod's queries for the cluster's DNS to the management port, after its policies have
 //! allowed them. The proxy asks the DNS Service, records the answer, and passes it on once the flows
 //! for its addresses exist. While no proxy listens, the host forwards the queries to the Service.
+//! A primary network's queries come through its bridge instead.
 
 mod answer;
 mod flows;
@@ -17,14 +18,16 @@ use std::sync::Arc;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::recorder::Recorder;
+use super::gateway::tenants::BRIDGE as TENANT_BRIDGE;
 use super::host::waiting;
 use super::management::NAME as MANAGEMENT_PORT;
 use super::netlink::ActionContext;
 use super::nftables::{Table, TableContent, chain, hook, ranges};
 use super::{Agent, AgentError};
 use crate::api_server::watch::{Scope, Watch};
-use crate::config::Network;
+use crate::config::Config;
 use crate::net::{Family, Subnet};
+use crate::networks::host_link::dns_clients;
 use crate::node::reconcile::{self, Reconciler};
 use crate::node::spawn;
 use crate::objects::store::Store;
@@ -88,7 +91,7 @@ impl Reconciler for DnsProxy {
                 upstream: (ip, DNS_PORT).into(),
             })
         }));
-        let content = nft_table(&self.agent.config.network, &routes);
+        let content = nft_table(&self.agent.config, &routes);
         self.table.ensure(&content).await?;
         // This announces the proxy, so it must follow the rules that keep diverted queries alive.
         (self.following).get_or_insert_with(|| spawn(self.recorder.clone().follow()));
@@ -118,26 +121,32 @@ impl Reconciler for DnsProxy {
     }
 }
 
-/// Only a diverted query reaches the host with a pod's address as its destination.
+/// Only a diverted query reaches the host with a pod's address as its destination or, from a primary
+/// network, with a source that stands for a pod.
 ///
 /// `tproxy` ends its rule unless a transparent socket listens, so the rule after it is the fall-back.
 /// That leads to the Service and not to the packet's own destination, which a pod can choose freely.
-fn nft_table(network: &Network, routes: &[Route]) -> TableContent {
+fn nft_table(config: &Config, routes: &[Route]) -> TableContent {
+    let network = &config.network;
     let mut divert = vec![hook("nat", "prerouting", -110)];
     let mut input = vec![hook("filter", "input", -10)];
     for Route { listen, upstream } in routes {
         let own: IpAddr = listen.ip();
         let family = Family::of(own);
         let (ip, pods) = (family.pick("ip", "ip6"), ranges(network.pod_ranges(family)));
+        let of_default =
+            format!("iifname \"{MANAGEMENT_PORT}\" {ip} daddr {pods} {ip} daddr != {own}");
+        let tenants =
+            dns_clients(network.masquerade[family]).filter(|_| config.networks.segmentation);
+        let of_tenants = tenants.map(|it| format!("iifname \"{TENANT_BRIDGE}\" {ip} saddr {it}"));
         for protocol in ["udp", "tcp"] {
-            let query = format!(
-                "iifname \"{MANAGEMENT_PORT}\" {ip} daddr {pods} {ip} daddr != {own} \
-                 {protocol} dport {DNS_PORT}"
-            );
-            divert.push(format!(
-                "{query} tproxy {ip} to {listen} dnat {ip} to {listen}"
-            ));
-            divert.push(format!("{query} dnat {ip} to {upstream}"));
+            for origin in [&of_default].into_iter().chain(&of_tenants) {
+                let query = format!("{origin} {protocol} dport {DNS_PORT}");
+                divert.push(format!(
+                    "{query} tproxy {ip} to {listen} dnat {ip} to {listen}"
+                ));
+                divert.push(format!("{query} dnat {ip} to {upstream}"));
+            }
             // A pod that may not ask the cluster's DNS must not get there by calling the proxy.
             input.push(format!(
                 "{ip} daddr {own} {protocol} dport {PROXY_PORT} ct status & dnat == 0 drop"

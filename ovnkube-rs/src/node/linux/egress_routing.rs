@@ -10,6 +10,7 @@ mod routing;
 mod rules;
 mod stale_connections;
 mod table_names;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod watches;
@@ -239,13 +240,17 @@ impl Reconciler for EgressRouting {
             return Err(waiting("the objects that egress routing depends on"));
         };
         let mut routing = self.add_routing(&exits).await?;
+        let mut content = rules::table(&config.network, &exits, &routing);
         self.problems = take(&mut routing.problems);
+        (self.problems).extend(tenants::add_to(
+            &mut content,
+            &config.network,
+            &exits,
+            &routing,
+        ));
         // No event says when a table gets its name.
         self.needs_retry = !self.problems.is_empty() || !routing.warnings.is_empty();
-        (self
-            .table
-            .ensure(&rules::table(&config.network, &exits, &routing)))
-        .await?;
+        self.table.ensure(&content).await?;
         self.installed.send_if_modified(|installed| {
             let before = installed.replace((version, exits.clone()));
             before.is_none_or(|(before, _)| before != version)

@@ -6,8 +6,9 @@ use smol_str::{SmolStr, format_smolstr};
 
 use super::{Gateway, add_route, pinned_neighbour, route};
 use crate::net::{Family, Subnet};
-use crate::networks::host_link;
+use crate::networks::{Identity, host_link};
 use crate::objects::network_policy::Direction;
+use crate::objects::{ExternalRoute, Namespace};
 use crate::ovn::names::Link;
 use crate::ovn::plan::Plan;
 use crate::ovn::priorities::{
@@ -56,6 +57,25 @@ fn add_firewall_exemption(plan: &mut Plan, inputs: Inputs) {
     };
     let group = network.cluster_port_group().hashed_name();
     plan.add_to(PortGroup::acls(group), acl);
+}
+
+impl<'a> Inputs<'a> {
+    /// The namespaces whose primary network this is. The default network lists none.
+    pub fn tenant_namespaces(self) -> impl Iterator<Item = &'a Namespace> {
+        let names = self.members.into_iter().flat_map(|it| &it.namespaces);
+        names.filter_map(move |name| self.cluster.namespace(name))
+    }
+
+    /// Whether an EgressIP, an EgressService or an external route concerns one of those namespaces.
+    pub fn steers_tenant_egress(self) -> bool {
+        let cluster = self.cluster;
+        self.tenant_namespaces()
+            .any(|Namespace { key, labels, .. }| {
+                (cluster.egress_ips.iter()).any(|it| it.selects_namespace(labels))
+                    || (cluster.egress_services.in_namespace(&key.name).next()).is_some()
+                    || !ExternalRoute::of_namespace(&cluster.external_routes, labels).is_empty()
+            })
+    }
 }
 
 fn anywhere(family: Family) -> &'static str {
@@ -110,6 +130,33 @@ impl Gateway<'_> {
         }
     }
 
+    /// Marks what the router sends to the host, whose bridge acts on the mark. With `None` the packet
+    /// is spared the marks of lower priorities.
+    pub fn add_mark(
+        self,
+        plan: &mut Plan,
+        identity: &Identity,
+        (priority, mark): (i64, Option<u32>),
+        condition: &str,
+    ) {
+        let port = Link::external(&self.router()).router_port;
+        let policy = RouterPolicy {
+            priority,
+            r#match: format_smolstr!("outport == \"{port}\" && {condition}"),
+            action: "allow",
+            options: Map::default().with_some("pkt_mark", mark),
+            external_ids: identity.external_ids(),
+            ..RouterPolicy::default()
+        };
+        plan.add_to(Router::policies(self.router()), policy);
+    }
+
+    /// A match that holds only on this node's chassis.
+    pub fn is_resident(self) -> String {
+        let port = Link::join(&self.router()).switch_port;
+        format!("is_chassis_resident(\"{port}\")")
+    }
+
     /// On layer 2 an address does not show a pod's node. But the cluster router runs on the sender's
     /// chassis, so a policy can choose that one's gateway, with no row for each pod.
     pub fn add_segment_reroute(
@@ -121,13 +168,11 @@ impl Gateway<'_> {
     ) {
         let (network, router) = (self.inputs.network, self.router());
         let outport = Link::join(&network.cluster_router()).router_port;
-        let own = Link::join(&router).switch_port;
+        let is_resident = self.is_resident();
         let id = [router.as_str(), acls::ip(family), &priority.to_string()];
         let policy = RouterPolicy {
             priority,
-            r#match: format_smolstr!(
-                "{condition} && outport == \"{outport}\" && is_chassis_resident(\"{own}\")"
-            ),
+            r#match: format_smolstr!("{condition} && outport == \"{outport}\" && {is_resident}"),
             action: "reroute",
             nexthops: vec![format_smolstr!("{}", self.join_network(family).ip())],
             options: Map::default(),

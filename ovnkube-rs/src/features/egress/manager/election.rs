@@ -186,6 +186,14 @@ pub(super) fn elect(inputs: Inputs, previous: &Election, labels: &HostLabels) ->
         }
     }
     election.plan_labels(&seats, labels);
+    for (key, outcome) in &mut election.outcomes {
+        let object = cluster.egress_services.get(key);
+        if object.is_some_and(|it| it.routing_table.is_some()) && !inputs.covers(&key.namespace) {
+            let message = "its pods are on a primary network, which cannot use a routing table, so \
+                           it gives them no way out; remove spec.network";
+            (outcome.obstacles).insert(0, Obstacle::new("UnsupportedRequest", message));
+        }
+    }
     election
 }
 
@@ -210,7 +218,9 @@ fn seat_of<'a>(object: &'a EgressService, inputs: Inputs<'a>) -> Result<Seat<'a>
     let slices = slices.filter(|it| it.service.as_ref() == Some(&object.key));
     if object.source == SourceIpBy::Network {
         let endpoints = slices.flat_map(|it| it.endpoints.iter().chain(&it.unready));
-        let nodes = endpoints.filter_map(|it| cluster.node(&it.node));
+        // A primary network leaves through the host in either gateway mode.
+        let is_default = inputs.covers(&object.key.namespace);
+        let nodes = endpoints.filter_map(|it| cluster.node(&it.node).filter(|_| is_default));
         return Err(Outcome {
             host: Some(EgressService::ALL_HOSTS.into()),
             chosen: None,

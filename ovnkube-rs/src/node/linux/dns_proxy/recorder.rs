@@ -20,6 +20,8 @@ use super::patterns::Patterns;
 use crate::api_server::api::ApiError;
 use crate::api_server::watch::{Scope, Watch};
 use crate::backoff::Backoff;
+use crate::net::{Family, Subnet};
+use crate::networks::host_link::{dns_clients, dns_mark};
 use crate::node::linux::Agent;
 use crate::node::pods::Pod;
 use crate::node::spawn;
@@ -85,9 +87,16 @@ impl Recorder {
         let _ = self.is_restored.subscribe().wait_for(|it| *it).await;
     }
 
-    /// The pod that has `address`. Port security keeps a pod from using another's.
+    /// The pod that has `address`, or that it stands for on the bridge of primary networks. Port
+    /// security keeps a pod from using another's.
     pub fn client_at(&self, address: IpAddr) -> Option<Arc<Client>> {
-        Some(self.client(self.agent.pods.at(address)?, Ledger::default))
+        let Agent { config, pods, .. } = &self.agent;
+        let pod = pods.at(address).or_else(|| {
+            let clients = dns_clients(config.network.masquerade[Family::of(address)])?;
+            let source = |pod: &Pod| Some(clients.host(dns_mark(&pod.proven_ips)?.into()));
+            (pods.confirmed().into_iter()).find(|pod| source(pod) == Some(address))
+        })?;
+        Some(self.client(pod, Ledger::default))
     }
 
     fn client(&self, pod: Arc<Pod>, ledger: impl FnOnce() -> Ledger) -> Arc<Client> {

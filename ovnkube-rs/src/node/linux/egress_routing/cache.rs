@@ -80,6 +80,7 @@ impl From<Node> for NodeAddresses {
 struct Selected {
     by_egress_ip: Vec<(IpAddr, Exit)>,
     by_service: Vec<(IpAddr, Exit)>,
+    for_tenants: Vec<Exit>,
     tables: Vec<TableUse>,
     has_own_pod: bool,
 }
@@ -301,6 +302,11 @@ impl Cache {
         let by_egress_ip = all.clone().flat_map(|it| &it.by_egress_ip);
         let mut pods = BTreeMap::from_iter(by_egress_ip.copied());
         pods.extend(all.clone().flat_map(|it| &it.by_service).copied());
+        let tenants = all
+            .clone()
+            .flat_map(|it| &it.for_tenants)
+            .copied()
+            .collect();
 
         // Under `sourceIPBy: Network` OVN knows nothing of the object, and follows an EgressIP.
         let mut tables = Vec::from_iter(all.flat_map(|it| &it.tables).cloned());
@@ -318,6 +324,7 @@ impl Cache {
             nodes: nodes.copied().collect(),
             served_ports: self.served_ports(&pods),
             pods,
+            tenants,
             tables,
         })
     }
@@ -339,6 +346,10 @@ impl Cache {
             .iter()
             .map(|it| Family::ALL.map(|family| self.exit_of(node, it, family)));
         let exits = Vec::from_iter(exits);
+        if self.config.networks.segmentation && namespace.wants_own_network() {
+            let all = exits.iter().flatten().flatten();
+            (selected.for_tenants).extend(all.filter(|it| **it != Exit::Elsewhere));
+        }
         // ADD waits for the node's own watch, so that one decides about the node's own pods.
         for (pods, are_own) in [(&self.own_pods, true), (&self.all_pods, false)] {
             for pod in pods.in_namespace(name) {
@@ -418,6 +429,15 @@ impl Cache {
                 SourceIpBy::LoadBalancerIp => object.host.as_ref() == Some(node.name()),
                 SourceIpBy::Network => self.config.gateway.mode == Some(GatewayMode::Local),
             };
+            // Namespaces are not watched for EgressServices, so any may be a tenant's.
+            if is_here
+                && self.config.networks.segmentation
+                && object.source == SourceIpBy::LoadBalancerIp
+                && let Some(service) = object.service(&self.services)
+            {
+                let sources = Family::ALL.map(|it| EgressService::source_address(service, it));
+                (selected.for_tenants).extend(sources.into_iter().flatten().map(Exit::Ingress));
+            }
             if let (true, Some(service), Some(table)) = (
                 is_here,
                 object.service(&self.services),

@@ -10,7 +10,7 @@ use crate::config::Network;
 use crate::net::{Family, Subnet};
 use crate::objects::warning::ObjectRef;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Exit {
     /// By another node, or not at all.
     Elsewhere,
@@ -53,6 +53,8 @@ pub(super) struct Exits {
     pub nodes: BTreeSet<IpAddr>,
     /// This node's selected pods, and the other nodes' that leave here.
     pub pods: BTreeMap<IpAddr, Exit>,
+    /// The ways out that primary networks may ask for. The host translates for all of them.
+    pub tenants: BTreeSet<Exit>,
     pub tables: Vec<TableUse>,
     /// The UDP ports that Services have at the addresses of [`Exit::Ingress`].
     pub served_ports: BTreeMap<IpAddr, BTreeSet<u16>>,
@@ -61,7 +63,7 @@ pub(super) struct Exits {
 impl Exits {
     /// The EgressIP addresses that the host must route by their links.
     pub fn link_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.pods.values().filter_map(|exit| match exit {
+        (self.pods.values().chain(&self.tenants)).filter_map(|exit| match exit {
             Exit::Link(address) => Some(*address),
             _ => None,
         })

@@ -11,6 +11,7 @@ use super::exits::Exits;
 use super::table_names::TableNames;
 use crate::config::{Config, Network};
 use crate::net::{Family, Subnet};
+use crate::node::linux::gateway::tenants;
 use crate::node::linux::management;
 use crate::node::linux::netlink::{KernelError, Link, Netlink, PolicyRule, Route, set_sysctl};
 use crate::objects::warning::Warning;
@@ -69,8 +70,10 @@ impl Routing {
             false => netlink.route_paths()?,
         };
         let mut outcomes = Vec::new();
+        let mut inputs = vec![management::NAME];
+        inputs.extend((!exits.tenants.is_empty()).then_some(tenants::BRIDGE));
         for ((_, family), link) in &links {
-            routing.plan_link(link, *family, &routes);
+            routing.plan_link(link, *family, &inputs, &routes);
             if *family == Family::V4 {
                 // A strict `rp_filter` then looks for a reply's reverse path in the link's table.
                 outcomes.push(set_sysctl(
@@ -194,15 +197,15 @@ impl Routing {
         Ok(links)
     }
 
-    /// `all` has the host's routes of every table.
-    fn plan_link(&mut self, link: &Link, family: Family, all: &[Route]) {
+    /// Pods' packets come in by `inputs`, and `all` has the host's routes of every table.
+    fn plan_link(&mut self, link: &Link, family: Family, inputs: &[&str], all: &[Route]) {
         let table = FIRST_TABLE + link.index;
         // Replies have the mark too, but come in by the link, and so find their pods in the main table.
-        self.rules.insert(PolicyRule {
-            input: Some(management::NAME.to_owned()),
+        self.rules.extend(inputs.iter().map(|&input| PolicyRule {
+            input: Some(input.to_owned()),
             mark: Some(mark(link.index)),
             ..our_rule(LINK_PRIORITY, family, table)
-        });
+        }));
         let own = all
             .iter()
             .filter(|it| it.link == link.index && it.destination.family() == family);

@@ -14,6 +14,8 @@ use tracing::warn;
 use super::Latest;
 use super::exits::Exits;
 use crate::config::Network;
+use crate::net::Family;
+use crate::networks::NetworkId;
 use crate::node::changed;
 use crate::node::linux::Agent;
 use crate::node::linux::gateway::userspace_conntrack;
@@ -49,7 +51,7 @@ pub(super) async fn run(
         let (now, before) = (Instant::now(), exits.replace(latest.clone()));
         match before {
             None if latest.pods.is_empty() => due = vec![now],
-            Some(before) if before.pods == latest.pods => {}
+            Some(before) if before.pods == latest.pods && before.tenants == latest.tenants => {}
             before => {
                 let pods = before.iter().flat_map(|it| &it.pods);
                 let changed = pods.filter(|(pod, exit)| latest.pods.get(pod) != Some(exit));
@@ -103,9 +105,9 @@ async fn flush(
         // A pod whose exit has changed since the scan began may already have its new translation.
         let is_settled = |pod| {
             let wanted = wanted.borrow();
-            wanted
-                .iter()
-                .all(|(_, it)| it.pods.get(&pod) == check.exits.pods.get(&pod))
+            wanted.iter().all(|(_, it)| {
+                it.pods.get(&pod) == check.exits.pods.get(&pod) && it.tenants == check.exits.tenants
+            })
         };
         let is_stale = |connection: &Connection| {
             check.is_stale(&config.network, connection) && is_settled(connection.original.source)
@@ -138,13 +140,21 @@ impl Staleness {
             ..
         } = connection;
         let (pod, destination, seen_as) = (original.source, reply.source, reply.destination);
+        let is_tenant = NetworkId::routers_in(network.masquerade[Family::of(pod)])
+            .is_some_and(|it| it.contains(&pod));
         // The gateway router does its SNAT in the host's zone.
         if *zone != 0
-            || !network.is_pod_address(pod)
+            || !(is_tenant || network.is_pod_address(pod))
             || self.host_ips.contains(&destination)
             || self.exits.is_exempt(network, destination)
         {
             return false;
+        }
+        if is_tenant {
+            let mut held = self.exits.tenants.iter().filter_map(|it| it.address());
+            return seen_as != pod
+                && !self.host_ips.contains(&seen_as)
+                && held.all(|it| it != seen_as);
         }
         match self.exits.pods.get(&pod) {
             Some(exit) => exit.address() != Some(seen_as),

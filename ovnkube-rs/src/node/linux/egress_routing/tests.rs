@@ -10,11 +10,13 @@ use serde_json::{Value, from_value, json};
 use super::cache::Cache;
 use super::exits::{Exit, Exits};
 use super::routing::Routing;
-use super::rules;
 use super::stale_connections::Staleness;
 use super::table_names::TableNames;
+use super::{rules, tenants};
 use crate::config::Config;
+use crate::fixtures::objects::isolated_namespace;
 use crate::node::linux::netlink::conntrack::{Connection, Tuple};
+use crate::node::linux::nftables::TableContent;
 use crate::objects::ObjectKey;
 use crate::objects::store::Change;
 
@@ -95,6 +97,22 @@ fn cache(flags: &str, egress_ips: Value, egress_services: Value) -> Cache {
         "endpoints": [{"addresses": [OWN]}, {"addresses": [REMOTE], "conditions": {"ready": false}}],
     }])));
     cache
+}
+
+fn connection(pod: &str, destination: &str, seen_as: &str, zone: u16) -> Connection {
+    let tuple = |source, destination| Tuple {
+        source: ip(source),
+        destination: ip(destination),
+        protocol: 17,
+        source_port: 1,
+        destination_port: 1,
+    };
+    Connection {
+        original: tuple(pod, destination),
+        reply: tuple(destination, seen_as),
+        zone,
+        is_answered: true,
+    }
 }
 
 fn exits(cache: &mut Cache) -> Exits {
@@ -279,19 +297,7 @@ fn only_a_connection_to_the_outside_with_the_wrong_source_is_stale() {
         is_first: false,
     };
     let is_stale = |check: &Staleness, pod, destination, seen_as, zone| {
-        let tuple = |source, destination| Tuple {
-            source: ip(source),
-            destination: ip(destination),
-            protocol: 17,
-            source_port: 1,
-            destination_port: 1,
-        };
-        let connection = Connection {
-            original: tuple(pod, destination),
-            reply: tuple(destination, seen_as),
-            zone,
-            is_answered: true,
-        };
+        let connection = connection(pod, destination, seen_as, zone);
         check.is_stale(&config.network, &connection)
     };
     assert!(is_stale(&check, OWN, OUTSIDE, node, 0));
@@ -310,4 +316,57 @@ fn only_a_connection_to_the_outside_with_the_wrong_source_is_stale() {
     assert!(is_stale(&check, other, OUTSIDE, ON_SECOND_NIC, 0));
     assert!(!is_stale(&check, other, OUTSIDE, node, 0));
     assert!(!is_stale(&check, OWN, OUTSIDE, ON_UPLINK, 0));
+}
+
+#[test]
+fn tenants_get_the_addresses_that_this_node_holds_unless_two_have_one_mark() {
+    let flags = "--enable-network-segmentation --gateway-v4-masquerade-subnet=169.254.0.0/17";
+    let mut cache = cache(
+        flags,
+        json!([
+            egress_ip("a", ON_UPLINK, Some("here")),
+            egress_ip("b", "172.18.0.51", Some("there"))
+        ]),
+        json!([]),
+    );
+    assert!(exits(&mut cache).tenants.is_empty());
+    cache.apply_namespace(listed(json!([isolated_namespace("a")])));
+    let mut exits = exits(&mut cache);
+    assert_eq!(exits.tenants, [Exit::Router(ip(ON_UPLINK))].into());
+
+    let config = config(flags);
+    let sources = |exits: &Exits| {
+        let mut content = TableContent::default();
+        let problems = tenants::add_to(&mut content, &config.network, exits, &Routing::default());
+        let sources = content
+            .elements
+            .into_iter()
+            .filter(|it| it.0.0 == "tenant-sources4");
+        (
+            Vec::from_iter(sources.filter_map(|it| it.1)),
+            problems.len(),
+        )
+    };
+    // No link has been found for this one.
+    exits.tenants.insert(Exit::Link(ip(ON_SECOND_NIC)));
+    assert_eq!(sources(&exits), (vec![ON_UPLINK.to_owned()], 0));
+    exits.tenants.insert(Exit::Ingress(ip("44.18.0.50")));
+    assert_eq!(sources(&exits), (Vec::new(), 1));
+
+    let check = Staleness {
+        exits: Arc::new(exits),
+        former: HashSet::new(),
+        host_ips: [ip("172.18.0.11")].into(),
+        is_first: false,
+    };
+    let is_stale = |seen_as| {
+        check.is_stale(
+            &config.network,
+            &connection("169.254.0.11", OUTSIDE, seen_as, 0),
+        )
+    };
+    assert_eq!(
+        [ON_UPLINK, "172.18.0.11", "172.18.0.51"].map(is_stale),
+        [false, false, true]
+    );
 }

@@ -37,6 +37,8 @@ pub(super) struct TenantServices {
     pub has_networks: bool,
     /// The cluster IPs of `--udn-allowed-default-services`.
     pub allowed: BTreeSet<IpAddr>,
+    /// Those of the cluster's DNS, if it is among them and the agent has a proxy for it.
+    pub proxied_dns: BTreeSet<IpAddr>,
     /// The tenants' cluster IPs to which the host translates, each with its network.
     pub translated: BTreeMap<IpAddr, NetworkId>,
 }
@@ -141,7 +143,8 @@ fn ensure_routes(
         let cluster_ips = cluster_ips.iter().filter(|ip| Family::of(**ip) == family);
         let destinations = cluster_ips
             .map(|&ip| IpNetwork::from(ip))
-            .chain([masquerade]);
+            .chain([masquerade])
+            .chain(host_link::dns_clients(masquerade));
         wanted.extend(destinations.map(|it| Route::new(it, link, Some(next_hop))));
     }
     let mut current = netlink.routes()?;

@@ -4,7 +4,7 @@ use super::{BRIDGE, TenantServices};
 use crate::config::Config;
 use crate::net::{Family, Masquerade};
 use crate::networks::NetworkId;
-use crate::networks::host_link::inside_client;
+use crate::networks::host_link::{dns_clients, inside_client};
 use crate::node::linux::nftables::{TableContent, chain, hook, ranges};
 
 fn allowed_set(family: Family) -> &'static str {
@@ -41,12 +41,10 @@ pub(super) fn table(config: &Config, services: &TenantServices) -> TableContent 
         let (ip, address) = family.pick(("ip", "ipv4_addr"), ("ip6", "ipv6_addr"));
         let (masquerade, allowed) = (network.masquerade[family], allowed_set(family));
         frame += &format!("set {allowed} {{ type {address}; }}\n");
-        let last = NetworkId::last_in(masquerade);
-        if last == NetworkId::DEFAULT {
+        let Some(routers) = NetworkId::routers_in(masquerade) else {
             continue;
-        }
-        let (first, last) = (NetworkId(1), last.node_port_address(masquerade));
-        let from_router = format!("{ip} saddr {}-{last}", first.router_address(masquerade));
+        };
+        let from_router = format!("{ip} saddr {}-{}", routers.start(), routers.end());
         let next_hop = network.masquerade_address(family, Masquerade::NextHop);
         let to_default_router = format!("rt {ip} nexthop {next_hop}");
         from_tenants.push(format!("{from_router} accept"));
@@ -60,6 +58,13 @@ pub(super) fn table(config: &Config, services: &TenantServices) -> TableContent 
             ranges(network.inner_ranges(family)),
             inside_client(masquerade),
         );
+        if let Some(clients) = dns_clients(masquerade) {
+            let is_query = format!("{ip} saddr {clients}");
+            from_tenants.push(format!("{is_query} accept"));
+            forward.push(format!("{is_query} iifname != {bridge} drop"));
+            // While no proxy listens, a query goes on to the DNS Service.
+            source_nat.push(format!("{is_query} snat {ip} to {client}"));
+        }
         source_nat.extend([
             format!("oifname {bridge} {ip} saddr {inner} snat {ip} to {client}"),
             format!(
