@@ -233,6 +233,13 @@ impl<F: Feature> OtherNetwork<F> {
         }
     }
 
+    /// Whether it is on every node or every egress node, or has an address set of nodes.
+    pub fn follows_every_node(&self) -> bool {
+        !self.exposed.is_empty()
+            || self.is_on_egress_nodes
+            || self.state.selections.groups_of_nodes().next().is_some()
+    }
+
     pub fn has_idle(&self) -> bool {
         !self.idle.is_empty()
     }
@@ -382,7 +389,8 @@ impl<F: Feature> OtherNetwork<F> {
                 false => index.local_nodes.remove(&node),
             };
             members.attachments.queue_node(&node);
-            if nodes.offered_subnets(&node).is_some() {
+            // Room for its subnet may be wanted once the network has left the node.
+            if nodes.offered_subnets(&node).is_some() || nodes.get(&node).is_none() {
                 self.marks
                     .write(ObjectId::new::<Node>(ObjectKey::cluster_scoped(
                         node.clone(),
