@@ -76,6 +76,11 @@ pub(crate) const EXTERNAL_GATEWAY_EXEMPTION: i64 = 96;
 pub(crate) const EXTERNAL_GATEWAY_STEERING: i64 = 95;
 /// Router policy, on gateway routers: what was steered there is not going to a next hop.
 pub(crate) const NO_EXTERNAL_GATEWAY: i64 = 94;
+/// Router policies, on a primary network's gateway routers, below those that mark a packet for its
+/// egress address. Only a pod that is on the node, and that nothing selects, gets the node's address.
+pub(crate) const MARK_SELECTED_POD: i64 = 96;
+pub(crate) const PASS_CURRENT_POD: i64 = 95;
+pub(crate) const MARK_OTHER_POD: i64 = 94;
 /// Router policy, in shared mode: a pod reaches a tenant's external address through its own host.
 pub(crate) const REROUTE_TO_TENANT_SERVICE: i64 = 93;
 /// Router policy, on a primary network's gateway routers: the host's side claims a source of the network.
