@@ -63,8 +63,7 @@ fn there(go: &GoChart, workload: &Workload, zones: bool) -> Result<()> {
         go.chart.helm(&arguments).map(drop)
     };
     ensure_refused(install(), "migrate begin")?;
-    let limits = Limits::OLDER_OVN.only_if(!zones);
-    workload.step_within(limits, "our controller takes over", || {
+    workload.step("our controller takes over", || {
         migrate(go, &["begin"])?;
         install()?;
         let wait = ["rollout", "status", "deployment/ovnkube-controller"];
@@ -74,7 +73,7 @@ fn there(go: &GoChart, workload: &Workload, zones: bool) -> Result<()> {
     ensure_refused(migrate(go, &["end"]), "migrate node NODE")?;
     for node in go.lab.nodes() {
         let name = format!("our agent takes {}", node.name());
-        workload.step_within(Limits::OLDER_OVN, &name, || {
+        workload.step(&name, || {
             migrate(go, &["node", node.name()])?;
             set_older_cni(&node, false)?;
             wait_until_without(&node, GOS_RULES)?;

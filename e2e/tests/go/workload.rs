@@ -24,8 +24,7 @@ const REVOKED_PORT: u16 = 8082;
 #[derive(Clone, Copy)]
 pub struct Limits {
     lost: usize,
-    wrong: usize,
-    /// The paths that may have any number of wrong answers.
+    /// The paths that may have wrong answers.
     open: &'static [&'static str],
 }
 
@@ -33,7 +32,6 @@ impl Limits {
     /// Five seconds of probes may be lost. A node that loses its flows is away for longer.
     const STRICT: Self = Self {
         lost: 100,
-        wrong: 0,
         open: &[],
     };
     pub const OUTAGE: Self = Self {
@@ -44,12 +42,6 @@ impl Limits {
     /// isolate pods and fills them again.
     pub const GO_STARTS: Self = Self {
         open: &[POLICY_DENIES],
-        ..Self::STRICT
-    };
-    /// An older OVN has its ACLs in earlier tables. Until Open vSwitch has revalidated its cached flows,
-    /// a packet that returns from conntrack goes on behind them.
-    pub const OLDER_OVN: Self = Self {
-        wrong: 5,
         ..Self::STRICT
     };
 
@@ -226,7 +218,7 @@ impl<'a> Workload<'a> {
                     path.name, path.to
                 );
             }
-            if lost > limits.lost || wrong > limits.wrong && !limits.open.contains(&path.name) {
+            if lost > limits.lost || wrong > 0 && !limits.open.contains(&path.name) {
                 failed.push(path.name);
             }
         }

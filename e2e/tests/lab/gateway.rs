@@ -19,6 +19,7 @@ mod sctp;
 pub mod take_over;
 mod udp;
 
+use std::env;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -129,7 +130,12 @@ fn make_the_zone_large(lab: &Lab) -> Result<()> {
 
 fn run(scene: &Scene, checks: &[Check]) -> Result<()> {
     let started = Instant::now();
+    let left_out = env::var("OVNKUBE_SKIP_CHECK").ok();
     side_by_side(checks, |(name, check)| {
+        if left_out.as_ref().is_some_and(|it| name.starts_with(it)) {
+            println!("{name}: left out by OVNKUBE_SKIP_CHECK");
+            return Ok(());
+        }
         let outcome = check(scene).context(*name);
         // An emulated guest takes many minutes, and would otherwise look hung.
         let word = if outcome.is_ok() { "ok" } else { "FAILED" };
