@@ -113,6 +113,10 @@ pub(super) fn contents_of(namespace: &SmolStr, cluster: &Cluster) -> Vec<Cluster
     std::iter::once(itself).chain(objects).collect()
 }
 
+fn is_egress_node(node: &Node) -> bool {
+    node.egress_networks.is_some()
+}
+
 impl<F: Feature> OtherNetwork<F> {
     pub fn new(network: Network, default: Inputs) -> Self {
         let mut attachments = AttachmentAllocator::new(&network);
@@ -322,15 +326,20 @@ impl<F: Feature> OtherNetwork<F> {
         stale
     }
 
-    /// Decides which of the changed nodes the network is on, and gives those their subnets.
-    fn place(&mut self, default: Inputs) {
+    /// The nodes that the next [`Self::allocate`] places the network on, or takes it from.
+    pub fn nodes_to_place(&mut self, default: Inputs) -> BTreeSet<SmolStr> {
         let has_pods = self.state.members.attachments.pods().next().is_some();
         let is_on_egress_nodes = has_pods && !self.egress_ips.is_empty();
-        let is_egress_node = |node: &Node| node.egress_networks.is_some();
         if replace(&mut self.is_on_egress_nodes, is_on_egress_nodes) != is_on_egress_nodes {
             let nodes = default.cluster.nodes.iter().filter(|it| is_egress_node(it));
             self.changed_nodes.extend(nodes.map(|it| it.name().clone()));
         }
+        self.changed_nodes.clone()
+    }
+
+    /// Decides which of the changed nodes the network is on, and gives those their subnets.
+    fn place(&mut self, default: Inputs) {
+        let is_on_egress_nodes = self.is_on_egress_nodes;
         let (changed, is_everywhere) = (take(&mut self.changed_nodes), !self.exposed.is_empty());
         let State {
             network,

@@ -308,7 +308,7 @@ impl<F: Feature> OtherNetworks<F> {
             let Some(network) = self.networks.get_mut(&id) else {
                 continue;
             };
-            let mut nodes = network.changed_nodes.clone();
+            let mut nodes = network.nodes_to_place(default);
             let subjects = network.allocate(default, ports);
             stale.extend(subjects.into_iter().map(|subject| Owner {
                 network: id,

@@ -28,6 +28,13 @@ impl Cidrs {
         Self(cidrs.into())
     }
 
+    /// Every address of `family` that is in none of `ranges`.
+    pub fn outside(family: Family, ranges: impl Iterator<Item = IpNetwork>) -> Self {
+        let except = ranges.collect();
+        let everything = IpNetwork::new(family.address(0), 0).ok();
+        Self::of(everything.map(|cidr| IpBlock { cidr, except }).iter())
+    }
+
     pub fn all(&self) -> &[IpNetwork] {
         &self.0
     }
@@ -114,6 +121,14 @@ mod tests {
         assert_eq!(cidrs("::/0", &["::/1", "10.0.0.0/8"]), ["8000::/1"]);
         assert_eq!(cidrs("0.0.0.0/0", &["255.255.255.255/32"]).len(), 32);
         assert!(cidrs("10.0.0.0/8", &["10.0.0.0/9", "10.128.0.0/9"]).is_empty());
+    }
+
+    #[test]
+    fn what_is_outside_some_ranges_is_the_rest_of_their_family() {
+        let ranges = ["0.0.0.0/2", "192.0.0.0/3"].map(|it| it.parse().unwrap());
+        let outside = Cidrs::outside(Family::V4, ranges.into_iter());
+        let outside = Vec::from_iter(outside.all().iter().map(IpNetwork::to_string));
+        assert_eq!(outside, ["64.0.0.0/2", "128.0.0.0/2", "224.0.0.0/3"]);
     }
 
     fn blocks() -> impl Strategy<Value = Vec<IpBlock>> {

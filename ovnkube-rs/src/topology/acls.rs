@@ -12,6 +12,7 @@ use crate::objects::network_policy::{Direction, Port, PortName};
 use crate::ovn::group::Group;
 use crate::ovn::rows::{Map, RowKey, joined};
 use crate::ovn::tables::{Acl, AddressSet};
+use crate::selections::Cidrs;
 
 /// Limits the rate of the ACLs' log messages.
 pub(crate) const METER: &str = "acl-logging";
@@ -25,6 +26,11 @@ const ON_LINK: [(IpAddr, u8); 2] = [
     (IpAddr::V4(Ipv4Addr::BROADCAST), 32),
     (IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)), 10),
 ];
+
+pub(crate) fn multicast(family: Family) -> Option<IpNetwork> {
+    let (address, prefix) = family.pick(MULTICAST[0], MULTICAST[1]);
+    IpNetwork::new(address, prefix).ok()
+}
 
 /// The destinations that no firewall rule covers. Its ACLs share a pipeline with ingress policies and
 /// outrank them, so a rule that allows must match no packet that can be delivered to a pod.
@@ -68,6 +74,16 @@ pub(crate) fn subjects(direction: Direction, port_group: &str) -> String {
 
 pub(crate) fn ip(family: Family) -> &'static str {
     family.pick("ip4", "ip6")
+}
+
+/// Matches a destination in none of `ranges`. With `!=`, each range would multiply ovn-controller's work,
+/// in IPv6 about a hundredfold.
+pub(crate) fn destination_outside(
+    family: Family,
+    ranges: impl Iterator<Item = IpNetwork>,
+) -> String {
+    let outside = Cidrs::outside(family, ranges);
+    format!("{}.dst == {{{}}}", ip(family), joined(outside.all(), ", "))
 }
 
 /// Matches what any of `terms` does; empty if there are none.

@@ -24,8 +24,8 @@ use crate::ovn::priorities::{
 use crate::ovn::rows::{Map, joined};
 use crate::ovn::tables::{AddressSet, IntegerMap, Nat, Qos, Route, Router, RouterPolicy, Switch};
 use crate::selections::Selection;
-use crate::topology::Inputs;
 use crate::topology::gateway::Gateway;
+use crate::topology::{Inputs, acls};
 
 static EXEMPTIONS: SubjectKind = SubjectKind {
     label: "the exemptions from egress routing",
@@ -224,24 +224,19 @@ fn add_reply_mark(plan: &mut Plan, inputs: Inputs, switch: SmolStr, family: Fami
         return;
     }
     let (ip, served) = (family.pick("ip4", "ip6"), served_pods(inputs, family));
-    // Each range that is negated multiplies ovn-controller's work, in IPv6 about a hundredfold. On a
-    // primary network the ranges behind the host need no tunnel, and are left out.
+    // On a primary network the ranges behind the host need no tunnel, and are left out.
     let network = inputs.network;
-    let inner = match network.is_default() {
-        true => joined(inner_ranges(inputs, family), ", "),
-        false => joined(
-            network
-                .pod_ranges(family)
-                .chain([network.ranges.join[family]]),
-            ", ",
-        ),
+    let own = network
+        .pod_ranges(family)
+        .chain([network.ranges.join[family]]);
+    let outside = match network.is_default() {
+        true => acls::destination_outside(family, inner_ranges(inputs, family)),
+        false => acls::destination_outside(family, own),
     };
     let mark = Qos {
         direction: "from-lport",
         priority: MARK_EGRESS_REPLY,
-        r#match: format_smolstr!(
-            "{ip}.src == ${served} && ct.trk && ct.rpl && {ip}.dst != {{{inner}}}"
-        ),
+        r#match: format_smolstr!("{ip}.src == ${served} && ct.trk && ct.rpl && {outside}"),
         action: IntegerMap(vec![("mark", marks::REPLY)]),
         bandwidth: IntegerMap::default(),
         external_ids: id.external_ids(),

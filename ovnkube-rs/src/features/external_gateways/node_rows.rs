@@ -19,8 +19,8 @@ use crate::ovn::priorities::{
 use crate::ovn::rows::{Map, RowKey, joined};
 use crate::ovn::tables::{AddressSet, IntegerMap, Qos, Router, RouterPolicy, Switch};
 use crate::selections::Selection;
-use crate::topology::Inputs;
 use crate::topology::gateway::Gateway;
+use crate::topology::{Inputs, acls};
 
 /// True after routing if no ECMP route matched. ovn-northd keeps the group's id in these bits.
 const TOOK_NO_ECMP_ROUTE: &str = "reg8[0..15] == 0";
@@ -51,13 +51,16 @@ fn nodes(plan: &mut Plan, inputs: Inputs, family: Family) -> SmolStr {
 }
 
 /// The destinations that are not outside the cluster, apart from nodes.
-fn inner_ranges(inputs: Inputs, family: Family) -> String {
+fn inner_ranges(inputs: Inputs, family: Family) -> impl Iterator<Item = IpNetwork> {
     let own = [
         inputs.network.ranges.join[family],
         inputs.config.network.masquerade[family],
     ];
-    let ranges = joined(inputs.network.pod_ranges(family).chain(own), ", ");
-    format!("{ranges}, {}", family.pick("224.0.0.0/4", "ff00::/8"))
+    inputs
+        .network
+        .pod_ranges(family)
+        .chain(own)
+        .chain(acls::multicast(family))
 }
 
 fn policy(priority: i64, r#match: SmolStr, action: &'static str, id: Identity) -> RouterPolicy {
@@ -88,7 +91,7 @@ pub(super) fn add_shared(plan: &mut Plan, inputs: Inputs) {
             external_ids: identity(inputs, "selected-pods", family).external_ids(),
         });
         let (ip, nodes) = (family.pick("ip4", "ip6"), nodes(plan, inputs, family));
-        let inner = inner_ranges(inputs, family);
+        let inner = joined(inner_ranges(inputs, family), ", ");
         for (name, r#match) in [
             ("exempt-cluster", format_smolstr!("{ip}.dst == {{{inner}}}")),
             ("exempt-nodes", format_smolstr!("{ip}.dst == ${nodes}")),
@@ -205,12 +208,12 @@ impl NodeRows<'_> {
     /// A reply takes the node's usual path, by which its connection came.
     fn add_reply_mark(&self, plan: &mut Plan) {
         // The userspace datapath finds no tunnel route for a marked packet.
-        let inner = inner_ranges(self.inputs, self.subnet.family());
-        let (selected, ip) = (self.is_selected(), self.ip());
+        let (family, selected) = (self.subnet.family(), self.is_selected());
+        let outside = acls::destination_outside(family, inner_ranges(self.inputs, family));
         let mark = Qos {
             direction: "from-lport",
             priority: MARK_EGRESS_REPLY,
-            r#match: format_smolstr!("{selected} && ct.trk && ct.rpl && {ip}.dst != {{{inner}}}"),
+            r#match: format_smolstr!("{selected} && ct.trk && ct.rpl && {outside}"),
             action: IntegerMap(vec![("mark", marks::REPLY)]),
             bandwidth: IntegerMap::default(),
             external_ids: self.id("mark-replies").external_ids(),
