@@ -4,6 +4,8 @@ mod server;
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use ovnkube_e2e::lab::{Lab, OVNKUBE, Pod, Protocol};
@@ -243,6 +245,7 @@ fn a_pod_reaches_the_addresses_that_it_was_told_and_no_others() -> Result<()> {
     let unseen = b.netns.enter(ask_own)?;
     (scene.ensure_only((&a, long), &[(&b, unseen)])).context("a tenant's own server")?;
 
+    waits_for_the_cached_flows(&lab, &scene, &a)?;
     outlives_a_restart(&lab, &scene, &a, [long, lasting[1].2])?;
     ensure_open(&lasting[0].3)?;
     inherits_from_go(&lab, &scene, &a, long)?;
@@ -253,6 +256,27 @@ fn a_pod_reaches_the_addresses_that_it_was_told_and_no_others() -> Result<()> {
         ext.sh(&format!("ip route del local {range} dev lo"))?;
     }
     Ok(())
+}
+
+/// While the revalidators of `n1` are paused, a cached drop would stop the pod's first packet.
+fn waits_for_the_cached_flows(lab: &Lab, scene: &Scene, pod: &Pod) -> Result<()> {
+    const PAUSE: Duration = Duration::from_secs(1);
+    let node = lab.host("n1");
+    node.sh("ovs-appctl revalidator/pause")?;
+    let started = Instant::now();
+    let (answer, waited) = thread::scope(|scope| {
+        let resumed = scope.spawn(|| {
+            thread::sleep(PAUSE);
+            node.sh("ovs-appctl revalidator/resume")
+        });
+        let answer = (
+            scene.look_up(pod, "long.cdn.test.", true),
+            started.elapsed(),
+        );
+        resumed.join().expect("it does not panic").map(|_| answer)
+    })?;
+    ensure!(waited >= PAUSE, "the answer came during the pause");
+    scene.ensure_only((pod, answer?), &[])
 }
 
 /// `long` are addresses with a long TTL that the pod, which is on `n1`, has been told.

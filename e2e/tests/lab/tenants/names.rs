@@ -54,11 +54,14 @@ pub fn each_pod_reaches_only_what_it_was_told(scene: &Scene) -> Result<()> {
     for pod in [red, blue, green] {
         names.wait_for_rules(pod, "a.cdn.test.")?;
     }
-    // The neighbour looks nothing up afterwards, since a cached drop can cover the next address too.
     names.rotate(red, blue, "cdn.test", 8).context("layer 3")?;
     names
         .rotate(green, blue, "cdn.test", 4)
         .context("layer 2")?;
+    // This pod has just been refused its neighbour's addresses, and those drops are cached.
+    names
+        .rotate(blue, green, "cdn.test", 2)
+        .context("a neighbour")?;
     let long = names.look_up(red, "long.cdn.test.", true)?;
     let denied = names.look_up(red, "bad.cdn.test.", true)?;
     names.ensure_only((red, long), &[(red, denied)])?;

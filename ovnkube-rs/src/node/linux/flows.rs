@@ -7,11 +7,13 @@ mod hooks;
 mod local_pods;
 mod openflow;
 mod packet;
+mod revalidation;
 mod sampler;
 #[cfg(test)]
 mod tests;
 mod watch;
 
+pub(super) use self::revalidation::until_revalidated;
 pub(crate) use self::watch::{Observation, observe};
 use super::netlink::ActionContext;
 use super::ovs::Ovs;

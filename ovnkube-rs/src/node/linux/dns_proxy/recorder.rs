@@ -23,6 +23,7 @@ use crate::backoff::Backoff;
 use crate::net::{Family, Subnet};
 use crate::networks::host_link::{dns_clients, dns_mark};
 use crate::node::linux::Agent;
+use crate::node::linux::flows::until_revalidated;
 use crate::node::pods::Pod;
 use crate::node::spawn;
 use crate::objects::dns_answers::{NODE_LABEL, Spec, announcement_key, node_label};
@@ -246,7 +247,11 @@ impl Client {
             }
             backoff.reset();
             if *self.installed.borrow() < version {
-                let installed = flows::until_installed(&agent.config.node.ovs_run_dir, serial);
+                let run_dir = &agent.config.node.ovs_run_dir;
+                let installed = async {
+                    flows::until_installed(run_dir, serial).await?;
+                    until_revalidated(run_dir).await
+                };
                 let outcome = timeout(LONGEST_HOLD, installed).await;
                 if let Err(error) = outcome.unwrap_or_else(|elapsed| Err(elapsed.into())) {
                     warn!(
