@@ -273,7 +273,11 @@ fn waits_for_the_cached_flows(lab: &Lab, scene: &Scene, pod: &Pod) -> Result<()>
             scene.look_up(pod, "long.cdn.test.", true),
             started.elapsed(),
         );
-        resumed.join().expect("it does not panic").map(|_| answer)
+        resumed
+            .join()
+            .ok()
+            .context("resuming panicked")?
+            .map(|_| answer)
     })?;
     ensure!(waited >= PAUSE, "the answer came during the pause");
     scene.ensure_only((pod, answer?), &[])
