@@ -109,7 +109,8 @@ impl OvsdbServer {
     async fn start(sandbox: Sandbox, flags: &[&str]) -> Self {
         let process = spawn(&sandbox, flags);
         let server = Self { sandbox, process };
-        server.client().await.echo().await.unwrap();
+        // A member drops its clients at the moment when it has joined its cluster.
+        eventually(async || server.client().await.echo().await.ok()).await;
         server
     }
 
