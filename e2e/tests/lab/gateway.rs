@@ -156,7 +156,11 @@ fn shared_mode_in_a_cloud() -> Result<()> {
         let scene = Scene::set_up(lab)?;
         run(&scene, &[ESSENTIALS, THE_REST].concat())?;
         outside::no_path_mtu_between_nodes_is_lowered(&scene)?;
-        fragments::oversized_datagrams_without_df_arrive(&scene)?;
+        // The Open vSwitch beside OVN 23.03 aborts on a packet of a connection that has just expired. A
+        // host reports a lost fragment after 30 s, which is also when a UDP connection expires there.
+        if ovn_version()? > (23, 3) {
+            fragments::oversized_datagrams_without_df_arrive(&scene)?;
+        }
         addresses::a_new_service_cidr_is_followed(&scene)?;
         addresses::the_control_planes_addresses_cannot_be_taken(&scene)?;
         real_hosts::a_firewall_lets_our_traffic_through_and_no_other(&scene)?;

@@ -140,6 +140,7 @@ impl<'a> Tracer<'a> {
             destination: backend,
             protocol: path.port.transport().map(|(_, protocol)| protocol),
             backend: None,
+            is_from_other_zone: false,
         };
         let receiver = receiver.map(|pod| self.port_at(pod, address));
         let mut trace = Trace::default();
@@ -309,7 +310,9 @@ impl<'a> Tracer<'a> {
             (node, request.backend) = (next, None);
             match ending {
                 // The next zone has the same switch, with a port for the sender.
-                Ending::RemotePod { port } => request.next_hop = port,
+                Ending::RemotePod { port } => {
+                    (request.next_hop, request.is_from_other_zone) = (port, true)
+                }
                 _ => {
                     request.port = network.transit_link(node.name()).router_port;
                     request.next_hop = request.port.clone();

@@ -27,6 +27,8 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(300);
 /// More than any path has. Each pass through conntrack uses up one `--ct`.
 const CONNTRACK_PASSES: usize = 16;
 const SOURCE_PORT: u16 = 40_000;
+/// On a switch that tracks connections, this register bit passes the ACLs that follow the load balancers.
+const PAST_EGRESS_ACLS: &str = " && reg0[17] == 1";
 
 #[derive(Debug, Args)]
 pub(in crate::inspect) struct Arguments {
@@ -46,6 +48,8 @@ pub(super) struct Request {
     pub protocol: Option<Protocol>,
     /// What a load balancer should choose.
     pub backend: Option<SocketAddr>,
+    /// Whether the sender's own zone has applied its egress ACLs. ovn-trace would apply this zone's too.
+    pub is_from_other_zone: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -105,6 +109,16 @@ pub(super) async fn trace(config: &Config, request: &Request) -> Result<Leg> {
             leg.ending = Ending::NoBackend { backend };
         }
     }
+    if request.is_from_other_zone
+        && matches!(leg.ending, Ending::Dropped { .. })
+        && (leg
+            .events
+            .pop_if(|it| matches!(it, Event::Acl { flow, .. } if !flow.is_to_port)))
+        .is_some()
+    {
+        let why = "ovn-trace cannot begin behind this zone's egress ACLs".to_owned();
+        leg.ending = Ending::Unknown { why };
+    }
     for event in &mut leg.events {
         if let Event::Acl { flow, row } = event {
             // The verdict stands without the ACL's name.
@@ -135,11 +149,16 @@ fn microflow(request: &Request, source_mac: Mac, next_hop: Mac) -> String {
         Some(name) => format!("{name}.src == {SOURCE_PORT} && {name}.dst == {port}"),
         None => family.pick("icmp4.type == 8", "icmp6.type == 128").into(),
     };
+    let passed = if request.is_from_other_zone {
+        PAST_EGRESS_ACLS
+    } else {
+        ""
+    };
     // OVN quotes strings as JSON does.
     let inport = json!(request.port);
     format!(
         "inport == {inport} && eth.src == {source_mac} && eth.dst == {next_hop} && ip.ttl == 64 \
-         && {ip}.src == {source} && {ip}.dst == {destination} && {transport}"
+         && {ip}.src == {source} && {ip}.dst == {destination} && {transport}{passed}"
     )
 }
 
